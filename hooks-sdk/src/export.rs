@@ -1,0 +1,136 @@
+//! Connects a [`Hook`] to the exports of the WIT world.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::marker::PhantomData;
+
+use crate::bindings::exports::gradhook::hook::policy;
+use crate::host::types::Setting;
+use crate::options::Options;
+use crate::{Bucket, Hook, Value};
+
+/// Registers a [`Hook`] and declares its options.
+///
+/// Each field's doc comment is its help text. A field has any [`OptionType`](crate::OptionType).
+/// The hook's name, version and summary are those in its `Cargo.toml`. The
+/// [crate's front page](crate) has an example.
+#[macro_export]
+macro_rules! hook {
+    (
+        $hook:ty,
+        $visibility:vis struct $options:ident {
+            $( $(#[doc = $help:literal])+ $name:ident : $type:ty = $default:expr ),* $(,)?
+        }
+    ) => {
+        /// The hook's options.
+        #[derive(Clone, Debug)]
+        #[allow(non_snake_case)]
+        $visibility struct $options {
+            $( $(#[doc = $help])+ pub $name: $type, )*
+        }
+
+        impl ::core::default::Default for $options {
+            fn default() -> Self {
+                Self { $( $name: $default, )* }
+            }
+        }
+
+        const _: () = {
+            use $crate::__private::{self as sdk, bindings};
+
+            impl sdk::Options for $options {
+                fn specs() -> Vec<bindings::exports::gradhook::hook::policy::OptionSpec> {
+                    vec![$( sdk::spec::<$type>(stringify!($name), $default, concat!($($help),+)) ),*]
+                }
+
+                fn parse(
+                    _given: &[bindings::gradhook::hook::types::Setting],
+                ) -> ::core::result::Result<Self, $crate::OptionError> {
+                    Ok(Self { $( $name: sdk::take(_given, stringify!($name), $default)?, )* })
+                }
+            }
+
+            #[allow(dead_code)]
+            struct Registered;
+
+            impl sdk::Registration for Registered {
+                type Hook = $hook;
+                const NAME: &'static str = env!("CARGO_PKG_NAME");
+                const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+                const SUMMARY: &'static str = env!("CARGO_PKG_DESCRIPTION");
+            }
+
+            // Native builds, which run a hook's unit tests, cannot link the exports.
+            #[cfg(target_family = "wasm")]
+            type Export = sdk::Exported<Registered>;
+            #[cfg(target_family = "wasm")]
+            bindings::export_policy!(Export with_types_in bindings);
+        };
+    };
+}
+
+#[allow(missing_docs)]
+pub trait Registration {
+    type Hook: Hook;
+    const NAME: &'static str;
+    const VERSION: &'static str;
+    const SUMMARY: &'static str;
+}
+
+#[allow(missing_docs)]
+pub struct Exported<R>(PhantomData<R>);
+
+thread_local! {
+    static INSTANCE: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
+}
+
+impl<R: Registration> policy::Guest for Exported<R> {
+    fn describe() -> policy::Description {
+        report_panics();
+        policy::Description {
+            name: R::NAME.into(),
+            version: R::VERSION.into(),
+            summary: R::SUMMARY.into(),
+            options: <R::Hook as Hook>::Options::specs(),
+            trial_options: settings(R::Hook::trial_options()),
+        }
+    }
+
+    fn configure(options: Vec<Setting>) -> Result<Vec<Setting>, policy::OptionError> {
+        report_panics();
+        let hook = Options::parse(&options)
+            .and_then(R::Hook::new)
+            .map_err(|error| policy::OptionError { name: error.name, message: error.message })?;
+        let claims = settings(hook.claims().0);
+        INSTANCE.set(Some(Box::new(hook)));
+        Ok(claims)
+    }
+
+    fn begin_step() {
+        with_hook(R::Hook::begin_step);
+    }
+
+    fn reduce(bucket: Vec<policy::Gradient>) {
+        with_hook(|hook: &mut R::Hook| hook.reduce(&Bucket::new(&bucket)));
+    }
+}
+
+fn with_hook<H: Hook>(call: impl FnOnce(&mut H)) {
+    INSTANCE.with_borrow_mut(|instance| {
+        match instance.as_mut().and_then(|hook| hook.downcast_mut()) {
+            Some(hook) => call(hook),
+            None => crate::fail("the hook was called before it was configured"),
+        }
+    });
+}
+
+/// Without this, the host would see a panic only as `unreachable`.
+fn report_panics() {
+    std::panic::set_hook(Box::new(|panic| crate::fail(&panic.to_string().replace(":\n", ": "))));
+}
+
+fn settings(pairs: Vec<(&'static str, Value)>) -> Vec<Setting> {
+    let setting =
+        |(name, value): (&str, Value)| Setting { name: name.into(), value: value.into_wit() };
+    pairs.into_iter().map(setting).collect()
+}

@@ -1,0 +1,61 @@
+use crate::{Bucket, OptionError, Value};
+
+/// A compression policy. Register it with [`hook!`](crate::hook!).
+///
+/// Fields of `self` are only a cache: they are lost at a checkpoint or a swap. What must
+/// last belongs in a state slot; see [`Scope`](crate::Scope).
+pub trait Hook: Sized + 'static {
+    /// The struct that [`hook!`](crate::hook!) declares.
+    type Options: crate::options::Options;
+
+    /// Checks the options, which already have the right types, and makes the hook.
+    fn new(options: Self::Options) -> Result<Self, OptionError>;
+
+    /// Writes each gradient's output: the mean of its inputs over ranks, or an estimate.
+    fn reduce(&mut self, bucket: &Bucket);
+
+    /// Runs before the first bucket of each step.
+    fn begin_step(&mut self) {}
+
+    /// What the hook promises under its options.
+    fn claims(&self) -> Claims {
+        Claims::default()
+    }
+
+    /// Options that make the hook compress at once on a small model.
+    fn trial_options() -> Vec<(&'static str, Value)> {
+        Vec::new()
+    }
+}
+
+/// What a hook tells the host about itself. The default claims nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Claims(pub(crate) Vec<(&'static str, Value)>);
+
+impl Claims {
+    /// The output already holds momentum, so the optimizer must not add its own.
+    pub fn applies_momentum(self, yes: bool) -> Self {
+        self.with("applies-momentum", Value::Boolean(yes))
+    }
+
+    /// Outputs so far + mean residual = mean inputs so far.
+    pub fn conserves(self, yes: bool) -> Self {
+        self.with("conserves", Value::Boolean(yes))
+    }
+
+    /// A learning rate that suits this hook on the built-in digits workload.
+    pub fn learning_rate(self, rate: f64) -> Self {
+        self.with("learning-rate", Value::Number(rate))
+    }
+
+    /// Steps before this one are not compressed.
+    pub fn first_compressed_step(self, step: u64) -> Self {
+        let step = i64::try_from(step).unwrap_or(i64::MAX);
+        self.with("first-compressed-step", Value::Integer(step))
+    }
+
+    fn with(mut self, name: &'static str, value: Value) -> Self {
+        self.0.push((name, value));
+        self
+    }
+}

@@ -1,0 +1,24 @@
+//! Averaging in bfloat16.
+
+use gradhook_sdk::*;
+
+hook!(Bf16, struct Options {});
+
+struct Bf16;
+
+impl Hook for Bf16 {
+    type Options = Options;
+
+    fn new(_: Options) -> Result<Self, OptionError> {
+        Ok(Self)
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        for gradient in bucket {
+            let wire = Tensor::zeros(DType::BF16, gradient.shape());
+            wire.assign(gradient.input / world_size());
+            wire.all_reduce();
+            gradient.output.assign(wire);
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Deep Gradient Compression (Lin, Han, Mao, Wang and Dally, ICLR 2018), with the options of
+//! the authors' code. Unlike that code it never selects a zero, which would starve a
+//! mostly-zero gradient such as an embedding's.
+
+mod sampling;
+mod schedule;
+mod selection;
+
+use gradhook_sdk::*;
+
+use sampling::SamplingPlan;
+use selection::Search;
+
+hook! {
+    Dgc,
+    struct Options {
+        /// The share of each tensor's elements to send. A value above 1 means its reciprocal.
+        compress_ratio: f64 = 0.001,
+        /// The share of elements that the threshold is estimated from, clamped to 0.01 ... 1.
+        sample_ratio: f64 = 0.01,
+        /// Sample at a fixed stride from a random start, not at random indices.
+        strided_sample: bool = true,
+        /// Adapt when more than this multiple of the wanted count is selected.
+        compress_upper_bound: f64 = 1.3,
+        /// Adapt when less than this multiple of the wanted count is selected.
+        compress_lower_bound: f64 = 0.8,
+        /// How many times the threshold may adapt in a step.
+        max_adaptation_iters: u32 = 10,
+        /// When too many are selected, take the largest, and don't raise the threshold.
+        resample: bool = true,
+        /// Send values as f16, not f32.
+        fp16_values: bool = false,
+        /// Send indices as i32, not i64.
+        int32_indices: bool = false,
+        /// Epochs before this one send more.
+        warmup_epochs: i64 = -1,
+        /// The factor by which the ratio falls each warm-up epoch, or the ratio for each.
+        warmup_coeff: Option<NumberOrList> = None,
+        /// Keep what was not sent. Without it there is no state, and so no momentum.
+        use_error_feedback: bool = true,
+        /// Momentum, which the hook applies in the optimizer's place.
+        momentum: f64 = 0.9,
+        /// Use Nesterov's momentum.
+        nesterov: bool = false,
+        /// Clear an element's momentum when it is sent.
+        momentum_masking: bool = true,
+        /// First scale each local tensor down to at most this norm.
+        clip_norm: Option<f64> = None,
+        /// First clamp each local element to this magnitude.
+        clip_value: Option<f64> = None,
+        /// Divide by the world size. False gives the sum.
+        average: bool = true,
+    }
+}
+
+struct Dgc(Options);
+
+impl Hook for Dgc {
+    type Options = Options;
+
+    fn new(mut options: Options) -> Result<Self, OptionError> {
+        let o = &mut options;
+        ensure(o.compress_ratio > 0.0, "compress_ratio", "must be above 0")?;
+        ensure(o.sample_ratio > 0.0, "sample_ratio", "must be above 0")?;
+        ensure(o.compress_upper_bound >= 1.0, "compress_upper_bound", "must be at least 1")?;
+        let lower = o.compress_lower_bound;
+        ensure(
+            lower > 0.0 && lower <= 1.0,
+            "compress_lower_bound",
+            "must be above 0 and at most 1",
+        )?;
+        ensure((0.0..1.0).contains(&o.momentum), "momentum", "must be at least 0 and below 1")?;
+        ensure(o.clip_norm.is_none_or(|norm| norm > 0.0), "clip_norm", "must be above 0")?;
+        ensure(o.clip_value.is_none_or(|value| value > 0.0), "clip_value", "must be above 0")?;
+        schedule::check(o)?;
+        if !o.use_error_feedback {
+            o.momentum = 0.0;
+        }
+        Ok(Self(options))
+    }
+
+    fn claims(&self) -> Claims {
+        let o = &self.0;
+        let alters_values = o.clip_norm.is_some() || o.clip_value.is_some() || o.fp16_values;
+        let claims = Claims::default()
+            .applies_momentum(o.momentum > 0.0)
+            .conserves(o.use_error_feedback && o.momentum == 0.0 && o.average && !alters_values);
+        // An optimizer's momentum on top of late, bunched updates needs smaller steps.
+        claims.learning_rate(if o.momentum > 0.0 { 0.5 * (1.0 - o.momentum) } else { 0.05 })
+    }
+
+    fn trial_options() -> Vec<(&'static str, Value)> {
+        vec![("compress_ratio", Value::Number(0.01))]
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        let ratio = schedule::ratio_at(&self.0, epoch());
+        set_metric("compress_ratio", ratio);
+
+        let (mut layers, mut searches, mut dense) = (Vec::new(), Vec::new(), Vec::new());
+        for gradient in bucket {
+            let layer = self.claim(gradient);
+            if ratio < 1.0 && is_sparsified(gradient) {
+                let v = self.accumulate(&layer);
+                let plan = SamplingPlan::new(gradient.numel(), ratio, self.0.sample_ratio);
+                searches.push(Search::start(&self.0, gradient, v, plan));
+                layers.push(layer);
+            } else {
+                dense.push(layer);
+            }
+        }
+        selection::adapt(&self.0, &mut searches);
+        for (layer, search) in layers.iter().zip(&searches) {
+            self.exchange(layer, search);
+        }
+        for layer in &dense {
+            self.average_densely(layer);
+        }
+    }
+}
+
+/// A gradient and its state, flattened.
+struct Layer<'a> {
+    gradient: &'a Gradient,
+    momentum: Option<Tensor>,
+    residual: Option<Tensor>,
+}
+
+fn is_sparsified(parameter: &Parameter) -> bool {
+    parameter.shape().len() >= 2 && parameter.numel() > 0
+}
+
+impl Dgc {
+    fn claim<'a>(&self, gradient: &'a Gradient) -> Layer<'a> {
+        let flat = |tensor: Tensor| tensor.reshape(&[gradient.numel()]);
+        let momentum = (self.0.momentum > 0.0).then(|| {
+            flat(gradient.state().per_rank("momentum", DType::F32, gradient.shape()).tensor)
+        });
+        let residual = (self.0.use_error_feedback && is_sparsified(gradient))
+            .then(|| flat(gradient.residual()));
+        Layer { gradient, momentum, residual }
+    }
+
+    fn clipped(&self, gradient: &Gradient) -> Expr {
+        let input = gradient.input.reshape(&[gradient.numel()]);
+        let mut g = Expr::from(input);
+        if let Some(limit) = self.0.clip_norm {
+            g = g * (limit / input.norm()).minimum(1.0).eval();
+        }
+        if let Some(limit) = self.0.clip_value {
+            g = g.clamp(-limit, limit);
+        }
+        g
+    }
+
+    /// Momentum correction. Returns the tensor to select from.
+    fn accumulate(&self, layer: &Layer) -> Tensor {
+        let g = self.clipped(layer.gradient);
+        let Some(mut v) = layer.residual else {
+            return g.eval();
+        };
+        match layer.momentum {
+            None => v += g,
+            Some(u) if self.0.nesterov => {
+                u.assign(self.0.momentum * (u + g.clone()));
+                v += u + g;
+            }
+            Some(u) => {
+                u.assign(self.0.momentum * u + g);
+                v += u;
+            }
+        }
+        v
+    }
+
+    fn exchange(&self, layer: &Layer, search: &Search) {
+        let indices = search.indices();
+        let values = search.source().gather(indices);
+        let masked = layer.momentum.filter(|_| self.0.momentum_masking);
+        for sent in layer.residual.into_iter().chain(masked) {
+            sent.scatter(indices, 0.0);
+        }
+
+        let fits_i32 = i32::try_from(layer.gradient.numel()).is_ok();
+        let index_dtype = if self.0.int32_indices && fits_i32 { DType::I32 } else { DType::I64 };
+        let padded = Tensor::zeros(index_dtype, &indices.shape());
+        padded.assign(indices.maximum(0));
+        let values = if self.0.fp16_values { values.cast(DType::F16) } else { values };
+
+        let (values, indices) = (values.all_gather().flatten(), padded.all_gather().flatten());
+        layer.gradient.output.flatten().scatter_add(indices, values / self.divisor());
+    }
+
+    fn average_densely(&self, layer: &Layer) {
+        let output = layer.gradient.output.flatten();
+        let dtype = if self.0.fp16_values { DType::F16 } else { DType::F32 };
+        let mean = Tensor::zeros(dtype, &[layer.gradient.numel()]);
+        mean.assign(self.clipped(layer.gradient) / self.divisor());
+        mean.all_reduce();
+        match layer.momentum {
+            None => output.assign(mean),
+            Some(u) if self.0.nesterov => {
+                u.assign(self.0.momentum * (u + mean));
+                output.assign(u + mean);
+            }
+            Some(u) => {
+                u.assign(self.0.momentum * u + mean);
+                output.assign(u);
+            }
+        }
+    }
+
+    fn divisor(&self) -> usize {
+        if self.0.average { world_size() } else { 1 }
+    }
+}

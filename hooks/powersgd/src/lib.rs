@@ -1,0 +1,166 @@
+//! PowerSGD (Vogels, Karimireddy and Jaggi, NeurIPS 2019), layer by layer, with the options
+//! of PyTorch's `powerSGD_hook`.
+
+use gradhook_sdk::*;
+
+hook! {
+    PowerSgd,
+    struct Options {
+        /// The rank of each layer's approximation. More is closer, and sends more.
+        matrix_approximation_rank: usize = 1,
+        /// Steps before this one are averaged without compression.
+        start_powerSGD_iter: u64 = 1000,
+        /// A tensor is compressed only if that makes it this many times smaller.
+        min_compression_rate: f64 = 2.0,
+        /// Add what the approximation missed to the next gradient.
+        use_error_feedback: bool = true,
+        /// Start from the last step's Q, not from a random one.
+        warm_start: bool = true,
+        /// Added to each column's norm before dividing by it.
+        orthogonalization_epsilon: f64 = 0.0,
+        /// Seeds Q.
+        random_seed: i64 = 0,
+        /// Has no effect: the host always batches.
+        batch_tensors_with_same_shape: bool = false,
+        /// Log the compression rate every this many steps.
+        compression_stats_logging_frequency: u64 = 10_000,
+    }
+}
+
+struct PowerSgd(Options);
+
+impl Hook for PowerSgd {
+    type Options = Options;
+
+    fn new(options: Options) -> Result<Self, OptionError> {
+        ensure(
+            options.matrix_approximation_rank >= 1,
+            "matrix_approximation_rank",
+            "must be at least 1",
+        )?;
+        ensure(
+            options.min_compression_rate >= 0.0,
+            "min_compression_rate",
+            "must not be negative",
+        )?;
+        ensure(
+            options.orthogonalization_epsilon >= 0.0,
+            "orthogonalization_epsilon",
+            "must not be negative",
+        )?;
+        let frequency = options.compression_stats_logging_frequency;
+        ensure(frequency >= 1, "compression_stats_logging_frequency", "must be at least 1")?;
+        Ok(Self(options))
+    }
+
+    fn claims(&self) -> Claims {
+        Claims::default()
+            .conserves(self.0.use_error_feedback)
+            .first_compressed_step(self.0.start_powerSGD_iter)
+    }
+
+    fn trial_options() -> Vec<(&'static str, Value)> {
+        vec![
+            ("start_powerSGD_iter", Value::Integer(0)),
+            ("matrix_approximation_rank", Value::Integer(2)),
+        ]
+    }
+
+    fn begin_step(&mut self) {
+        let compressed_steps = step().saturating_sub(self.0.start_powerSGD_iter);
+        let frequency = self.0.compression_stats_logging_frequency;
+        if compressed_steps > 0 && (compressed_steps - 1).is_multiple_of(frequency) {
+            let (before, after) = count_elements(0, 0);
+            if after > 0.0 {
+                let rate = before / after;
+                log(
+                    Level::Info,
+                    &format!("sent {after} of {before} elements, {rate:.1} times fewer"),
+                );
+            }
+        }
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        let started = step() >= self.0.start_powerSGD_iter;
+        let (mut before, mut after) = (0, 0);
+        for gradient in bucket {
+            // State is claimed from step 0, so that memory can't run out when compression starts.
+            let layer = self.rank_for(gradient).map(|rank| self.claim(gradient, rank));
+            before += gradient.numel() as u64;
+            after += match layer {
+                Some(layer) if started => self.compress(gradient, &layer),
+                _ => average(gradient),
+            } as u64;
+        }
+        if started {
+            count_elements(before, after);
+        }
+    }
+}
+
+struct Layer {
+    residual: Option<Tensor>,
+    q: Tensor,
+    rank: usize,
+}
+
+impl PowerSgd {
+    /// The rank to compress at, if compressing is worth it.
+    fn rank_for(&self, parameter: &Parameter) -> Option<usize> {
+        let [n, m] = parameter.matrix_shape();
+        let rank = self.0.matrix_approximation_rank.min(n).min(m);
+        let (n, m, r) = (n as f64, m as f64, rank as f64);
+        ((n + m) * r * self.0.min_compression_rate < n * m).then_some(rank)
+    }
+
+    fn claim(&self, parameter: &Parameter, rank: usize) -> Layer {
+        let [n, m] = parameter.matrix_shape();
+        let q = parameter.state().shared("q", DType::F32, &[m, rank]);
+        if q.is_new || !self.0.warm_start {
+            q.tensor.fill_normal(Key::new(parameter.name()).with(self.0.random_seed as u64));
+        }
+        let residual = self.0.use_error_feedback.then(|| parameter.residual().reshape(&[n, m]));
+        Layer { residual, q: q.tensor, rank }
+    }
+
+    /// Returns how many elements it sends.
+    fn compress(&self, gradient: &Gradient, &Layer { residual, q, rank }: &Layer) -> usize {
+        let [n, m] = gradient.matrix_shape();
+        let (input, output) = (gradient.input.reshape(&[n, m]), gradient.output.reshape(&[n, m]));
+        let epsilon = self.0.orthogonalization_epsilon;
+
+        let mut matrix = residual.unwrap_or(input);
+        if residual.is_some() {
+            matrix += input;
+        }
+        q.orthonormalize(epsilon);
+        let p = matrix.matmul(q).eval();
+        p.all_reduce();
+        p.orthonormalize(epsilon);
+        q.assign(matrix.t().matmul(p) / world_size());
+        q.all_reduce();
+        output.assign(p.matmul(q.t()));
+        if residual.is_some() {
+            matrix -= output;
+        }
+        (n + m) * rank
+    }
+}
+
+/// Returns how many elements it sends.
+fn average(gradient: &Gradient) -> usize {
+    gradient.output.assign(gradient.input / world_size());
+    gradient.output.all_reduce();
+    gradient.numel()
+}
+
+/// Adds to the totals since compression started, and returns them.
+fn count_elements(before: u64, after: u64) -> (f64, f64) {
+    let before = add_metric("elements_before_compression", before as f64);
+    let after = add_metric("elements_after_compression", after as f64);
+    if after > 0.0 {
+        set_metric("compression_rate", before / after);
+    }
+    (before, after)
+}

@@ -1,0 +1,9 @@
+//! Makes ranks take the same decision, and then runs what they agreed on.
+
+mod gather;
+mod header;
+mod lane;
+mod verify;
+
+pub use lane::{Lane, Place};
+pub use verify::{Manifest, verify};

@@ -1,0 +1,421 @@
+//! Evaluates expressions a tile at a time, so that intermediate values stay in the cache.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use smallvec::SmallVec;
+
+use super::convert::each;
+use super::memory::Workspace;
+use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
+use super::tensor::{Binder, Core, Tensor};
+use crate::plan::{Binary, Expr, Term, Unary};
+
+/// Long enough to hide the cost of interpreting, and short enough for several to fit in L1.
+pub const TILE: usize = 1024;
+
+enum Instruction {
+    Load(Tensor),
+    Constant(f64),
+    Product,
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+}
+
+/// An expression bound to memory.
+pub struct Program {
+    instructions: Vec<Instruction>,
+    pub len: usize,
+    /// Whether it needs f64, to be exact on i32 and i64 values.
+    pub is_wide: bool,
+}
+
+/// A thread's means to run programs.
+pub struct Evaluator {
+    pub core: Core,
+    tiles: Workspace,
+}
+
+#[derive(Clone, Copy)]
+enum Value {
+    Tile(*const f32),
+    Scalar(f32),
+}
+
+impl Program {
+    pub fn new(expr: &Expr, binder: Binder) -> Self {
+        let bind = |term: &Term| match *term {
+            Term::Load(ref view) => Instruction::Load(binder.tensor(view)),
+            Term::Constant(value) => Instruction::Constant(value),
+            Term::Product => Instruction::Product,
+            Term::Unary(op) => Instruction::Unary(op),
+            Term::Binary(op) => Instruction::Binary(op),
+            Term::Select => Instruction::Select,
+        };
+        let is_wide = expr.views().any(|view| binder.buffers.dtype(view).is_index());
+        Self { instructions: expr.terms.iter().map(bind).collect(), len: expr.len(), is_wide }
+    }
+
+    /// The same program, with its results going to `target`.
+    pub fn for_target(self, target: &Tensor) -> Self {
+        Self { is_wide: self.is_wide || target.dtype.is_index(), ..self }
+    }
+
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        if let [Instruction::Load(tensor)] = &self.instructions[..] { Some(tensor) } else { None }
+    }
+
+    pub fn is_zero(&self) -> bool {
+        matches!(self.instructions[..], [Instruction::Constant(value)] if value.to_bits() == 0)
+    }
+
+    pub fn is_product(&self) -> bool {
+        matches!(self.instructions[..], [Instruction::Product])
+    }
+}
+
+impl Evaluator {
+    pub fn new(core: Core) -> Self {
+        Self { core, tiles: Workspace::default() }
+    }
+
+    /// Returns where the values are: in a tensor that already holds them, or else in `spare`.
+    pub unsafe fn values(
+        &mut self,
+        program: &Program,
+        start: usize,
+        count: usize,
+        spare: *mut f32,
+    ) -> *const f32 {
+        if let Some(tensor) = program.as_tensor() {
+            return tensor.load(&self.core, start, count, spare);
+        }
+        for done in (0..count).step_by(TILE) {
+            let (length, spare) = (TILE.min(count - done), spare.add(done));
+            if program.is_wide {
+                let values = self.wide_tile(program, start + done, length, std::ptr::null());
+                values
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, &value)| spare.add(index).write(value as f32));
+            } else {
+                self.tile(program, start + done, length, std::ptr::null(), Some(spare));
+            }
+        }
+        spare
+    }
+
+    /// Calls `visit(core, index, value)` for each element, at the program's full precision.
+    pub unsafe fn for_each(
+        &mut self,
+        program: &Program,
+        start: usize,
+        count: usize,
+        mut visit: impl FnMut(&Core, usize, f64),
+    ) {
+        for start_of_tile in (start..start + count).step_by(TILE) {
+            let length = TILE.min(start + count - start_of_tile);
+            if program.is_wide {
+                let values =
+                    self.wide_tile(program, start_of_tile, length, std::ptr::null()).as_ptr();
+                (0..length).for_each(|at| visit(&self.core, start_of_tile + at, *values.add(at)));
+            } else {
+                let values = self.tile(program, start_of_tile, length, std::ptr::null(), None);
+                (0..length)
+                    .for_each(|at| visit(&self.core, start_of_tile + at, (*values.add(at)).into()));
+            }
+        }
+    }
+
+    /// `product` holds the values of [`Term::Product`] from `start` on, if the program has it.
+    pub unsafe fn assign(
+        &mut self,
+        target: &Tensor,
+        program: &Program,
+        start: usize,
+        count: usize,
+        product: *const f32,
+    ) {
+        if program.is_zero() && target.is_contiguous() {
+            return target.pointer(start).write_bytes(0, count * target.dtype.size());
+        }
+        if let Some(source) = program.as_tensor().filter(|source| target.copies_raw_from(source)) {
+            return target.copy_raw(source, start, count);
+        }
+        for done in (0..count).step_by(TILE) {
+            let (start, length, product) =
+                (start + done, TILE.min(count - done), product.wrapping_add(done));
+            if program.is_wide {
+                let values = self.wide_tile(program, start, length, product).as_ptr();
+                (0..length).for_each(|at| target.set(&self.core, start + at, *values.add(at)));
+            } else {
+                let values = self.tile(program, start, length, product, target.direct(start));
+                target.store(&self.core, start, length, values);
+            }
+        }
+    }
+
+    /// At most a tile, in f32. Returns `target` if there is one, and else memory that lasts
+    /// until the next call.
+    pub unsafe fn tile(
+        &mut self,
+        program: &Program,
+        start: usize,
+        count: usize,
+        product: *const f32,
+        target: Option<*mut f32>,
+    ) -> *const f32 {
+        let (core, instructions) = (&self.core, &program.instructions);
+        let tiles = self.tiles.reserve::<f32>(instructions.len() * TILE);
+        let mut stack = SmallVec::<[Value; 8]>::new();
+        for (position, instruction) in instructions.iter().enumerate() {
+            let depth = stack.len() - instruction.arity();
+            // Only the last instruction may store to the target, which others may still read.
+            let is_last = position + 1 == instructions.len();
+            let result = target.filter(|_| is_last).unwrap_or(tiles.add(depth * TILE));
+            let value = match (instruction, &stack[depth..]) {
+                (Instruction::Load(tensor), _) if tensor.is_uniform() => {
+                    Value::Scalar(tensor.get(core, 0) as f32)
+                }
+                (Instruction::Load(tensor), _) => {
+                    Value::Tile(tensor.load(core, start, count, result))
+                }
+                (&Instruction::Constant(value), _) => Value::Scalar(value as f32),
+                (Instruction::Product, _) => Value::Tile(product),
+                (&Instruction::Unary(op), &[Value::Scalar(x)]) => Value::Scalar(unary(op, x)),
+                (&Instruction::Binary(op), &[Value::Scalar(x), Value::Scalar(y)]) => {
+                    Value::Scalar(binary(op, x, y))
+                }
+                (instruction, arguments) => {
+                    apply(core.level, instruction, arguments, result, count);
+                    Value::Tile(result)
+                }
+            };
+            stack.truncate(depth);
+            stack.push(value);
+        }
+        match (stack[0], target) {
+            (Value::Tile(values), None) => values,
+            (Value::Tile(values), Some(target)) if values == target => values,
+            (value, target) => {
+                let target = target.unwrap_or(tiles);
+                apply(core.level, &Instruction::Product, &[value], target, count);
+                target
+            }
+        }
+    }
+
+    /// At most a tile, in f64. Such programs mostly handle a few indices, so this is plain code.
+    pub unsafe fn wide_tile(
+        &mut self,
+        program: &Program,
+        start: usize,
+        count: usize,
+        product: *const f32,
+    ) -> &[f64] {
+        let tiles = self.tiles.reserve::<f64>(program.instructions.len() * TILE);
+        let mut height = 0;
+        for instruction in &program.instructions {
+            height -= instruction.arity();
+            let result = tiles.add(height * TILE);
+            let argument = |position: usize, at: usize| *result.add(position * TILE + at);
+            for at in 0..count {
+                *result.add(at) = match *instruction {
+                    Instruction::Load(ref tensor) => tensor.get(&self.core, start + at),
+                    Instruction::Constant(value) => value,
+                    Instruction::Product => (*product.add(at)).into(),
+                    Instruction::Unary(op) => unary(op, argument(0, at)),
+                    Instruction::Binary(op) => binary(op, argument(0, at), argument(1, at)),
+                    Instruction::Select => argument(if argument(0, at) == 0.0 { 2 } else { 1 }, at),
+                };
+            }
+            height += 1;
+        }
+        std::slice::from_raw_parts(tiles, count)
+    }
+}
+
+impl Instruction {
+    fn arity(&self) -> usize {
+        match self {
+            Self::Load(_) | Self::Constant(_) | Self::Product => 0,
+            Self::Unary(_) => 1,
+            Self::Binary(_) => 2,
+            Self::Select => 3,
+        }
+    }
+}
+
+trait Real:
+    Copy
+    + PartialOrd
+    + From<u8>
+    + Neg<Output = Self>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
+    fn unary(self, op: Unary) -> Self;
+    fn is_nan(self) -> bool;
+}
+
+macro_rules! reals {
+    ($($type:ty),*) => {$(
+        impl Real for $type {
+            #[inline(always)]
+            fn unary(self, op: Unary) -> Self {
+                match op {
+                    Unary::Negate => -self,
+                    Unary::Abs => self.abs(),
+                    Unary::Sign if self.abs() > 0.0 => Self::copysign(1.0, self),
+                    Unary::Sign => self,
+                    Unary::Sqrt => self.sqrt(),
+                    Unary::Round => self.round_ties_even(),
+                    Unary::Floor => self.floor(),
+                    Unary::IsFinite => truth(self.is_finite()),
+                }
+            }
+
+            #[inline(always)]
+            fn is_nan(self) -> bool {
+                self.is_nan()
+            }
+        }
+    )*};
+}
+
+reals!(f32, f64);
+
+#[inline(always)]
+fn truth<T: Real>(holds: bool) -> T {
+    if holds { 1.into() } else { 0.into() }
+}
+
+#[inline(always)]
+fn unary<T: Real>(op: Unary, x: T) -> T {
+    x.unary(op)
+}
+
+#[inline(always)]
+fn binary<T: Real>(op: Binary, x: T, y: T) -> T {
+    match op {
+        Binary::Add => x + y,
+        Binary::Subtract => x - y,
+        Binary::Multiply => x * y,
+        Binary::Divide => x / y,
+        // NaN must spread, or an overflow could go unseen.
+        Binary::Min => {
+            if (x < y) | x.is_nan() {
+                x
+            } else {
+                y
+            }
+        }
+        Binary::Max => {
+            if (x > y) | x.is_nan() {
+                x
+            } else {
+                y
+            }
+        }
+        Binary::Less => truth(x < y),
+        Binary::LessOrEqual => truth(x <= y),
+        Binary::Equal => truth(x == y),
+        Binary::NotEqual => truth(x != y),
+    }
+}
+
+/// `result` may be one of the arguments.
+#[inline(always)]
+unsafe fn map<L: Lanes, const N: usize>(
+    arguments: &[Value],
+    result: *mut f32,
+    count: usize,
+    compute: impl Fn([f32; N]) -> f32,
+) {
+    // A scalar is a vector that doesn't advance, so one loop serves every mix of the two.
+    let mut splats = [[0.0; LANES]; N];
+    let mut sources = [(std::ptr::null::<f32>(), 0); N];
+    for ((source, splat), argument) in sources.iter_mut().zip(&mut splats).zip(arguments) {
+        *source = match *argument {
+            Value::Tile(values) => (values, 1),
+            Value::Scalar(value) => {
+                *splat = [value; LANES];
+                (splat.as_ptr(), 0)
+            }
+        };
+    }
+    let mut inputs = [[0.0; LANES]; N];
+    let whole = count - count % LANES;
+    for at in (0..whole).step_by(LANES) {
+        for (input, (source, step)) in inputs.iter_mut().zip(sources) {
+            prefetch(source.add(at * step), PREFETCH_BYTES);
+            *input = source.add(at * step).cast::<[f32; LANES]>().read();
+        }
+        prefetch(result.add(at), PREFETCH_BYTES);
+        result.add(at).cast::<[f32; LANES]>().write(across(&inputs, &compute));
+    }
+    if whole < count {
+        for (input, (source, step)) in inputs.iter_mut().zip(sources) {
+            *input = L::load_first(source.add(whole * step), count - whole).to_array();
+        }
+        L::from_array(across(&inputs, &compute)).store_first(result.add(whole), count - whole);
+    }
+}
+
+#[inline(always)]
+fn across<const N: usize>(
+    inputs: &[[f32; LANES]; N],
+    compute: &impl Fn([f32; N]) -> f32,
+) -> [f32; LANES] {
+    each(
+        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15],
+        #[inline(always)]
+        |lane: usize| {
+            let mut arguments = [0.0; N];
+            for (argument, input) in arguments.iter_mut().zip(inputs) {
+                *argument = input[lane];
+            }
+            compute(arguments)
+        },
+    )
+}
+
+/// Whether dividing by it is the same as multiplying by its reciprocal, which is faster.
+pub fn has_exact_reciprocal(value: f32) -> bool {
+    value.to_bits() << 9 == 0 && value.is_normal() && value.recip().is_normal()
+}
+
+kernel! {
+    /// Applies an instruction to tiles. One that takes no arguments copies the one it is given.
+    unsafe fn apply<L>(instruction: &Instruction, arguments: &[Value], result: *mut f32, count: usize) {
+        macro_rules! specialise {
+            ($op:expr, $type:ident, $function:ident, $lanes:tt, $($variant:ident)*) => {
+                match $op {
+                    $($type::$variant => map::<L, _>(arguments, result, count, #[inline(always)] |$lanes| {
+                        specialise!(@call $function, $type::$variant, $lanes)
+                    }),)*
+                }
+            };
+            (@call $function:ident, $op:expr, [$($lane:ident),*]) => { $function($op, $($lane),*) };
+        }
+        match (instruction, arguments) {
+            (Instruction::Binary(Binary::Divide), &[x, Value::Scalar(y)]) if has_exact_reciprocal(y) => {
+                map::<L, 2>(&[x, Value::Scalar(y.recip())], result, count, |[x, y]| x * y);
+            }
+            (Instruction::Unary(op), _) => {
+                specialise!(op, Unary, unary, [x], Negate Abs Sign Sqrt Round Floor IsFinite);
+            }
+            (Instruction::Binary(op), _) => {
+                specialise!(op, Binary, binary, [x, y], Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual);
+            }
+            (Instruction::Select, _) => map::<L, 3>(arguments, result, count, |[x, yes, no]| if x == 0.0 { no } else { yes }),
+            _ => map::<L, 1>(arguments, result, count, |[x]| x),
+        }
+    }
+
+    pub unsafe fn scale<L>(source: *const f32, factor: f32, target: *mut f32, count: usize) {
+        map::<L, 1>(&[Value::Tile(source)], target, count, |[x]| x * factor);
+    }
+}

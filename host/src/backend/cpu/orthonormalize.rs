@@ -1,0 +1,101 @@
+//! Modified Gram-Schmidt in f64, where no f32 column's norm can overflow or underflow.
+
+use super::memory::Workspace;
+use super::simd::{LANES, kernel};
+use super::tensor::{Core, Tensor};
+use crate::random;
+
+/// A column that keeps less than this share of its norm is dependent. The share is below f32
+/// rounding, and leaves the others orthogonal to about f32 precision after one sweep.
+const DEPENDENT: f64 = 1e-8;
+
+/// `target` holds each matrix transposed, so that columns are runs of elements.
+pub unsafe fn orthonormalize(
+    core: &Core,
+    space: &mut Workspace,
+    target: &Tensor,
+    [rows, columns]: [usize; 2],
+    epsilon: f64,
+) {
+    let size = rows * columns;
+    let wide = space.reserve::<f64>(size + columns + size.div_ceil(2));
+    let narrow = wide.add(size + columns).cast::<f32>();
+    let (matrix, lengths) = std::slice::from_raw_parts_mut(wide, size + columns).split_at_mut(size);
+    for start in (0..target.len).step_by(size) {
+        let values = std::slice::from_raw_parts(target.load(core, start, size, narrow), size);
+        matrix.iter_mut().zip(values).for_each(|(wide, &value)| *wide = value.into());
+
+        sweep(core.level, matrix, rows, epsilon, lengths);
+
+        let results = std::slice::from_raw_parts_mut(narrow, size);
+        for ((results, column), length) in
+            results.chunks_mut(rows).zip(matrix.chunks(rows)).zip(&*lengths)
+        {
+            results
+                .iter_mut()
+                .zip(column)
+                .for_each(|(result, value)| *result = (value * length) as f32);
+        }
+        target.store(core, start, size, narrow);
+    }
+}
+
+#[inline(always)]
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..LANES {
+            sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
+        }
+    }
+    let mut total = 0.0;
+    for sum in sums {
+        total += sum;
+    }
+    for (a, b) in a_rest.iter().zip(b_rest) {
+        total = a.mul_add(*b, total);
+    }
+    total
+}
+
+/// Returns the norm of what is left, unless too little is.
+#[inline(always)]
+fn project_out(basis: &[f64], column: &mut [f64]) -> Option<f64> {
+    let before = dot(column, column).sqrt();
+    for unit in basis.chunks(column.len()) {
+        let overlap = dot(unit, column);
+        for (value, unit) in column.iter_mut().zip(unit) {
+            *value = unit.mul_add(-overlap, *value);
+        }
+    }
+    let after = if basis.is_empty() { before } else { dot(column, column).sqrt() };
+    // A non-finite column must stay so, for the overflow to be seen.
+    (after > DEPENDENT * before || !after.is_finite()).then_some(after)
+}
+
+kernel! {
+    /// Leaves unit columns, and in `lengths` what `epsilon` shortens each to.
+    unsafe fn sweep<L>(matrix: &mut [f64], rows: usize, epsilon: f64, lengths: &mut [f64]) {
+        for (index, length) in lengths.iter_mut().enumerate() {
+            let (basis, rest) = matrix.split_at_mut(index * rows);
+            let column = &mut rest[..rows];
+            let mut attempt = 0;
+            let norm = loop {
+                if let Some(norm) = project_out(basis, column) {
+                    break norm;
+                }
+                attempt += 1;
+                let stream = random::bits(index as u64, attempt);
+                for (value, row) in column.iter_mut().zip(0..) {
+                    *value = f64::from(random::unit(random::bits(stream, row))) - 0.5;
+                }
+            };
+            *length = if attempt == 0 { norm / (norm + epsilon) } else { 1.0 };
+            let factor = norm.recip();
+            for value in column {
+                *value *= factor;
+            }
+        }
+    }
+}

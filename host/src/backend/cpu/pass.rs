@@ -1,0 +1,291 @@
+//! Runs a pass: in chunks, which threads share out, and within a chunk in strips, on which
+//! the pass's ops take turns while the strip is in the cache.
+//!
+//! Chunks depend only on the pass, so the number of threads never changes a result.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::bits::Fields;
+use super::elementwise::{Evaluator, Program, TILE};
+use super::matmul::{Matmul, Panels};
+use super::memory::Workspace;
+use super::orthonormalize::orthonormalize;
+use super::random;
+use super::reduce::Reduce;
+use super::selection::{Indexing, Selector};
+use super::simd::Level;
+use super::tensor::{Binder, Core, Tensor};
+use crate::plan::{Distribution, Op, Pass, View};
+
+/// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
+const CHUNK: usize = 1 << 19;
+/// Parts are a whole number of cache lines, so that threads don't share one.
+const PART_ALIGNMENT: usize = 16;
+
+/// One thread's state.
+pub struct Worker {
+    pub evaluator: Evaluator,
+    panels: Vec<Panels>,
+    selector: Selector,
+    columns: Workspace,
+}
+
+impl Worker {
+    pub fn new(level: Level) -> Self {
+        Self {
+            evaluator: Evaluator::new(Core::new(level)),
+            panels: Vec::new(),
+            selector: Selector::default(),
+            columns: Workspace::default(),
+        }
+    }
+}
+
+/// An op with a stream, bound to memory.
+enum Kernel {
+    Assign(Tensor, Program),
+    Reduce(Reduce),
+    Matmul(Matmul),
+    Random(Tensor, Distribution, u64),
+    Inspect(Program),
+}
+
+impl Kernel {
+    fn new(op: &Op, binder: Binder) -> Option<Self> {
+        Some(match op {
+            Op::Assign { target, source } => {
+                let target = binder.tensor(target);
+                let source = Program::new(source, binder).for_target(&target);
+                Self::Assign(target, source)
+            }
+            Op::Reduce { .. } => Self::Reduce(bind_reduce(op, binder)?),
+            Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
+            &Op::Random { ref target, distribution, stream } => {
+                Self::Random(binder.tensor(target), distribution, stream)
+            }
+            Op::Inspect { source } => Self::Inspect(Program::new(&source.clone().into(), binder)),
+            _ => return None,
+        })
+    }
+
+    /// How many f32 each chunk needs for its part of the result.
+    fn part_len(&self) -> usize {
+        match self {
+            Self::Reduce(reduce) if reduce.has_parts() => PART_ALIGNMENT,
+            Self::Matmul(matmul) => matmul.part_len().next_multiple_of(PART_ALIGNMENT),
+            _ => 0,
+        }
+    }
+
+    unsafe fn strip(
+        &self,
+        evaluator: &mut Evaluator,
+        panels: &mut Panels,
+        strip: Range<usize>,
+        part: *mut f32,
+        is_first: bool,
+    ) {
+        match self {
+            Self::Assign(target, source) => {
+                evaluator.assign(target, source, strip.start, strip.len(), std::ptr::null())
+            }
+            Self::Reduce(reduce) if reduce.has_parts() => {
+                let total = if is_first { reduce.identity() } else { *part.cast() };
+                *part.cast() = reduce.fold(evaluator, strip, total);
+            }
+            Self::Reduce(reduce) => reduce.rows(evaluator, strip),
+            Self::Matmul(matmul) if matmul.part_len() > 0 => {
+                matmul.accumulate(evaluator, panels, strip, part, !is_first)
+            }
+            Self::Matmul(matmul) => matmul.rows(evaluator, panels, strip),
+            Self::Random(target, distribution, stream) => {
+                random::fill(&evaluator.core, target, *distribution, *stream, strip)
+            }
+            Self::Inspect(source) => {
+                for start in strip.clone().step_by(TILE) {
+                    evaluator.tile(
+                        source,
+                        start,
+                        TILE.min(strip.end - start),
+                        std::ptr::null(),
+                        None,
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// A pass bound to memory.
+pub struct Task<'a> {
+    first_op: &'a Op,
+    binder: Binder<'a>,
+    /// Each with the offset of its part within a chunk's parts. Empty for an op with no stream.
+    kernels: SmallVec<[(Kernel, usize); 2]>,
+    len: usize,
+    strip: usize,
+    chunk: usize,
+    parts_per_chunk: usize,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(pass: &Pass, ops: &'a [Op], binder: Binder<'a>) -> Self {
+        let first_op = &ops[pass.ops[0]];
+        let mut task = Self {
+            first_op,
+            binder,
+            kernels: SmallVec::new(),
+            len: 1,
+            strip: 1,
+            chunk: 1,
+            parts_per_chunk: 0,
+        };
+        let Some(stream) = pass.stream else { return task };
+        let mut rows = 1;
+        for kernel in pass.ops.iter().filter_map(|&index| Kernel::new(&ops[index], binder)) {
+            if let Kernel::Matmul(matmul) = &kernel {
+                rows = rows.max(matmul.strip_rows());
+            }
+            let offset = task.parts_per_chunk;
+            task.parts_per_chunk += kernel.part_len();
+            task.kernels.push((kernel, offset));
+        }
+        task.len = stream.len;
+        task.strip = match task.kernels[..] {
+            [(Kernel::Assign(..), _)] => CHUNK,
+            _ => TILE.next_multiple_of(rows * stream.row),
+        };
+        task.chunk = CHUNK.max(32 * task.parts_per_chunk).next_multiple_of(task.strip);
+        task
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.len.div_ceil(self.chunk)
+    }
+
+    /// How many f32 of working space its chunks' parts need in all.
+    pub fn parts_len(&self) -> usize {
+        self.chunks() * self.parts_per_chunk
+    }
+
+    pub unsafe fn run_chunk(&self, worker: &mut Worker, chunk: usize, parts: *mut f32) {
+        if self.kernels.is_empty() {
+            return run_whole(self.first_op, self.binder, worker);
+        }
+        if worker.panels.len() < self.kernels.len() {
+            worker.panels.resize_with(self.kernels.len(), Panels::default);
+        }
+        worker.panels.iter_mut().for_each(Panels::forget);
+        let (start, end) = (chunk * self.chunk, self.len.min((chunk + 1) * self.chunk));
+        for strip in (start..end).step_by(self.strip) {
+            for ((kernel, offset), panels) in self.kernels.iter().zip(&mut worker.panels) {
+                let part = parts.add(chunk * self.parts_per_chunk + offset);
+                kernel.strip(
+                    &mut worker.evaluator,
+                    panels,
+                    strip..end.min(strip + self.strip),
+                    part,
+                    strip == start,
+                );
+            }
+        }
+    }
+
+    /// Merges the parts, once every chunk has run.
+    pub unsafe fn finish(&self, worker: &mut Worker, parts: *mut f32) {
+        for (kernel, offset) in self.kernels.iter().filter(|(kernel, _)| kernel.part_len() > 0) {
+            let parts =
+                (0..self.chunks()).map(|chunk| parts.add(chunk * self.parts_per_chunk + offset));
+            match kernel {
+                Kernel::Reduce(reduce) => {
+                    reduce.finish(&worker.evaluator, parts.map(|part| *part.cast()))
+                }
+                Kernel::Matmul(matmul) => matmul.finish(&mut worker.evaluator, parts),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn bind_reduce(op: &Op, binder: Binder) -> Option<Reduce> {
+    let &Op::Reduce { ref target, ref source, reduction, length, inner } = op else { return None };
+    Some(Reduce {
+        target: binder.tensor(target),
+        source: Program::new(source, binder),
+        reduction,
+        length,
+        inner,
+    })
+}
+
+/// Runs an op that has no stream.
+unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
+    let Worker { evaluator, selector, columns, .. } = worker;
+    let tensor = |view| binder.tensor(view);
+    let program = |expr| Program::new(expr, binder);
+    let last_axis = |view: &View| view.dims.last().map_or(1, |dim| dim.size);
+    let indexing = |indices, of| Indexing {
+        indices: tensor(indices),
+        per_row: last_axis(indices),
+        row_length: last_axis(of),
+    };
+    match op {
+        Op::Orthonormalize { target, epsilon } => {
+            let mut transposed = target.clone();
+            transposed.transpose();
+            let shape = [last_axis(&transposed), last_axis(target)];
+            orthonormalize(&evaluator.core, columns, &binder.tensor(&transposed), shape, *epsilon);
+        }
+        Op::Compact { indices, count, source, threshold } => {
+            selector.compact(
+                evaluator,
+                [&tensor(indices), &tensor(count)],
+                &program(source),
+                &program(threshold),
+            );
+        }
+        Op::TopK { values, indices, source } => {
+            selector.top_k(
+                evaluator,
+                [&tensor(values), &tensor(indices)],
+                &program(source),
+                last_axis(indices),
+            );
+        }
+        Op::Gather { target, source, indices } => {
+            indexing(indices, source).gather(&evaluator.core, &tensor(target), &tensor(source));
+        }
+        Op::Scatter { target, indices, values, add } => {
+            let bound = tensor(target);
+            indexing(indices, target).scatter(
+                evaluator,
+                &bound,
+                &program(values).for_target(&bound),
+                *add,
+            );
+        }
+        Op::Pack { target, source, bits } => {
+            let fields =
+                Fields { fields: source.shape.last().copied().unwrap_or(1), bits: *bits as usize };
+            fields.pack(evaluator, &tensor(target), &program(source));
+        }
+        Op::Unpack { target, source, bits } => {
+            let fields = Fields { fields: last_axis(target), bits: *bits as usize };
+            fields.unpack(&evaluator.core, &tensor(target), &tensor(source));
+        }
+        Op::Upload { target, values } => {
+            let target = tensor(target);
+            values
+                .iter()
+                .enumerate()
+                .for_each(|(index, &value)| target.set(&evaluator.core, index, value));
+        }
+        other => {
+            if let Some(reduce) = bind_reduce(other, binder) {
+                reduce.columns(evaluator);
+            }
+        }
+    }
+}

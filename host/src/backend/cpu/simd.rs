@@ -1,0 +1,213 @@
+//! Vectors of 16 floats on each instruction set, and run-time dispatch between them.
+//!
+//! The width is the same everywhere, and multiply-add is always fused, so a kernel gives the
+//! same bits on every machine. Ranks on different processors then keep identical replicas.
+
+use half::f16;
+
+pub const LANES: usize = 16;
+pub const MAGNITUDE_BITS: u32 = 0x7fff_ffff;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Level(pub(super) Set);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Set {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Level {
+    /// The slowest first.
+    pub fn available() -> Vec<Self> {
+        #[allow(unused_mut)]
+        let mut levels = vec![Self(Set::Portable)];
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("fma") && has!("f16c") {
+                levels.push(Self(Set::Avx2));
+                if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+                    levels.push(Self(Set::Avx512));
+                }
+            }
+        }
+        levels
+    }
+
+    /// The fastest, or the one that `GRADHOOK_SIMD` names if this processor has it.
+    pub fn best() -> Self {
+        let (levels, wanted) =
+            (Self::available(), std::env::var("GRADHOOK_SIMD").unwrap_or_default());
+        let named = levels.iter().find(|level| level.name() == wanted);
+        *named.or(levels.last()).unwrap_or(&Self(Set::Portable))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Set::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => "avx512",
+        }
+    }
+}
+
+/// # Safety
+///
+/// The processor must have the implementation's instruction set, and pointers must be valid
+/// for the lanes that a method touches.
+pub trait Lanes: Copy {
+    /// How many of these fit in the register file.
+    const REGISTERS: usize;
+
+    unsafe fn from_array(values: [f32; LANES]) -> Self;
+    unsafe fn to_array(self) -> [f32; LANES];
+    /// `self * factor + addend`, rounded once.
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        Self::from_array([value; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn load(source: *const f32) -> Self {
+        source.cast::<Self>().read_unaligned()
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, target: *mut f32) {
+        target.cast::<Self>().write_unaligned(self);
+    }
+
+    /// The first `count` lanes, and zeros.
+    #[inline(always)]
+    unsafe fn load_first(source: *const f32, count: usize) -> Self {
+        let mut values = [0.0; LANES];
+        source.copy_to_nonoverlapping(values.as_mut_ptr(), count);
+        Self::from_array(values)
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, target: *mut f32, count: usize) {
+        target.copy_from_nonoverlapping(self.to_array().as_ptr(), count);
+    }
+
+    /// Adds the upper half to the lower until one lane is left.
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        let mut values = self.to_array();
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                values[lane] += values[lane + half];
+            }
+        }
+        values[0]
+    }
+
+    /// A bit for each lane whose magnitude, as an integer, is at least `bits`, which is not 0.
+    #[inline(always)]
+    unsafe fn at_least(self, bits: u32) -> u32 {
+        let reaches = |value: f32| u32::from(value.to_bits() & MAGNITUDE_BITS >= bits);
+        self.to_array().into_iter().rev().fold(0, |mask, value| mask << 1 | reaches(value))
+    }
+
+    #[inline(always)]
+    unsafe fn from_f16(values: [f16; LANES]) -> Self {
+        Self::from_array(values.map(f16::to_f32))
+    }
+
+    #[inline(always)]
+    unsafe fn to_f16(self) -> [f16; LANES] {
+        self.to_array().map(f16::from_f32)
+    }
+}
+
+/// Plain arrays, which the compiler vectorises for the target's baseline, such as NEON.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Portable([f32; LANES]);
+
+impl Lanes for Portable {
+    const REGISTERS: usize = 8;
+
+    #[inline(always)]
+    unsafe fn from_array(values: [f32; LANES]) -> Self {
+        Self(values)
+    }
+
+    #[inline(always)]
+    unsafe fn to_array(self) -> [f32; LANES] {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(std::array::from_fn(|lane| self.0[lane].mul_add(factor.0[lane], addend.0[lane])))
+    }
+}
+
+/// How far ahead of a stream to ask for memory. The processor's own prefetcher stops at
+/// each page, and whenever the ops of a fused pass take turns.
+pub const PREFETCH_BYTES: usize = 4096;
+
+/// Asks for the memory `bytes` past `pointer`, which need not exist.
+#[inline(always)]
+pub fn prefetch<T>(pointer: *const T, bytes: usize) {
+    let _address = pointer.cast::<i8>().wrapping_add(bytes);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address, std::arch::x86_64::_MM_HINT_T1);
+    }
+}
+
+/// Compiles a kernel once per instruction set. It gains a first argument, the [`Level`].
+macro_rules! kernel {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis unsafe fn $name:ident<$lanes:ident>($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block
+    )*) => {$(
+        $(#[$attribute])*
+        $visibility unsafe fn $name(level: $crate::backend::cpu::Level, $($argument: $type),*) $(-> $result)? {
+            use $crate::backend::cpu::simd;
+
+            #[inline(always)]
+            #[allow(clippy::extra_unused_type_parameters)]
+            unsafe fn generic<$lanes: simd::Lanes>($($argument: $type),*) $(-> $result)? $body
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c")]
+            unsafe fn avx2($($argument: $type),*) $(-> $result)? {
+                generic::<$crate::backend::cpu::x86::Avx2>($($argument),*)
+            }
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+            unsafe fn avx512($($argument: $type),*) $(-> $result)? {
+                generic::<$crate::backend::cpu::x86::Avx512>($($argument),*)
+            }
+
+            #[inline(never)]
+            unsafe fn portable($($argument: $type),*) $(-> $result)? {
+                generic::<simd::Portable>($($argument),*)
+            }
+
+            match level.0 {
+                simd::Set::Portable => portable($($argument),*),
+                #[cfg(target_arch = "x86_64")]
+                simd::Set::Avx2 => avx2($($argument),*),
+                #[cfg(target_arch = "x86_64")]
+                simd::Set::Avx512 => avx512($($argument),*),
+            }
+        }
+    )*};
+}
+
+pub(super) use kernel;

@@ -1,0 +1,233 @@
+//! A view bound to memory. Its loads and stores apply the loss scale and watch for
+//! non-finite values, so neither costs a pass of its own.
+
+use std::cell::Cell;
+
+use super::convert::{self, any_at_least, magnitude, overflow_bits};
+use super::elementwise::{self, TILE};
+use super::simd::Level;
+use crate::DType;
+use crate::plan::{Buffers, Dim, Dims, Flag, Kind, View};
+
+/// What one thread needs to touch tensors.
+pub struct Core {
+    pub level: Level,
+    raised: Cell<u8>,
+}
+
+impl Core {
+    pub fn new(level: Level) -> Self {
+        Self { level, raised: Cell::new(0) }
+    }
+
+    pub fn raise(&self, flag: Flag) {
+        self.raised.set(self.raised.get() | 1 << flag as u8);
+    }
+
+    /// A bit for each flag that was raised since the last call.
+    pub fn take_raised(&self) -> u8 {
+        self.raised.take()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Binder<'a> {
+    pub buffers: &'a Buffers,
+    pub loss_scale: f32,
+}
+
+impl Binder<'_> {
+    pub fn tensor(self, view: &View) -> Tensor {
+        let buffer = &self.buffers[view.buffer];
+        let on_overflow = match buffer.kind {
+            _ if !buffer.dtype.is_float() => None,
+            Kind::Output { .. } | Kind::SharedState => Some(Flag::Overflow),
+            Kind::PerRankState => Some(Flag::LocalOverflow),
+            _ => None,
+        };
+        let mut outer = view.merged_dims();
+        Tensor {
+            // Only a view with no elements can lack memory.
+            address: self.buffers.address(view).unwrap_or(0),
+            dtype: buffer.dtype,
+            len: view.len(),
+            inner: outer.pop().unwrap_or(Dim { size: 1, stride: 1 }),
+            outer,
+            scale: if buffer.scaled { self.loss_scale } else { 1.0 },
+            is_input: matches!(buffer.kind, Kind::Input { .. }),
+            on_overflow,
+        }
+    }
+}
+
+/// Elements are numbered in the view's row-major order.
+///
+/// # Safety
+///
+/// Its unsafe methods need its memory to be live, their elements to be below `len`, and no
+/// other thread to be storing to those elements.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    address: usize,
+    pub dtype: DType,
+    pub len: usize,
+    inner: Dim,
+    outer: Dims,
+    pub scale: f32,
+    pub is_input: bool,
+    pub on_overflow: Option<Flag>,
+}
+
+impl Tensor {
+    pub fn is_contiguous(&self) -> bool {
+        self.outer.is_empty() && self.inner.stride == 1
+    }
+
+    /// Whether all of its elements are one element.
+    pub fn is_uniform(&self) -> bool {
+        self.outer.is_empty() && (self.inner.stride == 0 || self.inner.size == 1)
+    }
+
+    /// The address of an element, if kernels can work on this tensor where it is.
+    pub fn direct(&self, index: usize) -> Option<*mut f32> {
+        let is_plain = self.dtype == DType::F32 && self.scale == 1.0 && self.is_contiguous();
+        is_plain.then(|| self.pointer(index).cast())
+    }
+
+    #[inline]
+    pub fn pointer(&self, index: usize) -> *mut u8 {
+        let mut offset = index * self.inner.stride;
+        if !self.outer.is_empty() {
+            offset = index % self.inner.size * self.inner.stride;
+            let mut rest = index / self.inner.size;
+            for dim in self.outer.iter().rev() {
+                offset += rest % dim.size * dim.stride;
+                rest /= dim.size;
+            }
+        }
+        (self.address + offset * self.dtype.size()) as *mut u8
+    }
+
+    /// Calls `visit(first element, elements before it, count)` for each evenly spaced run.
+    fn runs(&self, start: usize, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let mut done = 0;
+        while done < count {
+            let length = (count - done).min(self.inner.size - (start + done) % self.inner.size);
+            visit(self.pointer(start + done), done, length);
+            done += length;
+        }
+    }
+
+    /// Returns where the values are: in the tensor if they can be used there, else in `spare`.
+    pub unsafe fn load(
+        &self,
+        core: &Core,
+        start: usize,
+        count: usize,
+        spare: *mut f32,
+    ) -> *const f32 {
+        let is_bad = |values| {
+            self.is_input && any_at_least(core.level, values, count, f32::INFINITY.to_bits())
+        };
+        if let Some(values) = self.direct(start).filter(|&values| !is_bad(values)) {
+            return values;
+        }
+        self.runs(start, count, |run, done, length| {
+            convert::widen(core.level, self.dtype, run, self.inner.stride, spare.add(done), length);
+        });
+        if self.scale != 1.0 {
+            elementwise::scale(core.level, spare, 1.0 / self.scale, spare, count);
+        }
+        if is_bad(spare) {
+            core.raise(Flag::BadInput);
+            let values = std::slice::from_raw_parts_mut(spare, count);
+            values.iter_mut().filter(|value| !value.is_finite()).for_each(|value| *value = 0.0);
+        }
+        spare
+    }
+
+    /// `values` may be the tensor's own memory, where a kernel has already put them.
+    pub unsafe fn store(&self, core: &Core, start: usize, count: usize, values: *const f32) {
+        if self.scale == 1.0 {
+            return self.store_scaled(core, start, count, values);
+        }
+        let mut tile = std::mem::MaybeUninit::<[f32; TILE]>::uninit();
+        let tile = tile.as_mut_ptr().cast();
+        for done in (0..count).step_by(TILE) {
+            let length = TILE.min(count - done);
+            elementwise::scale(core.level, values.add(done), self.scale, tile, length);
+            self.store_scaled(core, start + done, length, tile);
+        }
+    }
+
+    unsafe fn store_scaled(&self, core: &Core, start: usize, count: usize, values: *const f32) {
+        if let Some(flag) = self.on_overflow
+            && any_at_least(core.level, values, count, overflow_bits(self.dtype))
+        {
+            core.raise(flag);
+        }
+        if self.direct(start) != Some(values.cast_mut()) {
+            self.runs(start, count, |run, done, length| {
+                convert::narrow(
+                    core.level,
+                    self.dtype,
+                    values.add(done),
+                    run,
+                    self.inner.stride,
+                    length,
+                );
+            });
+        }
+    }
+
+    #[inline]
+    pub unsafe fn get(&self, core: &Core, index: usize) -> f64 {
+        let mut value = convert::read_f64(self.dtype, self.pointer(index));
+        if self.scale != 1.0 {
+            value = f64::from(value as f32 * (1.0 / self.scale));
+        }
+        if self.is_input && !value.is_finite() {
+            core.raise(Flag::BadInput);
+            return 0.0;
+        }
+        value
+    }
+
+    #[inline]
+    pub unsafe fn set(&self, core: &Core, index: usize, mut value: f64) {
+        if self.scale != 1.0 {
+            value = f64::from(value as f32 * self.scale);
+        }
+        if let Some(flag) = self.on_overflow
+            && magnitude(value as f32) >= overflow_bits(self.dtype)
+        {
+            core.raise(flag);
+        }
+        convert::write_f64(self.dtype, self.pointer(index), value);
+    }
+
+    /// Whether copying from `source` changes no bit and raises no flag.
+    pub fn copies_raw_from(&self, source: &Self) -> bool {
+        self.dtype == source.dtype
+            && self.scale == source.scale
+            && !source.is_input
+            && self.on_overflow.is_none()
+    }
+
+    /// Moves bytes, which keeps i64 values that no float can hold.
+    pub unsafe fn copy_raw(&self, source: &Self, start: usize, count: usize) {
+        let size = self.dtype.size();
+        self.runs(start, count, |to, done, length| {
+            source.runs(start + done, length, |from, done, length| {
+                let to = to.add(done * self.inner.stride * size);
+                if self.inner.stride == 1 && source.inner.stride == 1 {
+                    return from.copy_to(to, length * size);
+                }
+                for index in 0..length {
+                    let from = from.add(index * source.inner.stride * size);
+                    from.copy_to(to.add(index * self.inner.stride * size), size);
+                }
+            });
+        });
+    }
+}

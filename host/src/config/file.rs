@@ -1,0 +1,184 @@
+//! The keys of `gradhook.toml`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::section::{Document, Entry, Section};
+use super::{Config, OnFailure, Source, has_extension};
+use crate::limits::Limit;
+use crate::{Error, Result, text};
+
+/// A larger file is something else, such as a trace given in the wrong place.
+const LARGEST_FILE: u64 = 1 << 20;
+const HOOK_KEYS: [&str; 5] = ["use", "sha256", "on_failure", "exclude", "options"];
+const RUN_KEYS: [&str; 7] = ["workload", "ranks", "steps", "seed", "lr", "momentum", "device"];
+
+/// `[run]`, which only the command line uses.
+#[derive(Clone, Debug, Default)]
+pub struct RunSection {
+    /// None for the digits.
+    pub trace: Option<PathBuf>,
+    pub ranks: Option<u64>,
+    pub steps: Option<u64>,
+    pub seed: Option<u64>,
+    pub lr: Option<f64>,
+    pub momentum: Option<f64>,
+    pub device: Option<&'static str>,
+}
+
+pub fn read(path: &Path) -> Result<Config> {
+    let refuse =
+        |problem: &str| Error::Config(text::printable(&format!("{} {problem}", path.display())));
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| refuse(&format!("can't be read: {error}; check the path")))?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        return Err(refuse("is too large to be a config; give a TOML file with a [hook] table"));
+    }
+    parse(&decode(&bytes).ok_or_else(|| refuse("is not UTF-8 text; save it as UTF-8"))?, path)
+}
+
+/// Windows tools add a byte-order mark, and PowerShell's `>` writes UTF-16.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).ok()?.into(),
+    };
+    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub fn parse(text: &str, path: &Path) -> Result<Config> {
+    let document = Document { name: &text::printable(&path.to_string_lossy()), text };
+    let table = toml::de::DeTable::parse(text).map_err(|error| syntax_error(document, &error))?;
+    let top = Section::top(document, table.get_ref());
+    top.allow_only(&["hook", "limits", "run"], |key| match key {
+        "options" => Some("the table is called [hook.options]".into()),
+        _ => home_of(key),
+    })?;
+    let (hook, limits, run) = (top.section("hook")?, top.section("limits")?, top.section("run")?);
+    let options = hook.section("options")?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+
+    hook.allow_only(&HOOK_KEYS, |key| {
+        let for_options = || {
+            format!(
+                "{}; a hook's own options go under [hook.options]",
+                text::suggest(key, HOOK_KEYS)
+            )
+        };
+        home_of(key).or_else(|| Some(for_options().replace("?;", "?")))
+    })?;
+    let source = hook.read("use", |entry| source(entry, folder))?.ok_or_else(|| {
+        Error::Config(format!(
+            "{}: `hook.use` is missing; under [hook], add a line such as use = \"powersgd\"",
+            document.name
+        ))
+    })?;
+    let mut config = Config::of(source);
+    config.sha256 = hook.read("sha256", sha256)?;
+    let on_failure = hook.read("on_failure", |entry| {
+        entry.choice(&[("raise", OnFailure::Raise), ("dense", OnFailure::Dense)])
+    })?;
+    config.on_failure = on_failure.unwrap_or(config.on_failure);
+    config.exclude = hook.read("exclude", Entry::texts)?.unwrap_or_default();
+    for entry in options.entries() {
+        // The usual slip is to add one of these at the end of the file.
+        if let Some(fix) = home_of(entry.name).filter(|_| HOOK_KEYS.contains(&entry.name)) {
+            return Err(entry.error(&format!("is in the wrong table; {fix}")));
+        }
+        config.options.insert(entry.name.into(), entry.value()?);
+    }
+
+    limits.allow_only(&Limit::ALL.map(Limit::key), home_of)?;
+    for limit in Limit::ALL {
+        let range = limit.range();
+        let wanted = format!("a number from {} to {:e}", range.start(), range.end());
+        if let Some(value) = limits
+            .read(limit.key(), |entry| entry.number(|value| range.contains(value), &wanted))?
+        {
+            config.limits.set(limit, value);
+        }
+    }
+    config.run = run_section(&run, folder)?;
+    [hook, options, run].iter().for_each(|section| section.note_places(&mut config.places));
+    Ok(config)
+}
+
+fn run_section(run: &Section, folder: &Path) -> Result<RunSection> {
+    run.allow_only(&RUN_KEYS, home_of)?;
+    let trace = run.read("workload", |entry| match entry.text()? {
+        name if name.eq_ignore_ascii_case("digits") => Ok(None),
+        path if has_extension(Path::new(&path), "safetensors") => Ok(Some(folder.join(path))),
+        _ => Err(entry.wrong("\"digits\" or the path of a .safetensors trace")),
+    })?;
+    Ok(RunSection {
+        trace: trace.flatten(),
+        ranks: run.read("ranks", |entry| entry.whole(1..=64))?,
+        steps: run.read("steps", |entry| entry.whole(1..=u64::MAX))?,
+        seed: run.read("seed", |entry| entry.whole(0..=u64::MAX))?,
+        lr: run.read("lr", |entry| entry.number(|&lr| lr > 0.0, "a number above 0"))?,
+        momentum: run.read("momentum", |entry| {
+            entry.number(|value| (0.0..1.0).contains(value), "at least 0 and below 1")
+        })?,
+        device: run.read("device", |entry| entry.choice(&[("cpu", "cpu"), ("cuda", "cuda")]))?,
+    })
+}
+
+fn source(entry: &Entry, folder: &Path) -> Result<Source> {
+    let given = entry.text()?;
+    if given.is_empty() || has_extension(Path::new(&given), "toml") {
+        return Err(entry.wrong("a built-in hook's name or the path of a .wasm file"));
+    }
+    Ok(Source::new(Path::new(&given), folder))
+}
+
+fn sha256(entry: &Entry) -> Result<String> {
+    let digest = entry.text()?.to_lowercase();
+    let digest = digest.trim_start_matches("sha256:");
+    if digest.len() != 64 || !digest.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(entry.wrong("the 64 hexadecimal digits that `gradhook inspect` shows"));
+    }
+    Ok(digest.into())
+}
+
+/// The fix for a real key in the wrong table.
+fn home_of(key: &str) -> Option<String> {
+    let tables =
+        [("hook", &HOOK_KEYS[..]), ("run", &RUN_KEYS), ("limits", &Limit::ALL.map(Limit::key))];
+    tables
+        .iter()
+        .find(|(_, keys)| keys.contains(&key))
+        .map(|(table, _)| format!("move it under [{table}]"))
+}
+
+fn syntax_error(document: Document, error: &toml::de::Error) -> Error {
+    let number = error.span().map_or(1, |span| document.line_of(&span));
+    let line = document.text.lines().nth(number - 1).unwrap_or_default().trim();
+    let value = line.split_once('=').map_or("", |(_, value)| value.trim());
+    let hint = if line.contains(['“', '”', '‘', '’']) {
+        "; use straight quotes"
+    } else if line.contains('\u{a0}') {
+        "; replace the no-break space with a plain one"
+    } else if value.starts_with("True") || value.starts_with("False") {
+        "; write true and false in lower case"
+    } else if value.starts_with("None") {
+        "; for no value, leave the key out"
+    } else if value.starts_with('"') && value.contains('\\') {
+        "; write a path with / or in 'single quotes'"
+    } else if value.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
+        "; write a number as in 4, 0.01 or 1e-3"
+    } else {
+        ""
+    };
+    let message = format!(
+        "{}:{number}: `{line}` is not valid TOML: {}{hint}",
+        document.name,
+        error.message().trim()
+    );
+    Error::Config(text::printable(&message))
+}

@@ -1,0 +1,185 @@
+//! Which hook to run, and how.
+
+mod file;
+mod section;
+mod value;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use file::RunSection;
+pub use value::Value;
+
+use crate::limits::{Limit, Limits};
+use crate::{Error, Result, text};
+
+/// A hook with its options and limits: what a `gradhook.toml` holds.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) source: Source,
+    pub(crate) sha256: Option<String>,
+    pub(crate) on_failure: OnFailure,
+    pub(crate) exclude: Vec<String>,
+    pub(crate) options: BTreeMap<String, Value>,
+    pub(crate) limits: Limits,
+    pub(crate) run: RunSection,
+    /// The file and line of each dotted key whose value is still the file's.
+    places: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Builtin(String),
+    File(PathBuf),
+}
+
+/// What happens when a hook fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Every rank gets the same error.
+    Raise,
+    /// Every rank gets the exact mean of that bucket, and plain averaging from then on.
+    Dense,
+}
+
+impl Config {
+    /// Takes a built-in hook's name, the path of a `.wasm` file, or that of a `.toml` file.
+    pub fn new(hook: impl AsRef<Path>) -> Result<Self> {
+        let hook = hook.as_ref();
+        if has_extension(hook, "toml") {
+            file::read(hook)
+        } else {
+            Ok(Self::of(Source::new(hook, Path::new(""))))
+        }
+    }
+
+    /// Sets one of the hook's options. The hook checks it when it is loaded.
+    pub fn option(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.places.remove(&option_key(name));
+        self.options.insert(name.into(), value.into());
+        self
+    }
+
+    /// Has the host average some parameters exactly, unseen by the hook. In `pattern`, which
+    /// must match a whole name, `*` stands for any text and `?` for one character.
+    pub fn exclude(mut self, pattern: &str) -> Self {
+        self.exclude.push(pattern.into());
+        self
+    }
+
+    /// Sets what happens when the hook fails.
+    pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
+        self.places.remove("hook.on_failure");
+        Self { on_failure, ..self }
+    }
+
+    /// How long a collective may wait for a peer, for transports that have no timeout of their own.
+    pub fn collective_timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.limits.get(Limit::TimeoutSeconds))
+    }
+
+    pub(crate) fn from_file(path: &Path) -> Result<Self> {
+        file::read(path)
+    }
+
+    pub(crate) fn from_text(text: &str, name: &str) -> Result<Self> {
+        file::parse(text, Path::new(name))
+    }
+
+    /// Runs another hook under this config's exclusions, limits and run. The options and the
+    /// pin stay only if it is the same hook.
+    pub(crate) fn with_hook_of(mut self, other: Self) -> Self {
+        if other.source != self.source {
+            self.places.retain(|key, _| {
+                !["hook.options.", "hook.use", "hook.sha256"].iter().any(|own| key.starts_with(own))
+            });
+            (self.source, self.sha256, self.options) = (other.source, None, BTreeMap::new());
+        }
+        self.sha256 = other.sha256.or(self.sha256);
+        self.options.extend(other.options);
+        self.places.extend(other.places.into_iter().filter(|(key, _)| !key.starts_with("run.")));
+        self
+    }
+
+    fn of(source: Source) -> Self {
+        Self {
+            source,
+            sha256: None,
+            on_failure: OnFailure::Raise,
+            exclude: Vec::new(),
+            options: BTreeMap::new(),
+            limits: Limits::default(),
+            run: RunSection::default(),
+            places: BTreeMap::new(),
+        }
+    }
+
+    /// The start of a message about a key: "gradhook.toml:3: hook.use: ", if a file set it.
+    pub(crate) fn cite(&self, key: &str) -> String {
+        self.places
+            .get(key)
+            .map(|place| format!("{place}: {}: ", text::printable(key)))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn cite_source(&self) -> String {
+        self.cite("hook.use")
+    }
+
+    /// For messages that name the option themselves.
+    pub(crate) fn cite_option(&self, name: &str) -> String {
+        self.places.get(&option_key(name)).map(|place| format!("{place}: ")).unwrap_or_default()
+    }
+}
+
+fn option_key(name: &str) -> String {
+    format!("hook.options.{name}")
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+impl Source {
+    fn new(given: &Path, folder: &Path) -> Self {
+        if given.extension().is_some() || given.components().count() > 1 {
+            Self::File(folder.join(given))
+        } else {
+            Self::Builtin(given.to_string_lossy().into())
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builtin(name) => f.write_str(&text::printable(name)),
+            Self::File(path) => f.write_str(&text::printable(&path.to_string_lossy())),
+        }
+    }
+}
+
+impl fmt::Display for OnFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Raise => "raise",
+            Self::Dense => "dense",
+        })
+    }
+}
+
+impl std::str::FromStr for OnFailure {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        let named = [Self::Raise, Self::Dense]
+            .into_iter()
+            .find(|choice| choice.to_string().eq_ignore_ascii_case(given.trim()));
+        named.ok_or_else(|| {
+            Error::Config(format!("on_failure must be \"raise\" or \"dense\", and is {given:?}"))
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Averages gradients across data-parallel ranks through a compression policy, a *hook*, that
+//! is a WebAssembly file. The host owns memory and collectives; the hook only decides.
+//!
+//! Each rank makes a [`Reducer`], and gives it each step's gradients a [`Bucket`] at a time:
+//!
+//! ```
+//! use std::time::Duration;
+//! use gradhook::{Bucket, Config, DType, LocalTransport, Parameter, Reducer, Settings, Transport};
+//!
+//! let config = Config::new("powersgd")?.option("start_powerSGD_iter", 0);
+//! let parameters = [Parameter::new("fc.weight", &[10, 64], DType::F32)];
+//! let ranks = LocalTransport::group(2, Duration::from_secs(60))?;
+//!
+//! std::thread::scope(|scope| {
+//!     for transport in ranks {
+//!         scope.spawn(|| {
+//!             let mut gradient = vec![transport.rank() as f32; 640];
+//!             let mut reducer = Reducer::new(&config, &parameters, transport, Settings::default()).unwrap();
+//!             reducer.reduce(Bucket::new(&[0], &mut gradient)).unwrap();
+//!             assert!((gradient[0] - 0.5).abs() < 1e-6);
+//!             assert_eq!(reducer.stats().sent_bytes, 4 * (10 + 64));
+//!         });
+//!     }
+//! });
+//! # Ok::<(), gradhook::Error>(())
+//! ```
+
+#![deny(missing_docs)]
+
+mod agreement;
+mod backend;
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod dtype;
+mod error;
+mod limits;
+mod log;
+mod parameter;
+mod plan;
+mod random;
+mod reducer;
+mod sandbox;
+mod stats;
+mod text;
+mod transport;
+
+#[cfg(test)]
+mod conformance;
+
+pub use config::{Config, OnFailure, Value};
+pub use dtype::{DType, Float};
+pub use error::{Error, Result};
+pub use half;
+pub use log::Level;
+pub use parameter::Parameter;
+pub use reducer::{Bucket, Reducer, Settings, bucket_ranges};
+pub use sandbox::Claims;
+pub use stats::{Seconds, Stats};
+pub use transport::{LocalTransport, Operator, Transport};

@@ -1,0 +1,121 @@
+use crate::{DType, Error, Result, text};
+
+/// A model parameter whose gradient is averaged.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Parameter {
+    name: String,
+    shape: Vec<usize>,
+    dtype: DType,
+    strides: Vec<usize>,
+}
+
+impl Parameter {
+    /// A parameter in row-major order.
+    pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
+        Self { name: name.into(), shape: shape.to_vec(), dtype, strides: row_major(shape) }
+    }
+
+    /// Gives it another memory order, such as channels-last. Strides count elements, and
+    /// must leave no gaps.
+    pub fn with_strides(self, strides: &[usize]) -> Self {
+        Self { strides: strides.to_vec(), ..self }
+    }
+
+    /// Its name in the model.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its logical shape.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The dtype of its gradient.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// How many elements it has.
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Its strides, with 0 for axes whose stride has no effect.
+    pub(crate) fn effective_strides(&self) -> Vec<usize> {
+        let effective = |(&size, &stride)| if size > 1 && self.numel() > 0 { stride } else { 0 };
+        self.shape.iter().zip(&self.strides).map(effective).collect()
+    }
+
+    /// Its axes, outermost in memory first. Axes of size 1 keep their place.
+    pub(crate) fn memory_order(&self) -> Vec<usize> {
+        let strides = self.effective_strides();
+        let places: Vec<usize> = (0..strides.len()).filter(|&axis| strides[axis] > 0).collect();
+        let mut sorted = places.clone();
+        sorted.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+        let mut order: Vec<usize> = (0..self.shape.len()).collect();
+        for (place, axis) in places.into_iter().zip(sorted) {
+            order[place] = axis;
+        }
+        order
+    }
+
+    /// The shape that hooks see, in which the gradient is contiguous.
+    pub(crate) fn memory_shape(&self) -> Vec<usize> {
+        self.memory_order().into_iter().map(|axis| self.shape[axis]).collect()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let refuse = |problem: String| {
+            Err(Error::Usage(format!("parameter `{}` {problem}", text::printable(&self.name))))
+        };
+        if !self.dtype.is_float() {
+            return refuse(format!("is {}; gradients must be f32, f16 or bf16", self.dtype));
+        }
+        if crate::plan::element_count(&self.shape).is_err() {
+            return refuse(format!("has the shape {:?}, which is too large", self.shape));
+        }
+        let is_dense = self.strides.len() == self.shape.len() && {
+            let expected = row_major(&self.memory_shape());
+            let fits = |(axis, stride)| self.shape[axis] == 1 || self.strides[axis] == stride;
+            self.numel() == 0 || self.memory_order().into_iter().zip(expected).all(fits)
+        };
+        if !is_dense {
+            let Self { shape, strides, .. } = self;
+            return refuse(format!(
+                "has the strides {strides:?}, which don't tile its shape {shape:?}; make it contiguous"
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn row_major(shape: &[usize]) -> Vec<usize> {
+    let mut strides = vec![1usize; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);
+    }
+    strides
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hooks_see_axes_in_memory_order() {
+        let weight = Parameter::new("w", &[8, 3, 5, 7], DType::F32).with_strides(&[105, 1, 21, 3]);
+        assert_eq!(weight.check(), Ok(()));
+        assert_eq!(weight.memory_shape(), [8, 5, 7, 3]);
+        let pointwise = Parameter::new("w", &[8, 3, 1, 1], DType::F32).with_strides(&[3, 1, 3, 3]);
+        assert_eq!(pointwise.memory_shape(), [8, 3, 1, 1]);
+    }
+
+    #[test]
+    fn strides_with_gaps_are_refused() {
+        for strides in [&[8, 2][..], &[0, 1], &[4]] {
+            let error = Parameter::new("w", &[3, 4], DType::F32).with_strides(strides).check();
+            assert!(error.unwrap_err().to_string().contains("make it contiguous"));
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The memory that a plan refers to.
+
+use std::ops::{Index, IndexMut};
+
+use super::View;
+use crate::DType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BufferId(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Scratch,
+    /// The host's own, which a hook can at most read.
+    Constant,
+    /// Backends load a non-finite element as 0, and raise [`Flag::BadInput`].
+    Input {
+        output: BufferId,
+    },
+    /// Storing a non-finite element raises [`Flag::Overflow`].
+    Output {
+        input: BufferId,
+    },
+    /// Storing a non-finite element raises [`Flag::Overflow`].
+    SharedState,
+    /// Storing a non-finite element raises [`Flag::LocalOverflow`].
+    PerRankState,
+}
+
+/// The f32 words of the status buffer. Any value but 0 means raised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flag {
+    BadInput,
+    Overflow,
+    /// Unlike `Overflow`, peers may not see this for themselves.
+    LocalOverflow,
+    BadIndex,
+    /// What came back with the bucket's last message.
+    AnyBadInput,
+    AnyOverflow,
+}
+
+impl Flag {
+    pub const COUNT: usize = 6;
+
+    pub fn view(self) -> View {
+        View::contiguous(Buffers::STATUS, self as usize, &[])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub kind: Kind,
+    pub dtype: DType,
+    pub len: usize,
+    /// None until its memory is reserved.
+    pub address: Option<usize>,
+    /// Memory holds the values times the loss scale, which loads and stores undo and redo.
+    pub scaled: bool,
+    /// Elements before this one hold defined values. The rest are zeroed when first needed.
+    pub(super) defined: usize,
+    /// Whether an op stores to it.
+    pub written: bool,
+    /// For an input: whether a pass has loaded all of it, and so seen any non-finite value.
+    pub(super) inspected: bool,
+}
+
+impl Buffer {
+    pub fn new(kind: Kind, dtype: DType, len: usize) -> Self {
+        Self {
+            kind,
+            dtype,
+            len,
+            address: None,
+            scaled: false,
+            defined: 0,
+            written: false,
+            inspected: false,
+        }
+    }
+
+    /// The same buffer over memory that already holds its values.
+    pub fn at(self, address: usize) -> Self {
+        Self { address: Some(address), defined: self.len, ..self }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+}
+
+#[derive(Debug)]
+pub struct Buffers(Vec<Buffer>);
+
+impl Buffers {
+    pub const STATUS: BufferId = BufferId(0);
+    pub const LOSS_SCALE: BufferId = BufferId(1);
+
+    pub(super) fn new(control: usize) -> Self {
+        let constant = |len| Buffer::new(Kind::Constant, DType::F32, len);
+        Self(vec![
+            constant(Flag::COUNT).at(control),
+            constant(1).at(control + Flag::COUNT * size_of::<f32>()),
+        ])
+    }
+
+    pub(super) fn add(&mut self, buffer: Buffer) -> BufferId {
+        self.0.push(buffer);
+        BufferId(self.0.len() - 1)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = BufferId> + use<> {
+        (0..self.0.len()).map(BufferId)
+    }
+
+    pub fn whole(&self, id: BufferId) -> View {
+        View::contiguous(id, 0, &[self[id].len])
+    }
+
+    pub fn dtype(&self, view: &View) -> DType {
+        self[view.buffer].dtype
+    }
+
+    /// The address of the view's first element, once its buffer has memory.
+    pub fn address(&self, view: &View) -> Option<usize> {
+        Some(self[view.buffer].address? + view.offset * self.dtype(view).size())
+    }
+
+    /// A number that is the same for buffers that may share memory, element for element.
+    pub(super) fn memory(&self, id: BufferId) -> usize {
+        match self[id].kind {
+            Kind::Output { input } => input.0,
+            _ => id.0,
+        }
+    }
+
+    pub(super) fn may_overlap(&self, a: &View, b: &View) -> bool {
+        self.memory(a.buffer) == self.memory(b.buffer) && {
+            let (a, b) = (a.span(), b.span());
+            a.start.max(b.start) < a.end.min(b.end)
+        }
+    }
+}
+
+impl Index<BufferId> for Buffers {
+    type Output = Buffer;
+
+    fn index(&self, id: BufferId) -> &Buffer {
+        &self.0[id.0]
+    }
+}
+
+impl IndexMut<BufferId> for Buffers {
+    fn index_mut(&mut self, id: BufferId) -> &mut Buffer {
+        &mut self.0[id.0]
+    }
+}

@@ -1,0 +1,302 @@
+//! The ops of a plan, and the memory that each touches.
+
+use super::{Expr, View};
+use crate::transport::Operator;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduction {
+    Sum,
+    Min,
+    Max,
+    Norm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Distribution {
+    Uniform { low: f64, high: f64 },
+    Normal { mean: f64, deviation: f64 },
+    Integers { low: i64, count: u64 },
+}
+
+/// The operand of a matmul that is walked once, row by row. It is the largest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Streamed {
+    A,
+    /// Only without batch axes.
+    B,
+    Target,
+}
+
+/// `target = epilogue(a b)`. All four have the same batch axes.
+#[derive(Clone, Debug)]
+pub struct Matmul {
+    pub target: View,
+    pub a: Expr,
+    pub b: Expr,
+    pub epilogue: Expr,
+    pub streamed: Streamed,
+}
+
+impl Matmul {
+    /// `[n, k, m]`, for an n x k matrix times a k x m one.
+    pub fn sizes(&self) -> [usize; 3] {
+        let axes = self.a.shape.len();
+        [self.a.shape[axes - 2], self.a.shape[axes - 1], self.b.shape[axes - 1]]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pattern {
+    AllReduce(Operator),
+    AllGather,
+    AllToAll,
+    Broadcast { root: usize },
+}
+
+/// For all-reduce and broadcast, `source` and `target` are the same view.
+#[derive(Clone, Debug)]
+pub struct Collective {
+    pub pattern: Pattern,
+    pub target: View,
+    pub source: View,
+    /// The host's own averaging gets its own messages, which can then stay in the bucket.
+    pub by_host: bool,
+}
+
+/// Shapes are already checked. The hook interface defines what each op computes.
+#[derive(Clone, Debug)]
+pub enum Op {
+    Assign {
+        target: View,
+        source: Expr,
+    },
+    /// Reduces the middle axis of `source` seen as `[_, length, inner]`.
+    Reduce {
+        target: View,
+        source: Expr,
+        reduction: Reduction,
+        length: usize,
+        inner: usize,
+    },
+    Matmul(Box<Matmul>),
+    Orthonormalize {
+        target: View,
+        epsilon: f64,
+    },
+    Random {
+        target: View,
+        distribution: Distribution,
+        stream: u64,
+    },
+    Compact {
+        indices: View,
+        count: View,
+        source: Expr,
+        threshold: Expr,
+    },
+    TopK {
+        values: View,
+        indices: View,
+        source: Expr,
+    },
+    Gather {
+        target: View,
+        source: View,
+        indices: View,
+    },
+    Scatter {
+        target: View,
+        indices: View,
+        values: Expr,
+        add: bool,
+    },
+    Pack {
+        target: View,
+        source: Expr,
+        bits: u32,
+    },
+    Unpack {
+        target: View,
+        source: View,
+        bits: u32,
+    },
+    Upload {
+        target: View,
+        values: Vec<f64>,
+    },
+    /// Loads an input only to find non-finite values.
+    Inspect {
+        source: View,
+    },
+    Collective(Collective),
+}
+
+/// An op that walks `len` elements in order, and can stop after any multiple of `row`.
+/// Ops with matching streams can take turns on a piece while it is in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream {
+    pub len: usize,
+    pub row: usize,
+}
+
+impl Stream {
+    pub fn merge(self, other: Self) -> Option<Self> {
+        let fits =
+            self.len == other.len && (self.row == other.row || self.row == 1 || other.row == 1);
+        fits.then_some(Self { len: self.len, row: self.row.max(other.row) })
+    }
+}
+
+/// How an op uses a view.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Access {
+    pub reads: bool,
+    pub writes: bool,
+    /// Element i of the view is touched when the op's stream is at i.
+    pub streamed: bool,
+    /// Element i is read only to compute the target's element i.
+    pub elementwise: bool,
+}
+
+const READ: Access = Access { reads: true, writes: false, streamed: false, elementwise: false };
+const WRITE: Access = Access { reads: false, writes: true, ..READ };
+const UPDATE: Access = Access { writes: true, ..READ };
+const ELEMENTWISE: Access = Access { elementwise: true, ..READ };
+
+impl Access {
+    fn streamed(self, streamed: bool) -> Self {
+        Self { streamed, ..self }
+    }
+}
+
+/// Lists each op's views once, for both `&` and `&mut`. Reads come before writes.
+macro_rules! visit {
+    ($op:expr, $visit:ident, $views:ident, $($borrow:tt)+) => {
+        match $op {
+            Op::Assign { target, source } => {
+                source.$views().for_each(|view| $visit(view, ELEMENTWISE.streamed(true)));
+                $visit(target, WRITE.streamed(true));
+            }
+            Op::Reduce { target, source, inner, .. } => {
+                source.$views().for_each(|view| $visit(view, READ.streamed(*inner == 1)));
+                $visit(target, WRITE);
+            }
+            Op::Matmul(matmul) => {
+                let Matmul { target, a, b, epilogue, streamed } = $($borrow)+ **matmul;
+                let is = |operand| *streamed == operand;
+                a.$views().for_each(|view| $visit(view, READ.streamed(is(Streamed::A))));
+                b.$views().for_each(|view| $visit(view, READ.streamed(is(Streamed::B))));
+                epilogue.$views().for_each(|view| $visit(view, ELEMENTWISE.streamed(is(Streamed::Target))));
+                $visit(target, WRITE.streamed(is(Streamed::Target)));
+            }
+            Op::Orthonormalize { target, .. } => $visit(target, UPDATE),
+            Op::Random { target, .. } => $visit(target, WRITE.streamed(true)),
+            Op::Upload { target, .. } => $visit(target, WRITE),
+            Op::Compact { indices, count, source, threshold } => {
+                source.$views().chain(threshold.$views()).for_each(|view| $visit(view, READ));
+                $visit(indices, WRITE);
+                $visit(count, WRITE);
+            }
+            Op::TopK { values, indices, source } => {
+                source.$views().for_each(|view| $visit(view, READ));
+                $visit(values, WRITE);
+                $visit(indices, WRITE);
+            }
+            Op::Gather { target, source, indices } => {
+                $visit(source, READ);
+                $visit(indices, READ);
+                $visit(target, WRITE);
+            }
+            Op::Scatter { target, indices, values, .. } => {
+                values.$views().for_each(|view| $visit(view, READ));
+                $visit(indices, READ);
+                $visit(target, UPDATE);
+            }
+            Op::Pack { target, source, .. } => {
+                source.$views().for_each(|view| $visit(view, READ));
+                $visit(target, WRITE);
+            }
+            Op::Unpack { target, source, .. } => {
+                $visit(source, READ);
+                $visit(target, WRITE);
+            }
+            Op::Inspect { source } => $visit(source, READ.streamed(true)),
+            Op::Collective(Collective { target, source, .. }) => {
+                $visit(source, ELEMENTWISE);
+                $visit(target, WRITE);
+            }
+        }
+    };
+}
+
+impl Op {
+    pub(super) fn visit<'a>(&'a self, mut visit: impl FnMut(&'a View, Access)) {
+        visit!(self, visit, views, &);
+    }
+
+    pub(super) fn visit_mut(&mut self, mut visit: impl FnMut(&mut View, Access)) {
+        visit!(self, visit, views_mut, &mut);
+    }
+
+    pub fn copy(target: View, source: View) -> Self {
+        Self::Assign { target, source: source.into() }
+    }
+
+    pub fn fill(target: View, value: f64) -> Self {
+        Self::Assign { source: Expr::constant(value, target.shape()), target }
+    }
+
+    pub fn stream(&self) -> Option<Stream> {
+        let (len, row) = match self {
+            Self::Assign { target: view, .. }
+            | Self::Random { target: view, .. }
+            | Self::Inspect { source: view } => (view.len(), 1),
+            Self::Reduce { target, source, length, inner: 1, .. } => {
+                (source.len(), if target.len() == 1 { 1 } else { *length })
+            }
+            Self::Matmul(matmul) => {
+                let [_, k, m] = matmul.sizes();
+                match matmul.streamed {
+                    Streamed::A => (matmul.a.len(), k),
+                    Streamed::B => (matmul.b.len(), m),
+                    Streamed::Target => (matmul.target.len(), m),
+                }
+            }
+            _ => return None,
+        };
+        Some(Stream { len, row })
+    }
+
+    /// Roughly the multiply-adds that it takes, for the limit on work.
+    pub fn work(&self) -> f64 {
+        // Ops that handle an element at a time cost about this many vectorised ones.
+        const SCALAR: f64 = 8.0;
+        let of = |expr: &Expr| expr.len() as f64 * expr.terms.len() as f64;
+        let each = |view: &View| SCALAR * view.len() as f64;
+        match self {
+            Self::Assign { source, .. } => of(source),
+            Self::Reduce { target, source, .. } => of(source) + each(target),
+            Self::Matmul(matmul) => {
+                let products = matmul.target.len() as f64 * matmul.sizes()[1] as f64;
+                products + of(&matmul.a) + of(&matmul.b) + of(&matmul.epilogue)
+            }
+            Self::Orthonormalize { target, .. } => {
+                let columns = target.dims.last().map_or(0, |dim| dim.size);
+                each(target) + 2.0 * target.len() as f64 * columns as f64
+            }
+            Self::Compact { indices: view, source, threshold, .. } => {
+                of(source) + SCALAR * of(threshold) + each(view)
+            }
+            Self::TopK { values: view, source, .. }
+            | Self::Scatter { indices: view, values: source, .. }
+            | Self::Pack { target: view, source, .. } => SCALAR * of(source) + each(view),
+            Self::Random { target, .. }
+            | Self::Gather { target, .. }
+            | Self::Unpack { target, .. }
+            | Self::Upload { target, .. } => each(target),
+            Self::Inspect { source: view } | Self::Collective(Collective { target: view, .. }) => {
+                view.len() as f64
+            }
+        }
+    }
+}

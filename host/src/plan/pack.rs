@@ -1,0 +1,370 @@
+//! Packs each round's collectives into messages, and gives every buffer its memory.
+
+use std::hash::{Hash, Hasher};
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::schedule::{Round, schedule};
+use super::{Buffer, Buffers, Collective, Dim, Kind, Op, Pass, Pattern, View, flags};
+use crate::transport::Operator;
+use crate::{DType, Result};
+
+/// Memory that lasts until the bucket is done.
+pub trait Allocate {
+    fn allocate(&mut self, bytes: usize) -> Result<usize>;
+}
+
+/// One call to the transport. For all-reduce and broadcast, `send` is `receive`.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub pattern: Pattern,
+    pub dtype: DType,
+    pub send: usize,
+    pub send_bytes: usize,
+    pub receive: usize,
+    pub receive_bytes: usize,
+    /// The parts of those two that carry the host's flags.
+    pub control_bytes: [usize; 2],
+}
+
+#[derive(Debug)]
+pub enum Stage {
+    Compute(Vec<Pass>),
+    Exchange(Message),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    pub world_size: usize,
+    /// Whether these are the bucket's last ops, whose last message carries the flags.
+    pub is_final: bool,
+    /// A message per collective. This depends on nothing but the order of the calls, so it
+    /// works when ranks do different local work between the same collectives.
+    pub one_by_one: bool,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub ops: Vec<Op>,
+    pub stages: Vec<Stage>,
+    pub packing: Packing,
+    /// How many of the ops were recorded. The rest move data in and out of messages.
+    recorded: usize,
+    /// Equal on two ranks if their messages have the same contents in the same places.
+    pub digest: u64,
+}
+
+impl Plan {
+    pub fn build(
+        ops: Vec<Op>,
+        buffers: &mut Buffers,
+        packing: Packing,
+        memory: &mut dyn Allocate,
+    ) -> Result<Self> {
+        let mut rounds = schedule(&ops, buffers, packing.one_by_one);
+        let last_exchange = rounds.iter().rposition(|round| !round.collectives.is_empty());
+        let ordinals =
+            (0..ops.len()).filter(|&index| matches!(ops[index], Op::Collective(_))).collect();
+        let plan = Self { recorded: ops.len(), ops, stages: Vec::new(), packing, digest: 0 };
+        let mut packer = Packer { plan, buffers, memory, ordinals, digest: Xxh3Default::new() };
+
+        packer.inspect_inputs(&rounds[..last_exchange.map_or(rounds.len(), |last| last + 1)]);
+        for (index, round) in rounds.iter_mut().enumerate() {
+            packer.compute(std::mem::take(&mut round.passes));
+            packer.exchange(round, packing.is_final && Some(index) == last_exchange)?;
+        }
+        if packing.is_final && last_exchange.is_none() {
+            packer.exchange(&Round::default(), true)?;
+        }
+        packer.finish()
+    }
+
+    pub fn into_recorded(mut self) -> Vec<Op> {
+        self.ops.truncate(self.recorded);
+        self.ops
+    }
+
+    /// The hook's collectives, in program order.
+    pub fn collectives(&self) -> impl Iterator<Item = &Collective> {
+        self.ops
+            .iter()
+            .filter_map(|op| if let Op::Collective(call) = op { Some(call) } else { None })
+    }
+}
+
+/// A message, with the ops that fill it and empty it. Each list's ops are independent.
+struct Staging {
+    message: Message,
+    before: Vec<Op>,
+    after: [Vec<Op>; 2],
+}
+
+struct Packer<'a> {
+    plan: Plan,
+    buffers: &'a mut Buffers,
+    memory: &'a mut dyn Allocate,
+    /// The ops that are collectives. Ranks agree on their order, but not on their indices.
+    ordinals: Vec<usize>,
+    digest: Xxh3Default,
+}
+
+impl Packer<'_> {
+    /// The flags that go with the last message must cover every input. Usually the hook's own
+    /// passes have loaded them all by then, and this adds nothing.
+    fn inspect_inputs(&mut self, rounds: &[Round]) {
+        let mut loaded = vec![false; self.buffers.len()];
+        for &index in rounds.iter().flat_map(|round| &round.passes).flat_map(|pass| &pass.ops) {
+            self.plan.ops[index].visit(|view, access| {
+                let buffer = &self.buffers[view.buffer];
+                if matches!(buffer.kind, Kind::Input { .. })
+                    && access.streamed
+                    && view.distinct_len() == buffer.len
+                {
+                    loaded[self.buffers.memory(view.buffer)] = true;
+                }
+            });
+        }
+        let mut inspections = Vec::new();
+        for (id, loaded) in self.buffers.ids().zip(loaded) {
+            let buffer = &mut self.buffers[id];
+            if !self.plan.packing.is_final {
+                buffer.inspected |= loaded;
+            } else if matches!(buffer.kind, Kind::Input { .. })
+                && !(loaded || buffer.inspected || buffer.len == 0)
+            {
+                inspections.push(Op::Inspect { source: self.buffers.whole(id) });
+            }
+        }
+        self.compute_independent(inspections);
+    }
+
+    fn compute(&mut self, passes: Vec<Pass>) {
+        if !passes.is_empty() {
+            self.plan.stages.push(Stage::Compute(passes));
+        }
+    }
+
+    fn compute_independent(&mut self, ops: Vec<Op>) {
+        let pass = |(op, index): (&Op, usize)| Pass {
+            ops: [index].into_iter().collect(),
+            stream: op.stream(),
+            wave: 0,
+        };
+        let passes = ops.iter().zip(self.plan.ops.len()..).map(pass).collect();
+        self.plan.ops.extend(ops);
+        self.compute(passes);
+    }
+
+    fn exchange(&mut self, round: &Round, carries_flags: bool) -> Result<()> {
+        let mut groups: Vec<(_, Vec<Collective>)> = Vec::new();
+        for &index in &round.collectives {
+            let Op::Collective(call) = &self.plan.ops[index] else { continue };
+            // Messages that only move bytes can mix dtypes.
+            let dtype = match call.pattern {
+                Pattern::AllReduce(_) => self.buffers.dtype(&call.source),
+                _ => DType::U8,
+            };
+            let key = (call.pattern, dtype, call.by_host);
+            let group = groups.iter().position(|(other, _)| *other == key).unwrap_or_else(|| {
+                groups.push((key, Vec::new()));
+                groups.len() - 1
+            });
+            groups[group].1.push(call.clone());
+            let ordinal = self.ordinals.partition_point(|&earlier| earlier < index);
+            (ordinal as u64, group as u64).hash(&mut self.digest);
+        }
+        let has_carrier =
+            groups.last().is_some_and(|((pattern, dtype, _), _)| flags::can_ride(*pattern, *dtype));
+        if carries_flags && !has_carrier {
+            groups.push(((Pattern::AllReduce(Operator::Sum), DType::F32, true), Vec::new()));
+        }
+
+        let count = groups.len();
+        for (position, ((pattern, dtype, _), calls)) in groups.into_iter().enumerate() {
+            let with_flags = carries_flags && position + 1 == count;
+            let staging = match self.in_bucket(pattern, dtype, &calls, with_flags) {
+                Some(staging) => staging,
+                None => self.staged(pattern, dtype, calls, with_flags)?,
+            };
+            (pattern, dtype, staging.message.send_bytes as u64).hash(&mut self.digest);
+            self.compute_independent(staging.before);
+            self.plan.stages.push(Stage::Exchange(staging.message));
+            staging.after.into_iter().for_each(|ops| self.compute_independent(ops));
+        }
+        Ok(())
+    }
+
+    /// Sums outputs where they are, if they lie next to each other.
+    fn in_bucket(
+        &mut self,
+        pattern: Pattern,
+        dtype: DType,
+        calls: &[Collective],
+        with_flags: bool,
+    ) -> Option<Staging> {
+        if pattern != Pattern::AllReduce(Operator::Sum) || self.plan.packing.one_by_one {
+            return None;
+        }
+        let start = self.buffers.address(&calls.first()?.source)?;
+        let mut end = start;
+        for Collective { source, .. } in calls {
+            let Kind::Output { input } = self.buffers[source.buffer].kind else { return None };
+            let is_attached = self.buffers[source.buffer].address == self.buffers[input].address;
+            if !is_attached || !source.is_contiguous() || self.buffers.address(source) != Some(end)
+            {
+                return None;
+            }
+            end += source.len() * dtype.size();
+        }
+        "in the bucket".hash(&mut self.digest);
+        let bytes = end - start;
+        let message = Message {
+            pattern,
+            dtype,
+            send: start,
+            send_bytes: bytes,
+            receive: start,
+            receive_bytes: bytes,
+            control_bytes: [0; 2],
+        };
+        let mut staging = Staging { message, before: Vec::new(), after: Default::default() };
+        if with_flags {
+            let first = self.window(start, dtype, &[], None, false);
+            staging.before.push(flags::hide_in(&first));
+            staging.after = flags::recover_from(&first);
+        }
+        Some(staging)
+    }
+
+    /// Lays the calls out in a block, of which a message holds one, or one per rank.
+    fn staged(
+        &mut self,
+        pattern: Pattern,
+        dtype: DType,
+        mut calls: Vec<Collective>,
+        with_flags: bool,
+    ) -> Result<Staging> {
+        let ranks = self.plan.packing.world_size;
+        let (sent_blocks, received_blocks) = match pattern {
+            Pattern::AllGather => (None, Some(ranks)),
+            Pattern::AllToAll => (Some(ranks), Some(ranks)),
+            _ => (None, None),
+        };
+        let size_of = |call: &Collective| self.buffers.dtype(&call.source).size();
+        let bytes_of =
+            |call: &Collective| call.source.len() * size_of(call) / sent_blocks.unwrap_or(1);
+        // The widest first, so that every call is aligned with no padding between.
+        calls.sort_by_key(|call| std::cmp::Reverse(size_of(call)));
+        let sizes: Vec<usize> = calls.iter().map(bytes_of).collect();
+        let payload: usize = sizes.iter().sum();
+        let flag_bytes = if with_flags { flags::COUNT * dtype.size() } else { 0 };
+        let alignment = calls.first().filter(|_| received_blocks.is_some()).map_or(1, size_of);
+        let block = (payload + flag_bytes).next_multiple_of(alignment);
+
+        let (sent, received) = (sent_blocks.unwrap_or(1), received_blocks.unwrap_or(1));
+        let send = self.memory.allocate(block * sent)?;
+        let receive =
+            if received_blocks.is_some() { self.memory.allocate(block * received)? } else { send };
+        let control = if with_flags { block - payload } else { 0 };
+        let message = Message {
+            pattern,
+            dtype,
+            send,
+            send_bytes: block * sent,
+            receive,
+            receive_bytes: block * received,
+            control_bytes: [control * sent, control * received],
+        };
+        let (sent_blocks, received_blocks) =
+            (sent_blocks.map(|_| block), received_blocks.map(|_| block));
+
+        let (mut before, mut after, mut offset) = (Vec::new(), Vec::new(), 0);
+        for (Collective { source, target, .. }, bytes) in calls.into_iter().zip(sizes) {
+            let Buffer { dtype, scaled, .. } = self.buffers[source.buffer];
+            let lives_in_message =
+                sent_blocks.is_none() && self.move_into_message(&source, send + offset);
+            if !lives_in_message {
+                before.push(Op::copy(
+                    self.window(send + offset, dtype, &source.shape(), sent_blocks, scaled),
+                    source,
+                ));
+            }
+            if !lives_in_message || received_blocks.is_some() {
+                let window =
+                    self.window(receive + offset, dtype, &target.shape(), received_blocks, scaled);
+                after.push(Op::copy(target, window));
+            }
+            offset += bytes;
+        }
+        if block > payload + flag_bytes {
+            let padding = block - payload - flag_bytes;
+            let window = self.window(
+                send + block - padding,
+                DType::U8,
+                &[sent, padding],
+                Some(block),
+                false,
+            );
+            before.push(Op::fill(window, 0.0));
+        }
+        if with_flags {
+            before.extend(flags::write_to(&self.window(
+                send + payload,
+                dtype,
+                &[sent, flags::COUNT],
+                Some(block),
+                false,
+            ))?);
+            after.push(flags::read_from(self.window(
+                receive + payload,
+                dtype,
+                &[received, flags::COUNT],
+                Some(block),
+                false,
+            )));
+        }
+        Ok(Staging { message, before, after: [after, Vec::new()] })
+    }
+
+    /// Scratch that has no memory yet can be computed right where it is sent from.
+    fn move_into_message(&mut self, source: &View, address: usize) -> bool {
+        let buffer = &mut self.buffers[source.buffer];
+        let is_whole = source.is_contiguous() && source.len() == buffer.len;
+        let can_move = is_whole && buffer.kind == Kind::Scratch && buffer.address.is_none();
+        if can_move {
+            buffer.address = Some(address);
+        }
+        can_move
+    }
+
+    /// A view of part of a message. With `block`, its first axis steps that many bytes.
+    fn window(
+        &mut self,
+        address: usize,
+        dtype: DType,
+        shape: &[usize],
+        block: Option<usize>,
+        scaled: bool,
+    ) -> View {
+        let id =
+            self.buffers.add(Buffer { scaled, ..Buffer::new(Kind::Scratch, dtype, 0).at(address) });
+        let mut view = View::contiguous(id, 0, shape);
+        if let (Some(block), Some(Dim { stride, .. })) = (block, view.dims.first_mut()) {
+            *stride = block / dtype.size();
+        }
+        self.buffers[id].len = view.span().end;
+        view
+    }
+
+    fn finish(mut self) -> Result<Plan> {
+        for id in self.buffers.ids() {
+            let buffer = &mut self.buffers[id];
+            // Scratch that no op has used yet may still move into a later message.
+            if buffer.address.is_none() && (buffer.defined > 0 || buffer.len == 0) {
+                buffer.address = Some(self.memory.allocate(buffer.bytes())?);
+            }
+        }
+        self.plan.digest = self.digest.finish();
+        Ok(self.plan)
+    }
+}

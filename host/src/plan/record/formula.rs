@@ -1,0 +1,219 @@
+//! Lowers a hook's formula, which may nest reductions and matrix products, to ops.
+
+use super::Recorder;
+use crate::error::require;
+use crate::plan::view::common_shape;
+use crate::plan::{
+    Binary, Expr, Matmul, Op, Reduction, Shape, Streamed, Term, Unary, View, element_count,
+};
+use crate::{DType, Error, Result};
+
+/// Backends hold one tile per value on an expression's stack.
+const MAX_TOKENS: usize = 128;
+
+#[derive(Clone, Debug)]
+pub enum Token {
+    Tensor(View),
+    Constant(f64),
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+    /// Along one axis, or over everything.
+    Reduce(Reduction, Option<usize>),
+    Matmul,
+}
+
+/// Tokens in postfix order, not yet checked.
+pub type Formula = Vec<Token>;
+
+/// A value on the stack. The last costly step stays pending, so that it can write straight
+/// to the target.
+enum Node {
+    Elementwise(Expr),
+    Product { a: Expr, b: Expr, epilogue: Expr },
+    Reduced { source: Expr, reduction: Reduction, length: usize, inner: usize, shape: Shape },
+}
+
+impl Node {
+    fn shape(&self) -> &Shape {
+        match self {
+            Self::Elementwise(expr) | Self::Product { epilogue: expr, .. } => &expr.shape,
+            Self::Reduced { shape, .. } => shape,
+        }
+    }
+}
+
+impl Recorder {
+    pub fn assign(&mut self, target: View, source: Formula) -> Result<()> {
+        let node = self.lower(source)?;
+        self.store(target, node)
+    }
+
+    pub fn evaluate(&mut self, source: Formula) -> Result<View> {
+        let node = self.lower(source)?;
+        self.store_in_scratch(node)
+    }
+
+    /// Records the formula's costly steps, and returns what is left to do per element.
+    pub(super) fn elementwise(&mut self, formula: Formula) -> Result<Expr> {
+        let node = self.lower(formula)?;
+        self.settle(node)
+    }
+
+    fn lower(&mut self, formula: Formula) -> Result<Node> {
+        let count = formula.len();
+        require!(count <= MAX_TOKENS, "an expression has {count} terms, and may have {MAX_TOKENS}");
+        let mut stack = Vec::new();
+        for token in formula {
+            let node = match token {
+                Token::Tensor(view) => Node::Elementwise(view.into()),
+                Token::Constant(value) => Node::Elementwise(Expr::constant(value, Shape::new())),
+                Token::Unary(op) => self.combine(pop::<1>(&mut stack)?, Term::Unary(op))?,
+                Token::Binary(op) => self.combine(pop::<2>(&mut stack)?, Term::Binary(op))?,
+                Token::Select => self.combine(pop::<3>(&mut stack)?, Term::Select)?,
+                Token::Reduce(reduction, axis) => {
+                    let [source] = pop(&mut stack)?;
+                    reduced(self.settle(source)?, reduction, axis)?
+                }
+                Token::Matmul => {
+                    let [a, b] = pop(&mut stack)?;
+                    product(self.settle(a)?, self.settle(b)?)?
+                }
+            };
+            stack.push(node);
+        }
+        let [result] = pop(&mut stack)?;
+        require!(stack.is_empty(), "an expression leaves {} values unused", stack.len());
+        Ok(result)
+    }
+
+    fn combine<const N: usize>(&mut self, arguments: [Node; N], op: Term) -> Result<Node> {
+        let shape = arguments
+            .iter()
+            .try_fold(Shape::new(), |shape, node| common_shape(&shape, node.shape()))?;
+        let (mut terms, mut factors) = (Vec::new(), None);
+        for argument in arguments {
+            let expr = match argument {
+                Node::Product { a, b, epilogue }
+                    if factors.is_none() && epilogue.shape == shape =>
+                {
+                    factors = Some((a, b));
+                    epilogue
+                }
+                other => self.settle(other)?.broadcast(&shape)?,
+            };
+            terms.extend(expr.terms);
+        }
+        terms.push(op);
+        let expr = Expr { shape, terms };
+        Ok(match factors {
+            Some((a, b)) => Node::Product { a, b, epilogue: expr },
+            None => Node::Elementwise(expr),
+        })
+    }
+
+    fn settle(&mut self, node: Node) -> Result<Expr> {
+        match node {
+            Node::Elementwise(expr) => Ok(expr),
+            pending => Ok(self.store_in_scratch(pending)?.into()),
+        }
+    }
+
+    fn store_in_scratch(&mut self, node: Node) -> Result<View> {
+        let target = self.scratch(DType::F32, node.shape())?;
+        self.store(target.clone(), node)?;
+        Ok(target)
+    }
+
+    fn store(&mut self, target: View, node: Node) -> Result<()> {
+        let (given, shape) = (node.shape(), target.shape());
+        let fits = common_shape(given, &shape).is_ok_and(|common| common == shape);
+        require!(fits, "a value of shape {given:?} doesn't fit a target of shape {shape:?}");
+        let is_one_to_one = given.iter().product::<usize>() == target.len();
+        let op = match node {
+            Node::Product { a, b, epilogue } if epilogue.shape == shape => {
+                Op::Matmul(Box::new(oriented(target, a, b, epilogue)))
+            }
+            Node::Reduced { source, reduction, length, inner, .. } if is_one_to_one => match length
+            {
+                0 => Op::fill(target, 0.0),
+                _ => Op::Reduce { target, source, reduction, length, inner },
+            },
+            other => Op::Assign { target, source: self.settle(other)?.broadcast(&shape)? },
+        };
+        self.push(op)
+    }
+}
+
+fn pop<const N: usize>(stack: &mut Vec<Node>) -> Result<[Node; N]> {
+    let arguments = stack.split_off(stack.len().saturating_sub(N));
+    arguments.try_into().map_err(|_| Error::Hook("an expression lacks an argument".into()))
+}
+
+fn reduced(source: Expr, reduction: Reduction, axis: Option<usize>) -> Result<Node> {
+    let mut shape = source.shape.clone();
+    let (length, inner) = match axis {
+        None => (shape.drain(..).product(), 1),
+        Some(axis) => {
+            require!(axis < shape.len(), "the shape {shape:?} has no axis {axis} to reduce");
+            (std::mem::replace(&mut shape[axis], 1), shape[axis + 1..].iter().product())
+        }
+    };
+    let is_defined = length > 0 || matches!(reduction, Reduction::Sum | Reduction::Norm);
+    require!(is_defined, "the empty shape {:?} has no min or max", source.shape);
+    Ok(Node::Reduced { source, reduction, length, inner, shape })
+}
+
+fn product(a: Expr, b: Expr) -> Result<Node> {
+    let mismatch =
+        || Error::Hook(format!("matmul can't multiply the shapes {:?} and {:?}", a.shape, b.shape));
+    let (&[ref batch_a @ .., n, k], &[ref batch_b @ .., rows, m]) = (&a.shape[..], &b.shape[..])
+    else {
+        return Err(mismatch());
+    };
+    let batch = common_shape(batch_a, batch_b).ok().filter(|_| k == rows).ok_or_else(mismatch)?;
+    let batched =
+        |rows, columns| -> Shape { batch.iter().copied().chain([rows, columns]).collect() };
+    let shape = batched(n, m);
+    element_count(&shape)?;
+    if k == 0 {
+        return Ok(Node::Elementwise(Expr::constant(0.0, shape)));
+    }
+    let (a, b) = (a.broadcast(&batched(n, k))?, b.broadcast(&batched(k, m))?);
+    Ok(Node::Product { a, b, epilogue: Expr { shape, terms: vec![Term::Product] } })
+}
+
+/// Picks the operand to stream, and transposes the whole product if that one is column-major.
+fn oriented(mut target: View, mut a: Expr, mut b: Expr, mut epilogue: Expr) -> Matmul {
+    fn distinct(expr: &Expr) -> (usize, Option<&View>) {
+        let largest = expr.views().max_by_key(|view| view.distinct_len());
+        (largest.map_or(0, View::distinct_len), largest)
+    }
+    let candidates = [
+        (Streamed::B, distinct(&b)),
+        (Streamed::A, distinct(&a)),
+        (Streamed::Target, (target.len(), Some(&target))),
+    ];
+    let (mut streamed, (_, view)) =
+        candidates.into_iter().max_by_key(|(_, (len, _))| *len).unwrap_or(candidates[2]);
+    let is_column_major = view.is_some_and(|view| match view.dims[..] {
+        [.., rows, columns] => {
+            rows.size > 1 && rows.stride > 0 && (columns.size == 1 || rows.stride < columns.stride)
+        }
+        _ => false,
+    });
+    if is_column_major {
+        std::mem::swap(&mut a, &mut b);
+        target.transpose();
+        [&mut a, &mut b, &mut epilogue].into_iter().for_each(Expr::transpose);
+        streamed = match streamed {
+            Streamed::A => Streamed::B,
+            Streamed::B => Streamed::A,
+            Streamed::Target => Streamed::Target,
+        };
+    }
+    if streamed == Streamed::B && target.dims.len() > 2 {
+        streamed = Streamed::Target;
+    }
+    Matmul { target, a, b, epilogue, streamed }
+}

@@ -1,0 +1,218 @@
+//! Records ops, and makes program order safe to run: it zeroes what is read before it is
+//! written, and separates memory that an op would overwrite while it is still needed.
+
+mod collectives;
+mod formula;
+mod ops;
+
+use smallvec::SmallVec;
+
+pub use formula::{Formula, Token};
+
+use super::op::Access;
+use super::{Buffer, BufferId, Buffers, Kind, Op, View, element_count};
+use crate::error::require;
+use crate::limits::{Limit, Meter};
+use crate::{DType, Result};
+
+/// One parameter's input and output, which share memory for as long as that is safe.
+#[derive(Clone, Debug)]
+pub struct Gradient {
+    pub input: View,
+    pub output: View,
+}
+
+pub struct Recorder {
+    pub buffers: Buffers,
+    pub meter: Meter,
+    pending: Vec<Op>,
+    /// Outputs that were moved to scratch memory, to be copied into the bucket at the end.
+    detached: Vec<BufferId>,
+}
+
+impl Recorder {
+    /// `control` is the address of the status words, which the loss scale follows.
+    pub fn new(meter: Meter, control: usize) -> Self {
+        Self { buffers: Buffers::new(control), meter, pending: Vec::new(), detached: Vec::new() }
+    }
+
+    pub fn gradient(
+        &mut self,
+        address: usize,
+        dtype: DType,
+        shape: &[usize],
+        scaled: bool,
+    ) -> Gradient {
+        let buffer = Buffer { scaled, ..Buffer::new(Kind::Scratch, dtype, shape.iter().product()) };
+        let input = self.buffers.add(buffer.clone().at(address));
+        let output = self.buffers.add(Buffer {
+            kind: Kind::Output { input },
+            address: Some(address),
+            ..buffer
+        });
+        self.buffers[input].kind = Kind::Input { output };
+        Gradient {
+            input: View::contiguous(input, 0, shape),
+            output: View::contiguous(output, 0, shape),
+        }
+    }
+
+    /// Makes memory that outlives the bucket available to ops.
+    pub fn attach(&mut self, buffer: Buffer) -> BufferId {
+        self.buffers.add(buffer)
+    }
+
+    pub fn scratch(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
+        let buffer = Buffer::new(Kind::Scratch, dtype, element_count(shape)?);
+        self.meter.charge(Limit::TensorBytes, buffer.bytes() as f64)?;
+        Ok(View::contiguous(self.buffers.add(buffer), 0, shape))
+    }
+
+    pub fn loss_scale(&self) -> View {
+        View::contiguous(Buffers::LOSS_SCALE, 0, &[])
+    }
+
+    pub fn has_output(&self, gradient: &Gradient) -> bool {
+        let output = &self.buffers[gradient.output.buffer];
+        output.written || output.len == 0
+    }
+
+    /// Takes the ops so far, for a read. They must leave the inputs whole, because the hook
+    /// may yet fail, so outputs that are in use move out of the bucket.
+    pub fn take_partial(&mut self) -> Vec<Op> {
+        for id in self.buffers.ids() {
+            if matches!(self.buffers[id].kind, Kind::Output { .. }) && self.buffers[id].defined > 0
+            {
+                self.detach(id);
+            }
+        }
+        std::mem::take(&mut self.pending)
+    }
+
+    /// Takes the last ops, which leave every output in the bucket.
+    pub fn take_final(&mut self) -> Vec<Op> {
+        for id in self.buffers.ids() {
+            if matches!(self.buffers[id].kind, Kind::Output { .. }) {
+                self.define(id, self.buffers[id].len);
+            }
+        }
+        for id in std::mem::take(&mut self.detached) {
+            let Kind::Output { input } = self.buffers[id].kind else { continue };
+            let address = self.buffers[input].address;
+            let home = self.buffers.add(Buffer { address, ..self.buffers[id].clone() });
+            self.pending.push(Op::copy(self.buffers.whole(home), self.buffers.whole(id)));
+        }
+        std::mem::take(&mut self.pending)
+    }
+
+    fn push(&mut self, mut op: Op) -> Result<()> {
+        let mut targets = SmallVec::<[View; 2]>::new();
+        op.visit(|view, access| targets.extend(access.writes.then(|| view.clone())));
+        for target in &targets {
+            self.check_writable(target)?;
+        }
+        if let [first, second] = &targets[..] {
+            require!(!self.buffers.may_overlap(first, second), "its two results overlap");
+        }
+        self.meter.charge(Limit::Ops, 1.0)?;
+        if targets.iter().all(|target| target.len() == 0) {
+            return Ok(());
+        }
+        self.meter.charge(Limit::Work, op.work())?;
+
+        let mut outcome = Ok(());
+        op.visit_mut(|view, access| {
+            if outcome.is_ok() && !access.writes {
+                outcome = self.protect_source(view, access, &targets);
+            }
+        });
+        outcome?;
+        self.append(op);
+        Ok(())
+    }
+
+    fn check_writable(&self, target: &View) -> Result<()> {
+        let kind = self.buffers[target.buffer].kind;
+        require!(
+            !matches!(kind, Kind::Input { .. }),
+            "a gradient's input is read-only; write to its output"
+        );
+        require!(kind != Kind::Constant, "the loss scale is read-only");
+        require!(target.distinct_len() == target.len(), "a broadcast view is read-only");
+        Ok(())
+    }
+
+    /// Copies a source first if the op would overwrite it while reading it.
+    fn protect_source(
+        &mut self,
+        source: &mut View,
+        access: Access,
+        targets: &[View],
+    ) -> Result<()> {
+        let clobbers = |target: &View| {
+            self.buffers.may_overlap(source, target)
+                && !(access.elementwise && source.same_walk(target))
+        };
+        if !targets.iter().any(clobbers) {
+            return Ok(());
+        }
+        if let Kind::Input { output } = self.buffers[source.buffer].kind {
+            self.detach(output);
+            return Ok(());
+        }
+        let span = source.span();
+        let copy = self.scratch(self.buffers.dtype(source), &[span.len()])?;
+        self.buffers[copy.buffer].scaled = self.buffers[source.buffer].scaled;
+        let original = View::contiguous(source.buffer, span.start, &[span.len()]);
+        (source.buffer, source.offset) = (copy.buffer, 0);
+        self.append(Op::copy(copy, original));
+        Ok(())
+    }
+
+    fn append(&mut self, op: Op) {
+        op.visit(|view, access| self.zero_before(view, access));
+        // Only now is it known which parts of the bucket are gone before the op starts.
+        op.visit(|view, _| {
+            if let Kind::Input { output } = self.buffers[view.buffer].kind
+                && view.span().start < self.buffers[output].defined
+                && view.len() > 0
+            {
+                self.detach(output);
+            }
+        });
+        op.visit(|view, access| {
+            let buffer = &mut self.buffers[view.buffer];
+            if access.writes && view.len() > 0 {
+                buffer.written = true;
+                buffer.defined = buffer.defined.max(view.span().end);
+            }
+        });
+        self.pending.push(op);
+    }
+
+    fn zero_before(&mut self, view: &View, access: Access) {
+        if view.len() > 0 {
+            let span = view.span();
+            let overwrites_span = !access.reads && view.is_dense();
+            self.define(view.buffer, if overwrites_span { span.start } else { span.end });
+        }
+    }
+
+    /// Zeroes what is not yet defined before `end`.
+    fn define(&mut self, id: BufferId, end: usize) {
+        let start = self.buffers[id].defined;
+        if start < end {
+            self.buffers[id].defined = end;
+            self.pending.push(Op::fill(View::contiguous(id, start, &[end - start]), 0.0));
+        }
+    }
+
+    /// Nothing has been stored to an attached output yet, so it can still move.
+    fn detach(&mut self, output: BufferId) {
+        let Kind::Output { input } = self.buffers[output].kind else { return };
+        if self.buffers[output].address == self.buffers[input].address {
+            self.buffers[output].address = None;
+            self.detached.push(output);
+        }
+    }
+}

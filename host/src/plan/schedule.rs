@@ -1,0 +1,194 @@
+//! Orders ops by what they depend on, not by when the hook called them.
+//!
+//! Each op runs as early as it can. Collectives that become ready together form a round,
+//! so a hook that handles one tensor at a time still sends few messages. Ops that walk the
+//! same memory fuse into one pass.
+
+use smallvec::SmallVec;
+
+use super::hazards::Hazards;
+use super::{Buffers, Op, Stream};
+
+/// More would not stay in the cache, and checking for conflicts is quadratic in this.
+const MAX_FUSED_OPS: usize = 8;
+
+/// Ops that take turns on each piece of a common stream, or one op on its own.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    pub ops: SmallVec<[usize; 4]>,
+    pub stream: Option<Stream>,
+    /// Passes may run in their order in a stage, or wave by wave, all of a wave at once.
+    pub wave: u32,
+}
+
+/// Passes, and then the collectives that wait for them.
+#[derive(Debug, Default)]
+pub struct Round {
+    pub passes: Vec<Pass>,
+    pub collectives: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time {
+    round: usize,
+    wave: u32,
+}
+
+/// A pass or a collective, by its index in the scheduler.
+pub type Unit = usize;
+
+struct Scheduled {
+    pass: Pass,
+    round: usize,
+    is_collective: bool,
+    /// Its last op, which fixes its place in program order.
+    last_op: usize,
+    /// Nothing waits for it yet, so it can still take more ops and move later.
+    is_open: bool,
+}
+
+impl Scheduled {
+    fn done(&self) -> Time {
+        match self.is_collective {
+            true => Time { round: self.round + 1, wave: 0 },
+            false => Time { round: self.round, wave: self.pass.wave + 1 },
+        }
+    }
+}
+
+struct Scheduler<'a> {
+    ops: &'a [Op],
+    buffers: &'a Buffers,
+    hazards: Vec<Hazards>,
+    units: Vec<Scheduled>,
+}
+
+/// With `one_by_one`, each collective gets a round of its own, in program order.
+pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
+    let hazards = vec![Hazards::default(); buffers.len()];
+    let mut scheduler = Scheduler { ops, buffers, hazards, units: Vec::with_capacity(ops.len()) };
+    let mut first_round = 0;
+    for (index, op) in ops.iter().enumerate() {
+        let unit = scheduler.place(index, first_round);
+        scheduler.note_uses(op, unit);
+        if one_by_one && scheduler.units[unit].is_collective {
+            first_round = scheduler.units[unit].round + 1;
+        }
+    }
+
+    let mut units = scheduler.units;
+    units.sort_by_key(|unit| unit.last_op);
+    let mut rounds: Vec<Round> = Vec::new();
+    for unit in units {
+        if rounds.len() <= unit.round {
+            rounds.resize_with(unit.round + 1, Round::default);
+        }
+        match unit.is_collective {
+            true => rounds[unit.round].collectives.push(unit.last_op),
+            false => rounds[unit.round].passes.push(unit.pass),
+        }
+    }
+    rounds
+}
+
+impl Scheduler<'_> {
+    fn place(&mut self, index: usize, first_round: usize) -> Unit {
+        let op = &self.ops[index];
+        let mut ready = Time { round: first_round, wave: 0 };
+        let mut awaited = SmallVec::<[Unit; 8]>::new();
+        let mut neighbours = SmallVec::<[Unit; 8]>::new();
+        op.visit(|view, access| {
+            if view.len() == 0 {
+                return;
+            }
+            for users in self.hazards[self.buffers.memory(view.buffer)].users(view.span()) {
+                awaited.extend(users.writer);
+                if access.writes {
+                    awaited.extend(users.reader);
+                    ready = ready.max(users.readers_done);
+                }
+                if access.streamed && view.distinct_len() == view.len() {
+                    neighbours.extend(users.reader.or(users.writer));
+                }
+            }
+        });
+
+        let ready_without = |host: Option<Unit>| {
+            let others = awaited.iter().filter(|&&unit| Some(unit) != host);
+            others.map(|&unit| self.units[unit].done()).fold(ready, Time::max)
+        };
+        let host = neighbours.iter().copied().take(MAX_FUSED_OPS).find(|&unit| {
+            self.can_fuse(op, &self.units[unit])
+                && ready_without(Some(unit)).round <= self.units[unit].round
+        });
+        let ready = ready_without(host);
+        for &unit in awaited.iter().filter(|&&unit| Some(unit) != host) {
+            self.units[unit].is_open = false;
+        }
+
+        if let Some(host) = host {
+            let unit = &mut self.units[host];
+            unit.pass.ops.push(index);
+            unit.pass.stream = unit.pass.stream.zip(op.stream()).and_then(|(a, b)| a.merge(b));
+            unit.last_op = index;
+            if ready.round == unit.round {
+                unit.pass.wave = unit.pass.wave.max(ready.wave);
+            }
+            return host;
+        }
+        self.units.push(Scheduled {
+            pass: Pass {
+                ops: [index].into_iter().collect(),
+                stream: op.stream(),
+                wave: ready.wave,
+            },
+            round: ready.round,
+            is_collective: matches!(op, Op::Collective(_)),
+            last_op: index,
+            is_open: true,
+        });
+        self.units.len() - 1
+    }
+
+    fn can_fuse(&self, op: &Op, unit: &Scheduled) -> bool {
+        let streams_match =
+            unit.pass.stream.zip(op.stream()).is_some_and(|(a, b)| a.merge(b).is_some());
+        if !unit.is_open || !streams_match || unit.pass.ops.len() == MAX_FUSED_OPS {
+            return false;
+        }
+        let mut in_step = true;
+        for &earlier in &unit.pass.ops {
+            self.ops[earlier].visit(|first, first_use| {
+                op.visit(|second, second_use| {
+                    if (first_use.writes || second_use.writes)
+                        && self.buffers.may_overlap(first, second)
+                    {
+                        in_step &=
+                            first_use.streamed && second_use.streamed && first.same_walk(second);
+                    }
+                });
+            });
+        }
+        in_step
+    }
+
+    fn note_uses(&mut self, op: &Op, unit: Unit) {
+        op.visit(|view, access| {
+            if view.len() == 0 {
+                return;
+            }
+            let hazards = &mut self.hazards[self.buffers.memory(view.buffer)];
+            if access.writes {
+                return hazards.overwrite(view.span(), unit);
+            }
+            for users in hazards.users(view.span()) {
+                if let Some(earlier) = users.reader.replace(unit).filter(|&earlier| earlier != unit)
+                {
+                    // From here on only its time is remembered, so that time must not change.
+                    self.units[earlier].is_open = false;
+                    users.readers_done = users.readers_done.max(self.units[earlier].done());
+                }
+            }
+        });
+    }
+}

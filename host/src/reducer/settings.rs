@@ -1,0 +1,35 @@
+use std::sync::Arc;
+
+use crate::log::{self, Level, Logger};
+
+/// How one rank runs, apart from what its [`Config`](crate::Config) says.
+#[derive(Clone)]
+pub struct Settings {
+    pub(super) threads: usize,
+    pub(super) seed: u64,
+    pub(super) logger: Logger,
+}
+
+impl Default for Settings {
+    /// One thread, seed 0, and logging through `tracing`.
+    fn default() -> Self {
+        Self { threads: 1, seed: 0, logger: log::to_tracing() }
+    }
+}
+
+impl Settings {
+    /// How many threads compute, the caller's included. Results don't depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: threads.max(1), ..self }
+    }
+
+    /// Seeds the hook's random numbers. It must be the same on all ranks.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Where the hook's and the host's messages go.
+    pub fn logger(self, log: impl Fn(Level, &str) + Send + Sync + 'static) -> Self {
+        Self { logger: Arc::new(log), ..self }
+    }
+}

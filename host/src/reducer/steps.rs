@@ -1,0 +1,37 @@
+//! Works out steps from buckets, which don't say which step they belong to.
+
+/// A step ends when every parameter has come, or when one comes again.
+pub struct Steps {
+    pub completed: u64,
+    seen: Vec<bool>,
+    seen_count: usize,
+    is_under_way: bool,
+}
+
+impl Steps {
+    pub fn new(parameters: usize) -> Self {
+        Self { completed: 0, seen: vec![false; parameters], seen_count: 0, is_under_way: false }
+    }
+
+    /// Returns whether the bucket begins a step.
+    pub fn enter(&mut self, parameters: &[usize]) -> bool {
+        if parameters.iter().any(|&index| self.seen[index]) {
+            self.end();
+        }
+        parameters.iter().for_each(|&index| self.seen[index] = true);
+        self.seen_count += parameters.len();
+        !std::mem::replace(&mut self.is_under_way, true)
+    }
+
+    pub fn leave(&mut self) {
+        if self.seen_count == self.seen.len() {
+            self.end();
+        }
+    }
+
+    fn end(&mut self) {
+        self.completed += 1;
+        self.seen.fill(false);
+        (self.seen_count, self.is_under_way) = (0, false);
+    }
+}

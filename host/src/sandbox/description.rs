@@ -1,0 +1,101 @@
+//! What a hook says about itself. All of its text is made printable here.
+
+use serde::Serialize;
+
+use super::options::Kind;
+use super::wit::{policy, types};
+use crate::text::printable;
+use crate::{Result, Value};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Description {
+    pub name: String,
+    pub version: String,
+    pub summary: String,
+    pub options: Vec<OptionSpec>,
+    pub trial_options: std::collections::BTreeMap<String, Value>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct OptionSpec {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub default: Option<Value>,
+    pub help: String,
+}
+
+/// What a hook promises under its options.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Claims {
+    /// Its output already holds momentum, so the optimizer must not add its own.
+    pub applies_momentum: bool,
+    /// Outputs so far + mean residual = mean inputs so far.
+    pub conserves: bool,
+    /// A learning rate that suits it on the digits workload.
+    pub learning_rate: Option<f64>,
+    /// Steps before this one are not compressed.
+    pub first_compressed_step: u64,
+}
+
+impl Description {
+    pub(super) fn new(given: policy::Description) -> Result<Self> {
+        let spec = |spec: policy::OptionSpec| {
+            Ok(OptionSpec {
+                name: printable(&spec.name),
+                kind: Kind::from_code(spec.kind)?,
+                default: spec.default.map(from_wit),
+                help: printable(&spec.help),
+            })
+        };
+        let setting = |setting: types::Setting| (printable(&setting.name), from_wit(setting.value));
+        Ok(Self {
+            name: printable(&given.name),
+            version: printable(&given.version),
+            summary: printable(&given.summary),
+            options: given.options.into_iter().map(spec).collect::<Result<_>>()?,
+            trial_options: given.trial_options.into_iter().map(setting).collect(),
+        })
+    }
+}
+
+impl Claims {
+    pub(super) fn new(given: Vec<types::Setting>) -> Self {
+        let mut claims = Self::default();
+        for setting in given {
+            match (setting.name.as_str(), from_wit(setting.value)) {
+                ("applies-momentum", Value::Boolean(yes)) => claims.applies_momentum = yes,
+                ("conserves", Value::Boolean(yes)) => claims.conserves = yes,
+                ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {
+                    claims.learning_rate = Some(rate)
+                }
+                ("first-compressed-step", Value::Integer(step)) => {
+                    claims.first_compressed_step = step.max(0) as u64
+                }
+                _ => {}
+            }
+        }
+        claims
+    }
+}
+
+fn from_wit(value: types::Value) -> Value {
+    match value {
+        types::Value::Boolean(value) => Value::Boolean(value),
+        types::Value::Integer(value) => Value::Integer(value),
+        types::Value::Number(value) => Value::Number(value),
+        types::Value::Text(value) => Value::Text(value),
+        types::Value::Numbers(value) => Value::Numbers(value),
+    }
+}
+
+pub(super) fn to_wit(value: Value) -> types::Value {
+    match value {
+        Value::Boolean(value) => types::Value::Boolean(value),
+        Value::Integer(value) => types::Value::Integer(value),
+        Value::Number(value) => types::Value::Number(value),
+        Value::Text(value) => types::Value::Text(value),
+        Value::Numbers(value) => types::Value::Numbers(value),
+    }
+}

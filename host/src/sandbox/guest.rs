@@ -1,0 +1,167 @@
+//! A running hook.
+
+use std::collections::BTreeMap;
+
+use wasmtime::{Store, Trap, UpdateDeadline, WasmBacktrace};
+
+use super::description::to_wit;
+use super::engine::TICK;
+use super::session::{Clock, Job, Session, Work};
+use super::wit::{self, policy, types};
+use super::{Claims, Description, HookFile, options};
+use crate::limits::{Limit, exceeded};
+use crate::plan::Gradient;
+use crate::{Config, Error, Result, Value, text};
+
+/// The most that one call may make the host copy out of the guest.
+const CALL_BYTES: usize = 16 << 20;
+/// Stack for the host's side of a call, which may run a whole plan, on top of the guest's.
+const HOST_STACK_BYTES: usize = 1 << 20;
+
+pub struct Guest {
+    store: Store<Session>,
+    exports: wit::Hook,
+    pub description: Description,
+    /// The options that the config sets.
+    pub options: BTreeMap<String, Value>,
+    pub claims: Claims,
+}
+
+impl Guest {
+    /// Starts the hook and gives it its options.
+    pub fn start(file: &HookFile, config: &Config, job: Job) -> Result<Self> {
+        let broken = |error: Error| {
+            Error::HookFile(format!(
+                "{}{} fails as it starts: {error}",
+                config.cite_source(),
+                file.origin
+            ))
+        };
+        let mut store = Store::new(
+            file.compiled.engine(),
+            Session::new(job, file.origin.clone(), config.limits.clone()),
+        );
+        store.limiter(|session| session);
+        store.set_hostcall_fuel(CALL_BYTES);
+        store.epoch_deadline_callback(|mut store| {
+            let session = store.data_mut();
+            session.clock.ticks += 1;
+            // Ticks pass during reads, and the clock runs while the process is suspended, so
+            // the guest has used no more than the smaller of the two.
+            let seconds = session.clock.seconds().min((TICK * session.clock.ticks).as_secs_f64());
+            session.meter().reach(Limit::GuestSeconds, seconds)?;
+            Ok(UpdateDeadline::Continue(1))
+        });
+
+        let exports =
+            enter(&mut store, |store| file.compiled.instantiate(store)).map_err(broken)?;
+        let policy = exports.gradhook_hook_policy();
+        let description = enter(&mut store, |store| policy.call_describe(store))
+            .and_then(Description::new)
+            .map_err(broken)?;
+        store.data_mut().name = description.name.clone();
+
+        let options = options::fit(config, &description)?;
+        let setting = |(name, value): (&String, &Value)| types::Setting {
+            name: name.clone(),
+            value: to_wit(value.clone()),
+        };
+        let settings: Vec<_> = options.iter().map(setting).collect();
+        let claims = enter(&mut store, |store| policy.call_configure(store, &settings))
+            .map_err(broken)?
+            .map_err(|error| {
+                options::refusal(config, &error.name, &error.message, options.get(&error.name))
+            })?;
+        Ok(Self { store, exports, description, options, claims: Claims::new(claims) })
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.store.data().job
+    }
+
+    pub fn job_mut(&mut self) -> &mut Job {
+        &mut self.store.data_mut().job
+    }
+
+    /// Has the hook record a bucket. `gradients` go with their indices in [`Job::visible`].
+    ///
+    /// # Safety
+    ///
+    /// The recorder's gradients must be live, and used by nothing else, until this returns.
+    pub unsafe fn record(
+        &mut self,
+        work: Work,
+        begins_step: bool,
+        gradients: &[(usize, Gradient)],
+    ) -> (Work, Result<()>) {
+        self.store.data_mut().work = Some(work);
+        let mut outcome = Ok(());
+        if begins_step {
+            self.store.data_mut().handles.revoke_all();
+            outcome = enter(&mut self.store, |store| {
+                self.exports.gradhook_hook_policy().call_begin_step(store)
+            });
+        }
+        if outcome.is_ok() && !gradients.is_empty() {
+            let handles = &mut self.store.data_mut().handles;
+            handles.revoke_all();
+            let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
+                parameter: *index as u32,
+                input: handles.issue(gradient.input.clone()),
+                output: handles.issue(gradient.output.clone()),
+            };
+            let bucket: Vec<_> = gradients.iter().map(lend).collect();
+            outcome = enter(&mut self.store, |store| {
+                self.exports.gradhook_hook_policy().call_reduce(store, &bucket)
+            });
+        }
+        let Some(work) = self.store.data_mut().work.take() else {
+            unreachable!("only this function sets the work")
+        };
+        (work, outcome)
+    }
+}
+
+/// Calls into the guest, on a stack that is known to be large enough.
+fn enter<T>(
+    store: &mut Store<Session>,
+    call: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<T>,
+) -> Result<T> {
+    let stack_limit = store.data().limits.get(Limit::GuestStackBytes);
+    let needed = stack_limit as usize + HOST_STACK_BYTES;
+    store.data_mut().clock = Clock::start();
+    store.set_epoch_deadline(1);
+    let outcome = stacker::maybe_grow(needed, needed, || call(store));
+
+    let Session { work, clock, .. } = store.data_mut();
+    if let Some(work) = work {
+        work.lane.stats.seconds.guest += clock.seconds();
+    }
+    outcome.map_err(|error| {
+        let cause = match (error.downcast_ref::<Error>(), error.downcast_ref::<Trap>()) {
+            (Some(cause), _) => cause.clone(),
+            (_, Some(Trap::StackOverflow)) => exceeded(Limit::GuestStackBytes, stack_limit),
+            _ => Error::Hook(text::printable(&error.root_cause().to_string())),
+        };
+        match error.downcast_ref::<WasmBacktrace>().and_then(culprit) {
+            Some(function) => cause.reworded(|cause| format!("{cause} (in {function})")),
+            None => cause,
+        }
+    })
+}
+
+/// The innermost function that is the hook's own.
+fn culprit(backtrace: &WasmBacktrace) -> Option<String> {
+    const LIBRARIES: [&str; 7] =
+        ["gradhook_sdk", "wit_bindgen", "wit_component", "core", "std", "alloc", "dlmalloc"];
+    let is_own = |name: &String| {
+        let first_crate =
+            name.trim_start_matches(['<', '&']).split("::").next().unwrap_or_default();
+        name.contains("::") && !first_crate.starts_with('_') && !LIBRARIES.contains(&first_crate)
+    };
+    let names = backtrace.frames().iter().filter_map(|frame| frame.func_name());
+    names
+        .map(|name| format!("{:#}", rustc_demangle::demangle(name)))
+        .find(is_own)
+        .map(|name| text::printable(&name))
+}

@@ -1,0 +1,370 @@
+//! The functions that a hook calls.
+
+use std::time::Instant;
+
+use super::decode::{self, pick};
+use super::session::{Handles, Job, Session, Work};
+use super::state::{Form, Owner, Role};
+use super::wit::types::{self, Term};
+use super::wit::{collectives, context, ops, tensors};
+use crate::error::require;
+use crate::limits::Limit;
+use crate::plan::{Formula, Pattern, View};
+use crate::transport::Operator;
+use crate::{DType, Error, Level, Result, random, text};
+
+const MAX_METRICS: usize = 100_000;
+const LONGEST_METRIC_NAME: usize = 256;
+
+type Reply<T> = wasmtime::Result<T>;
+
+/// What a tensor call works with.
+struct Call<'a> {
+    job: &'a mut Job,
+    work: &'a mut Work,
+    handles: &'a Handles,
+}
+
+impl Call<'_> {
+    fn view(&self, handle: u64) -> Result<View> {
+        self.handles.view(handle).cloned()
+    }
+
+    fn formula(&self, terms: &[Term]) -> Result<Formula> {
+        terms.iter().map(|term| decode::token(term, |handle| self.view(handle))).collect()
+    }
+
+    fn collective(&mut self, pattern: Pattern, target: u64, source: u64) -> Result<()> {
+        let (target, source) = (self.view(target)?, self.view(source)?);
+        self.work.recorder.collective(pattern, target, source, self.job.world_size)
+    }
+}
+
+impl Session {
+    /// Runs a tensor call, and puts its name in any error.
+    fn call<T>(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<T>) -> Reply<T> {
+        let outcome = match &mut self.work {
+            Some(work) => call(&mut Call { job: &mut self.job, work, handles: &self.handles }),
+            None => Err(Error::Hook("tensors exist only in `begin_step` and `reduce`".into())),
+        };
+        Ok(outcome.map_err(|error| error.reworded(|cause| format!("{name}: {cause}")))?)
+    }
+
+    fn make(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<View>) -> Reply<u64> {
+        let view = self.call(name, |context| {
+            context.work.recorder.meter.charge(Limit::Handles, 1.0)?;
+            call(context)
+        })?;
+        Ok(self.handles.issue(view))
+    }
+
+    fn metric(&mut self, name: &str) -> Result<&mut f64> {
+        require!(
+            name.len() <= LONGEST_METRIC_NAME,
+            "a metric's name has at most {LONGEST_METRIC_NAME} bytes"
+        );
+        require!(
+            self.job.metrics.len() < MAX_METRICS,
+            "it made {MAX_METRICS} metrics; use fewer names"
+        );
+        Ok(self.job.metrics.entry(text::printable(name)).or_default())
+    }
+}
+
+impl Job {
+    fn random_stream(&self, key: u64, per_rank: bool) -> u64 {
+        random::stream(self.seed, self.step, key, per_rank.then_some(self.rank))
+    }
+}
+
+fn widen(shape: &[usize]) -> Vec<u64> {
+    shape.iter().map(|&size| size as u64).collect()
+}
+
+impl types::Host for Session {}
+
+impl context::Host for Session {
+    fn rank(&mut self) -> Reply<u32> {
+        Ok(self.job.rank as u32)
+    }
+
+    fn world_size(&mut self) -> Reply<u32> {
+        Ok(self.job.world_size as u32)
+    }
+
+    fn step(&mut self) -> Reply<u64> {
+        Ok(self.job.step)
+    }
+
+    fn epoch(&mut self) -> Reply<u64> {
+        Ok(self.job.epoch)
+    }
+
+    fn loss_scale(&mut self) -> Reply<u64> {
+        self.make("loss-scale", |call| Ok(call.work.recorder.loss_scale()))
+    }
+
+    fn trainer_value(&mut self, name: String) -> Reply<Option<f64>> {
+        Ok(self.job.values.get(&name).copied())
+    }
+
+    fn parameters(&mut self) -> Reply<Vec<context::Parameter>> {
+        let describe = |&index: &usize| {
+            let parameter = &self.job.parameters[index];
+            let shape = widen(&parameter.memory_shape());
+            context::Parameter {
+                name: parameter.name().into(),
+                shape,
+                dtype: parameter.dtype() as u32,
+            }
+        };
+        Ok(self.job.visible.iter().map(describe).collect())
+    }
+
+    fn random_bits(&mut self, key: u64, per_rank: bool) -> Reply<u64> {
+        Ok(random::bits(self.job.random_stream(key, per_rank), 0))
+    }
+
+    fn log(&mut self, level: u32, message: String) -> Reply<()> {
+        // Empty lines flood a log too.
+        const LINE_OVERHEAD: usize = 64;
+        self.meter().charge(Limit::LogBytes, (message.len() + LINE_OVERHEAD) as f64)?;
+        let level = pick(&[Level::Debug, Level::Info, Level::Warning], level, "log level")?;
+        (self.job.logger)(level, &format!("{}: {}", self.name, text::printable(&message)));
+        Ok(())
+    }
+
+    fn set_metric(&mut self, name: String, value: f64) -> Reply<()> {
+        *self.metric(&name)? = value;
+        Ok(())
+    }
+
+    fn add_metric(&mut self, name: String, amount: f64) -> Reply<f64> {
+        let total = self.metric(&name)?;
+        *total += amount;
+        Ok(*total)
+    }
+
+    fn fail(&mut self, message: String) -> Reply<()> {
+        Err(Error::Hook(text::printable(&message)).into())
+    }
+}
+
+impl tensors::Host for Session {
+    fn scratch(&mut self, dtype: u32, shape: Vec<u64>) -> Reply<u64> {
+        self.make("scratch", |call| {
+            call.work.recorder.scratch(decode::dtype(dtype)?, &decode::shape(&shape))
+        })
+    }
+
+    fn state(
+        &mut self,
+        scope: u32,
+        parameter: u32,
+        name: String,
+        role: u32,
+        dtype: u32,
+        shape: Vec<u64>,
+    ) -> Reply<tensors::Slot> {
+        let mut is_new = false;
+        let tensor = self.make("state", |Call { job, work, .. }| {
+            let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
+            let form = Form { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
+            let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(work.place.layout))], scope, "scope")? {
+                Some(owner) => owner,
+                None => Owner::Parameter(pick(&job.visible, parameter, "parameter")?),
+            };
+            if role == Role::Residual || name == "residual" {
+                let fits = matches!(owner, Owner::Parameter(index) if job.parameters[index].memory_shape()[..] == form.shape[..]);
+                require!(
+                    fits && role == Role::Residual && name == "residual" && form.dtype == DType::F32,
+                    "a residual is a parameter's slot `residual`, with that role, in f32 and in the parameter's shape"
+                );
+            }
+            let claimed = job.state.claim((owner, name), form, work.serial, &mut work.recorder, &*work.lane.backend)?;
+            is_new = claimed.1;
+            Ok(claimed.0)
+        })?;
+        Ok(tensors::Slot { tensor, is_new })
+    }
+
+    fn shape_of(&mut self, source: u64) -> Reply<Vec<u64>> {
+        self.call("shape", |call| Ok(widen(&call.handles.view(source)?.shape())))
+    }
+
+    fn dtype_of(&mut self, source: u64) -> Reply<u32> {
+        self.call("dtype", |call| {
+            Ok(call.work.recorder.buffers.dtype(call.handles.view(source)?) as u32)
+        })
+    }
+
+    fn slice(&mut self, source: u64, axis: u32, start: u64, count: u64, step: u64) -> Reply<u64> {
+        let [start, count, step] = [start, count, step].map(decode::size);
+        self.make("slice", |call| {
+            call.handles.view(source)?.slice(axis as usize, start, count, step)
+        })
+    }
+
+    fn reshape(&mut self, source: u64, shape: Vec<u64>) -> Reply<u64> {
+        self.make("reshape", |call| call.handles.view(source)?.reshape(&decode::shape(&shape)))
+    }
+
+    fn permute(&mut self, source: u64, axes: Vec<u32>) -> Reply<u64> {
+        let axes: Vec<usize> = axes.into_iter().map(|axis| axis as usize).collect();
+        self.make("permute", |call| call.handles.view(source)?.permute(&axes))
+    }
+
+    fn broadcast(&mut self, source: u64, shape: Vec<u64>) -> Reply<u64> {
+        self.make("broadcast", |call| call.handles.view(source)?.broadcast(&decode::shape(&shape)))
+    }
+}
+
+impl ops::Host for Session {
+    fn assign(&mut self, target: u64, source: Vec<Term>) -> Reply<()> {
+        self.call("assign", |call| {
+            let (target, source) = (call.view(target)?, call.formula(&source)?);
+            call.work.recorder.assign(target, source)
+        })
+    }
+
+    fn evaluate(&mut self, source: Vec<Term>) -> Reply<u64> {
+        self.make("evaluate", |call| {
+            let source = call.formula(&source)?;
+            call.work.recorder.evaluate(source)
+        })
+    }
+
+    fn orthonormalize(&mut self, target: u64, epsilon: f64) -> Reply<()> {
+        self.call("orthonormalize", |call| {
+            let target = call.view(target)?;
+            call.work.recorder.orthonormalize(target, epsilon)
+        })
+    }
+
+    fn random(
+        &mut self,
+        target: u64,
+        distribution: u32,
+        a: f64,
+        b: f64,
+        key: u64,
+        per_rank: bool,
+    ) -> Reply<()> {
+        self.call("random", |call| {
+            let (target, distribution) =
+                (call.view(target)?, decode::distribution(distribution, a, b)?);
+            call.work.recorder.random(target, distribution, call.job.random_stream(key, per_rank))
+        })
+    }
+
+    fn compact(
+        &mut self,
+        indices: u64,
+        count: u64,
+        source: Vec<Term>,
+        threshold: Vec<Term>,
+    ) -> Reply<()> {
+        self.call("compact", |call| {
+            let (indices, count) = (call.view(indices)?, call.view(count)?);
+            let (source, threshold) = (call.formula(&source)?, call.formula(&threshold)?);
+            call.work.recorder.compact(indices, count, source, threshold)
+        })
+    }
+
+    fn top_k(&mut self, values: u64, indices: u64, source: Vec<Term>) -> Reply<()> {
+        self.call("top-k", |call| {
+            let (values, indices, source) =
+                (call.view(values)?, call.view(indices)?, call.formula(&source)?);
+            call.work.recorder.top_k(values, indices, source)
+        })
+    }
+
+    fn gather(&mut self, target: u64, source: u64, indices: u64) -> Reply<()> {
+        self.call("gather", |call| {
+            let (target, source, indices) =
+                (call.view(target)?, call.view(source)?, call.view(indices)?);
+            call.work.recorder.gather(target, source, indices)
+        })
+    }
+
+    fn scatter(&mut self, target: u64, indices: u64, values: Vec<Term>, mode: u32) -> Reply<()> {
+        self.call("scatter", |call| {
+            let (target, indices, values) =
+                (call.view(target)?, call.view(indices)?, call.formula(&values)?);
+            call.work.recorder.scatter(
+                target,
+                indices,
+                values,
+                pick(&[false, true], mode, "scatter mode")?,
+            )
+        })
+    }
+
+    fn pack(&mut self, target: u64, source: Vec<Term>, bits: u32) -> Reply<()> {
+        self.call("pack", |call| {
+            let (target, source) = (call.view(target)?, call.formula(&source)?);
+            call.work.recorder.pack(target, source, bits)
+        })
+    }
+
+    fn unpack(&mut self, target: u64, source: u64, bits: u32) -> Reply<()> {
+        self.call("unpack", |call| {
+            let (target, source) = (call.view(target)?, call.view(source)?);
+            call.work.recorder.unpack(target, source, bits)
+        })
+    }
+
+    fn upload(&mut self, target: u64, values: Vec<f64>) -> Reply<()> {
+        self.call("upload", |call| {
+            let target = call.view(target)?;
+            call.work.recorder.upload(target, values)
+        })
+    }
+
+    fn read(&mut self, sources: Vec<u64>) -> Reply<Vec<f64>> {
+        let started = Instant::now();
+        let values = self.call("read", |Call { work, handles, .. }| {
+            for &source in &sources {
+                work.recorder.prepare_read(handles.view(source)?)?;
+            }
+            let mut values = Vec::new();
+            // SAFETY: whoever lends the session a bucket keeps its memory for it; see `Guest::record`.
+            unsafe {
+                work.flush()?;
+                for &source in &sources {
+                    work.lane.backend.read(
+                        handles.view(source)?,
+                        &work.recorder.buffers,
+                        &mut values,
+                    );
+                }
+            }
+            Ok(values)
+        });
+        self.clock.waited += started.elapsed();
+        values
+    }
+}
+
+impl collectives::Host for Session {
+    fn all_reduce(&mut self, target: u64, operator: u32) -> Reply<()> {
+        self.call("all-reduce", |call| {
+            let operator = pick(&[Operator::Sum, Operator::Max], operator, "operator")?;
+            call.collective(Pattern::AllReduce(operator), target, target)
+        })
+    }
+
+    fn all_gather(&mut self, target: u64, source: u64) -> Reply<()> {
+        self.call("all-gather", |call| call.collective(Pattern::AllGather, target, source))
+    }
+
+    fn all_to_all(&mut self, target: u64, source: u64) -> Reply<()> {
+        self.call("all-to-all", |call| call.collective(Pattern::AllToAll, target, source))
+    }
+
+    fn broadcast(&mut self, target: u64, root: u32) -> Reply<()> {
+        self.call("broadcast", |call| {
+            call.collective(Pattern::Broadcast { root: root as usize }, target, target)
+        })
+    }
+}

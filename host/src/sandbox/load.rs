@@ -1,0 +1,197 @@
+//! From a file to compiled code.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use sha2::{Digest, Sha256};
+use wasmparser::{Parser, Payload};
+use wasmtime::component::{Component, HasSelf, Linker};
+
+use super::builtins::{builtin, builtin_names};
+use super::session::Session;
+use super::{engine, wit};
+use crate::config::{Config, Source};
+use crate::limits::Limit;
+use crate::{Error, Result, text};
+
+const WIT: &str = include_str!("../../../hooks-sdk/wit/hook.wit");
+const PACKAGE: &str = "gradhook:hook/";
+const VERSION: &str = "1.0.0";
+const REBUILD: &str = "build it with `cargo build --release --target wasm32-unknown-unknown`";
+/// Ranks in one process compile a file once between them.
+const CACHED_HOOKS: usize = 16;
+
+/// A hook that is compiled and ready to start.
+#[derive(Clone)]
+pub struct HookFile {
+    /// The built-in's name, or the path.
+    pub origin: String,
+    pub sha256: String,
+    pub(super) compiled: wit::HookPre<Session>,
+}
+
+impl HookFile {
+    pub fn load(config: &Config) -> Result<Self> {
+        let origin = config.source.to_string();
+        let refuse =
+            |problem: String| Error::HookFile(format!("{}{problem}", config.cite_source()));
+        let wasm = match &config.source {
+            Source::Builtin(name) => builtin(name).map(Vec::from).ok_or_else(|| {
+                let fix = text::suggest(name, builtin_names());
+                refuse(format!(
+                    "no built-in hook is called `{origin}`; {fix} (a file's name must end in .wasm)"
+                ))
+            })?,
+            Source::File(path) => read(path, config.limits.get(Limit::FileBytes))
+                .map_err(|problem| refuse(format!("{origin} {problem}")))?,
+        };
+        let sha256 = format!("{:x}", Sha256::digest(&wasm));
+        if let Some(pinned) = config.sha256.as_ref().filter(|&pinned| *pinned != sha256) {
+            return Err(Error::HookFile(format!(
+                "{}{origin} has the sha256 {sha256}, not {pinned}; get the pinned file, or if you trust this one, pin its digest",
+                config.cite("hook.sha256")
+            )));
+        }
+        let stack_bytes = config.limits.get(Limit::GuestStackBytes) as usize;
+        let compiled = compile_once(&wasm, &sha256, stack_bytes)
+            .map_err(|problem| refuse(format!("{origin} {problem}")))?;
+        Ok(Self { origin, sha256, compiled })
+    }
+}
+
+fn read(path: &Path, limit: f64) -> Result<Vec<u8>, String> {
+    let mut wasm = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut wasm))
+        .map_err(|error| {
+        format!(
+            "can't be read: {error}; check the path, which in a config is relative to that file"
+        )
+    })?;
+    if wasm.len() as f64 > limit {
+        return Err(format!("is too large: {}", crate::limits::exceeded(Limit::FileBytes, limit)));
+    }
+    Ok(wasm)
+}
+
+fn compile_once(
+    wasm: &[u8],
+    sha256: &str,
+    stack_bytes: usize,
+) -> Result<wit::HookPre<Session>, String> {
+    type Entry = (String, usize, wit::HookPre<Session>);
+    static CACHE: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
+
+    let engine = engine::engine(stack_bytes)
+        .map_err(|error| format!("can't run, as wasmtime won't start: {error:#}"))?;
+    let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((.., compiled)) =
+        cache.iter().find(|(digest, stack, _)| digest == sha256 && *stack == stack_bytes)
+    {
+        return Ok(compiled.clone());
+    }
+    // Rayon's global pool would hang in a forked process, and would outlast its use.
+    let pool = rayon::ThreadPoolBuilder::new()
+        .build()
+        .map_err(|error| format!("can't be compiled: {error}"))?;
+    let compile = std::panic::AssertUnwindSafe(|| pool.install(|| compile(&engine, wasm)));
+    let compiled = std::panic::catch_unwind(compile)
+        .unwrap_or_else(|_| Err(damaged("the compiler gave up")))?;
+    cache.push_front((sha256.into(), stack_bytes, compiled.clone()));
+    cache.truncate(CACHED_HOOKS);
+    Ok(compiled)
+}
+
+fn compile(engine: &wasmtime::Engine, wasm: &[u8]) -> Result<wit::HookPre<Session>, String> {
+    let component = if Parser::is_core_wasm(wasm) {
+        Component::from_binary(engine, &wrap(wasm)?)
+    } else if Parser::is_component(wasm) {
+        Component::from_binary(engine, wasm)
+    } else {
+        return Err(format!("is not a WebAssembly file; {REBUILD}"));
+    };
+    let component = component.map_err(damaged)?;
+    let mut linker = Linker::new(engine);
+    wit::Hook::add_to_linker::<_, HasSelf<_>>(&mut linker, |session| session)
+        .and_then(|()| linker.instantiate_pre(&component))
+        .and_then(wit::HookPre::new)
+        .map_err(misfit)
+}
+
+/// Makes a component of a core module. The module's own type section is replaced by the
+/// host's, because the tools that decode that section abort on some damaged ones.
+fn wrap(wasm: &[u8]) -> Result<Vec<u8>, String> {
+    wasmparser::Validator::new().validate_all(wasm).map_err(damaged)?;
+    let mut module = wasm_encoder::Module::new();
+    let mut is_hook = false;
+    for payload in Parser::new(0).parse_all(wasm) {
+        let payload = payload.map_err(damaged)?;
+        match &payload {
+            Payload::CustomSection(section) if section.name() != "name" => continue,
+            Payload::ImportSection(imports) => {
+                for import in imports.clone().into_imports() {
+                    let import = import.map_err(damaged)?;
+                    check_import(import.module, import.name)?;
+                }
+            }
+            Payload::ExportSection(exports) => {
+                is_hook = exports
+                    .clone()
+                    .into_iter()
+                    .flatten()
+                    .any(|export| export.name.starts_with(PACKAGE));
+            }
+            _ => {}
+        }
+        if let Some((id, range)) = payload.as_section() {
+            module.section(&wasm_encoder::RawSection { id, data: &wasm[range] });
+        }
+    }
+    if !is_hook {
+        return Err(
+            "is WebAssembly, but not a hook; its crate must call `gradhook_sdk::hook!`".into()
+        );
+    }
+
+    let mut module = module.finish();
+    let mut resolve = wit_parser::Resolve::new();
+    let package = resolve.push_str("hook.wit", WIT).map_err(misfit)?;
+    let world = resolve.select_world(&[package], Some("hook")).map_err(misfit)?;
+    wit_component::embed_component_metadata(
+        &mut module,
+        &resolve,
+        world,
+        wit_component::StringEncoding::UTF8,
+    )
+    .and_then(|()| {
+        wit_component::ComponentEncoder::default().validate(true).module(&module)?.encode()
+    })
+    .map_err(misfit)
+}
+
+fn check_import(module: &str, name: &str) -> Result<(), String> {
+    match module.strip_prefix(PACKAGE).and_then(|interface| interface.split_once('@')) {
+        Some((_, VERSION)) => Ok(()),
+        Some((_, version)) => Err(format!(
+            "needs version {} of the hook interface, and this host has {VERSION}; upgrade gradhook",
+            text::printable(version)
+        )),
+        None => Err(format!(
+            "imports `{}`, and a hook may import only gradhook's interface; {REBUILD}",
+            text::printable(&format!("{module}.{name}"))
+        )),
+    }
+}
+
+fn damaged(cause: impl std::fmt::Display) -> String {
+    format!("is damaged ({}); copy or build it again", text::printable(&format!("{cause:#}")))
+}
+
+fn misfit(cause: impl std::fmt::Display) -> String {
+    let cause = text::printable(&format!("{cause:#}"));
+    format!(
+        "doesn't fit version {VERSION} of the hook interface ({cause}); build it again with this gradhook's SDK"
+    )
+}

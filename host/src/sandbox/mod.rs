@@ -1,0 +1,26 @@
+//! Loads hooks, and runs them in wasmtime, where their calls are recorded as a plan.
+
+mod builtins;
+mod decode;
+mod description;
+mod engine;
+mod guest;
+mod imports;
+mod load;
+mod options;
+mod session;
+mod state;
+
+pub use builtins::builtin_names;
+pub use description::{Claims, Description};
+pub use guest::Guest;
+pub use load::HookFile;
+pub use session::{Job, Work};
+
+#[allow(unused_qualifications, clippy::undocumented_unsafe_blocks)]
+mod wit {
+    wasmtime::component::bindgen!({ path: "../hooks-sdk/wit", world: "hook", imports: { default: trappable } });
+
+    pub use exports::gradhook::hook::policy;
+    pub use gradhook::hook::{collectives, context, ops, tensors, types};
+}
