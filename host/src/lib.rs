@@ -43,6 +43,7 @@ mod reducer;
 mod sandbox;
 mod stats;
 mod text;
+mod trace;
 mod transport;
 
 #[cfg(test)]

@@ -28,6 +28,11 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// "1 step", "2 steps".
+pub fn count(count: u64, unit: &str) -> String {
+    format!("{count} {unit}{}", if count == 1 { "" } else { "s" })
+}
+
 /// "rank 2", "ranks 0, 1 and 3", "ranks 0 to 62".
 pub fn ranks(ranks: &[usize]) -> String {
     let runs = ranks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {

@@ -1,1 +1,57 @@
-//! x
+//! The `gradhook` command. It is in the library so that the Python package can ship it too.
+
+mod arguments;
+mod digits;
+mod doctor;
+mod inspect;
+mod output;
+mod ranks;
+mod replay;
+mod run;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use crate::Error;
+use arguments::{Arguments, Command};
+
+const SUCCESS: u8 = 0;
+const FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+/// Runs the command with these arguments, the program's name first, and returns its exit status.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments: Vec<OsString> = arguments.into_iter().collect();
+    let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            // Nothing more can be done if the terminal is gone.
+            let _ = error.print();
+            if error.use_stderr() && arguments.iter().any(|argument| argument == "--json") {
+                output::print_error_as_json(&error.render().to_string());
+            }
+            return if error.use_stderr() { BAD_INPUT } else { SUCCESS };
+        }
+    };
+    let outcome = match command {
+        Command::Run(arguments) => run::run(arguments, json),
+        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| true),
+        Command::Doctor => doctor::doctor(json).map(|()| true),
+    };
+    match outcome {
+        Ok(true) => SUCCESS,
+        Ok(false) => FAILED,
+        Err(error) => {
+            let message = format!("{error:#}");
+            output::tell("error", &message);
+            if json {
+                output::print_error_as_json(&message);
+            }
+            match error.downcast_ref() {
+                Some(Error::Config(_) | Error::HookFile(_) | Error::Usage(_)) => BAD_INPUT,
+                _ => FAILED,
+            }
+        }
+    }
+}

@@ -1,0 +1,68 @@
+use std::path::PathBuf;
+
+use clap::value_parser;
+
+/// Gradient compression for data-parallel training, with policies as WebAssembly files.
+#[derive(clap::Parser)]
+#[command(name = "gradhook", bin_name = "gradhook", version)]
+#[command(after_help = "Exit status: 0 success, 1 the run failed, 2 bad usage, config or hook file.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// Print one JSON object on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Train the built-in digits model through a hook, or replay recorded gradients
+    Run(RunArguments),
+    /// List the built-in hooks, or show one hook's options and digest
+    Inspect {
+        /// A built-in's name, a .wasm file or a .toml config
+        hook: Option<PathBuf>,
+    },
+    /// Show what this machine offers: SIMD level, driver, GPUs and NCCL
+    Doctor,
+}
+
+#[derive(clap::Args)]
+pub struct RunArguments {
+    /// A config file, which the flags override [default: PowerSGD at rank 2]
+    pub config: Option<PathBuf>,
+
+    /// A built-in's name, a .wasm file or a .toml config
+    #[arg(long, value_name = "H")]
+    pub hook: Option<PathBuf>,
+
+    /// Set one of the hook's options; `gradhook inspect H` lists them
+    #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_and_value)]
+    pub options: Vec<(String, String)>,
+
+    /// How many ranks to run, as threads [default: 4, or as many as the trace has]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=64))]
+    pub ranks: Option<u64>,
+
+    /// How many steps to run [default: 600, or as many as the trace has]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+
+    /// Seeds the weights, the held-out set, the batches and the hook [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+
+    /// Where tensors live [default: cpu]
+    #[arg(long, value_parser = ["cpu", "cuda"])]
+    pub device: Option<String>,
+
+    /// Reduce the gradients in this safetensors file, in place of training
+    #[arg(long, value_name = "TRACE")]
+    pub replay: Option<PathBuf>,
+}
+
+fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = argument.split_once('=').ok_or("write it as KEY=VALUE, with no spaces around the `=`")?;
+    Ok((key.trim().into(), value.into()))
+}

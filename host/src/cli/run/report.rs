@@ -1,0 +1,118 @@
+//! What `gradhook run` prints.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::cli::digits::Trained;
+use crate::cli::inspect::Inspection;
+use crate::cli::output::table;
+use crate::cli::ranks::{Finished, Launch};
+use crate::cli::replay::Replayed;
+use crate::{Stats, Value, text};
+
+#[derive(Serialize)]
+#[serde(tag = "workload")]
+pub enum Outcome {
+    #[serde(rename = "digits")]
+    Trained(Trained),
+    #[serde(rename = "replay")]
+    Replayed(Replayed),
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    hook: String,
+    sha256: String,
+    options: BTreeMap<String, Value>,
+    ranks: usize,
+    seed: u64,
+    #[serde(flatten)]
+    outcome: Outcome,
+    replicas_identical: bool,
+    #[serde(flatten)]
+    stats: Stats,
+    wall_seconds: f64,
+    pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl Report {
+    pub fn new(hook: Inspection, launch: &Launch, finished: Finished<Outcome>, elapsed: Duration, notes: Vec<String>) -> Self {
+        let Finished { result: outcome, stats, replicas_identical } = finished;
+        let error = match &outcome {
+            _ if !replicas_identical => Some("the replicas differ, so the hook does not give every rank the same result"),
+            Outcome::Trained(trained) if !trained.loss.is_finite() => Some("training diverged; set a lower `lr` under [run]"),
+            _ => None,
+        };
+        Self {
+            hook: hook.description.name,
+            sha256: hook.sha256,
+            options: hook.settings,
+            ranks: launch.ranks,
+            seed: launch.seed,
+            outcome,
+            replicas_identical,
+            stats,
+            wall_seconds: elapsed.as_secs_f64(),
+            notes,
+            error: error.map(String::from),
+        }
+    }
+
+    pub fn render(&self) -> String {
+        let options: String = self.options.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
+        let extent = format!("{}, {}", text::count(self.ranks as u64, "rank"), text::count(self.stats.steps, "step"));
+        let mut rows = vec![("hook", text::printable(&format!("{}{options}", self.hook)))];
+        match &self.outcome {
+            Outcome::Trained(Trained { parameters, lr, momentum, loss, accuracy, held_out }) => rows.extend([
+                ("workload", format!("digits, {parameters} parameters, {extent}, lr {}, momentum {momentum}", short(*lr))),
+                ("training loss", format!("{loss:.4}")),
+                ("accuracy", format!("{:.1}% of {held_out} held-out images", 100.0 * accuracy)),
+            ]),
+            Outcome::Replayed(replayed) => rows.extend([
+                ("workload", format!("{}, {extent}", replayed.trace)),
+                ("error", format!("{} of the exact mean's norm", short(replayed.relative_error))),
+                ("error of the sum", format!("{} over all steps", short(replayed.cumulative_error))),
+            ]),
+        }
+        rows.extend([
+            ("replicas", if self.replicas_identical { "identical" } else { "DIFFERENT" }.into()),
+            ("sent per rank", self.savings()),
+            ("received", text::bytes(self.stats.received_bytes as f64)),
+            ("control", text::bytes(self.stats.control_bytes as f64)),
+            ("time", self.times()),
+        ]);
+        let metrics = self.stats.metrics.iter().map(|(name, value)| format!("{name} = {}", short(*value)));
+        rows.extend(metrics.enumerate().map(|(index, metric)| (if index == 0 { "hook's metrics" } else { "" }, metric)));
+        table(rows.into_iter().map(|(label, value)| [label.into(), value]))
+    }
+
+    fn savings(&self) -> String {
+        let (sent, dense) = (self.stats.sent_bytes as f64, self.stats.dense_bytes as f64);
+        let verdict = match dense / sent {
+            _ if sent == 0.0 => "nothing was sent".into(),
+            ratio if ratio >= 1.05 => format!("{ratio:.1} times fewer bytes"),
+            ratio if ratio <= 0.95 => format!("{:.1} times MORE bytes", ratio.recip()),
+            _ => "no saving".into(),
+        };
+        format!("{} for {} of gradients: {verdict}", text::bytes(sent), text::bytes(dense))
+    }
+
+    fn times(&self) -> String {
+        let per_step = 1e3 / self.stats.steps.max(1) as f64;
+        let stages = self.stats.seconds.by_stage().map(|(stage, seconds)| format!("{stage} {:.2}", seconds * per_step));
+        format!("{:.1} s; ms per step: {}", self.wall_seconds, stages.join(", "))
+    }
+}
+
+/// Four significant digits, or all the digits of a whole number.
+fn short(value: f64) -> String {
+    match format!("{value:.3e}").parse::<f64>() {
+        _ if value.fract() == 0.0 && value.abs() < 1e15 => value.to_string(),
+        Ok(rounded) => format!("{rounded:?}"),
+        Err(_) => value.to_string(),
+    }
+}
