@@ -48,7 +48,9 @@ impl Tensor {
 
     /// The size of each axis.
     pub fn shape(self) -> Vec<usize> {
-        narrow(tensors::shape_of(self.0))
+        narrow(
+            (0..tensors::axis_count(self.0)).map(|axis| tensors::axis_size(self.0, axis)).collect(),
+        )
     }
 
     /// How many elements it has.

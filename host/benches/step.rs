@@ -7,7 +7,9 @@
 
 use std::time::{Duration, Instant};
 
-use gradhook::{Bucket, Config, DType, LocalTransport, Parameter, Reducer, Settings, bucket_ranges};
+use gradhook::{
+    Bucket, Config, DType, LocalTransport, Parameter, Reducer, Settings, bucket_ranges,
+};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -27,7 +29,12 @@ fn hooks() -> anyhow::Result<Vec<(String, Config)>> {
         let config = Config::new(hook)?.option("start_powerSGD_iter", 0);
         Ok((format!("{hook} rank={rank}"), config.option("matrix_approximation_rank", rank)))
     };
-    let mut hooks = vec![low_rank("powersgd", 1)?, low_rank("powersgd", 4)?, low_rank("powersgd", 32)?, low_rank("powersgd-batched", 4)?];
+    let mut hooks = vec![
+        low_rank("powersgd", 1)?,
+        low_rank("powersgd", 4)?,
+        low_rank("powersgd", 32)?,
+        low_rank("powersgd-batched", 4)?,
+    ];
     hooks.push(("dgc ratio=0.001".into(), Config::new("dgc")?));
     for name in ["dense", "fp16", "bf16"] {
         hooks.push((name.into(), Config::new(name)?));
@@ -36,16 +43,24 @@ fn hooks() -> anyhow::Result<Vec<(String, Config)>> {
 }
 
 fn main() -> anyhow::Result<()> {
-    let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
+    let words: Vec<String> =
+        std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
     println!("| model | hook | copy, ms | step, ms | copies | quartiles | guest | planning |");
     println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     for (model, json) in MODELS {
-        let shapes: Vec<(String, Vec<usize>)> = serde_json::from_value(serde_json::from_str::<serde_json::Value>(json)?["parameters"].take())?;
-        let parameters: Vec<_> = shapes.iter().map(|(name, shape)| Parameter::new(name, shape, DType::F32)).collect();
+        let shapes: Vec<(String, Vec<usize>)> = serde_json::from_value(
+            serde_json::from_str::<serde_json::Value>(json)?["parameters"].take(),
+        )?;
+        let parameters: Vec<_> =
+            shapes.iter().map(|(name, shape)| Parameter::new(name, shape, DType::F32)).collect();
         let mut noise = None;
         for (hook, config) in hooks()? {
             if words.iter().all(|word| format!("{model} {hook}").contains(word)) {
-                let noise = noise.get_or_insert_with(|| normal_noise(parameters.iter().map(Parameter::numel).sum::<usize>() + SPARE_NOISE));
+                let noise = noise.get_or_insert_with(|| {
+                    normal_noise(
+                        parameters.iter().map(Parameter::numel).sum::<usize>() + SPARE_NOISE,
+                    )
+                });
                 println!("| {model} | {hook} | {} |", measure(&config, &parameters, noise)?);
             }
         }
@@ -65,7 +80,8 @@ fn normal_noise(count: usize) -> Vec<f32> {
 fn measure(config: &Config, parameters: &[Parameter], noise: &[f32]) -> anyhow::Result<String> {
     let transport = LocalTransport::group(1, Duration::from_secs(1))?.remove(0);
     let mut reducer = Reducer::new(config, parameters, transport, Settings::default().threads(1))?;
-    let buckets: Vec<Vec<usize>> = bucket_ranges(parameters, BUCKET_BYTES).into_iter().map(Iterator::collect).collect();
+    let buckets: Vec<Vec<usize>> =
+        bucket_ranges(parameters, BUCKET_BYTES).into_iter().map(Iterator::collect).collect();
     let mut gradient = vec![0.0f32; noise.len() - SPARE_NOISE];
     let mut random = ChaCha8Rng::seed_from_u64(1);
 
@@ -82,7 +98,8 @@ fn measure(config: &Config, parameters: &[Parameter], noise: &[f32]) -> anyhow::
         let started = Instant::now();
         let mut rest = &mut gradient[..];
         for bucket in &buckets {
-            let (part, after) = rest.split_at_mut(bucket.iter().map(|&index| parameters[index].numel()).sum());
+            let (part, after) =
+                rest.split_at_mut(bucket.iter().map(|&index| parameters[index].numel()).sum());
             reducer.reduce(Bucket::new(bucket, part))?;
             rest = after;
         }
@@ -91,7 +108,8 @@ fn measure(config: &Config, parameters: &[Parameter], noise: &[f32]) -> anyhow::
 
     let after = reducer.stats().seconds;
     let percent = |seconds: f64| 100.0 * seconds / steps.iter().sum::<f64>();
-    let [low, ratio, high] = quartiles(steps.iter().zip(&copies).map(|(step, copy)| step / copy).collect());
+    let [low, ratio, high] =
+        quartiles(steps.iter().zip(&copies).map(|(step, copy)| step / copy).collect());
     Ok(format!(
         "{:.1} | {:.1} | {ratio:.2} | {low:.2} to {high:.2} | {:.1}% | {:.1}%",
         1e3 * quartiles(copies.clone())[1],

@@ -31,30 +31,43 @@ type Key<'a> = (usize, usize, &'a str);
 impl Trace {
     pub fn open(path: &Path) -> Result<Self> {
         let name = text::printable(&path.to_string_lossy());
-        let refuse = |problem: String| Error::Usage(format!("{name} {}", text::printable(&problem)));
+        let refuse =
+            |problem: String| Error::Usage(format!("{name} {}", text::printable(&problem)));
         if path.is_dir() {
             return Err(refuse("is a folder; a trace is one .safetensors file".into()));
         }
         // SAFETY: as for any mapped file, it must not be rewritten in place while it is open.
         let file = std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let file = file.map_err(|error| refuse(format!("can't be read: {error}; check the path")))?;
-        let (header_bytes, header) = SafeTensors::read_metadata(&file)
-            .map_err(|error| refuse(format!("is not a whole safetensors file ({error}); copy or record it again")))?;
+        let file =
+            file.map_err(|error| refuse(format!("can't be read: {error}; check the path")))?;
+        let (header_bytes, header) = SafeTensors::read_metadata(&file).map_err(|error| {
+            refuse(format!("is not a whole safetensors file ({error}); copy or record it again"))
+        })?;
         Self::index(name.clone(), file, &header, PREFIX_BYTES + header_bytes).map_err(refuse)
     }
 
     /// Little-endian, and not necessarily aligned.
     pub fn gradient(&self, step: usize, rank: usize, parameter: usize) -> &[u8] {
-        &self.file[self.gradients[(step * self.ranks + rank) * self.parameters.len() + parameter].clone()]
+        &self.file
+            [self.gradients[(step * self.ranks + rank) * self.parameters.len() + parameter].clone()]
     }
 
-    fn index(name: String, file: Mmap, header: &Metadata, data_start: usize) -> Result<Self, String> {
+    fn index(
+        name: String,
+        file: Mmap,
+        header: &Metadata,
+        data_start: usize,
+    ) -> Result<Self, String> {
         let metadata = header.metadata().clone().unwrap_or_default();
         check_version(&metadata)?;
         let named: BTreeMap<String, &TensorInfo> = header.tensors().into_iter().collect();
-        let tensors = named.iter().map(|(name, &info)| Ok((parse_key(name)?, info))).collect::<Result<BTreeMap<_, _>, String>>()?;
+        let tensors = named
+            .iter()
+            .map(|(name, &info)| Ok((parse_key(name)?, info)))
+            .collect::<Result<BTreeMap<_, _>, String>>()?;
         let parameters = parameters(&tensors, &metadata)?;
-        let count = |of: fn(&Key) -> usize| tensors.keys().map(of).max().unwrap_or(0).saturating_add(1);
+        let count =
+            |of: fn(&Key) -> usize| tensors.keys().map(of).max().unwrap_or(0).saturating_add(1);
         let (steps, ranks) = (count(|key| key.0), count(|key| key.1));
 
         let mut gradients = Vec::new();
@@ -81,9 +94,9 @@ impl Trace {
 
 fn check_version(metadata: &HashMap<String, String>) -> Result<(), String> {
     match (metadata.get("format"), metadata.get("version")) {
-        (Some(format), Some(version)) if format == FORMAT && version != VERSION => {
-            Err(format!("is a trace of version {version}, and this gradhook reads version {VERSION}; upgrade gradhook"))
-        }
+        (Some(format), Some(version)) if format == FORMAT && version != VERSION => Err(format!(
+            "is a trace of version {version}, and this gradhook reads version {VERSION}; upgrade gradhook"
+        )),
         _ => Ok(()),
     }
 }
@@ -106,19 +119,32 @@ fn dtype_of(info: &TensorInfo, key: &str) -> Result<DType, String> {
 }
 
 /// In the order that the metadata gives, and else by name.
-fn parameters(tensors: &BTreeMap<Key, &TensorInfo>, metadata: &HashMap<String, String>) -> Result<Vec<Parameter>, String> {
+fn parameters(
+    tensors: &BTreeMap<Key, &TensorInfo>,
+    metadata: &HashMap<String, String>,
+) -> Result<Vec<Parameter>, String> {
     let mut by_name = BTreeMap::new();
     for (&(step, rank, name), info) in tensors {
         if !by_name.contains_key(name) {
-            by_name.insert(name, Parameter::new(name, &info.shape, dtype_of(info, &format!("{step}/{rank}/{name}"))?));
+            by_name.insert(
+                name,
+                Parameter::new(
+                    name,
+                    &info.shape,
+                    dtype_of(info, &format!("{step}/{rank}/{name}"))?,
+                ),
+            );
         }
     }
     if by_name.is_empty() {
         return Err("holds no tensors; record at least one step".into());
     }
-    let Some(order) = metadata.get("parameters") else { return Ok(by_name.into_values().collect()) };
+    let Some(order) = metadata.get("parameters") else {
+        return Ok(by_name.into_values().collect());
+    };
     let order: Option<Vec<String>> = serde_json::from_str(order).ok();
-    let ordered: Option<Vec<_>> = order.and_then(|order| order.iter().map(|name| by_name.remove(name.as_str())).collect());
+    let ordered: Option<Vec<_>> =
+        order.and_then(|order| order.iter().map(|name| by_name.remove(name.as_str())).collect());
     ordered
         .filter(|_| by_name.is_empty())
         .ok_or_else(|| "has `parameters` metadata that is not a JSON list of its parameters' names; mend or remove it".into())

@@ -99,8 +99,9 @@ impl Hook for Dgc {
 
         let (mut layers, mut searches, mut dense) = (Vec::new(), Vec::new(), Vec::new());
         for gradient in bucket {
-            let layer = self.claim(gradient);
-            if ratio < 1.0 && is_sparsified(gradient) {
+            let is_sparse = ratio < 1.0 && is_sparsified(gradient);
+            let layer = self.claim(gradient, is_sparse);
+            if is_sparse {
                 let v = self.accumulate(&layer);
                 let plan = SamplingPlan::new(gradient.numel(), ratio, self.0.sample_ratio);
                 searches.push(Search::start(&self.0, gradient, v, plan));
@@ -119,9 +120,10 @@ impl Hook for Dgc {
     }
 }
 
-/// A gradient and its state, flattened.
+/// A gradient and its state. They are flat if it is sparsified.
 struct Layer<'a> {
     gradient: &'a Gradient,
+    input: Tensor,
     momentum: Option<Tensor>,
     residual: Option<Tensor>,
 }
@@ -131,18 +133,21 @@ fn is_sparsified(parameter: &Parameter) -> bool {
 }
 
 impl Dgc {
-    fn claim<'a>(&self, gradient: &'a Gradient) -> Layer<'a> {
-        let flat = |tensor: Tensor| tensor.reshape(&[gradient.numel()]);
-        let momentum = (self.0.momentum > 0.0).then(|| {
-            flat(gradient.state().per_rank("momentum", DType::F32, gradient.shape()).tensor)
-        });
-        let residual = (self.0.use_error_feedback && is_sparsified(gradient))
-            .then(|| flat(gradient.residual()));
-        Layer { gradient, momentum, residual }
+    fn claim<'a>(&self, gradient: &'a Gradient, is_sparse: bool) -> Layer<'a> {
+        let view =
+            |tensor: Tensor| if is_sparse { tensor.reshape(&[gradient.numel()]) } else { tensor };
+        let momentum =
+            || gradient.state().per_rank("momentum", DType::F32, gradient.shape()).tensor;
+        let keeps_residual = self.0.use_error_feedback && is_sparsified(gradient);
+        Layer {
+            gradient,
+            input: view(gradient.input),
+            momentum: (self.0.momentum > 0.0).then(momentum).map(view),
+            residual: keeps_residual.then(|| view(gradient.residual())),
+        }
     }
 
-    fn clipped(&self, gradient: &Gradient) -> Expr {
-        let input = gradient.input.reshape(&[gradient.numel()]);
+    fn clipped(&self, input: Tensor) -> Expr {
         let mut g = Expr::from(input);
         if let Some(limit) = self.0.clip_norm {
             g = g * (limit / input.norm()).minimum(1.0).eval();
@@ -155,7 +160,7 @@ impl Dgc {
 
     /// Momentum correction. Returns the tensor to select from.
     fn accumulate(&self, layer: &Layer) -> Tensor {
-        let g = self.clipped(layer.gradient);
+        let g = self.clipped(layer.input);
         let Some(mut v) = layer.residual else {
             return g.eval();
         };
@@ -183,19 +188,21 @@ impl Dgc {
 
         let fits_i32 = i32::try_from(layer.gradient.numel()).is_ok();
         let index_dtype = if self.0.int32_indices && fits_i32 { DType::I32 } else { DType::I64 };
-        let padded = Tensor::zeros(index_dtype, &indices.shape());
+        let k = search.wanted();
+        let padded = Tensor::zeros(index_dtype, &[k]);
         padded.assign(indices.maximum(0));
         let values = if self.0.fp16_values { values.cast(DType::F16) } else { values };
 
-        let (values, indices) = (values.all_gather().flatten(), padded.all_gather().flatten());
-        layer.gradient.output.flatten().scatter_add(indices, values / self.divisor());
+        let from_all = |own: Tensor| own.all_gather().reshape(&[world_size() * k]);
+        let output = layer.gradient.output.reshape(&[layer.gradient.numel()]);
+        output.scatter_add(from_all(padded), from_all(values) / self.divisor());
     }
 
     fn average_densely(&self, layer: &Layer) {
-        let output = layer.gradient.output.flatten();
+        let output = layer.gradient.output;
         let dtype = if self.0.fp16_values { DType::F16 } else { DType::F32 };
-        let mean = Tensor::zeros(dtype, &[layer.gradient.numel()]);
-        mean.assign(self.clipped(layer.gradient) / self.divisor());
+        let mean = Tensor::zeros(dtype, layer.gradient.shape());
+        mean.assign(self.clipped(layer.input) / self.divisor());
         mean.all_reduce();
         match layer.momentum {
             None => output.assign(mean),

@@ -5,16 +5,16 @@ use gradhook_sdk::*;
 use crate::Options;
 use crate::sampling::SamplingPlan;
 
-/// Room for this many times k selected elements. The k largest can then be taken from
-/// those, without another pass over the tensor.
-const SPARE_CAPACITY: usize = 12;
-
 /// One tensor's search for a threshold.
 pub struct Search {
     source: Tensor,
     plan: SamplingPlan,
+    /// What is searched: the source, until that is narrowed to the elements at `pool_indices`.
+    pool: Tensor,
+    pool_indices: Option<Tensor>,
     threshold: Tensor,
     selected: Selection,
+    /// Positions in the pool, if resampling has taken the k largest.
     largest: Option<Tensor>,
 }
 
@@ -37,60 +37,64 @@ impl Search {
         };
         let threshold = samples.top_k(plan.top_k_samples).0.abs().min().eval();
         let selected = source.select_above(threshold, capacity(options, &plan));
-        Self { source, plan, threshold, selected, largest: None }
+        Self { source, plan, pool: source, pool_indices: None, threshold, selected, largest: None }
     }
 
     pub fn source(&self) -> Tensor {
         self.source
     }
 
+    pub fn wanted(&self) -> usize {
+        self.plan.num_selects
+    }
+
     /// The k indices to send, padded with -1.
     pub fn indices(&self) -> Tensor {
-        self.largest.unwrap_or_else(|| self.selected.indices.slice(0, 0..self.plan.num_selects))
+        let positions =
+            self.largest.unwrap_or_else(|| self.selected.indices.slice(0, 0..self.wanted()));
+        self.pool_indices.map_or(positions, |indices| indices.gather(positions))
     }
 
     /// Acts on how many were selected. Returns whether it selected again.
-    fn adapt(&mut self, options: &Options, count: f64, threshold: f64) -> bool {
-        let k = self.plan.num_selects as f64;
-        let factor = if count > k * options.compress_upper_bound {
-            if options.resample {
-                self.largest =
-                    Some(self.take_largest(count as usize, capacity(options, &self.plan)));
-                return false;
+    fn adapt(&mut self, options: &Options, count: usize, threshold: f64) -> bool {
+        let most = self.wanted() as f64 * options.compress_upper_bound;
+        let has_too_many = count as f64 > most;
+        let has_too_few = (count as f64) < self.wanted() as f64 * options.compress_lower_bound;
+        let may_narrow = options.resample && self.pool_indices.is_none();
+        if has_too_many && options.resample {
+            if may_narrow && count <= capacity(options, &self.plan) {
+                let indices = self.selected.indices.slice(0, 0..count);
+                (self.pool, self.pool_indices) = (self.source.gather(indices), Some(indices));
             }
-            options.compress_upper_bound
-        } else if count < k * options.compress_lower_bound {
-            options.compress_lower_bound
-        } else {
-            return false;
-        };
-        if threshold == 0.0 {
+            self.largest = Some(self.pool.top_k(self.wanted()).1);
             return false;
         }
-        self.threshold *= factor;
-        Expr::from(self.source).select_above_into(
+        if !(has_too_many || has_too_few) || threshold == 0.0 {
+            return false;
+        }
+        if may_narrow {
+            // Selecting more than `most` ends the search, so no later round needs the others.
+            let (values, indices) =
+                self.source.top_k((most as usize).saturating_add(1).min(self.plan.numel));
+            (self.pool, self.pool_indices) = (values, Some(indices));
+        }
+        self.threshold *=
+            if has_too_many { options.compress_upper_bound } else { options.compress_lower_bound };
+        Expr::from(self.pool).select_above_into(
             self.threshold,
             self.selected.indices,
             self.selected.count,
         );
         true
     }
-
-    fn take_largest(&self, count: usize, capacity: usize) -> Tensor {
-        if count > capacity {
-            return self.source.top_k(self.plan.num_selects).1;
-        }
-        let candidates = self.selected.indices.slice(0, 0..count);
-        candidates.gather(self.source.gather(candidates).top_k(self.plan.num_selects).1)
-    }
 }
 
+/// With room to spare, resampling can take the k largest from those selected, and needs no
+/// second pass over the tensor.
 fn capacity(options: &Options, plan: &SamplingPlan) -> usize {
-    if !options.resample || plan.samples_all() {
-        return plan.num_selects;
-    }
-    // Past a 16th of the tensor, gathering candidates is no cheaper than another pass.
-    plan.num_selects.saturating_mul(SPARE_CAPACITY).min(plan.numel / 16).max(plan.num_selects)
+    const SPARE: usize = 4;
+    let may_resample = options.resample && !plan.samples_all();
+    plan.num_selects.saturating_mul(if may_resample { SPARE } else { 1 }).min(plan.numel)
 }
 
 /// Advances all of a bucket's searches together, so that each round is one read.
@@ -105,7 +109,7 @@ pub fn adapt(options: &Options, searches: &mut [Search]) {
             read(open.iter().flat_map(|search| [search.selected.count, search.threshold]));
         let mut results = numbers.chunks(2);
         open.retain_mut(|search| {
-            results.next().is_some_and(|pair| search.adapt(options, pair[0], pair[1]))
+            results.next().is_some_and(|pair| search.adapt(options, pair[0] as usize, pair[1]))
         });
     }
 }

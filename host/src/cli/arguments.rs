@@ -5,7 +5,9 @@ use clap::value_parser;
 /// Gradient compression for data-parallel training, with policies as WebAssembly files.
 #[derive(clap::Parser)]
 #[command(name = "gradhook", bin_name = "gradhook", version)]
-#[command(after_help = "Exit status: 0 success, 1 the run failed, 2 bad usage, config or hook file.")]
+#[command(
+    after_help = "Exit status: 0 success, 1 the run failed, 2 bad usage, config or hook file."
+)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -63,6 +65,7 @@ pub struct RunArguments {
 }
 
 fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = argument.split_once('=').ok_or("write it as KEY=VALUE, with no spaces around the `=`")?;
+    let (key, value) =
+        argument.split_once('=').ok_or("write it as KEY=VALUE, with no spaces around the `=`")?;
     Ok((key.trim().into(), value.into()))
 }

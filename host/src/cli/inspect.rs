@@ -26,7 +26,13 @@ impl Inspection {
     pub fn new(config: &Config) -> Result<Self> {
         let file = HookFile::load(config)?;
         let Guest { description, options, claims, .. } = Guest::start(&file, config, Job::idle())?;
-        Ok(Self { description, source: file.origin, sha256: file.sha256, settings: options, claims })
+        Ok(Self {
+            description,
+            source: file.origin,
+            sha256: file.sha256,
+            settings: options,
+            claims,
+        })
     }
 
     fn render(&self) -> String {
@@ -46,9 +52,21 @@ impl Inspection {
             text.push_str("It has no options.");
         }
         for option in options {
-            let default = option.default.as_ref().map_or("no default".into(), |value| format!("default {value}"));
-            let set = self.settings.get(&option.name).map(|value| format!(" = {value}")).unwrap_or_default();
-            text.push_str(&format!("{}{set} ({}, {default})\n    {}\n", option.name, option.kind.name(), option.help));
+            let default = option
+                .default
+                .as_ref()
+                .map_or("no default".into(), |value| format!("default {value}"));
+            let set = self
+                .settings
+                .get(&option.name)
+                .map(|value| format!(" = {value}"))
+                .unwrap_or_default();
+            text.push_str(&format!(
+                "{}{set} ({}, {default})\n    {}\n",
+                option.name,
+                option.kind.name(),
+                option.help
+            ));
         }
         text
     }
@@ -56,7 +74,8 @@ impl Inspection {
 
 /// Options as `gradhook run` takes them.
 pub fn as_flags(options: &BTreeMap<String, Value>) -> String {
-    let flags: Vec<String> = options.iter().map(|(name, value)| format!("-o {name}={value}")).collect();
+    let flags: Vec<String> =
+        options.iter().map(|(name, value)| format!("-o {name}={value}")).collect();
     text::printable(&flags.join(" "))
 }
 
@@ -69,7 +88,8 @@ pub fn inspect(hook: Option<&Path>, json: bool) -> anyhow::Result<()> {
     if let Some(hook) = hook {
         return print(&Inspection::new(&Config::new(hook)?)?, json, Inspection::render);
     }
-    let hooks = builtin_names().map(|name| Inspection::new(&Config::new(name)?)).collect::<Result<_>>()?;
+    let hooks =
+        builtin_names().map(|name| Inspection::new(&Config::new(name)?)).collect::<Result<_>>()?;
     print(&Builtins { hooks }, json, |Builtins { hooks }| {
         let rows = hooks.iter().map(|hook| [hook.source.clone(), hook.description.summary.clone()]);
         format!("{}\n`gradhook inspect NAME` shows a hook's options.", table(rows))

@@ -5,7 +5,11 @@ use std::io::{ErrorKind, Write};
 use anyhow::Context;
 
 /// Prints a result: as JSON, or as the text that `render` makes of it.
-pub fn print<T: serde::Serialize>(result: &T, json: bool, render: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+pub fn print<T: serde::Serialize>(
+    result: &T,
+    json: bool,
+    render: impl FnOnce(&T) -> String,
+) -> anyhow::Result<()> {
     let text = if json { serde_json::to_string_pretty(result)? } else { render(result) };
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -25,9 +29,12 @@ pub fn tell(label: &str, message: &str) {
 /// Rows of cells in aligned columns.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [usize; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
     let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let cells: String =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()

@@ -41,7 +41,10 @@ pub fn extent(trace: &Trace, ranks: Option<u64>, steps: Option<u64>) -> Result<(
     };
     let ranks = fit(ranks, trace.ranks, "rank")?;
     if ranks > MAX_RANKS {
-        return Err(Error::Usage(format!("{} has {ranks} ranks; replay some of them, with --ranks {MAX_RANKS} or fewer", trace.name)));
+        return Err(Error::Usage(format!(
+            "{} has {ranks} ranks; replay some of them, with --ranks {MAX_RANKS} or fewer",
+            trace.name
+        )));
     }
     Ok((ranks, fit(steps, trace.steps, "step")?))
 }
@@ -55,12 +58,14 @@ fn replay_rank(rank: &mut Rank, launch: &Launch, trace: &Trace) -> Result<(Error
     let bytes_of = |parameter: &Parameter| parameter.numel() * parameter.dtype().size();
     // Backward makes the last bucket first. Words of u32 align any gradient dtype.
     let ranges = bucket_ranges(&trace.parameters, BUCKET_BYTES).into_iter().rev();
-    let mut buckets: Vec<(Vec<usize>, Vec<u32>)> = ranges.map(|range| (range.collect(), Vec::new())).collect();
+    let mut buckets: Vec<(Vec<usize>, Vec<u32>)> =
+        ranges.map(|range| (range.collect(), Vec::new())).collect();
     let (mut errors, mut digest) = (Errors::default(), Xxh3Default::new());
     for step in 0..launch.steps as usize {
         let mut outputs = vec![&[][..]; trace.parameters.len()];
         for (parameters, words) in &mut buckets {
-            let total: usize = parameters.iter().map(|&index| bytes_of(&trace.parameters[index])).sum();
+            let total: usize =
+                parameters.iter().map(|&index| bytes_of(&trace.parameters[index])).sum();
             words.resize(total.div_ceil(size_of::<u32>()), 0);
             let bytes = &mut bytemuck::cast_slice_mut(words)[..total];
             let mut rest = &mut *bytes;
@@ -84,7 +89,12 @@ fn replay_rank(rank: &mut Rank, launch: &Launch, trace: &Trace) -> Result<(Error
     Ok((errors, digest.digest128()))
 }
 
-fn reduce(reducer: &mut Reducer, parameters: &[usize], dtype: DType, bytes: &mut [u8]) -> Result<()> {
+fn reduce(
+    reducer: &mut Reducer,
+    parameters: &[usize],
+    dtype: DType,
+    bytes: &mut [u8],
+) -> Result<()> {
     reducer.reduce(match dtype {
         DType::F16 => Bucket::new::<f16>(parameters, bytemuck::cast_slice_mut(bytes)),
         DType::BF16 => Bucket::new::<bf16>(parameters, bytemuck::cast_slice_mut(bytes)),
@@ -106,7 +116,10 @@ impl Squares {
     }
 
     fn total(parts: impl IntoIterator<Item = Self>) -> Self {
-        parts.into_iter().fold(Self::default(), |a, b| Self { error: a.error + b.error, exact: a.exact + b.exact })
+        parts.into_iter().fold(Self::default(), |a, b| Self {
+            error: a.error + b.error,
+            exact: a.exact + b.exact,
+        })
     }
 
     fn relative(self) -> f64 {
@@ -127,7 +140,11 @@ impl Errors {
         let parameters = &trace.parameters;
         self.by_parameter.resize(parameters.len(), Squares::default());
         self.sums.resize(parameters.len(), Vec::new());
-        if !parameters.iter().zip(outputs).all(|(parameter, output)| decode(parameter.dtype(), output).all(f32::is_finite)) {
+        if !parameters
+            .iter()
+            .zip(outputs)
+            .all(|(parameter, output)| decode(parameter.dtype(), output).all(f32::is_finite))
+        {
             return self.by_step.push(None);
         }
         let mut of_step = Squares::default();
@@ -138,7 +155,9 @@ impl Errors {
                 total.iter_mut().zip(input).for_each(|(total, value)| *total += f64::from(value));
             }
             self.sums[index].resize(total.len(), [0.0; 2]);
-            for ((output, total), sums) in decode(parameter.dtype(), outputs[index]).zip(total).zip(&mut self.sums[index]) {
+            for ((output, total), sums) in
+                decode(parameter.dtype(), outputs[index]).zip(total).zip(&mut self.sums[index])
+            {
                 let exact = total / ranks as f64;
                 let error = f64::from(output) - exact;
                 of_step.add(error, exact);
@@ -151,17 +170,24 @@ impl Errors {
 
     fn summary(self, trace: &Trace) -> Replayed {
         let mut cumulative = Squares::default();
-        self.sums.iter().flatten().for_each(|&[error, exact]| cumulative.add(error.into(), exact.into()));
+        self.sums
+            .iter()
+            .flatten()
+            .for_each(|&[error, exact]| cumulative.add(error.into(), exact.into()));
         let names = trace.parameters.iter().map(|parameter| parameter.name().to_owned());
         let non_finite_steps = self.by_step.iter().filter(|error| error.is_none()).count();
-        let measured = |squares: Squares| if non_finite_steps < self.by_step.len() { squares.relative() } else { f64::NAN };
+        let measured = |squares: Squares| {
+            if non_finite_steps < self.by_step.len() { squares.relative() } else { f64::NAN }
+        };
         Replayed {
             trace: trace.name.clone(),
             loss: (),
             accuracy: (),
             relative_error: measured(Squares::total(self.by_parameter.iter().copied())),
             cumulative_error: measured(cumulative),
-            error_by_parameter: names.zip(self.by_parameter.iter().copied().map(measured)).collect(),
+            error_by_parameter: names
+                .zip(self.by_parameter.iter().copied().map(measured))
+                .collect(),
             non_finite_steps,
             error_by_step: self.by_step,
         }

@@ -4,6 +4,8 @@
 //! so a hook that handles one tensor at a time still sends few messages. Ops that walk the
 //! same memory fuse into one pass.
 
+use std::collections::BTreeSet;
+
 use smallvec::SmallVec;
 
 use super::hazards::Hazards;
@@ -45,6 +47,8 @@ struct Scheduled {
     last_op: usize,
     /// Nothing waits for it yet, so it can still take more ops and move later.
     is_open: bool,
+    /// An earlier unit of its chain, or itself. A chain is the units of a round that wait for each other.
+    link: Unit,
 }
 
 impl Scheduled {
@@ -61,12 +65,20 @@ struct Scheduler<'a> {
     buffers: &'a Buffers,
     hazards: Vec<Hazards>,
     units: Vec<Scheduled>,
+    /// Rounds with a wait that no chain shows, which must keep program order.
+    fixed_rounds: BTreeSet<usize>,
 }
 
 /// With `one_by_one`, each collective gets a round of its own, in program order.
 pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
     let hazards = vec![Hazards::default(); buffers.len()];
-    let mut scheduler = Scheduler { ops, buffers, hazards, units: Vec::with_capacity(ops.len()) };
+    let mut scheduler = Scheduler {
+        ops,
+        buffers,
+        hazards,
+        units: Vec::with_capacity(ops.len()),
+        fixed_rounds: BTreeSet::new(),
+    };
     let mut first_round = 0;
     for (index, op) in ops.iter().enumerate() {
         let unit = scheduler.place(index, first_round);
@@ -76,10 +88,19 @@ pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
         }
     }
 
-    let mut units = scheduler.units;
-    units.sort_by_key(|unit| unit.last_op);
+    // Every other round takes its chains last to first, and so starts on the tensors that the
+    // round before has just left in the cache.
+    let chains: Vec<Unit> =
+        (0..scheduler.units.len()).map(|unit| scheduler.chain_of(unit)).collect();
+    let mut units: Vec<_> = scheduler.units.into_iter().zip(chains).collect();
+    units.sort_by_key(|(unit, chain)| {
+        let goes_backward = unit.round % 2 == 1
+            && !unit.is_collective
+            && !scheduler.fixed_rounds.contains(&unit.round);
+        (if goes_backward { usize::MAX - chain } else { 0 }, unit.last_op)
+    });
     let mut rounds: Vec<Round> = Vec::new();
-    for unit in units {
+    for (unit, _) in units {
         if rounds.len() <= unit.round {
             rounds.resize_with(unit.round + 1, Round::default);
         }
@@ -94,7 +115,7 @@ pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
 impl Scheduler<'_> {
     fn place(&mut self, index: usize, first_round: usize) -> Unit {
         let op = &self.ops[index];
-        let mut ready = Time { round: first_round, wave: 0 };
+        let mut readers_done = Time::default();
         let mut awaited = SmallVec::<[Unit; 8]>::new();
         let mut neighbours = SmallVec::<[Unit; 8]>::new();
         op.visit(|view, access| {
@@ -105,7 +126,7 @@ impl Scheduler<'_> {
                 awaited.extend(users.writer);
                 if access.writes {
                     awaited.extend(users.reader);
-                    ready = ready.max(users.readers_done);
+                    readers_done = readers_done.max(users.readers_done);
                 }
                 if access.streamed && view.distinct_len() == view.len() {
                     neighbours.extend(users.reader.or(users.writer));
@@ -113,6 +134,7 @@ impl Scheduler<'_> {
             }
         });
 
+        let ready = readers_done.max(Time { round: first_round, wave: 0 });
         let ready_without = |host: Option<Unit>| {
             let others = awaited.iter().filter(|&&unit| Some(unit) != host);
             others.map(|&unit| self.units[unit].done()).fold(ready, Time::max)
@@ -126,6 +148,10 @@ impl Scheduler<'_> {
             self.units[unit].is_open = false;
         }
 
+        if readers_done.wave > 0 {
+            self.fixed_rounds.insert(readers_done.round);
+        }
+
         if let Some(host) = host {
             let unit = &mut self.units[host];
             unit.pass.ops.push(index);
@@ -134,6 +160,7 @@ impl Scheduler<'_> {
             if ready.round == unit.round {
                 unit.pass.wave = unit.pass.wave.max(ready.wave);
             }
+            awaited.into_iter().for_each(|other| self.link(host, other));
             return host;
         }
         self.units.push(Scheduled {
@@ -146,8 +173,27 @@ impl Scheduler<'_> {
             is_collective: matches!(op, Op::Collective(_)),
             last_op: index,
             is_open: true,
+            link: self.units.len(),
         });
-        self.units.len() - 1
+        let unit = self.units.len() - 1;
+        awaited.into_iter().for_each(|other| self.link(unit, other));
+        unit
+    }
+
+    fn link(&mut self, a: Unit, b: Unit) {
+        if self.units[a].round == self.units[b].round {
+            let (a, b) = (self.chain_of(a), self.chain_of(b));
+            self.units[a.max(b)].link = a.min(b);
+        }
+    }
+
+    /// The first unit of its chain.
+    fn chain_of(&mut self, mut unit: Unit) -> Unit {
+        while self.units[unit].link != unit {
+            self.units[unit].link = self.units[self.units[unit].link].link;
+            unit = self.units[unit].link;
+        }
+        unit
     }
 
     fn can_fuse(&self, op: &Op, unit: &Scheduled) -> bool {

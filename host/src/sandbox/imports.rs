@@ -188,8 +188,14 @@ impl tensors::Host for Session {
         Ok(tensors::Slot { tensor, is_new })
     }
 
-    fn shape_of(&mut self, source: u64) -> Reply<Vec<u64>> {
-        self.call("shape", |call| Ok(widen(&call.handles.view(source)?.shape())))
+    fn axis_count(&mut self, source: u64) -> Reply<u32> {
+        self.call("shape", |call| Ok(call.handles.view(source)?.dims.len() as u32))
+    }
+
+    fn axis_size(&mut self, source: u64, axis: u32) -> Reply<u64> {
+        self.call("shape", |call| {
+            Ok(pick(&call.handles.view(source)?.dims, axis, "axis")?.size as u64)
+        })
     }
 
     fn dtype_of(&mut self, source: u64) -> Reply<u32> {

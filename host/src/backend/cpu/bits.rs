@@ -5,6 +5,7 @@
 use super::elementwise::{Evaluator, Program, TILE};
 use super::simd::{LANES, kernel};
 use super::tensor::{Core, Tensor};
+use crate::plan::Binary;
 
 const GROUP: usize = 8;
 
@@ -68,11 +69,8 @@ kernel! {
     unsafe fn pack<L>(values: &[f32], bits: usize, bytes: &mut [u8]) {
         if bits == 1 {
             for (values, bytes) in values.chunks(LANES).zip(bytes.as_chunks_mut::<2>().0) {
-                let mut lanes = L::load_first(values.as_ptr(), values.len()).to_array();
-                for lane in &mut lanes {
-                    *lane = if *lane >= 1.0 { 1.0 } else { 0.0 };
-                }
-                *bytes = (L::from_array(lanes).at_least(1) as u16).to_le_bytes();
+                let is_set = L::splat(1.0).binary(Binary::LessOrEqual, L::load_first(values.as_ptr(), values.len()));
+                *bytes = (is_set.at_least(1) as u16).to_le_bytes();
             }
             return;
         }

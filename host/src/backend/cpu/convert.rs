@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::simd::{LANES, Lanes, MAGNITUDE_BITS, PREFETCH_BYTES, kernel, prefetch};
+use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use crate::DType;
 
 /// The magnitude bits of the smallest f32 that `dtype` stores as non-finite.
@@ -14,68 +14,106 @@ pub fn overflow_bits(dtype: DType) -> u32 {
     }
 }
 
-/// A stored type, 16 at a time.
+/// A float type in memory, 16 at a time.
 pub trait Stored: Copy + Default {
-    unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> [f32; LANES];
-    unsafe fn narrow<L: Lanes>(values: [f32; LANES]) -> [Self; LANES];
-}
+    unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L;
+    unsafe fn narrow<L: Lanes>(values: L) -> [Self; LANES];
 
-/// `array::map`, but certain to inline, so that it takes on the caller's instruction set.
-#[inline(always)]
-pub fn each<T: Copy, U: Copy + Default>(
-    values: [T; LANES],
-    convert: impl Fn(T) -> U,
-) -> [U; LANES] {
-    let mut results = [U::default(); LANES];
-    for lane in 0..LANES {
-        results[lane] = convert(values[lane]);
+    /// The first `count` lanes, and zeros.
+    #[inline(always)]
+    unsafe fn load<L: Lanes>(source: *const Self, count: usize) -> L {
+        let mut values = [Self::default(); LANES];
+        source.copy_to_nonoverlapping(values.as_mut_ptr(), count);
+        Self::widen(values)
     }
-    results
+
+    #[inline(always)]
+    unsafe fn store<L: Lanes>(values: L, target: *mut Self, count: usize) {
+        target.copy_from_nonoverlapping(Self::narrow(values).as_ptr(), count);
+    }
 }
 
-macro_rules! stored {
-    ($($type:ty: $widen:expr, $narrow:expr;)*) => {$(
+impl Stored for f32 {
+    #[inline(always)]
+    unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L {
+        L::from_array(values)
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<L: Lanes>(values: L) -> [Self; LANES] {
+        values.to_array()
+    }
+
+    #[inline(always)]
+    unsafe fn load<L: Lanes>(source: *const Self, count: usize) -> L {
+        if count == LANES { L::load(source) } else { L::load_first(source, count) }
+    }
+
+    #[inline(always)]
+    unsafe fn store<L: Lanes>(values: L, target: *mut Self, count: usize) {
+        if count == LANES { values.store(target) } else { values.store_first(target, count) }
+    }
+}
+
+macro_rules! halves {
+    ($($type:ty: $widen:ident $narrow:ident),*) => {$(
         impl Stored for $type {
             #[inline(always)]
-            unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> [f32; LANES] {
-                each(values, $widen)
+            unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L {
+                L::$widen(values)
             }
 
             #[inline(always)]
-            unsafe fn narrow<L: Lanes>(values: [f32; LANES]) -> [Self; LANES] {
-                each(values, $narrow)
+            unsafe fn narrow<L: Lanes>(values: L) -> [Self; LANES] {
+                values.$narrow()
             }
         }
     )*};
 }
 
-stored! {
-    f32: |x| x, |x| x;
-    bf16: |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16), round_to_bf16;
-    i32: |x| x as f32, |x| x as i32;
-    i64: |x| x as f32, |x| x as i64;
-    i8: f32::from, |x| saturate(x, -128.0, 127.0) as i8;
-    u8: f32::from, |x| saturate(x, 0.0, 255.0) as u8;
-}
+halves!(f16: from_f16 to_f16, bf16: from_bf16 to_bf16);
 
-impl Stored for f16 {
-    #[inline(always)]
-    unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> [f32; LANES] {
-        L::from_f16(values).to_array()
-    }
-
-    #[inline(always)]
-    unsafe fn narrow<L: Lanes>(values: [f32; LANES]) -> [Self; LANES] {
-        L::from_array(values).to_f16()
-    }
-}
-
-/// `bf16::from_f32` without its branches.
+/// `target[i * strides.1] = convert(source[i * strides.0])`.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> bf16 {
-    let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    bf16::from_bits((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
+unsafe fn convert_each<S: Copy, T>(
+    source: *const u8,
+    target: *mut u8,
+    strides: (usize, usize),
+    count: usize,
+    convert: impl Fn(S) -> T,
+) {
+    /// Strided loads each miss the cache, and overlap only if asked for this many early.
+    const AHEAD: usize = 32;
+    let (source, target) = (source.cast::<S>(), target.cast::<T>());
+    match strides {
+        // These strides are constants here, so the compiler vectorises.
+        (1, 1) => (0..count).for_each(|at| *target.add(at) = convert(*source.add(at))),
+        (0, 1) => (0..count).for_each(|at| *target.add(at) = convert(*source)),
+        (from, to) if from >= LANES => {
+            for at in 0..count {
+                prefetch(source.add(at * from), AHEAD * from * size_of::<S>());
+                *target.add(at * to) = convert(*source.add(at * from));
+            }
+        }
+        (from, to) => {
+            (0..count).for_each(|at| *target.add(at * to) = convert(*source.add(at * from)))
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn convert_vectors<L: Lanes, S: Stored, T: Stored>(
+    source: *const u8,
+    target: *mut u8,
+    count: usize,
+) {
+    let (source, target, whole) = (source.cast::<S>(), target.cast::<T>(), count - count % LANES);
+    for at in (0..whole).step_by(LANES) {
+        prefetch(source.add(at), PREFETCH_BYTES);
+        prefetch(target.add(at), PREFETCH_BYTES);
+        T::store(S::load::<L>(source.add(at), LANES), target.add(at), LANES);
+    }
+    T::store(S::load::<L>(source.add(whole), count - whole), target.add(whole), count - whole);
 }
 
 /// An `as` cast that vectorises.
@@ -88,110 +126,52 @@ fn saturate(value: f32, low: f32, high: f32) -> i32 {
     unsafe { value.to_int_unchecked() }
 }
 
-/// Runs `$body` with `$type` as the Rust type of `$dtype`.
-macro_rules! with_type {
-    ($dtype:expr, $type:ident => $body:expr) => {
-        with_type!($dtype, $type => $body; F32 f32, F16 f16, BF16 bf16, I32 i32, I64 i64, I8 i8, U8 u8)
-    };
-    ($dtype:expr, $type:ident => $body:expr; $($variant:ident $rust:ty),*) => {
-        match $dtype {
-            $(DType::$variant => {
-                type $type = $rust;
-                $body
-            })*
-        }
-    };
-}
-
-/// The first `count` of 16 elements that are `stride` apart, and zeros.
-#[inline(always)]
-pub unsafe fn collect<T: Stored>(source: *const T, stride: usize, count: usize) -> [T; LANES] {
-    let mut values = [T::default(); LANES];
-    for (lane, value) in values.iter_mut().enumerate().take(count) {
-        *value = source.add(lane * stride).read();
-    }
-    values
-}
-
-#[inline(always)]
-pub unsafe fn spread<T: Stored>(values: [T; LANES], target: *mut T, stride: usize, count: usize) {
-    for (lane, value) in values.into_iter().enumerate().take(count) {
-        target.add(lane * stride).write(value);
-    }
-}
-
-#[inline(always)]
-unsafe fn widen_as<L: Lanes, T: Stored>(
-    source: *const T,
-    stride: usize,
-    target: *mut f32,
-    count: usize,
-) {
-    if stride == 0 {
-        let value = T::widen::<L>([source.read(); LANES])[0];
-        return std::slice::from_raw_parts_mut(target, count).fill(value);
-    }
-    let whole = if stride == 1 { count - count % LANES } else { 0 };
-    for at in (0..whole).step_by(LANES) {
-        prefetch(source.add(at), PREFETCH_BYTES);
-        let values = T::widen::<L>(source.add(at).cast::<[T; LANES]>().read());
-        L::from_array(values).store(target.add(at));
-    }
-    for at in (whole..count).step_by(LANES) {
-        let lanes = LANES.min(count - at);
-        let values = T::widen::<L>(collect(source.add(at * stride), stride, lanes));
-        L::from_array(values).store_first(target.add(at), lanes);
-    }
-}
-
-#[inline(always)]
-unsafe fn narrow_as<L: Lanes, T: Stored>(
-    source: *const f32,
-    target: *mut T,
-    stride: usize,
-    count: usize,
-) {
-    let whole = if stride == 1 { count - count % LANES } else { 0 };
-    for at in (0..whole).step_by(LANES) {
-        prefetch(target.add(at), PREFETCH_BYTES);
-        target
-            .add(at)
-            .cast::<[T; LANES]>()
-            .write(T::narrow::<L>(L::load(source.add(at)).to_array()));
-    }
-    for at in (whole..count).step_by(LANES) {
-        let lanes = LANES.min(count - at);
-        let values = T::narrow::<L>(L::load_first(source.add(at), lanes).to_array());
-        spread(values, target.add(at * stride), stride, lanes);
-    }
-}
-
 kernel! {
-    /// `count` must not be 0.
     pub unsafe fn widen<L>(dtype: DType, source: *const u8, stride: usize, target: *mut f32, count: usize) {
-        with_type!(dtype, T => widen_as::<L, T>(source.cast(), stride, target, count));
+        let (target, strides) = (target.cast(), (stride, 1));
+        match (dtype, stride) {
+            (DType::F32, 1) => convert_vectors::<L, f32, f32>(source, target, count),
+            (DType::F16, 1) => convert_vectors::<L, f16, f32>(source, target, count),
+            (DType::BF16, 1) => convert_vectors::<L, bf16, f32>(source, target, count),
+            (DType::F32, _) => convert_each(source, target, strides, count, |x: f32| x),
+            (DType::F16, _) => convert_each(source, target, strides, count, f16::to_f32),
+            (DType::BF16, _) => convert_each(source, target, strides, count, bf16::to_f32),
+            (DType::I32, _) => convert_each(source, target, strides, count, |x: i32| x as f32),
+            (DType::I64, _) => convert_each(source, target, strides, count, |x: i64| x as f32),
+            (DType::I8, _) => convert_each(source, target, strides, count, |x: i8| f32::from(x)),
+            (DType::U8, _) => convert_each(source, target, strides, count, |x: u8| f32::from(x)),
+        }
     }
 
     pub unsafe fn narrow<L>(dtype: DType, source: *const f32, target: *mut u8, stride: usize, count: usize) {
-        with_type!(dtype, T => narrow_as::<L, T>(source, target.cast(), stride, count));
+        let (source, strides) = (source.cast(), (1, stride));
+        match (dtype, stride) {
+            (DType::F32, 1) => convert_vectors::<L, f32, f32>(source, target, count),
+            (DType::F16, 1) => convert_vectors::<L, f32, f16>(source, target, count),
+            (DType::BF16, 1) => convert_vectors::<L, f32, bf16>(source, target, count),
+            (DType::F32, _) => convert_each(source, target, strides, count, |x: f32| x),
+            (DType::F16, _) => convert_each(source, target, strides, count, f16::from_f32),
+            (DType::BF16, _) => convert_each(source, target, strides, count, bf16::from_f32),
+            (DType::I32, _) => convert_each(source, target, strides, count, |x: f32| x as i32),
+            (DType::I64, _) => convert_each(source, target, strides, count, |x: f32| x as i64),
+            (DType::I8, _) => convert_each(source, target, strides, count, |x| saturate(x, -128.0, 127.0) as i8),
+            (DType::U8, _) => convert_each(source, target, strides, count, |x| saturate(x, 0.0, 255.0) as u8),
+        }
     }
 
     /// Whether any magnitude, as an integer, is at least `bits`.
     pub unsafe fn any_at_least<L>(source: *const f32, count: usize, bits: u32) -> bool {
         let whole = count - count % LANES;
-        let mut found = L::load_first(source.add(whole), count - whole).at_least(bits);
+        let mut peak = L::splat(0.0).peak(L::load_first(source.add(whole), count - whole));
         for at in (0..whole).step_by(LANES) {
             prefetch(source.add(at), PREFETCH_BYTES);
-            found |= L::load(source.add(at)).at_least(bits);
+            peak = peak.peak(L::load(source.add(at)));
         }
-        found != 0
+        peak.at_least(bits) != 0
     }
 }
 
-pub fn magnitude(value: f32) -> u32 {
-    value.to_bits() & MAGNITUDE_BITS
-}
-
+#[inline(always)]
 pub unsafe fn read_f64(dtype: DType, source: *const u8) -> f64 {
     match dtype {
         DType::F32 => source.cast::<f32>().read().into(),
@@ -205,11 +185,12 @@ pub unsafe fn read_f64(dtype: DType, source: *const u8) -> f64 {
 }
 
 /// Narrow floats are rounded by way of f32, as on every other path.
+#[inline(always)]
 pub unsafe fn write_f64(dtype: DType, target: *mut u8, value: f64) {
     match dtype {
         DType::F32 => target.cast::<f32>().write(value as f32),
         DType::F16 => target.cast::<f16>().write(f16::from_f32(value as f32)),
-        DType::BF16 => target.cast::<bf16>().write(round_to_bf16(value as f32)),
+        DType::BF16 => target.cast::<bf16>().write(bf16::from_f32(value as f32)),
         DType::I32 => target.cast::<i32>().write(value as i32),
         DType::I64 => target.cast::<i64>().write(value as i64),
         DType::I8 => target.cast::<i8>().write(value as i8),

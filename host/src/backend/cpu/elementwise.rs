@@ -1,11 +1,10 @@
 //! Evaluates expressions a tile at a time, so that intermediate values stay in the cache.
 
-use std::ops::{Add, Div, Mul, Neg, Sub};
-
 use smallvec::SmallVec;
 
-use super::convert::each;
+use super::convert::Stored;
 use super::memory::Workspace;
+use super::scalar::{Real, has_exact_reciprocal};
 use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use super::tensor::{Binder, Core, Tensor};
 use crate::plan::{Binary, Expr, Term, Unary};
@@ -182,9 +181,9 @@ impl Evaluator {
                 }
                 (&Instruction::Constant(value), _) => Value::Scalar(value as f32),
                 (Instruction::Product, _) => Value::Tile(product),
-                (&Instruction::Unary(op), &[Value::Scalar(x)]) => Value::Scalar(unary(op, x)),
+                (&Instruction::Unary(op), &[Value::Scalar(x)]) => Value::Scalar(x.unary(op)),
                 (&Instruction::Binary(op), &[Value::Scalar(x), Value::Scalar(y)]) => {
-                    Value::Scalar(binary(op, x, y))
+                    Value::Scalar(x.binary(op, y))
                 }
                 (instruction, arguments) => {
                     apply(core.level, instruction, arguments, result, count);
@@ -224,9 +223,9 @@ impl Evaluator {
                     Instruction::Load(ref tensor) => tensor.get(&self.core, start + at),
                     Instruction::Constant(value) => value,
                     Instruction::Product => (*product.add(at)).into(),
-                    Instruction::Unary(op) => unary(op, argument(0, at)),
-                    Instruction::Binary(op) => binary(op, argument(0, at), argument(1, at)),
-                    Instruction::Select => argument(if argument(0, at) == 0.0 { 2 } else { 1 }, at),
+                    Instruction::Unary(op) => argument(0, at).unary(op),
+                    Instruction::Binary(op) => argument(0, at).binary(op, argument(1, at)),
+                    Instruction::Select => argument(0, at).select(argument(1, at), argument(2, at)),
                 };
             }
             height += 1;
@@ -246,176 +245,77 @@ impl Instruction {
     }
 }
 
-trait Real:
-    Copy
-    + PartialOrd
-    + From<u8>
-    + Neg<Output = Self>
-    + Add<Output = Self>
-    + Sub<Output = Self>
-    + Mul<Output = Self>
-    + Div<Output = Self>
-{
-    fn unary(self, op: Unary) -> Self;
-    fn is_nan(self) -> bool;
-}
+/// A tile, or a scalar as a vector that doesn't advance, so that one loop serves both.
+#[derive(Clone, Copy)]
+struct Source(*const f32, usize);
 
-macro_rules! reals {
-    ($($type:ty),*) => {$(
-        impl Real for $type {
-            #[inline(always)]
-            fn unary(self, op: Unary) -> Self {
-                match op {
-                    Unary::Negate => -self,
-                    Unary::Abs => self.abs(),
-                    Unary::Sign if self.abs() > 0.0 => Self::copysign(1.0, self),
-                    Unary::Sign => self,
-                    Unary::Sqrt => self.sqrt(),
-                    Unary::Round => self.round_ties_even(),
-                    Unary::Floor => self.floor(),
-                    Unary::IsFinite => truth(self.is_finite()),
-                }
-            }
-
-            #[inline(always)]
-            fn is_nan(self) -> bool {
-                self.is_nan()
-            }
-        }
-    )*};
-}
-
-reals!(f32, f64);
-
-#[inline(always)]
-fn truth<T: Real>(holds: bool) -> T {
-    if holds { 1.into() } else { 0.into() }
-}
-
-#[inline(always)]
-fn unary<T: Real>(op: Unary, x: T) -> T {
-    x.unary(op)
-}
-
-#[inline(always)]
-fn binary<T: Real>(op: Binary, x: T, y: T) -> T {
-    match op {
-        Binary::Add => x + y,
-        Binary::Subtract => x - y,
-        Binary::Multiply => x * y,
-        Binary::Divide => x / y,
-        // NaN must spread, or an overflow could go unseen.
-        Binary::Min => {
-            if (x < y) | x.is_nan() {
-                x
-            } else {
-                y
-            }
-        }
-        Binary::Max => {
-            if (x > y) | x.is_nan() {
-                x
-            } else {
-                y
-            }
-        }
-        Binary::Less => truth(x < y),
-        Binary::LessOrEqual => truth(x <= y),
-        Binary::Equal => truth(x == y),
-        Binary::NotEqual => truth(x != y),
+impl Source {
+    #[inline(always)]
+    unsafe fn load<L: Lanes>(self, at: usize, lanes: usize) -> L {
+        prefetch(self.0.add(at * self.1), PREFETCH_BYTES);
+        f32::load(self.0.add(at * self.1), lanes)
     }
 }
 
-/// `result` may be one of the arguments.
-#[inline(always)]
-unsafe fn map<L: Lanes, const N: usize>(
-    arguments: &[Value],
-    result: *mut f32,
-    count: usize,
-    compute: impl Fn([f32; N]) -> f32,
-) {
-    // A scalar is a vector that doesn't advance, so one loop serves every mix of the two.
-    let mut splats = [[0.0; LANES]; N];
-    let mut sources = [(std::ptr::null::<f32>(), 0); N];
-    for ((source, splat), argument) in sources.iter_mut().zip(&mut splats).zip(arguments) {
-        *source = match *argument {
-            Value::Tile(values) => (values, 1),
-            Value::Scalar(value) => {
-                *splat = [value; LANES];
-                (splat.as_ptr(), 0)
-            }
-        };
-    }
-    let mut inputs = [[0.0; LANES]; N];
-    let whole = count - count % LANES;
-    for at in (0..whole).step_by(LANES) {
-        for (input, (source, step)) in inputs.iter_mut().zip(sources) {
-            prefetch(source.add(at * step), PREFETCH_BYTES);
-            *input = source.add(at * step).cast::<[f32; LANES]>().read();
+/// Stores `$vector` to each part of `$result`, which may be one of the sources.
+macro_rules! map {
+    ($result:ident, $count:ident, |$at:ident, $lanes:ident| $vector:expr) => {{
+        let whole = $count - $count % LANES;
+        for $at in (0..whole).step_by(LANES) {
+            let $lanes = LANES;
+            L::store($vector, $result.add($at));
         }
-        prefetch(result.add(at), PREFETCH_BYTES);
-        result.add(at).cast::<[f32; LANES]>().write(across(&inputs, &compute));
-    }
-    if whole < count {
-        for (input, (source, step)) in inputs.iter_mut().zip(sources) {
-            *input = L::load_first(source.add(whole * step), count - whole).to_array();
+        let ($at, $lanes) = (whole, $count - whole);
+        if $lanes > 0 {
+            L::store_first($vector, $result.add($at), $lanes);
         }
-        L::from_array(across(&inputs, &compute)).store_first(result.add(whole), count - whole);
-    }
-}
-
-#[inline(always)]
-fn across<const N: usize>(
-    inputs: &[[f32; LANES]; N],
-    compute: &impl Fn([f32; N]) -> f32,
-) -> [f32; LANES] {
-    each(
-        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15],
-        #[inline(always)]
-        |lane: usize| {
-            let mut arguments = [0.0; N];
-            for (argument, input) in arguments.iter_mut().zip(inputs) {
-                *argument = input[lane];
-            }
-            compute(arguments)
-        },
-    )
-}
-
-/// Whether dividing by it is the same as multiplying by its reciprocal, which is faster.
-pub fn has_exact_reciprocal(value: f32) -> bool {
-    value.to_bits() << 9 == 0 && value.is_normal() && value.recip().is_normal()
+    }};
 }
 
 kernel! {
     /// Applies an instruction to tiles. One that takes no arguments copies the one it is given.
     unsafe fn apply<L>(instruction: &Instruction, arguments: &[Value], result: *mut f32, count: usize) {
-        macro_rules! specialise {
-            ($op:expr, $type:ident, $function:ident, $lanes:tt, $($variant:ident)*) => {
-                match $op {
-                    $($type::$variant => map::<L, _>(arguments, result, count, #[inline(always)] |$lanes| {
-                        specialise!(@call $function, $type::$variant, $lanes)
-                    }),)*
+        let mut splats = [[0.0; LANES]; 3];
+        let mut sources = [Source(std::ptr::null(), 0); 3];
+        for ((source, splat), argument) in sources.iter_mut().zip(&mut splats).zip(arguments) {
+            *source = match *argument {
+                Value::Tile(values) => Source(values, 1),
+                Value::Scalar(value) => {
+                    *splat = [value; LANES];
+                    Source(splat.as_ptr(), 0)
                 }
             };
-            (@call $function:ident, $op:expr, [$($lane:ident),*]) => { $function($op, $($lane),*) };
+        }
+        let [x, y, z] = sources;
+        // Each op gets a loop of its own, in which it is a constant.
+        macro_rules! each_op {
+            ($op:ident in $type:ident [$($variant:ident)*] => $body:expr) => {
+                match $op {
+                    $($type::$variant => {
+                        let $op = $type::$variant;
+                        $body
+                    })*
+                }
+            };
         }
         match (instruction, arguments) {
-            (Instruction::Binary(Binary::Divide), &[x, Value::Scalar(y)]) if has_exact_reciprocal(y) => {
-                map::<L, 2>(&[x, Value::Scalar(y.recip())], result, count, |[x, y]| x * y);
+            (Instruction::Binary(Binary::Divide), &[_, Value::Scalar(divisor)]) if has_exact_reciprocal(divisor) => {
+                map!(result, count, |at, lanes| x.load::<L>(at, lanes).times(divisor.recip()));
             }
-            (Instruction::Unary(op), _) => {
-                specialise!(op, Unary, unary, [x], Negate Abs Sign Sqrt Round Floor IsFinite);
-            }
-            (Instruction::Binary(op), _) => {
-                specialise!(op, Binary, binary, [x, y], Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual);
-            }
-            (Instruction::Select, _) => map::<L, 3>(arguments, result, count, |[x, yes, no]| if x == 0.0 { no } else { yes }),
-            _ => map::<L, 1>(arguments, result, count, |[x]| x),
+            (&Instruction::Unary(op), _) => each_op!(op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite] => {
+                map!(result, count, |at, lanes| x.load::<L>(at, lanes).unary(op))
+            }),
+            (&Instruction::Binary(op), _) => each_op!(op in Binary [
+                Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual
+            ] => map!(result, count, |at, lanes| x.load::<L>(at, lanes).binary(op, y.load(at, lanes)))),
+            (Instruction::Select, _) => map!(result, count, |at, lanes| {
+                x.load::<L>(at, lanes).select(y.load(at, lanes), z.load(at, lanes))
+            }),
+            _ => map!(result, count, |at, lanes| x.load::<L>(at, lanes)),
         }
     }
 
     pub unsafe fn scale<L>(source: *const f32, factor: f32, target: *mut f32, count: usize) {
-        map::<L, 1>(&[Value::Tile(source)], target, count, |[x]| x * factor);
+        map!(target, count, |at, lanes| Source(source, 1).load::<L>(at, lanes).times(factor));
     }
 }

@@ -4,13 +4,14 @@
 //! at a time inside a fused pass, where a library's packing would cost more than the product.
 //! And each result here sums its terms in one order on every processor.
 
-use super::simd::{LANES, Lanes, kernel, prefetch};
+use super::simd::{LANES, Lanes, kernel};
 
-/// Row-major operands with no gaps, apart from `a`, whose rows are `a_stride` apart.
+/// Row-major operands. Term i of each sum is column `i * step` of `a` and row `i * step` of `b`.
 #[derive(Clone, Copy)]
 pub struct Operands {
     pub a: *const f32,
     pub a_stride: usize,
+    pub step: usize,
     pub b: *const f32,
     pub c: *mut f32,
     pub n: usize,
@@ -18,14 +19,7 @@ pub struct Operands {
     pub m: usize,
 }
 
-/// How many bytes ahead of `b` and of `c` to prefetch; 0 for one that is in the cache.
-#[derive(Clone, Copy, Default)]
-pub struct Ahead {
-    pub b: usize,
-    pub c: usize,
-}
-
-/// Calls `$block::<L, ROWS, ...>` down all the rows, in blocks of the given heights.
+/// Runs `$call` down all the rows, in blocks of the given heights.
 macro_rules! down_the_rows {
     ($n:expr, [$($height:literal)*], $row:ident, $rows:ident => $call:expr) => {{
         let mut $row = 0;
@@ -43,7 +37,6 @@ unsafe fn block<L: Lanes, const ROWS: usize, const WIDE: usize, const PARTIAL: b
     o: Operands,
     (row, column): (usize, usize),
     add: bool,
-    ahead: Ahead,
 ) {
     let (a, b, c) = (o.a.add(row * o.a_stride), o.b.add(column), o.c.add(row * o.m + column));
     let lanes = o.m - column;
@@ -56,9 +49,9 @@ unsafe fn block<L: Lanes, const ROWS: usize, const WIDE: usize, const PARTIAL: b
         }
     }
     for depth in 0..o.k {
+        let depth = depth * o.step;
         let mut terms = [L::splat(0.0); WIDE];
         for (j, term) in terms.iter_mut().enumerate() {
-            prefetch(b.add(depth * o.m + j * LANES), ahead.b);
             *term = load::<L, PARTIAL>(b.add(depth * o.m + j * LANES), lanes);
         }
         for (i, sums) in sums.iter_mut().enumerate() {
@@ -71,7 +64,7 @@ unsafe fn block<L: Lanes, const ROWS: usize, const WIDE: usize, const PARTIAL: b
     for (i, sums) in sums.into_iter().enumerate() {
         for (j, sum) in sums.into_iter().enumerate() {
             let target = c.add(i * o.m + j * LANES);
-            prefetch(target, ahead.c);
+
             if PARTIAL { sum.store_first(target, lanes) } else { sum.store(target) }
         }
     }
@@ -87,16 +80,15 @@ unsafe fn dot_block<L: Lanes, const ROWS: usize, const COLUMNS: usize>(
     o: Operands,
     row: usize,
     column: usize,
-    ahead: usize,
 ) {
     let (a, b) = (o.a.add(row * o.a_stride), o.b.add(column * o.k));
     let mut sums = [[L::splat(0.0); COLUMNS]; ROWS];
     let whole = o.k - o.k % LANES;
     for depth in (0..whole).step_by(LANES) {
-        dot_step::<L, ROWS, COLUMNS, false>(o, a.add(depth), b.add(depth), &mut sums, ahead);
+        dot_step::<L, ROWS, COLUMNS, false>(o, a.add(depth), b.add(depth), &mut sums);
     }
     if whole < o.k {
-        dot_step::<L, ROWS, COLUMNS, true>(o, a.add(whole), b.add(whole), &mut sums, ahead);
+        dot_step::<L, ROWS, COLUMNS, true>(o, a.add(whole), b.add(whole), &mut sums);
     }
     for (i, sums) in sums.into_iter().enumerate() {
         for (j, sum) in sums.into_iter().enumerate() {
@@ -111,10 +103,8 @@ unsafe fn dot_step<L: Lanes, const ROWS: usize, const COLUMNS: usize, const PART
     a: *const f32,
     b: *const f32,
     sums: &mut [[L; COLUMNS]; ROWS],
-    ahead: usize,
 ) {
     for (i, sums) in sums.iter_mut().enumerate() {
-        prefetch(a.add(i * o.a_stride), ahead);
         let left = load::<L, PARTIAL>(a.add(i * o.a_stride), o.k % LANES);
         for (j, sum) in sums.iter_mut().enumerate() {
             *sum = left.mul_add(load::<L, PARTIAL>(b.add(j * o.k), o.k % LANES), *sum);
@@ -124,34 +114,34 @@ unsafe fn dot_step<L: Lanes, const ROWS: usize, const COLUMNS: usize, const PART
 
 kernel! {
     /// `c = a b`, or with `add`, `c += a b`. It suits a wide `c`.
-    pub unsafe fn multiply<L>(o: Operands, add: bool, ahead: Ahead) {
+    pub unsafe fn multiply<L>(o: Operands, add: bool) {
         let mut column = 0;
         if L::REGISTERS >= 32 {
             while o.m - column >= 4 * LANES {
-                down_the_rows!(o.n, [4 2 1], row, ROWS => block::<L, ROWS, 4, false>(o, (row, column), add, ahead));
+                down_the_rows!(o.n, [4 2 1], row, ROWS => block::<L, ROWS, 4, false>(o, (row, column), add));
                 column += 4 * LANES;
             }
             if o.m - column >= 2 * LANES {
-                down_the_rows!(o.n, [8 4 1], row, ROWS => block::<L, ROWS, 2, false>(o, (row, column), add, ahead));
+                down_the_rows!(o.n, [8 4 1], row, ROWS => block::<L, ROWS, 2, false>(o, (row, column), add));
                 column += 2 * LANES;
             }
         }
         while o.m - column >= LANES {
-            down_the_rows!(o.n, [4 2 1], row, ROWS => block::<L, ROWS, 1, false>(o, (row, column), add, ahead));
+            down_the_rows!(o.n, [4 2 1], row, ROWS => block::<L, ROWS, 1, false>(o, (row, column), add));
             column += LANES;
         }
         if column < o.m {
-            down_the_rows!(o.n, [4 1], row, ROWS => block::<L, ROWS, 1, true>(o, (row, column), add, ahead));
+            down_the_rows!(o.n, [4 1], row, ROWS => block::<L, ROWS, 1, true>(o, (row, column), add));
         }
     }
 
     /// `c = a b`, where `o.b` holds b transposed. It suits a narrow `c`.
-    pub unsafe fn multiply_by_transposed<L>(o: Operands, ahead_of_a: usize) {
+    pub unsafe fn multiply_by_transposed<L>(o: Operands) {
         down_the_rows!(o.m, [4 2 1], column, COLUMNS => {
             if L::REGISTERS >= 32 || COLUMNS == 1 {
-                down_the_rows!(o.n, [4 1], row, ROWS => dot_block::<L, ROWS, COLUMNS>(o, row, column, ahead_of_a));
+                down_the_rows!(o.n, [4 1], row, ROWS => dot_block::<L, ROWS, COLUMNS>(o, row, column));
             } else {
-                down_the_rows!(o.n, [1], row, ROWS => dot_block::<L, ROWS, COLUMNS>(o, row, column, ahead_of_a));
+                down_the_rows!(o.n, [1], row, ROWS => dot_block::<L, ROWS, COLUMNS>(o, row, column));
             }
         });
     }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::elementwise::{Evaluator, Program};
-use super::gemm::{self, Ahead, Operands};
+use super::gemm::{self, Operands};
 use super::memory::Workspace;
-use super::simd::{LANES, PREFETCH_BYTES};
+use super::simd::LANES;
 use super::tensor::{Binder, Tensor};
 use crate::plan::{self, Streamed};
 
@@ -79,12 +79,32 @@ impl Matmul {
         }
     }
 
-    /// Computes the rows of the result that `range` of the stream covers.
+    /// The target, if the stream runs through it and it gets the product as it is.
+    pub fn plain_target(&self) -> Option<&Tensor> {
+        (self.streamed == Streamed::Target && self.epilogue.is_product()).then_some(&self.target)
+    }
+
+    /// Computes and stores the rows of the result that `range` of the stream covers.
     pub unsafe fn rows(&self, evaluator: &mut Evaluator, panels: &mut Panels, range: Range<usize>) {
+        let direct = |start| self.target.direct(start).filter(|_| self.epilogue.is_product());
+        self.products(evaluator, panels, range, direct, |evaluator, start, count, values| {
+            evaluator.assign(&self.target, &self.epilogue, start, count, values);
+        });
+    }
+
+    /// Computes those rows, and hands them to `consume(evaluator, start, count, values)`.
+    /// They go to working space, unless `direct(start)` gives a place for them.
+    pub unsafe fn products(
+        &self,
+        evaluator: &mut Evaluator,
+        panels: &mut Panels,
+        range: Range<usize>,
+        direct: impl Fn(usize) -> Option<*mut f32>,
+        consume: impl Fn(&mut Evaluator, usize, usize, *const f32),
+    ) {
         let [n, k, m] = self.sizes;
         let row_length = if self.streamed == Streamed::A { k } else { m };
         let (mut row, end) = (range.start / row_length, range.end / row_length);
-        let ahead = (range.len() * size_of::<f32>()).max(PREFETCH_BYTES);
         while row < end {
             let matrix = if self.shares_b { 0 } else { row / n };
             let rows = if self.shares_b { end - row } else { (end - row).min(n - row % n) };
@@ -94,22 +114,16 @@ impl Matmul {
             };
             panels.loaded_b = Some((matrix, b as usize));
             let a = evaluator.values(&self.a, row * k, rows * k, panels.a.reserve(rows * k));
-            let direct = self.target.direct(row * m).filter(|_| self.epilogue.is_product());
-            let c = direct.unwrap_or_else(|| panels.c.reserve(rows * m));
+            let c = direct(row * m).unwrap_or_else(|| panels.c.reserve(rows * m));
 
             let (level, operands) =
-                (evaluator.core.level, Operands { a, a_stride: k, b, c, n: rows, k, m });
+                (evaluator.core.level, Operands { a, a_stride: k, step: 1, b, c, n: rows, k, m });
             if self.is_narrow {
-                gemm::multiply_by_transposed(level, operands, ahead);
+                gemm::multiply_by_transposed(level, operands);
             } else {
-                gemm::multiply(
-                    level,
-                    operands,
-                    false,
-                    Ahead { b: 0, c: if direct.is_some() { ahead } else { 0 } },
-                );
+                gemm::multiply(level, operands, false);
             }
-            evaluator.assign(&self.target, &self.epilogue, row * m, rows * m, c);
+            consume(evaluator, row * m, rows * m, c);
             row += rows;
         }
     }
@@ -131,13 +145,26 @@ impl Matmul {
             evaluator.values(&self.a, row * k + first, depth, spare).copy_to(spare, depth);
         }
         let b = evaluator.values(&self.b, range.start, range.len(), panels.b.reserve(range.len()));
-        let ahead = Ahead { b: (range.len() * size_of::<f32>()).max(PREFETCH_BYTES), c: 0 };
-        gemm::multiply(
-            evaluator.core.level,
-            Operands { a, a_stride: depth, b, c: part, n, k: depth, m },
-            add,
-            ahead,
-        );
+        // Each call takes rows from far apart, and the next call the rows after those. Memory
+        // then arrives in several streams at once, however short the rows are.
+        let (level, streams) = (evaluator.core.level, self.strip_rows());
+        let step = depth / streams;
+        let operands = |first: usize, step, k| Operands {
+            a: a.add(first),
+            a_stride: depth,
+            step,
+            b: b.add(first * m),
+            c: part,
+            n,
+            k,
+            m,
+        };
+        for first in 0..step {
+            gemm::multiply(level, operands(first, step, streams), add || first > 0);
+        }
+        if depth > step * streams {
+            gemm::multiply(level, operands(step * streams, 1, depth % streams), add || step > 0);
+        }
     }
 
     /// Sums the chunks' parts in order, and stores the result.

@@ -5,17 +5,21 @@
 
 // Kernels are unsafe from end to end, so a block around each load would mark nothing.
 #![allow(unsafe_op_in_unsafe_fn)]
+// Counted loops over fixed arrays unroll into registers, where iterators have spilled to the stack.
+#![allow(clippy::needless_range_loop)]
 
 mod bits;
 mod convert;
 mod elementwise;
 mod gemm;
+mod linear;
 mod matmul;
 mod memory;
 mod orthonormalize;
 mod pass;
 mod random;
 mod reduce;
+mod scalar;
 mod selection;
 mod simd;
 mod tensor;

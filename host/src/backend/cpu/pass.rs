@@ -9,18 +9,22 @@ use smallvec::SmallVec;
 
 use super::bits::Fields;
 use super::elementwise::{Evaluator, Program, TILE};
+use super::linear::{Linear, is_worth_bypassing, zero_around_cache};
 use super::matmul::{Matmul, Panels};
 use super::memory::Workspace;
 use super::orthonormalize::orthonormalize;
 use super::random;
 use super::reduce::Reduce;
 use super::selection::{Indexing, Selector};
-use super::simd::Level;
+use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
 use crate::plan::{Distribution, Op, Pass, View};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
 const CHUNK: usize = 1 << 19;
+/// Elements in a strip, at least. That is a few pages for each of a kernel's streams, and several
+/// tensors' strips still fit in L2.
+const STRIP: usize = 16384;
 /// Parts are a whole number of cache lines, so that threads don't share one.
 const PART_ALIGNMENT: usize = 16;
 
@@ -46,6 +50,10 @@ impl Worker {
 /// An op with a stream, bound to memory.
 enum Kernel {
     Assign(Tensor, Program),
+    Linear(Linear),
+    Zero(Tensor),
+    /// A product that the next op reads, and stores for it.
+    Relay(Box<(Matmul, Linear)>),
     Reduce(Reduce),
     Matmul(Matmul),
     Random(Tensor, Distribution, u64),
@@ -53,12 +61,21 @@ enum Kernel {
 }
 
 impl Kernel {
-    fn new(op: &Op, binder: Binder) -> Option<Self> {
+    fn new(op: &Op, binder: Binder, is_last: bool) -> Option<Self> {
         Some(match op {
             Op::Assign { target, source } => {
                 let target = binder.tensor(target);
+                if let Some(linear) = Linear::recognize(&target, source, binder, !is_last) {
+                    return Some(Self::Linear(linear));
+                }
                 let source = Program::new(source, binder).for_target(&target);
-                Self::Assign(target, source)
+                let is_large_zero =
+                    source.is_zero() && target.is_contiguous() && is_worth_bypassing(&target);
+                if is_large_zero && is_last {
+                    Self::Zero(target)
+                } else {
+                    Self::Assign(target, source)
+                }
             }
             Op::Reduce { .. } => Self::Reduce(bind_reduce(op, binder)?),
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
@@ -90,6 +107,24 @@ impl Kernel {
         match self {
             Self::Assign(target, source) => {
                 evaluator.assign(target, source, strip.start, strip.len(), std::ptr::null())
+            }
+            Self::Linear(linear) => linear.run(&evaluator.core, strip.start, strip.len()),
+            Self::Zero(target) => zero_around_cache(
+                evaluator.core.level,
+                target.pointer(strip.start),
+                strip.len() * target.dtype.size(),
+            ),
+            Self::Relay(relay) => {
+                let (matmul, linear) = &**relay;
+                matmul.products(
+                    evaluator,
+                    panels,
+                    strip,
+                    |_| None,
+                    |evaluator, start, count, values| {
+                        linear.run_with(&evaluator.core, start, count, values);
+                    },
+                );
             }
             Self::Reduce(reduce) if reduce.has_parts() => {
                 let total = if is_first { reduce.identity() } else { *part.cast() };
@@ -144,9 +179,14 @@ impl<'a> Task<'a> {
         };
         let Some(stream) = pass.stream else { return task };
         let mut rows = 1;
-        for kernel in pass.ops.iter().filter_map(|&index| Kernel::new(&ops[index], binder)) {
+        for (position, &index) in pass.ops.iter().enumerate() {
+            let is_last = position + 1 == pass.ops.len();
+            let Some(mut kernel) = Kernel::new(&ops[index], binder, is_last) else { continue };
             if let Kernel::Matmul(matmul) = &kernel {
                 rows = rows.max(matmul.strip_rows());
+            }
+            if is_last {
+                kernel = task.relay_to(kernel);
             }
             let offset = task.parts_per_chunk;
             task.parts_per_chunk += kernel.part_len();
@@ -154,11 +194,26 @@ impl<'a> Task<'a> {
         }
         task.len = stream.len;
         task.strip = match task.kernels[..] {
-            [(Kernel::Assign(..), _)] => CHUNK,
-            _ => TILE.next_multiple_of(rows * stream.row),
+            [(Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_), _)] => CHUNK,
+            _ => STRIP.next_multiple_of(rows * stream.row),
         };
         task.chunk = CHUNK.max(32 * task.parts_per_chunk).next_multiple_of(task.strip);
         task
+    }
+
+    /// Joins the last kernel to the one before it, if that saves fetching a product's target.
+    fn relay_to(&mut self, last: Kernel) -> Kernel {
+        match (self.kernels.pop(), last) {
+            (Some((Kernel::Matmul(matmul), _)), Kernel::Linear(linear))
+                if matmul.plain_target().is_some_and(|target| linear.can_store(target)) =>
+            {
+                Kernel::Relay(Box::new((matmul, linear)))
+            }
+            (previous, last) => {
+                self.kernels.extend(previous);
+                last
+            }
+        }
     }
 
     pub fn chunks(&self) -> usize {
@@ -191,6 +246,7 @@ impl<'a> Task<'a> {
                 );
             }
         }
+        fence();
     }
 
     /// Merges the parts, once every chunk has run.
@@ -255,7 +311,7 @@ unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
             );
         }
         Op::Gather { target, source, indices } => {
-            indexing(indices, source).gather(&evaluator.core, &tensor(target), &tensor(source));
+            indexing(indices, source).gather(evaluator, &tensor(target), &tensor(source));
         }
         Op::Scatter { target, indices, values, add } => {
             let bound = tensor(target);

@@ -3,10 +3,12 @@
 //! The width is the same everywhere, and multiply-add is always fused, so a kernel gives the
 //! same bits on every machine. Ranks on different processors then keep identical replicas.
 
-use half::f16;
+use half::{bf16, f16};
+
+use super::scalar::{Real, magnitude};
+use crate::plan::{Binary, Unary};
 
 pub const LANES: usize = 16;
-pub const MAGNITUDE_BITS: u32 = 0x7fff_ffff;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +88,43 @@ pub trait Lanes: Copy {
         target.cast::<Self>().write_unaligned(self);
     }
 
+    #[inline(always)]
+    unsafe fn unary(self, op: Unary) -> Self {
+        Self::from_array(self.to_array().map(|x| x.unary(op)))
+    }
+
+    #[inline(always)]
+    unsafe fn binary(self, op: Binary, other: Self) -> Self {
+        let (x, y) = (self.to_array(), other.to_array());
+        Self::from_array(std::array::from_fn(|lane| x[lane].binary(op, y[lane])))
+    }
+
+    #[inline(always)]
+    unsafe fn select(self, yes: Self, no: Self) -> Self {
+        let (x, yes, no) = (self.to_array(), yes.to_array(), no.to_array());
+        Self::from_array(std::array::from_fn(|lane| x[lane].select(yes[lane], no[lane])))
+    }
+
+    #[inline(always)]
+    unsafe fn times(self, factor: f32) -> Self {
+        self.binary(Binary::Multiply, Self::splat(factor))
+    }
+
+    /// The larger of `self`, which is a magnitude, and the magnitude of `other`.
+    #[inline(always)]
+    unsafe fn peak(self, other: Self) -> Self {
+        let (x, y) = (self.to_array(), other.to_array());
+        Self::from_array(std::array::from_fn(|lane| {
+            f32::from_bits(x[lane].to_bits().max(magnitude(y[lane])))
+        }))
+    }
+
+    /// Zeroes the lanes that [`Self::at_least`] finds.
+    #[inline(always)]
+    unsafe fn zero_from(self, bits: u32) -> Self {
+        Self::from_array(self.to_array().map(|x| if magnitude(x) < bits { x } else { 0.0 }))
+    }
+
     /// The first `count` lanes, and zeros.
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {
@@ -97,6 +136,13 @@ pub trait Lanes: Copy {
     #[inline(always)]
     unsafe fn store_first(self, target: *mut f32, count: usize) {
         target.copy_from_nonoverlapping(self.to_array().as_ptr(), count);
+    }
+
+    /// Stores 16 elements of 2 or 4 bytes, to a multiple of their size, without fetching the
+    /// line into the cache. [`fence`] must follow before the memory is used.
+    #[inline(always)]
+    unsafe fn bypass_cache<T: Copy>(values: [T; LANES], target: *mut [T; LANES]) {
+        target.write(values);
     }
 
     /// Adds the upper half to the lower until one lane is left.
@@ -114,7 +160,7 @@ pub trait Lanes: Copy {
     /// A bit for each lane whose magnitude, as an integer, is at least `bits`, which is not 0.
     #[inline(always)]
     unsafe fn at_least(self, bits: u32) -> u32 {
-        let reaches = |value: f32| u32::from(value.to_bits() & MAGNITUDE_BITS >= bits);
+        let reaches = |value: f32| u32::from(magnitude(value) >= bits);
         self.to_array().into_iter().rev().fold(0, |mask, value| mask << 1 | reaches(value))
     }
 
@@ -126,6 +172,16 @@ pub trait Lanes: Copy {
     #[inline(always)]
     unsafe fn to_f16(self) -> [f16; LANES] {
         self.to_array().map(f16::from_f32)
+    }
+
+    #[inline(always)]
+    unsafe fn from_bf16(values: [bf16; LANES]) -> Self {
+        Self::from_array(values.map(bf16::to_f32))
+    }
+
+    #[inline(always)]
+    unsafe fn to_bf16(self) -> [bf16; LANES] {
+        self.to_array().map(bf16::from_f32)
     }
 }
 
@@ -165,6 +221,15 @@ pub fn prefetch<T>(pointer: *const T, bytes: usize) {
     // SAFETY: a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch(_address, std::arch::x86_64::_MM_HINT_T1);
+    }
+}
+
+/// Orders this thread's stores around the cache before whatever it does next.
+pub fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
     }
 }
 

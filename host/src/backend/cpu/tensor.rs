@@ -3,8 +3,9 @@
 
 use std::cell::Cell;
 
-use super::convert::{self, any_at_least, magnitude, overflow_bits};
+use super::convert::{self, any_at_least, overflow_bits};
 use super::elementwise::{self, TILE};
+use super::scalar::magnitude;
 use super::simd::Level;
 use crate::DType;
 use crate::plan::{Buffers, Dim, Dims, Flag, Kind, View};
@@ -94,7 +95,7 @@ impl Tensor {
         is_plain.then(|| self.pointer(index).cast())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pointer(&self, index: usize) -> *mut u8 {
         let mut offset = index * self.inner.stride;
         if !self.outer.is_empty() {
@@ -180,7 +181,7 @@ impl Tensor {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub unsafe fn get(&self, core: &Core, index: usize) -> f64 {
         let mut value = convert::read_f64(self.dtype, self.pointer(index));
         if self.scale != 1.0 {
@@ -193,7 +194,7 @@ impl Tensor {
         value
     }
 
-    #[inline]
+    #[inline(always)]
     pub unsafe fn set(&self, core: &Core, index: usize, mut value: f64) {
         if self.scale != 1.0 {
             value = f64::from(value as f32 * self.scale);
@@ -204,6 +205,23 @@ impl Tensor {
             core.raise(flag);
         }
         convert::write_f64(self.dtype, self.pointer(index), value);
+    }
+
+    /// An element of an i32 or i64 tensor.
+    #[inline(always)]
+    pub unsafe fn index(&self, position: usize) -> i64 {
+        let pointer = self.pointer(position);
+        if self.dtype == DType::I64 { *pointer.cast() } else { i64::from(*pointer.cast::<i32>()) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn set_index(&self, position: usize, index: i64) {
+        let pointer = self.pointer(position);
+        if self.dtype == DType::I64 {
+            *pointer.cast() = index
+        } else {
+            *pointer.cast() = index as i32
+        }
     }
 
     /// Whether copying from `source` changes no bit and raises no flag.

@@ -3,68 +3,206 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use half::f16;
+use half::{bf16, f16};
 
-use super::simd::{LANES, Lanes, MAGNITUDE_BITS};
+use super::scalar::MAGNITUDE_BITS;
+use super::simd::{LANES, Lanes};
+use crate::plan::{Binary, Unary};
+
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+
+/// The ops on one register. Both widths have the same ones, under different names.
+macro_rules! register_ops {
+    ($float:ty, $int:ty; $($name:ident = $intrinsic:ident),*) => {
+        use super::*;
+        use std::arch::x86_64::{$($intrinsic as $name),*};
+
+        #[inline(always)]
+        pub unsafe fn magnitude(x: $float) -> $int {
+            as_int(and(x, as_float(splat_int(MAGNITUDE_BITS as i32))))
+        }
+
+        #[inline(always)]
+        unsafe fn truth<const PREDICATE: i32>(x: $float, y: $float) -> $float {
+            choose::<PREDICATE>(x, y, splat(1.0), splat(0.0))
+        }
+
+        #[inline(always)]
+        pub unsafe fn unary(op: Unary, x: $float) -> $float {
+            let abs = as_float(magnitude(x));
+            match op {
+                Unary::Negate => xor(x, splat(-0.0)),
+                Unary::Abs => abs,
+                Unary::Sign => choose::<_CMP_GT_OQ>(abs, splat(0.0), xor(xor(x, abs), splat(1.0)), x),
+                Unary::Sqrt => sqrt(x),
+                Unary::Round => round::<NEAREST>(x),
+                Unary::Floor => round::<DOWN>(x),
+                Unary::IsFinite => truth::<_CMP_LT_OQ>(abs, splat(f32::INFINITY)),
+            }
+        }
+
+        #[inline(always)]
+        pub unsafe fn binary(op: Binary, x: $float, y: $float) -> $float {
+            match op {
+                Binary::Add => add(x, y),
+                Binary::Subtract => subtract(x, y),
+                Binary::Multiply => multiply(x, y),
+                Binary::Divide => divide(x, y),
+                // The instructions give y if either is NaN.
+                Binary::Min => choose::<_CMP_UNORD_Q>(x, x, x, min(x, y)),
+                Binary::Max => choose::<_CMP_UNORD_Q>(x, x, x, max(x, y)),
+                Binary::Less => truth::<_CMP_LT_OQ>(x, y),
+                Binary::LessOrEqual => truth::<_CMP_LE_OQ>(x, y),
+                Binary::Equal => truth::<_CMP_EQ_OQ>(x, y),
+                Binary::NotEqual => truth::<_CMP_NEQ_UQ>(x, y),
+            }
+        }
+
+        #[inline(always)]
+        pub unsafe fn select(x: $float, yes: $float, no: $float) -> $float {
+            choose::<_CMP_EQ_OQ>(x, splat(0.0), no, yes)
+        }
+
+        #[inline(always)]
+        pub unsafe fn peak(peak: $float, x: $float) -> $float {
+            as_float(max_int(as_int(peak), magnitude(x)))
+        }
+
+        /// Each lane's bf16, in its low half.
+        #[inline(always)]
+        pub unsafe fn round_to_bf16(x: $float) -> $int {
+            let is_odd = as_int(and(as_float(shift_right::<16>(as_int(x))), as_float(splat_int(1))));
+            let rounded = as_float(add_int(as_int(x), add_int(is_odd, splat_int(0x7fff))));
+            shift_right::<16>(as_int(choose::<_CMP_UNORD_Q>(x, x, splat(f32::NAN), rounded)))
+        }
+    };
+}
+
+mod ymm {
+    register_ops!(__m256, __m256i;
+        splat = _mm256_set1_ps, splat_int = _mm256_set1_epi32, as_int = _mm256_castps_si256,
+        as_float = _mm256_castsi256_ps, and = _mm256_and_ps, xor = _mm256_xor_ps,
+        add = _mm256_add_ps, subtract = _mm256_sub_ps, multiply = _mm256_mul_ps,
+        divide = _mm256_div_ps, min = _mm256_min_ps, max = _mm256_max_ps, sqrt = _mm256_sqrt_ps,
+        round = _mm256_round_ps, add_int = _mm256_add_epi32, max_int = _mm256_max_epi32,
+        shift_right = _mm256_srli_epi32
+    );
+
+    #[inline(always)]
+    unsafe fn choose<const PREDICATE: i32>(
+        x: __m256,
+        y: __m256,
+        yes: __m256,
+        no: __m256,
+    ) -> __m256 {
+        _mm256_blendv_ps(no, yes, _mm256_cmp_ps::<PREDICATE>(x, y))
+    }
+
+    #[inline(always)]
+    pub unsafe fn at_least(x: __m256, bits: u32) -> __m256 {
+        as_float(_mm256_cmpgt_epi32(magnitude(x), splat_int((bits - 1) as i32)))
+    }
+
+    #[inline(always)]
+    pub unsafe fn first_lanes(count: i32) -> __m256i {
+        _mm256_cmpgt_epi32(splat_int(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+    }
+}
+
+mod zmm {
+    register_ops!(__m512, __m512i;
+        splat = _mm512_set1_ps, splat_int = _mm512_set1_epi32, as_int = _mm512_castps_si512,
+        as_float = _mm512_castsi512_ps, and = _mm512_and_ps, xor = _mm512_xor_ps,
+        add = _mm512_add_ps, subtract = _mm512_sub_ps, multiply = _mm512_mul_ps,
+        divide = _mm512_div_ps, min = _mm512_min_ps, max = _mm512_max_ps, sqrt = _mm512_sqrt_ps,
+        round = _mm512_roundscale_ps, add_int = _mm512_add_epi32, max_int = _mm512_max_epi32,
+        shift_right = _mm512_srli_epi32
+    );
+
+    #[inline(always)]
+    unsafe fn choose<const PREDICATE: i32>(
+        x: __m512,
+        y: __m512,
+        yes: __m512,
+        no: __m512,
+    ) -> __m512 {
+        _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<PREDICATE>(x, y), no, yes)
+    }
+}
+
+/// The methods of [`Lanes`] that treat each register of `$type` alike.
+macro_rules! per_register {
+    ($ops:ident, $fmadd:ident, $splat:ident, $($register:tt)*) => {
+        #[inline(always)]
+        unsafe fn from_array(values: [f32; LANES]) -> Self {
+            transmute(values)
+        }
+
+        #[inline(always)]
+        unsafe fn to_array(self) -> [f32; LANES] {
+            transmute(self)
+        }
+
+        #[inline(always)]
+        unsafe fn splat(value: f32) -> Self {
+            Self { $($register: $splat(value)),* }
+        }
+
+        #[inline(always)]
+        unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self($($fmadd(self.$register, factor.$register, addend.$register)),*)
+        }
+
+        #[inline(always)]
+        unsafe fn unary(self, op: Unary) -> Self {
+            Self($($ops::unary(op, self.$register)),*)
+        }
+
+        #[inline(always)]
+        unsafe fn binary(self, op: Binary, other: Self) -> Self {
+            Self($($ops::binary(op, self.$register, other.$register)),*)
+        }
+
+        #[inline(always)]
+        unsafe fn select(self, yes: Self, no: Self) -> Self {
+            Self($($ops::select(self.$register, yes.$register, no.$register)),*)
+        }
+
+        #[inline(always)]
+        unsafe fn peak(self, other: Self) -> Self {
+            Self($($ops::peak(self.$register, other.$register)),*)
+        }
+    };
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Avx2(__m256, __m256);
 
-#[inline(always)]
-unsafe fn first_lanes(count: usize) -> (__m256i, __m256i) {
-    let count = _mm256_set1_epi32(count as i32);
-    (
-        _mm256_cmpgt_epi32(count, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)),
-        _mm256_cmpgt_epi32(count, _mm256_setr_epi32(8, 9, 10, 11, 12, 13, 14, 15)),
-    )
-}
-
-#[inline(always)]
-unsafe fn half_at_least(half: __m256, bits: u32) -> u32 {
-    let magnitude =
-        _mm256_and_si256(_mm256_castps_si256(half), _mm256_set1_epi32(MAGNITUDE_BITS as i32));
-    let reaches = _mm256_cmpgt_epi32(magnitude, _mm256_set1_epi32((bits - 1) as i32));
-    _mm256_movemask_ps(_mm256_castsi256_ps(reaches)) as u32
-}
-
 impl Lanes for Avx2 {
     const REGISTERS: usize = 8;
 
-    #[inline(always)]
-    unsafe fn from_array(values: [f32; LANES]) -> Self {
-        transmute(values)
-    }
-
-    #[inline(always)]
-    unsafe fn to_array(self) -> [f32; LANES] {
-        transmute(self)
-    }
-
-    #[inline(always)]
-    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(
-            _mm256_fmadd_ps(self.0, factor.0, addend.0),
-            _mm256_fmadd_ps(self.1, factor.1, addend.1),
-        )
-    }
-
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        Self(_mm256_set1_ps(value), _mm256_set1_ps(value))
-    }
+    per_register!(ymm, _mm256_fmadd_ps, _mm256_set1_ps, 0 1);
 
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {
-        let (low, high) = first_lanes(count);
+        let (low, high) = (ymm::first_lanes(count as i32), ymm::first_lanes(count as i32 - 8));
         Self(_mm256_maskload_ps(source, low), _mm256_maskload_ps(source.wrapping_add(8), high))
     }
 
     #[inline(always)]
     unsafe fn store_first(self, target: *mut f32, count: usize) {
-        let (low, high) = first_lanes(count);
-        _mm256_maskstore_ps(target, low, self.0);
-        _mm256_maskstore_ps(target.wrapping_add(8), high, self.1);
+        _mm256_maskstore_ps(target, ymm::first_lanes(count as i32), self.0);
+        _mm256_maskstore_ps(target.wrapping_add(8), ymm::first_lanes(count as i32 - 8), self.1);
+    }
+
+    #[inline(always)]
+    unsafe fn bypass_cache<T: Copy>(values: [T; LANES], target: *mut [T; LANES]) {
+        for half in 0..size_of_val(&values) / size_of::<__m256i>() {
+            let values = values.as_ptr().cast::<__m256i>().add(half).read_unaligned();
+            _mm256_stream_si256(target.cast::<__m256i>().add(half), values);
+        }
     }
 
     #[inline(always)]
@@ -77,7 +215,16 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     unsafe fn at_least(self, bits: u32) -> u32 {
-        half_at_least(self.0, bits) | half_at_least(self.1, bits) << 8
+        (_mm256_movemask_ps(ymm::at_least(self.0, bits))
+            | _mm256_movemask_ps(ymm::at_least(self.1, bits)) << 8) as u32
+    }
+
+    #[inline(always)]
+    unsafe fn zero_from(self, bits: u32) -> Self {
+        Self(
+            _mm256_andnot_ps(ymm::at_least(self.0, bits), self.0),
+            _mm256_andnot_ps(ymm::at_least(self.1, bits), self.1),
+        )
     }
 
     #[inline(always)]
@@ -93,6 +240,22 @@ impl Lanes for Avx2 {
             _mm256_cvtps_ph(self.1, _MM_FROUND_TO_NEAREST_INT),
         ])
     }
+
+    #[inline(always)]
+    unsafe fn from_bf16(values: [bf16; LANES]) -> Self {
+        let [low, high]: [__m128i; 2] = transmute(values);
+        transmute([
+            _mm256_slli_epi32(_mm256_cvtepu16_epi32(low), 16),
+            _mm256_slli_epi32(_mm256_cvtepu16_epi32(high), 16),
+        ])
+    }
+
+    #[inline(always)]
+    unsafe fn to_bf16(self) -> [bf16; LANES] {
+        // Packing works within 128-bit halves, so the middle quarters come out swapped.
+        let packed = _mm256_packus_epi32(ymm::round_to_bf16(self.0), ymm::round_to_bf16(self.1));
+        transmute(_mm256_permute4x64_epi64(packed, 0b11_01_10_00))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -102,25 +265,7 @@ pub struct Avx512(__m512);
 impl Lanes for Avx512 {
     const REGISTERS: usize = 32;
 
-    #[inline(always)]
-    unsafe fn from_array(values: [f32; LANES]) -> Self {
-        transmute(values)
-    }
-
-    #[inline(always)]
-    unsafe fn to_array(self) -> [f32; LANES] {
-        transmute(self)
-    }
-
-    #[inline(always)]
-    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(_mm512_fmadd_ps(self.0, factor.0, addend.0))
-    }
-
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        Self(_mm512_set1_ps(value))
-    }
+    per_register!(zmm, _mm512_fmadd_ps, _mm512_set1_ps, 0);
 
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {
@@ -133,15 +278,30 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn bypass_cache<T: Copy>(values: [T; LANES], target: *mut [T; LANES]) {
+        if size_of_val(&values) == size_of::<Self>() {
+            _mm512_stream_si512(target.cast(), values.as_ptr().cast::<__m512i>().read_unaligned());
+        } else {
+            Avx2::bypass_cache(values, target);
+        }
+    }
+
+    #[inline(always)]
     unsafe fn sum(self) -> f32 {
         Avx2(_mm512_castps512_ps256(self.0), _mm512_extractf32x8_ps(self.0, 1)).sum()
     }
 
     #[inline(always)]
     unsafe fn at_least(self, bits: u32) -> u32 {
-        let magnitude =
-            _mm512_and_si512(_mm512_castps_si512(self.0), _mm512_set1_epi32(MAGNITUDE_BITS as i32));
-        _mm512_cmpge_epu32_mask(magnitude, _mm512_set1_epi32(bits as i32)).into()
+        _mm512_cmpge_epu32_mask(zmm::magnitude(self.0), _mm512_set1_epi32(bits as i32)).into()
+    }
+
+    #[inline(always)]
+    unsafe fn zero_from(self, bits: u32) -> Self {
+        Self(_mm512_maskz_mov_ps(
+            _mm512_cmplt_epu32_mask(zmm::magnitude(self.0), _mm512_set1_epi32(bits as i32)),
+            self.0,
+        ))
     }
 
     #[inline(always)]
@@ -152,5 +312,18 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn to_f16(self) -> [f16; LANES] {
         transmute(_mm512_cvtps_ph(self.0, _MM_FROUND_TO_NEAREST_INT))
+    }
+
+    #[inline(always)]
+    unsafe fn from_bf16(values: [bf16; LANES]) -> Self {
+        transmute(_mm512_slli_epi32(
+            _mm512_cvtepu16_epi32(transmute::<[bf16; LANES], __m256i>(values)),
+            16,
+        ))
+    }
+
+    #[inline(always)]
+    unsafe fn to_bf16(self) -> [bf16; LANES] {
+        transmute(_mm512_cvtepi32_epi16(zmm::round_to_bf16(self.0)))
     }
 }

@@ -43,7 +43,9 @@ impl Mlp {
         let mut weights = Vec::new();
         for layer in 0..LAYERS {
             let bound = (6.0 / WIDTHS[layer] as f32).sqrt();
-            weights.extend((0..WIDTHS[layer] * WIDTHS[layer + 1]).map(|_| random.random_range(-bound..bound)));
+            weights.extend(
+                (0..WIDTHS[layer] * WIDTHS[layer + 1]).map(|_| random.random_range(-bound..bound)),
+            );
             weights.resize(range_of(layer).end, 0.0);
         }
         Self { weights }
@@ -56,12 +58,20 @@ impl Mlp {
             (0..CLASSES).all(|class| class == image.label || logits[class] < logits[image.label])
         };
         let right = logits.chunks(CLASSES).zip(&images).filter(is_right).count();
-        Score { loss: cross_entropy(&mut logits, &images), accuracy: right as f64 / images.len() as f64 }
+        Score {
+            loss: cross_entropy(&mut logits, &images),
+            accuracy: right as f64 / images.len() as f64,
+        }
     }
 
     /// Computes the gradient of the mean loss, and returns that loss. As DDP does, it hands
     /// each layer's parameters and gradient to `ready` as soon as they are done, the last first.
-    pub fn backward(&self, images: &[&Image], gradient: &mut [f32], mut ready: impl FnMut(&[usize], &mut [f32]) -> Result<()>) -> Result<f64> {
+    pub fn backward(
+        &self,
+        images: &[&Image],
+        gradient: &mut [f32],
+        mut ready: impl FnMut(&[usize], &mut [f32]) -> Result<()>,
+    ) -> Result<f64> {
         let mut activations = self.forward(images);
         let mut delta = activations.swap_remove(LAYERS);
         let loss = cross_entropy(&mut delta, images);
@@ -70,7 +80,12 @@ impl Mlp {
             let gradient = &mut gradient[range_of(layer)];
             gradient.fill(0.0);
             let (of_weight, of_bias) = gradient.split_at_mut(inputs * outputs);
-            add_product([outputs, count, inputs], Matrix::Transposed(&delta), Matrix::Plain(&activations[layer]), of_weight);
+            add_product(
+                [outputs, count, inputs],
+                Matrix::Transposed(&delta),
+                Matrix::Plain(&activations[layer]),
+                of_weight,
+            );
             for row in delta.chunks(outputs) {
                 of_bias.iter_mut().zip(row).for_each(|(sum, term)| *sum += term);
             }
@@ -78,8 +93,16 @@ impl Mlp {
 
             if layer > 0 {
                 let mut earlier = vec![0.0; count * inputs];
-                add_product([count, outputs, inputs], Matrix::Plain(&delta), Matrix::Plain(self.layer(layer).0), &mut earlier);
-                earlier.iter_mut().zip(&activations[layer]).for_each(|(delta, &input)| *delta *= f32::from(input > 0.0));
+                add_product(
+                    [count, outputs, inputs],
+                    Matrix::Plain(&delta),
+                    Matrix::Plain(self.layer(layer).0),
+                    &mut earlier,
+                );
+                earlier
+                    .iter_mut()
+                    .zip(&activations[layer])
+                    .for_each(|(delta, &input)| *delta *= f32::from(input > 0.0));
                 delta = earlier;
             }
         }
@@ -92,15 +115,23 @@ impl Mlp {
 
     /// Each layer's input, and then the logits.
     fn forward(&self, images: &[&Image]) -> Vec<Vec<f32>> {
-        let mut activations = vec![images.iter().flat_map(|image| image.pixels).collect::<Vec<_>>()];
+        let mut activations =
+            vec![images.iter().flat_map(|image| image.pixels).collect::<Vec<_>>()];
         for layer in 0..LAYERS {
             let (weight, bias) = self.layer(layer);
             let mut output = bias.repeat(images.len());
             let sizes = [images.len(), WIDTHS[layer], WIDTHS[layer + 1]];
-            add_product(sizes, Matrix::Plain(&activations[layer]), Matrix::Transposed(weight), &mut output);
+            add_product(
+                sizes,
+                Matrix::Plain(&activations[layer]),
+                Matrix::Transposed(weight),
+                &mut output,
+            );
             if layer + 1 < LAYERS {
                 // `max` would turn NaN into 0, and hide that training has diverged.
-                output.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
+                output
+                    .iter_mut()
+                    .for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value });
             }
             activations.push(output);
         }
@@ -113,10 +144,12 @@ fn cross_entropy(logits: &mut [f32], images: &[&Image]) -> f64 {
     let mut total = 0.0;
     for (logits, image) in logits.chunks_mut(CLASSES).zip(images) {
         let largest = logits.iter().copied().fold(f32::MIN, f32::max);
-        let log_sum = largest + logits.iter().map(|logit| (logit - largest).exp()).sum::<f32>().ln();
+        let log_sum =
+            largest + logits.iter().map(|logit| (logit - largest).exp()).sum::<f32>().ln();
         total += f64::from(log_sum - logits[image.label]);
         for (class, logit) in logits.iter_mut().enumerate() {
-            *logit = ((*logit - log_sum).exp() - f32::from(class == image.label)) / images.len() as f32;
+            *logit =
+                ((*logit - log_sum).exp() - f32::from(class == image.label)) / images.len() as f32;
         }
     }
     total / images.len() as f64
@@ -136,10 +169,26 @@ fn add_product([n, k, m]: [usize; 3], a: Matrix, b: Matrix, c: &mut [f32]) {
             Matrix::Transposed(values) => (&values[..rows * columns], 1, rows as isize),
         }
     }
-    let ((a, a_row, a_column), (b, b_row, b_column), c) = (strided(a, n, k), strided(b, k, m), &mut c[..n * m]);
+    let ((a, a_row, a_column), (b, b_row, b_column), c) =
+        (strided(a, n, k), strided(b, k, m), &mut c[..n * m]);
     // SAFETY: each slice was just cut to the size of its matrix.
     unsafe {
-        matrixmultiply::sgemm(n, k, m, 1.0, a.as_ptr(), a_row, a_column, b.as_ptr(), b_row, b_column, 1.0, c.as_mut_ptr(), m as isize, 1);
+        matrixmultiply::sgemm(
+            n,
+            k,
+            m,
+            1.0,
+            a.as_ptr(),
+            a_row,
+            a_column,
+            b.as_ptr(),
+            b_row,
+            b_column,
+            1.0,
+            c.as_mut_ptr(),
+            m as isize,
+            1,
+        );
     }
 }
 
@@ -161,7 +210,8 @@ mod tests {
         for parameter in parameters() {
             let range = start..start + parameter.numel();
             start = range.end;
-            let index = range.max_by(|&a, &b| gradient[a].abs().total_cmp(&gradient[b].abs())).unwrap();
+            let index =
+                range.max_by(|&a, &b| gradient[a].abs().total_cmp(&gradient[b].abs())).unwrap();
             let (weight, nudge) = (model.weights[index], 1e-3);
             let [above, below] = [nudge, -nudge].map(|nudge| {
                 model.weights[index] = weight + nudge;
@@ -169,7 +219,12 @@ mod tests {
             });
             model.weights[index] = weight;
             let slope = (above - below) as f32 / (2.0 * nudge);
-            assert!((slope / gradient[index] - 1.0).abs() < 0.02, "{}: {slope} and {}", parameter.name(), gradient[index]);
+            assert!(
+                (slope / gradient[index] - 1.0).abs() < 0.02,
+                "{}: {slope} and {}",
+                parameter.name(),
+                gradient[index]
+            );
         }
     }
 }

@@ -68,15 +68,19 @@ fn train_rank(rank: &mut Rank, launch: &Launch, sgd: Sgd, images: &[Image]) -> R
 
     let share = BATCH.div_ceil(launch.ranks);
     let steps_per_epoch = (images.len() / (share * launch.ranks)) as u64;
-    let (mut gradient, mut velocity) = (vec![0.0; model.weights.len()], vec![0.0; model.weights.len()]);
+    let (mut gradient, mut velocity) =
+        (vec![0.0; model.weights.len()], vec![0.0; model.weights.len()]);
     for step in 0..launch.steps {
         let epoch = step / steps_per_epoch;
         rank.reducer.set_epoch(epoch);
         let mut order: Vec<&Image> = images.iter().collect();
         order.shuffle(&mut generator(launch.seed, Purpose::Batches, epoch));
-        let batch = &order[((step % steps_per_epoch) as usize * launch.ranks + rank.number) * share..][..share];
+        let batch = &order
+            [((step % steps_per_epoch) as usize * launch.ranks + rank.number) * share..][..share];
 
-        let loss = model.backward(batch, &mut gradient, |parameters, gradient| rank.reducer.reduce(Bucket::new(parameters, gradient)))?;
+        let loss = model.backward(batch, &mut gradient, |parameters, gradient| {
+            rank.reducer.reduce(Bucket::new(parameters, gradient))
+        })?;
         sgd.step(&mut model.weights, &mut velocity, &gradient);
         rank.progress.set_message(format!("epoch {epoch}  loss {loss:.3}"));
         rank.progress.inc(1);

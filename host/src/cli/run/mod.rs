@@ -25,15 +25,29 @@ pub fn run(arguments: RunArguments, json: bool) -> anyhow::Result<bool> {
     let config = configure(&arguments)?;
     let hook = Inspection::new(&config)?;
     if arguments.device.as_deref().or(config.run.device) == Some("cuda") {
-        return Err(Error::Usage("this version of gradhook has no CUDA backend; use --device cpu".into()).into());
+        return Err(Error::Usage(
+            "this version of gradhook has no CUDA backend; use --device cpu".into(),
+        )
+        .into());
     }
-    let trace = arguments.replay.as_ref().or(config.run.trace.as_ref()).map(|path| Trace::open(path)).transpose()?;
-    let (ranks, steps) = (arguments.ranks.or(config.run.ranks), arguments.steps.or(config.run.steps));
+    let trace = arguments
+        .replay
+        .as_ref()
+        .or(config.run.trace.as_ref())
+        .map(|path| Trace::open(path))
+        .transpose()?;
+    let (ranks, steps) =
+        (arguments.ranks.or(config.run.ranks), arguments.steps.or(config.run.steps));
     let (ranks, steps) = match &trace {
         Some(trace) => replay::extent(trace, ranks, steps)?,
         None => (ranks.unwrap_or(DEFAULT_RANKS), steps.unwrap_or(DEFAULT_STEPS)),
     };
-    let launch = Launch { config: &config, ranks: ranks as usize, steps, seed: arguments.seed.or(config.run.seed).unwrap_or(0) };
+    let launch = Launch {
+        config: &config,
+        ranks: ranks as usize,
+        steps,
+        seed: arguments.seed.or(config.run.seed).unwrap_or(0),
+    };
 
     let started = Instant::now();
     let finished = match &trace {
@@ -63,7 +77,10 @@ fn configure(arguments: &RunArguments) -> Result<Config> {
         (Some(config), None) | (None, Some(config)) => config,
         (None, None) => Config::from_text(include_str!("default.toml"), "the default config")?,
     };
-    Ok(arguments.options.iter().fold(config, |config, (name, value)| config.option(name, value.as_str())))
+    Ok(arguments
+        .options
+        .iter()
+        .fold(config, |config, (name, value)| config.option(name, value.as_str())))
 }
 
 fn optimizer(config: &Config, hook: &Inspection) -> Result<Sgd> {
@@ -87,15 +104,24 @@ fn notes(hook: &Inspection, launch: &Launch, outcome: &Outcome) -> Vec<String> {
     let start = hook.claims.first_compressed_step;
     if start >= launch.steps {
         let trial = &hook.description.trial_options;
-        let or_trial = if trial.is_empty() { String::new() } else { format!(", or add {}", as_flags(trial)) };
-        notes.push(format!("the run ended before compression starts, at step {start}; run more steps{or_trial}"));
+        let or_trial =
+            if trial.is_empty() { String::new() } else { format!(", or add {}", as_flags(trial)) };
+        notes.push(format!(
+            "the run ended before compression starts, at step {start}; run more steps{or_trial}"
+        ));
     }
     if let Outcome::Replayed(replayed) = outcome {
         if hook.claims.applies_momentum {
-            notes.push("the hook's output holds momentum, which counts here as error against the mean".into());
+            notes.push(
+                "the hook's output holds momentum, which counts here as error against the mean"
+                    .into(),
+            );
         }
         if replayed.non_finite_steps > 0 {
-            notes.push(format!("{} steps came back non-finite, and are left out of the error", replayed.non_finite_steps));
+            notes.push(format!(
+                "{} steps came back non-finite, and are left out of the error",
+                replayed.non_finite_steps
+            ));
         }
     }
     notes

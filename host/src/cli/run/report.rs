@@ -40,11 +40,21 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(hook: Inspection, launch: &Launch, finished: Finished<Outcome>, elapsed: Duration, notes: Vec<String>) -> Self {
+    pub fn new(
+        hook: Inspection,
+        launch: &Launch,
+        finished: Finished<Outcome>,
+        elapsed: Duration,
+        notes: Vec<String>,
+    ) -> Self {
         let Finished { result: outcome, stats, replicas_identical } = finished;
         let error = match &outcome {
-            _ if !replicas_identical => Some("the replicas differ, so the hook does not give every rank the same result"),
-            Outcome::Trained(trained) if !trained.loss.is_finite() => Some("training diverged; set a lower `lr` under [run]"),
+            _ if !replicas_identical => {
+                Some("the replicas differ, so the hook does not give every rank the same result")
+            }
+            Outcome::Trained(trained) if !trained.loss.is_finite() => {
+                Some("training diverged; set a lower `lr` under [run]")
+            }
             _ => None,
         };
         Self {
@@ -63,19 +73,35 @@ impl Report {
     }
 
     pub fn render(&self) -> String {
-        let options: String = self.options.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
-        let extent = format!("{}, {}", text::count(self.ranks as u64, "rank"), text::count(self.stats.steps, "step"));
+        let options: String =
+            self.options.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
+        let extent = format!(
+            "{}, {}",
+            text::count(self.ranks as u64, "rank"),
+            text::count(self.stats.steps, "step")
+        );
         let mut rows = vec![("hook", text::printable(&format!("{}{options}", self.hook)))];
         match &self.outcome {
-            Outcome::Trained(Trained { parameters, lr, momentum, loss, accuracy, held_out }) => rows.extend([
-                ("workload", format!("digits, {parameters} parameters, {extent}, lr {}, momentum {momentum}", short(*lr))),
-                ("training loss", format!("{loss:.4}")),
-                ("accuracy", format!("{:.1}% of {held_out} held-out images", 100.0 * accuracy)),
-            ]),
+            Outcome::Trained(Trained { parameters, lr, momentum, loss, accuracy, held_out }) => {
+                rows.extend([
+                    (
+                        "workload",
+                        format!(
+                            "digits, {parameters} parameters, {extent}, lr {}, momentum {momentum}",
+                            short(*lr)
+                        ),
+                    ),
+                    ("training loss", format!("{loss:.4}")),
+                    ("accuracy", format!("{:.1}% of {held_out} held-out images", 100.0 * accuracy)),
+                ])
+            }
             Outcome::Replayed(replayed) => rows.extend([
                 ("workload", format!("{}, {extent}", replayed.trace)),
                 ("error", format!("{} of the exact mean's norm", short(replayed.relative_error))),
-                ("error of the sum", format!("{} over all steps", short(replayed.cumulative_error))),
+                (
+                    "error of the sum",
+                    format!("{} over all steps", short(replayed.cumulative_error)),
+                ),
             ]),
         }
         rows.extend([
@@ -85,8 +111,13 @@ impl Report {
             ("control", text::bytes(self.stats.control_bytes as f64)),
             ("time", self.times()),
         ]);
-        let metrics = self.stats.metrics.iter().map(|(name, value)| format!("{name} = {}", short(*value)));
-        rows.extend(metrics.enumerate().map(|(index, metric)| (if index == 0 { "hook's metrics" } else { "" }, metric)));
+        let metrics =
+            self.stats.metrics.iter().map(|(name, value)| format!("{name} = {}", short(*value)));
+        rows.extend(
+            metrics
+                .enumerate()
+                .map(|(index, metric)| (if index == 0 { "hook's metrics" } else { "" }, metric)),
+        );
         table(rows.into_iter().map(|(label, value)| [label.into(), value]))
     }
 
@@ -103,7 +134,11 @@ impl Report {
 
     fn times(&self) -> String {
         let per_step = 1e3 / self.stats.steps.max(1) as f64;
-        let stages = self.stats.seconds.by_stage().map(|(stage, seconds)| format!("{stage} {:.2}", seconds * per_step));
+        let stages = self
+            .stats
+            .seconds
+            .by_stage()
+            .map(|(stage, seconds)| format!("{stage} {:.2}", seconds * per_step));
         format!("{:.1} s; ms per step: {}", self.wall_seconds, stages.join(", "))
     }
 }

@@ -1,0 +1,392 @@
+//! `target = a x + b y`, in one loop with its casts, loss scale and checks.
+//!
+//! Most of a hook's traffic to memory has this form: residuals, momentum, averaging, casts.
+//! The interpreter gives the same bits, but takes a turn through the cache for each step.
+
+use half::{bf16, f16};
+
+use super::convert::{Stored, overflow_bits};
+use super::scalar::has_exact_reciprocal;
+use super::simd::{LANES, Lanes, kernel};
+use super::tensor::{Binder, Core, Tensor};
+use crate::DType;
+use crate::plan::{Binary, Expr, Flag, Term};
+
+/// Stores to a tensor with this many bytes go around the cache. They would not stay in it
+/// for long, and a cached store first has to fetch the line that it overwrites.
+const BYPASS_BYTES: usize = 256 << 10;
+
+/// Streams that the loop takes turns on. The processor fetches ahead in each, and so has more
+/// loads under way than one stream would give it.
+const STREAMS: usize = 4;
+/// Elements in a stream's turn, so that even 16-bit stores fill a line before the next.
+const TURN: usize = 2 * LANES;
+const PAGE_ELEMENTS: usize = 1024;
+/// Bits that no magnitude reaches.
+const ABOVE_ALL: u32 = 1 << 31;
+
+enum Scalar {
+    Constant(f32),
+    Element(Tensor),
+}
+
+/// A tensor, multiplied or divided by up to two scalars.
+struct Addend {
+    tensor: Tensor,
+    steps: Vec<(Binary, Scalar)>,
+}
+
+pub struct Linear {
+    target: Tensor,
+    x: Addend,
+    /// Only where it and the target are f32.
+    y: Option<Addend>,
+    signs: [f32; 2],
+    bypasses_cache: bool,
+}
+
+/// Each factor is applied in turn, so that rounding matches the interpreter's.
+#[derive(Clone, Copy)]
+struct Factors {
+    unscale: f32,
+    first: f32,
+    divides_by_first: bool,
+    second: f32,
+}
+
+/// Where the loop reads and writes. A copy of x goes to `tee`, unless that is null.
+#[derive(Clone, Copy)]
+struct Run {
+    x: *const u8,
+    y: *const f32,
+    target: *mut u8,
+    tee: *mut f32,
+    count: usize,
+    dtypes: [DType; 2],
+    x_factors: Factors,
+    y_factors: Factors,
+    scale: f32,
+    tee_scale: f32,
+    /// An x whose magnitude has at least these bits is loaded as 0.
+    x_limit: u32,
+    bypasses_cache: bool,
+}
+
+/// For each thing that the loop checks, its largest magnitude, or whether that is too large.
+#[derive(Clone, Copy)]
+struct Checks<T> {
+    x: T,
+    target: T,
+    tee: T,
+}
+
+impl Linear {
+    /// `is_read_next` says that a later op of the pass reads the target.
+    pub fn recognize(
+        target: &Tensor,
+        source: &Expr,
+        binder: Binder,
+        is_read_next: bool,
+    ) -> Option<Self> {
+        let (first, rest) = Addend::parse(&source.terms, binder)?;
+        let (mut x, mut y, mut signs) = (first, None, [1.0, 1.0]);
+        if !rest.is_empty() {
+            let (second, rest) = Addend::parse(rest, binder)?;
+            match rest {
+                [Term::Binary(Binary::Add)] => {}
+                [Term::Binary(Binary::Subtract)] => signs[1] = -1.0,
+                _ => return None,
+            }
+            // Only x can be an input, narrow, or divided. All else being equal, it is the second.
+            y = Some(second);
+            if x.suits_y() {
+                y = y.map(|second| std::mem::replace(&mut x, second));
+                signs.reverse();
+            }
+        }
+        let fits = target.is_contiguous()
+            && target.dtype.is_float()
+            && y.as_ref().is_none_or(|y| y.suits_y() && target.dtype == DType::F32);
+        let is_in_place =
+            y.iter().chain([&x]).any(|addend| addend.tensor.pointer(0) == target.pointer(0));
+        let bypasses_cache = !is_in_place && !is_read_next && is_worth_bypassing(target);
+        fits.then(|| Self { target: target.clone(), x, y, signs, bypasses_cache })
+    }
+
+    /// Whether [`Self::run_with`] can store `tensor` on behalf of the op that computes it.
+    pub fn can_store(&self, tensor: &Tensor) -> bool {
+        let is_tensor = |other: &Tensor| other.pointer(0) == tensor.pointer(0);
+        let is_x_alone =
+            is_tensor(&self.x.tensor) && !self.x.tensor.is_input && !is_tensor(&self.target);
+        let has_other_y = self.y.as_ref().is_some_and(|y| !is_tensor(&y.tensor));
+        is_x_alone
+            && has_other_y
+            && tensor.dtype == DType::F32
+            && tensor.is_contiguous()
+            && is_worth_bypassing(tensor)
+    }
+
+    pub unsafe fn run(&self, core: &Core, start: usize, count: usize) {
+        self.launch(core, self.plan(core, start, count));
+    }
+
+    /// Takes x from `values`, in true units, and stores them to x's tensor on the way.
+    pub unsafe fn run_with(&self, core: &Core, start: usize, count: usize, values: *const f32) {
+        let run = self.plan(core, start, count);
+        let tee = self.x.tensor.pointer(start).cast();
+        let overflows = self.launch(
+            core,
+            Run {
+                x: values.cast(),
+                tee,
+                tee_scale: self.x.tensor.scale,
+                bypasses_cache: false,
+                ..run
+            },
+        );
+        if let Some(flag) = self.x.tensor.on_overflow.filter(|_| overflows.tee) {
+            core.raise(flag);
+        }
+    }
+
+    unsafe fn plan(&self, core: &Core, start: usize, count: usize) -> Run {
+        let x_factors = self.x.factors(core, self.signs[0]);
+        Run {
+            x: self.x.tensor.pointer(start),
+            y: self.y.as_ref().map_or(std::ptr::null(), |y| y.tensor.pointer(start).cast()),
+            target: self.target.pointer(start),
+            tee: std::ptr::null_mut(),
+            count,
+            dtypes: [self.x.tensor.dtype, self.target.dtype],
+            x_factors,
+            y_factors: self.y.as_ref().map_or(x_factors, |y| y.factors(core, self.signs[1])),
+            scale: self.target.scale,
+            tee_scale: 1.0,
+            x_limit: if self.x.tensor.is_input { overflow_bits(DType::F32) } else { ABOVE_ALL },
+            bypasses_cache: self.bypasses_cache,
+        }
+    }
+
+    unsafe fn launch(&self, core: &Core, run: Run) -> Checks<bool> {
+        let overflows = linear(core.level, &run);
+        if overflows.x {
+            core.raise(Flag::BadInput);
+        }
+        if let Some(flag) = self.target.on_overflow.filter(|_| overflows.target) {
+            core.raise(flag);
+        }
+        overflows
+    }
+}
+
+pub fn is_worth_bypassing(tensor: &Tensor) -> bool {
+    tensor.len * tensor.dtype.size() >= BYPASS_BYTES
+}
+
+impl Addend {
+    /// Takes one from the front of postfix terms, and returns the rest.
+    fn parse<'a>(terms: &'a [Term], binder: Binder) -> Option<(Self, &'a [Term])> {
+        let scalar = |term: &Term| match term {
+            Term::Constant(value) => Some(Scalar::Constant(*value as f32)),
+            Term::Load(view)
+                if view.distinct_len() == 1 && !binder.buffers.dtype(view).is_index() =>
+            {
+                Some(Scalar::Element(binder.tensor(view)))
+            }
+            _ => None,
+        };
+        let (view, mut steps, mut rest) = match terms {
+            [factor, Term::Load(view), Term::Binary(Binary::Multiply), rest @ ..]
+                if scalar(factor).is_some() =>
+            {
+                (view, vec![(Binary::Multiply, scalar(factor)?)], rest)
+            }
+            [Term::Load(view), rest @ ..] => (view, Vec::new(), rest),
+            _ => return None,
+        };
+        while let [factor, Term::Binary(op), after @ ..] = rest
+            && (*op == Binary::Multiply && steps.len() < 2
+                || *op == Binary::Divide && steps.is_empty())
+            && let Some(factor) = scalar(factor)
+        {
+            steps.push((*op, factor));
+            rest = after;
+        }
+        let tensor = binder.tensor(view);
+        (tensor.is_contiguous() && tensor.dtype.is_float())
+            .then_some((Self { tensor, steps }, rest))
+    }
+
+    fn suits_y(&self) -> bool {
+        self.tensor.dtype == DType::F32
+            && !self.tensor.is_input
+            && matches!(self.steps[..], [] | [(Binary::Multiply, _)])
+    }
+
+    unsafe fn factors(&self, core: &Core, sign: f32) -> Factors {
+        let value = |index: usize| match self.steps.get(index) {
+            Some((_, Scalar::Constant(value))) => *value,
+            Some((_, Scalar::Element(tensor))) => tensor.get(core, 0) as f32,
+            None => 1.0,
+        };
+        let (mut first, mut divides_by_first) =
+            (sign * value(0), matches!(self.steps[..], [(Binary::Divide, _), ..]));
+        if divides_by_first && has_exact_reciprocal(first) {
+            (first, divides_by_first) = (first.recip(), false);
+        }
+        Factors { unscale: 1.0 / self.tensor.scale, first, divides_by_first, second: value(1) }
+    }
+}
+
+/// `PLAIN` says that only the first factors differ from 1.
+#[inline(always)]
+unsafe fn times<L: Lanes, const PLAIN: bool>(x: L, factor: f32) -> L {
+    if PLAIN { x } else { x.times(factor) }
+}
+
+/// `lanes` elements from `at`. If they are 16, they are aligned for a store around the cache.
+#[inline(always)]
+unsafe fn step<
+    L: Lanes,
+    X: Stored,
+    T: Stored,
+    const ADDS: bool,
+    const TEES: bool,
+    const PLAIN: bool,
+>(
+    run: &Run,
+    at: usize,
+    lanes: usize,
+    peaks: &mut Checks<L>,
+) {
+    let (source, target, f) =
+        (run.x.cast::<X>().add(at), run.target.cast::<T>().add(at), run.x_factors);
+    let mut x = X::load::<L>(source, lanes);
+    if TEES {
+        x = times::<L, PLAIN>(x, run.tee_scale);
+        peaks.tee = peaks.tee.peak(x);
+        if lanes == LANES {
+            L::bypass_cache(x.to_array(), run.tee.add(at).cast())
+        } else {
+            x.store_first(run.tee.add(at), lanes)
+        }
+        x = times::<L, PLAIN>(x, f.unscale);
+    } else {
+        x = times::<L, PLAIN>(x, f.unscale);
+        peaks.x = peaks.x.peak(x);
+        x = x.zero_from(run.x_limit);
+    }
+    x = if !PLAIN && f.divides_by_first {
+        x.binary(Binary::Divide, L::splat(f.first))
+    } else {
+        x.times(f.first)
+    };
+    x = times::<L, PLAIN>(x, f.second);
+    if ADDS {
+        let y = f32::load::<L>(run.y.add(at), lanes);
+        x = x.binary(
+            Binary::Add,
+            times::<L, PLAIN>(y, run.y_factors.unscale).times(run.y_factors.first),
+        );
+    }
+    x = times::<L, PLAIN>(x, run.scale);
+    if lanes < LANES {
+        // Lanes past the end hold what the factors made of 0, which may be NaN.
+        x = L::load_first(x.to_array().as_ptr(), lanes);
+    }
+    peaks.target = peaks.target.peak(x);
+    if lanes == LANES && !ADDS && run.bypasses_cache {
+        L::bypass_cache(T::narrow(x), target.cast());
+    } else {
+        T::store(x, target, lanes);
+    }
+}
+
+#[inline(always)]
+unsafe fn sweep<
+    L: Lanes,
+    X: Stored,
+    T: Stored,
+    const ADDS: bool,
+    const TEES: bool,
+    const PLAIN: bool,
+>(
+    run: &Run,
+) -> Checks<bool> {
+    // A copy, which the compiler can see that no store changes.
+    let run = &{ *run };
+    let aligned = if TEES {
+        run.tee as usize / size_of::<f32>()
+    } else {
+        run.target as usize / size_of::<T>()
+    };
+    let head = aligned.wrapping_neg() % TURN;
+    let (lead, head) = ((head % LANES).min(run.count), head.min(run.count));
+    let end = run.count - (run.count - head) % LANES;
+    let mut stream = (run.count - head) / (STREAMS * TURN) * TURN;
+    if stream < PAGE_ELEMENTS {
+        stream = 0;
+    } else if stream.is_multiple_of(PAGE_ELEMENTS) {
+        // Streams a whole number of pages apart would compete for the same cache sets.
+        stream -= 2 * TURN;
+    }
+
+    let mut peaks = Checks { x: L::splat(0.0), target: L::splat(0.0), tee: L::splat(0.0) };
+    for at in (head..head + stream).step_by(TURN) {
+        for index in 0..STREAMS {
+            step::<L, X, T, ADDS, TEES, PLAIN>(run, at + index * stream, LANES, &mut peaks);
+            step::<L, X, T, ADDS, TEES, PLAIN>(run, at + index * stream + LANES, LANES, &mut peaks);
+        }
+    }
+    for at in (head + STREAMS * stream..end).step_by(LANES) {
+        step::<L, X, T, ADDS, TEES, PLAIN>(run, at, LANES, &mut peaks);
+    }
+    for (at, lanes) in [(0, lead), (lead, head - lead), (end, run.count - end)] {
+        if lanes > 0 {
+            step::<L, X, T, ADDS, TEES, PLAIN>(run, at, lanes, &mut peaks);
+        }
+    }
+    Checks {
+        x: peaks.x.at_least(run.x_limit) != 0,
+        target: peaks.target.at_least(overflow_bits(run.dtypes[1])) != 0,
+        tee: peaks.tee.at_least(overflow_bits(DType::F32)) != 0,
+    }
+}
+
+#[inline(always)]
+unsafe fn sweep_from<L: Lanes, X: Stored>(run: &Run) -> Checks<bool> {
+    match run.dtypes[1] {
+        DType::F16 => sweep::<L, X, f16, false, false, false>(run),
+        DType::BF16 => sweep::<L, X, bf16, false, false, false>(run),
+        _ if run.y.is_null() => sweep::<L, X, f32, false, false, false>(run),
+        _ => sweep::<L, X, f32, true, false, false>(run),
+    }
+}
+
+kernel! {
+    unsafe fn linear<L>(run: &Run) -> Checks<bool> {
+        let (x, y) = (run.x_factors, run.y_factors);
+        let others = [x.unscale, x.second, y.unscale, run.scale, run.tee_scale];
+        let is_plain_sum = !run.y.is_null() && !x.divides_by_first && others == [1.0; 5];
+        match (run.dtypes[0], run.tee.is_null(), is_plain_sum) {
+            (DType::F16, ..) => sweep_from::<L, f16>(run),
+            (DType::BF16, ..) => sweep_from::<L, bf16>(run),
+            (_, true, false) => sweep_from::<L, f32>(run),
+            (_, true, true) => sweep::<L, f32, f32, true, false, true>(run),
+            (_, false, false) => sweep::<L, f32, f32, true, true, false>(run),
+            (_, false, true) => sweep::<L, f32, f32, true, true, true>(run),
+        }
+    }
+
+    /// Zeroes memory without fetching it.
+    pub unsafe fn zero_around_cache<L>(start: *mut u8, bytes: usize) {
+        const LINE: usize = size_of::<[f32; LANES]>();
+        let head = start.align_offset(LINE).min(bytes);
+        let end = bytes - (bytes - head) % LINE;
+        start.write_bytes(0, head);
+        for at in (head..end).step_by(LINE) {
+            L::bypass_cache([0f32; LANES], start.add(at).cast());
+        }
+        start.add(end).write_bytes(0, bytes - end);
+    }
+}
