@@ -49,6 +49,7 @@ mod transport;
 #[cfg(test)]
 mod conformance;
 
+pub use backend::Device;
 pub use config::{Config, OnFailure, Value};
 pub use dtype::{DType, Float};
 pub use error::{Error, Result};

@@ -1,1 +1,17 @@
-//! End-to-end tests, filed by topic.
+//! End-to-end tests through the public API and real `.wasm` files, filed by topic.
+
+mod allocation;
+mod averaging;
+mod builtins;
+mod conservation;
+mod determinism;
+mod dgc;
+mod faults;
+mod limits;
+mod loading;
+mod lockstep;
+mod non_finite;
+mod powersgd;
+mod sdk;
+mod support;
+mod verification;

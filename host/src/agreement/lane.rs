@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::gather::{contrast, gather, merge};
 use super::header::{Header, Phase, Verdict, judge};
-use crate::backend::{Arena, Backend};
+use crate::backend::{Arena, Backend, LossScale};
 use crate::plan::{Allocate, Buffers, Collective, Message, Op, Packing, Pattern, Plan, Stage};
 use crate::stats::{Stats, timed};
 use crate::transport::{Operator, Transport};
@@ -44,9 +44,14 @@ impl Lane {
     }
 
     /// Takes back the last bucket's scratch memory, and returns the address of the status words.
-    pub fn begin(&mut self, loss_scale: f32) -> Result<usize> {
+    ///
+    /// # Safety
+    ///
+    /// A loss scale that is given by address must be live until the bucket has run.
+    pub unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize> {
         self.arena.reset(&*self.backend)?;
-        Ok(self.backend.begin(loss_scale))
+        // SAFETY: the caller vouches for the address.
+        unsafe { self.backend.begin(loss_scale) }
     }
 
     /// Schedules ops and reserves their memory. This involves no other rank.
@@ -93,8 +98,8 @@ impl Lane {
             match stage {
                 Stage::Compute(passes) => timed(&mut self.stats.seconds.compute, || {
                     // SAFETY: the arena's memory is this lane's, and the caller vouches for the rest.
-                    unsafe { self.backend.compute(&plan.ops, passes, buffers) };
-                }),
+                    unsafe { self.backend.compute(&plan.ops, passes, buffers) }
+                })?,
                 Stage::Exchange(message) => {
                     timed(&mut self.stats.seconds.communicate, || {
                         // SAFETY: as above.
@@ -106,14 +111,18 @@ impl Lane {
         }
         if plan.packing.is_final {
             // SAFETY: as above.
-            timed(&mut self.stats.seconds.compute, || unsafe { self.backend.settle(buffers) });
+            timed(&mut self.stats.seconds.compute, || unsafe { self.backend.settle(buffers) })?;
         }
         Ok(())
     }
 
     fn build(&mut self, ops: Vec<Op>, buffers: &mut Buffers, packing: Packing) -> Result<Plan> {
-        let mut scratch = Scratch(&mut self.arena, &*self.backend);
-        timed(&mut self.stats.seconds.plan, || Plan::build(ops, buffers, packing, &mut scratch))
+        timed(&mut self.stats.seconds.plan, || {
+            let mut scratch = Scratch(&mut self.arena, &*self.backend);
+            let plan = Plan::build(ops, buffers, packing, &mut scratch)?;
+            self.backend.reserve(&plan, buffers)?;
+            Ok(plan)
+        })
     }
 
     fn count(&mut self, message: &Message) {

@@ -96,7 +96,10 @@ impl Director {
         place: Place,
         begins_step: bool,
     ) -> (Lane, Result<Agreed>) {
-        let control = match lane.begin(bucket.loss_scale.unwrap_or(1.0)) {
+        // SAFETY: the scale is not given by address.
+        let control = match unsafe {
+            lane.begin(crate::backend::LossScale::Value(bucket.loss_scale.unwrap_or(1.0)))
+        } {
             Ok(control) => control,
             Err(error) => {
                 let error = lane.fail(&place, error);

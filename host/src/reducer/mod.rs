@@ -10,7 +10,7 @@ pub use bucket::{Bucket, bucket_ranges};
 pub use settings::Settings;
 
 use crate::agreement::{Lane, verify};
-use crate::backend::cpu::{self, Cpu};
+
 use crate::limits::Meter;
 use crate::plan::Recorder;
 use crate::{Claims, Config, Error, Float, Parameter, Result, Stats, Transport};
@@ -36,16 +36,14 @@ impl Reducer {
         settings: Settings,
     ) -> Result<Self> {
         let ready = setup::start_guest(config, parameters, &transport, &settings).and_then(
-            |(guest, manifest)| {
-                Ok((guest, manifest, Cpu::new(settings.threads, cpu::Level::best())?))
-            },
+            |(guest, manifest)| Ok((guest, manifest, crate::backend::open(&settings.backend)?)),
         );
         verify(
             &mut transport,
             ready.as_ref().map(|(_, manifest, _)| manifest.clone()).map_err(Error::clone),
         )?;
         let (guest, _, backend) = ready?;
-        let lane = Lane::new(Box::new(backend), Box::new(transport));
+        let lane = Lane::new(backend, Box::new(transport));
         Ok(Self { director: Director::new(guest, config), lane: Some(lane), failure: None })
     }
 
@@ -116,11 +114,12 @@ impl Reducer {
         let slot =
             job.slot(job.parameters.iter().position(|other| other.name() == parameter)?, slot)?;
         let backend = &mut self.lane.as_mut()?.backend;
-        let mut recorder = Recorder::new(Meter::unlimited(), backend.begin(1.0));
+        let mut recorder = Recorder::new(Meter::unlimited(), 0);
         let id = recorder.attach(slot.buffer());
         let mut values = Vec::new();
         // SAFETY: the slot is this reducer's own, and no plan is running.
-        unsafe { backend.read(&recorder.buffers.whole(id), &recorder.buffers, &mut values) };
+        unsafe { backend.read(&[recorder.buffers.whole(id)], &recorder.buffers, &mut values) }
+            .ok()?;
         Some(values)
     }
 

@@ -1,26 +1,34 @@
 use std::sync::Arc;
 
+use crate::backend::{self, Device};
 use crate::log::{self, Level, Logger};
 
 /// How one rank runs, apart from what its [`Config`](crate::Config) says.
 #[derive(Clone)]
 pub struct Settings {
-    pub(super) threads: usize,
+    pub(super) backend: backend::Options,
     pub(super) seed: u64,
     pub(super) logger: Logger,
 }
 
 impl Default for Settings {
-    /// One thread, seed 0, and logging through `tracing`.
+    /// The CPU, one thread, seed 0, and logging through `tracing`.
     fn default() -> Self {
-        Self { threads: 1, seed: 0, logger: log::to_tracing() }
+        Self { backend: Default::default(), seed: 0, logger: log::to_tracing() }
     }
 }
 
 impl Settings {
     /// How many threads compute, the caller's included. Results don't depend on it.
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads: threads.max(1), ..self }
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.backend.threads = threads;
+        self
+    }
+
+    /// Where the hook's tensors live and its ops run.
+    pub fn device(mut self, device: Device) -> Self {
+        self.backend.device = device;
+        self
     }
 
     /// Seeds the hook's random numbers. It must be the same on all ranks.

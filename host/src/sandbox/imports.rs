@@ -330,20 +330,16 @@ impl ops::Host for Session {
     fn read(&mut self, sources: Vec<u64>) -> Reply<Vec<f64>> {
         let started = Instant::now();
         let values = self.call("read", |Call { work, handles, .. }| {
-            for &source in &sources {
-                work.recorder.prepare_read(handles.view(source)?)?;
-            }
+            let sources: Vec<View> = sources
+                .iter()
+                .map(|&source| handles.view(source).cloned())
+                .collect::<Result<_>>()?;
+            sources.iter().try_for_each(|source| work.recorder.prepare_read(source))?;
             let mut values = Vec::new();
             // SAFETY: whoever lends the session a bucket keeps its memory for it; see `Guest::record`.
             unsafe {
                 work.flush()?;
-                for &source in &sources {
-                    work.lane.backend.read(
-                        handles.view(source)?,
-                        &work.recorder.buffers,
-                        &mut values,
-                    );
-                }
+                work.lane.backend.read(&sources, &work.recorder.buffers, &mut values)?;
             }
             Ok(values)
         });

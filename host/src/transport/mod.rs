@@ -2,9 +2,12 @@
 
 mod combine;
 mod local;
+#[cfg(test)]
+mod tests;
 
 pub use local::LocalTransport;
 
+use crate::plan::Message;
 use crate::{DType, Result};
 
 /// How an all-reduce combines the ranks' elements.
@@ -40,4 +43,26 @@ pub trait Transport: Send {
 
     /// Overwrites `data` with that of rank `root`.
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<()>;
+
+    /// How to exchange GPU memory directly. Without one, it goes through main memory.
+    #[doc(hidden)]
+    fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {
+        None
+    }
+}
+
+/// Collectives on GPU memory, in the order of a CUDA stream.
+#[doc(hidden)]
+pub trait DeviceLink {
+    /// Enqueues the collective, and returns without waiting for it.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live `CUstream`, and the message's memory must stay live until the
+    /// stream has passed this call.
+    unsafe fn enqueue(&mut self, message: &Message, stream: usize) -> Result<()>;
+
+    /// Polls until `is_done` says that the stream has caught up. Fails, and aborts what is
+    /// enqueued, if a peer fails or the timeout passes.
+    fn wait(&mut self, is_done: &mut dyn FnMut() -> Result<bool>) -> Result<()>;
 }

@@ -29,7 +29,7 @@ mod x86;
 
 pub use simd::Level;
 
-use super::{Backend, Memory};
+use super::{Backend, LossScale, Memory};
 use crate::Result;
 use crate::plan::{Buffers, Flag, Kind, Message, Op, Pass, Pattern, View};
 use crate::transport::Transport;
@@ -99,15 +99,19 @@ impl Backend for Cpu {
         Ok(Box::new(HostMemory::zeroed(bytes)?))
     }
 
-    fn begin(&mut self, loss_scale: f32) -> usize {
+    unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize> {
+        let loss_scale = match loss_scale {
+            LossScale::Value(value) => value,
+            LossScale::At(address) => *(address as *const f32),
+        };
         let control = self.control();
         let bad_index = control[Flag::BadIndex as usize];
         control.fill(0.0);
         (control[Flag::BadIndex as usize], control[Flag::COUNT]) = (bad_index, loss_scale);
-        self.control.address()
+        Ok(self.control.address())
     }
 
-    unsafe fn compute(&mut self, ops: &[Op], passes: &[Pass], buffers: &Buffers) {
+    unsafe fn compute(&mut self, ops: &[Op], passes: &[Pass], buffers: &Buffers) -> Result<()> {
         let binder = self.binder(buffers);
         let work = || {
             passes.iter().flat_map(|pass| &pass.ops).map(|&index| ops[index].work()).sum::<f64>()
@@ -125,6 +129,7 @@ impl Backend for Cpu {
             }
         }
         self.collect_flags();
+        Ok(())
     }
 
     unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
@@ -139,14 +144,22 @@ impl Backend for Cpu {
         }
     }
 
-    unsafe fn read(&mut self, source: &View, buffers: &Buffers, values: &mut Vec<f64>) {
-        let source = self.binder(buffers).tensor(source);
+    unsafe fn read(
+        &mut self,
+        sources: &[View],
+        buffers: &Buffers,
+        values: &mut Vec<f64>,
+    ) -> Result<()> {
+        let binder = self.binder(buffers);
         let core = &self.threads.own().evaluator.core;
-        values.extend((0..source.len).map(|index| source.get(core, index)));
+        for source in sources.iter().map(|source| binder.tensor(source)) {
+            values.extend((0..source.len).map(|index| source.get(core, index)));
+        }
         self.collect_flags();
+        Ok(())
     }
 
-    unsafe fn settle(&mut self, buffers: &Buffers) {
+    unsafe fn settle(&mut self, buffers: &Buffers) -> Result<()> {
         let control = *self.control();
         let raised = |flag: Flag| control[flag as usize] != 0.0;
         let overflowed = raised(Flag::Overflow) || raised(Flag::AnyOverflow);
@@ -168,9 +181,20 @@ impl Backend for Cpu {
                 (address as *mut u8).write_bytes(byte, buffer.bytes());
             }
         }
+        Ok(())
     }
 
     fn take_bad_index(&mut self) -> bool {
         std::mem::take(&mut self.control()[Flag::BadIndex as usize]) != 0.0
+    }
+
+    unsafe fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
+        (address as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        Ok(())
+    }
+
+    unsafe fn copy_out(&mut self, address: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, bytes.len());
+        Ok(())
     }
 }

@@ -1,0 +1,123 @@
+use crate::DType;
+use crate::conformance::harness::{Dice, FLOATS, ROUNDOFF, Tensor, Twin, cases, of};
+use crate::plan::{Binary, Op, Reduction, Streamed};
+
+/// `[n, k, m]`, skinny in some of them, and around the kernels' block sizes in the others.
+fn sizes(dice: &mut Dice) -> [usize; 3] {
+    let mut sizes = [
+        dice.pick(&[0, 1, 1, 2, 3, 4, 5, 7, 8, 9, 13]),
+        dice.pick(&[1, 2, 4, 7, 15, 16, 17, 33]),
+        dice.pick(&[1, 3, 16, 31, 32, 49, 64, 65, 115, 130]),
+    ];
+    if dice.one_in(10) {
+        sizes = [dice.size(1..=3), dice.size(1..=9), 1030];
+    }
+    let order = dice.order(3);
+    [0, 1, 2].map(|at| sizes[order[at]])
+}
+
+/// Factors whose batch axes broadcast, and the shape of a target for their product.
+fn factors(
+    twin: &mut Twin,
+    dice: &mut Dice,
+    dtypes: &[DType],
+    value: fn(&mut Dice) -> f64,
+) -> (Tensor, Tensor, Vec<usize>) {
+    let ([n, k, m], batch) = (sizes(dice), dice.batch());
+    let [a, b] = [[n, k], [k, m]].map(|matrix| {
+        let (dtype, shape) = (dice.pick(dtypes), [&dice.smaller(&batch)[..], &matrix].concat());
+        dice.filled(twin, dtype, &shape, value)
+    });
+    (a, b, [&batch[..], &[n, m]].concat())
+}
+
+fn streamed(twin: &Twin) -> Vec<Streamed> {
+    let ops = twin.rig.plans.iter().flat_map(|plan| &plan.ops);
+    ops.filter_map(|op| if let Op::Matmul(matmul) = op { Some(matmul.streamed) } else { None })
+        .collect()
+}
+
+/// In any order, a sum of k products is within k roundings of |a| |b|. The reference and the
+/// bound add one each.
+fn check_product(twin: &mut Twin, a: &Tensor, b: &Tensor) {
+    let product = twin.evaluate(of(a).matmul(b));
+    let roundings = (a.shape[a.shape.len() - 1] + 2) as f64;
+    let bounds = twin.expected(of(a).abs().matmul(of(b).abs()) * (roundings * ROUNDOFF));
+    twin.check_within(&product, &bounds);
+}
+
+#[test]
+fn products_of_reals_are_within_the_bound_for_f32_sums() {
+    cases(150, |twin, dice| {
+        let (a, b, _) = factors(twin, dice, &FLOATS, Dice::real);
+        check_product(twin, &a, &b);
+    });
+}
+
+#[test]
+fn products_of_integers_are_exact_with_prologues_and_epilogues() {
+    cases(280, |twin, dice| {
+        let dtypes = if dice.one_in(2) { &DType::ALL[..] } else { &[DType::F32] };
+        let (a, b, shape) = factors(twin, dice, dtypes, |dice| dice.integer(5));
+        let (dtype, bias_shape) = (dice.pick(dtypes), dice.smaller(&shape));
+        let target = dice.filled(twin, dtype, &shape, |dice| dice.integer(5));
+        let bias = dice.filled(twin, dtype, &bias_shape, |dice| dice.integer(5));
+        let product = || of(&a).matmul(&b);
+        let tree = match dice.in_turn(&[0, 1, 2, 3, 4, 5, 6]) {
+            0 | 1 => product(),
+            2 => product() * 0.5 + of(&target) * -2.0,
+            3 => (of(&a).abs() - 1.0).matmul(of(&b) * &b),
+            4 => of(&bias).binary(Binary::Less, 0.0).select(product(), &target),
+            5 => product() - of(&a).abs().matmul(&b) + &bias,
+            _ => product().reduce(Reduction::Sum, None),
+        };
+        twin.assign(&target, tree);
+        twin.check_all();
+    });
+}
+
+#[test]
+fn a_product_may_replace_its_own_factor() {
+    cases(6, |twin, dice| {
+        let size = dice.in_turn(&[1, 5, 40]);
+        let a = dice.filled(twin, DType::F32, &[size, size], |dice| dice.integer(2));
+        twin.assign(&a, of(&a).matmul(&a.transpose()));
+        twin.assign(
+            &a,
+            of(&a).matmul(&a).matmul(of(&a).binary(Binary::Less, 0.0)) - &a.transpose(),
+        );
+        twin.check_all();
+    });
+}
+
+#[test]
+fn each_streamed_operand_spans_chunks() {
+    const SHAPES: [([usize; 3], Streamed); 4] = [
+        ([1031, 523, 3], Streamed::A),
+        ([3, 1031, 523], Streamed::B),
+        ([1031, 2, 523], Streamed::Target),
+        ([2, 270_000, 2], Streamed::A),
+    ];
+    cases(SHAPES.len() as u64, |twin, dice| {
+        let ([n, k, m], expected) = dice.in_turn(&SHAPES);
+        let (a, b) = (twin.scratch(DType::F32, &[n, k]), twin.scratch(DType::F32, &[k, m]));
+        twin.upload(&a, |_| dice.integer(4));
+        twin.upload(&b, |_| dice.integer(4));
+        let product = twin.evaluate(of(&a).matmul(&b) + 1.0);
+        twin.check(&product);
+        assert_eq!(streamed(twin), [expected]);
+    });
+}
+
+#[test]
+fn a_column_major_factor_is_streamed_in_memory_order() {
+    cases(2, |twin, dice| {
+        let rank = dice.in_turn(&[2, 12]);
+        let (large, p) =
+            (twin.scratch(DType::F32, &[301, 77]), twin.scratch(DType::F32, &[301, rank]));
+        twin.upload(&large, |_| dice.real());
+        twin.upload(&p, |_| dice.real());
+        check_product(twin, &large.transpose(), &p);
+        assert_eq!(streamed(twin), [Streamed::B]);
+    });
+}

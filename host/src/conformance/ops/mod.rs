@@ -1,0 +1,12 @@
+//! Each op on its own, by family.
+
+mod bits;
+mod elementwise;
+mod indexing;
+mod matmul;
+mod orthonormalize;
+mod random;
+mod reduce;
+mod selection;
+mod transfer;
+mod views;

@@ -1,0 +1,140 @@
+use crate::DType;
+use crate::conformance::harness::{Dice, FLOATS, ROUNDOFF, Tensor, Twin, cases, of, once};
+
+type Columns = Vec<Vec<f64>>;
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Gram-Schmidt that projects twice, for independent columns.
+fn reference(columns: &Columns) -> Columns {
+    let mut basis = Columns::new();
+    for mut column in columns.iter().cloned() {
+        for unit in basis.iter().chain(&basis) {
+            let overlap = dot(unit, &column);
+            column.iter_mut().zip(unit).for_each(|(value, unit)| *value -= overlap * unit);
+        }
+        let norm = dot(&column, &column).sqrt();
+        basis.push(column.iter().map(|value| value / norm).collect());
+    }
+    basis
+}
+
+fn matrices(values: &[f64], shape: &[usize]) -> Vec<Columns> {
+    let [.., rows, columns] = *shape else { unreachable!() };
+    let split = |matrix: &[f64]| matrix.chunks(rows).map(<[f64]>::to_vec).collect();
+    values.chunks((rows * columns).max(1)).map(split).collect()
+}
+
+/// Each matrix's columns, before and after.
+fn orthonormalize(twin: &mut Twin, target: &Tensor, epsilon: f64) -> Vec<(Columns, Columns)> {
+    let before = matrices(&twin.expected(&target.transpose()), &target.shape);
+    twin.rig.recorder.orthonormalize(target.view.clone(), epsilon).unwrap();
+    let after = matrices(&twin.adopt(&target.transpose()), &target.shape);
+    twin.check_all();
+    before.into_iter().zip(after).collect()
+}
+
+fn from_columns(twin: &mut Twin, columns: &[Vec<f64>]) -> Tensor {
+    twin.constant(DType::F32, &[columns.len(), columns[0].len()], &columns.concat()).transpose()
+}
+
+/// Rounding two unit vectors moves their product by two roundings. Two more are for the sweep.
+#[track_caller]
+fn assert_orthonormal(columns: &Columns) {
+    for (i, a) in columns.iter().enumerate() {
+        for (j, b) in columns.iter().enumerate() {
+            let error = dot(a, b) - f64::from(i == j);
+            assert!(error.abs() <= 4.0 * ROUNDOFF, "columns {i} and {j} are off by {error:e}");
+        }
+    }
+}
+
+#[track_caller]
+fn assert_spans(basis: &Columns, columns: &Columns) {
+    for column in columns {
+        let kept: f64 = basis.iter().map(|unit| dot(unit, column).powi(2)).sum();
+        let whole = dot(column, column);
+        assert!((kept - whole).abs() <= 4.0 * ROUNDOFF * basis.len() as f64 * whole);
+    }
+}
+
+#[test]
+fn independent_columns_match_gram_schmidt() {
+    cases(90, |twin, dice| {
+        let dtype = dice.in_turn(&FLOATS);
+        let rows = dice.pick(&[1, 2, 5, 16, 17, 50, 1030]);
+        let shape = [dice.batch(), vec![rows, dice.size(0..=rows.min(6))]].concat();
+        let target = dice.filled(twin, dtype, &shape, Dice::real);
+        // No element is above 1, so the last place of 1 bounds the rounding.
+        let bound = match dtype {
+            DType::F32 => 2.0 * ROUNDOFF,
+            DType::F16 => 2f64.powi(-11),
+            _ => 2f64.powi(-8),
+        };
+        for (before, after) in orthonormalize(twin, &target, 0.0) {
+            for (found, expected) in after.concat().into_iter().zip(reference(&before).concat()) {
+                assert!((found - expected).abs() <= bound, "{found} is not {expected}");
+            }
+        }
+    });
+}
+
+#[test]
+fn zero_dependent_huge_and_tiny_columns_become_orthonormal() {
+    cases(200, |twin, dice| {
+        let rows = dice.pick(&[1, 2, 3, 6, 8, 40]);
+        let mut columns = Columns::new();
+        for _ in 0..dice.size(1..=rows.min(8)) {
+            let size = dice.pick(&[0.0, 1.0, 1.0, 3e38, 1e-30, 1e-42]);
+            columns.push(match columns.len() {
+                1.. if dice.one_in(2) => {
+                    let factor = dice.pick(&[1.0, -0.5, 0.3]);
+                    dice.pick(&columns).iter().map(|value| value * factor).collect()
+                }
+                _ => (0..rows).map(|_| dice.real() * size).collect(),
+            });
+        }
+        let target = from_columns(twin, &columns);
+        let (before, after) = &orthonormalize(twin, &target, 0.0)[0];
+        assert_orthonormal(after);
+        assert_spans(after, before);
+    });
+}
+
+/// The third column is nearly the small difference of the first two, so errors compound.
+#[test]
+fn a_chain_of_nearly_dependent_columns_becomes_orthonormal() {
+    cases(20, |twin, dice| {
+        let matrix = twin.scratch(DType::F32, &[30, 3]);
+        let [a, b, c] = [0, 1, 2].map(|index| matrix.slice(1, index, 1, 1));
+        twin.upload(&matrix, |_| dice.real());
+        twin.assign(&b, of(&a) + of(&b) * 1e-6);
+        twin.assign(&c, (of(&b) - &a) * 1e6 + of(&c) * 1e-6);
+        assert_orthonormal(&orthonormalize(twin, &matrix, 0.0)[0].1);
+    });
+}
+
+#[test]
+fn epsilon_is_added_to_each_norm() {
+    once(|twin, _| {
+        let columns = [vec![3.0, 0.0, 0.0], vec![5.0, 1.0, 0.0], vec![0.0; 3]];
+        let target = from_columns(twin, &columns);
+        let (_, after) = &orthonormalize(twin, &target, 1.0)[0];
+        assert_eq!(after[..2], [[0.75, 0.0, 0.0], [0.0, 0.5, 0.0]]);
+        assert_eq!(after[2].iter().map(|value| value.abs()).collect::<Vec<_>>(), [0.0, 0.0, 1.0]);
+    });
+}
+
+#[test]
+fn a_non_finite_column_stays_so_and_spares_the_rest_of_the_batch() {
+    cases(3, |twin, dice| {
+        let batch = dice.filled(twin, DType::F32, &[2, 20, 3], Dice::real);
+        let element = batch.slice(0, 0, 1, 1).slice(1, 7, 1, 1).slice(2, 1, 1, 1);
+        twin.assign(&element, dice.in_turn(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]));
+        let results = orthonormalize(twin, &batch, 0.0);
+        assert!(results[0].1[1].iter().any(|value| !value.is_finite()));
+        assert_orthonormal(&results[1].1);
+    });
+}

@@ -1,0 +1,78 @@
+//! The `tour` hook checks each op itself. These tests check what only the caller knows.
+
+use crate::support::*;
+
+fn tour() -> Config {
+    Config::new(test_hook("tour")).unwrap()
+}
+
+#[test]
+fn every_sdk_call_means_the_same_to_the_host() {
+    for ranks in [1, 2, 5] {
+        let mut group = Group::new(&tour(), &model(MIXED), ranks);
+        let inputs = group.gradients(0);
+        assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
+        assert_eq!(group.stats().metrics["checks"], 98.0);
+    }
+}
+
+#[test]
+fn the_hook_sees_the_job_as_the_trainer_set_it() {
+    let parameters = [
+        Parameter::new("conv", &[2, 3, 4, 5], DType::BF16).with_strides(&[60, 1, 15, 3]),
+        Parameter::new("hidden", &[1], DType::BF16),
+        Parameter::new("scalar", &[], DType::BF16),
+    ];
+    let mut group = Group::new(&tour().exclude("hidden"), &parameters, 2);
+    group.seeded_step(0);
+    assert_eq!(group.stats().metrics["lr"], -1.0);
+    let described = ["tour: conv [2, 4, 5, 3] BF16 120 [2, 60]", "tour: scalar [] BF16 1 [1, 1]"];
+    assert_eq!(group.logged(1, Level::Info), described);
+    assert_eq!(group.logged(1, Level::Warning), ["tour: conv"]);
+
+    group.set_epoch(7);
+    group.ranks[1].set_value("lr", 0.25);
+    group.loss_scale = Some(8.0);
+    group.step(&vec![vec![24.0; 122]; 2]);
+    let metrics = group.ranks[1].stats().metrics;
+    let names = ["rank", "world_size", "step", "epoch", "loss_scale", "lr", "largest_input"];
+    assert_eq!(names.map(|name| metrics[name]), [1.0, 2.0, 1.0, 7.0, 8.0, 0.25, 3.0]);
+    assert_eq!(group.ranks[1].state("conv", "own"), Some(vec![1.0; 2]));
+}
+
+#[test]
+fn only_a_layouts_state_ends_with_the_layout() {
+    let mut group = Group::new(&tour(), &model(&[&[3], &[3]]), 2);
+    let mut counts_after = |buckets: &[&[usize]]| {
+        group.buckets = buckets.iter().map(|bucket| bucket.to_vec()).collect();
+        group.seeded_step(0);
+        let metrics = group.stats().metrics;
+        ["steps_begun", "model_claims", "parameter_claims", "layout_claims"].map(|key| metrics[key])
+    };
+    assert_eq!(counts_after(&[&[0, 1]]), [1.0, 1.0, 1.0, 1.0]);
+    assert_eq!(counts_after(&[&[0, 1]]), [2.0, 2.0, 2.0, 2.0]);
+    assert_eq!(counts_after(&[&[1], &[0]]), [3.0, 4.0, 3.0, 1.0]);
+    assert_eq!(counts_after(&[&[0, 1]]), [4.0, 5.0, 4.0, 1.0]);
+}
+
+#[test]
+fn options_of_every_type_arrive_and_claims_come_back() {
+    let config = tour()
+        .option("flag", true)
+        .option("signed", -5)
+        .option("count", 4.0)
+        .option("number", 2)
+        .option("text", "é")
+        .option("list", vec![1.0, 0.25])
+        .option("either", 0.5);
+    let group = Group::new(&config, &model(MIXED), 1);
+    let expected = "tour: Options { flag: true, signed: -5, count: 4, number: 2.0, text: \"é\", \
+                    list: [1.0, 0.25], either: Some(Number(0.5)), draw_below: None }";
+    assert_eq!(group.logged(0, Level::Debug), [expected]);
+    let claims = group.ranks[0].claims();
+    assert!(claims.applies_momentum && claims.conserves);
+    assert_eq!((claims.learning_rate, claims.first_compressed_step), (Some(2.0), 4));
+
+    let too_large = Group::refusal(&tour().option("count", 1i64 << 32));
+    assert_mentions(too_large, &["`count` must be at most 4294967295"]);
+}

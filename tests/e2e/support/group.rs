@@ -1,0 +1,205 @@
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gradhook::half::{bf16, f16};
+use gradhook::{Bucket, Float, LocalTransport, Reducer, Result, Stats};
+
+use super::{Config, DType, Error, Level, Parameter, Settings, bits, gradients};
+
+/// Ends a test whose ranks are stuck.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Calls `work` with each rank's number and item, all at once.
+pub fn on_threads<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    work: impl Fn(usize, I) -> T + Sync,
+) -> Vec<T> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let start = |(rank, item)| scope.spawn(move || work(rank, item));
+        let threads: Vec<_> = items.into_iter().enumerate().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Makes ranks that may differ.
+pub fn connect(
+    ranks: usize,
+    setup: impl Fn(usize) -> (Config, Vec<Parameter>, Settings),
+) -> Vec<Result<Reducer>> {
+    let setups: Vec<_> = (0..ranks).map(setup).collect();
+    let timeout = setups[0].0.collective_timeout().min(TIMEOUT);
+    let transports = LocalTransport::group(ranks, timeout).unwrap();
+    on_threads(transports.into_iter().zip(setups), |_, (transport, (config, model, settings))| {
+        Reducer::new(&config, &model, transport, settings)
+    })
+}
+
+/// The error that every rank must have.
+#[track_caller]
+pub fn same_error<T>(outcomes: impl IntoIterator<Item = Result<T>>) -> Error {
+    let errors: Vec<_> = outcomes.into_iter().map(Result::err).collect();
+    assert!(errors.iter().all(|error| *error == errors[0]), "ranks differ: {errors:#?}");
+    errors[0].clone().expect("no rank failed")
+}
+
+/// Ranks that step together. Gradients go in and out as f32, in the model's order.
+pub struct Group {
+    pub ranks: Vec<Reducer>,
+    pub parameters: Vec<Parameter>,
+    /// One bucket of everything, unless a test changes it.
+    pub buckets: Vec<Vec<usize>>,
+    pub loss_scale: Option<f32>,
+    log: Arc<Mutex<Vec<(usize, Level, String)>>>,
+}
+
+impl Group {
+    #[track_caller]
+    pub fn new(config: &Config, parameters: &[Parameter], ranks: usize) -> Self {
+        Self::with_settings(config, parameters, ranks, Settings::default()).unwrap()
+    }
+
+    pub fn with_settings(
+        config: &Config,
+        parameters: &[Parameter],
+        ranks: usize,
+        settings: Settings,
+    ) -> Result<Self> {
+        let log = Arc::new(Mutex::new(Vec::new()));
+        let outcomes = connect(ranks, |rank| {
+            let log = log.clone();
+            let logger =
+                move |level, text: &str| log.lock().unwrap().push((rank, level, text.into()));
+            (config.clone(), parameters.to_vec(), settings.clone().logger(logger))
+        });
+        if outcomes.iter().any(Result::is_err) {
+            return Err(same_error(outcomes));
+        }
+        Ok(Self {
+            ranks: outcomes.into_iter().flatten().collect(),
+            parameters: parameters.to_vec(),
+            buckets: vec![(0..parameters.len()).collect()],
+            loss_scale: None,
+            log,
+        })
+    }
+
+    /// The error from starting with `config`.
+    #[track_caller]
+    pub fn refusal(config: &Config) -> Error {
+        let started = Self::with_settings(config, &super::model(&[&[4]]), 2, Settings::default());
+        started.err().expect("the config was accepted")
+    }
+
+    pub fn each<T: Send>(&mut self, work: impl Fn(usize, &mut Reducer) -> T + Sync) -> Vec<T> {
+        on_threads(&mut self.ranks, work)
+    }
+
+    pub fn gradients(&self, seed: u64) -> Vec<Vec<f32>> {
+        gradients(&self.parameters, self.ranks.len(), seed)
+    }
+
+    /// The result, which must have the same bits on all ranks.
+    #[track_caller]
+    pub fn step(&mut self, inputs: &[Vec<f32>]) -> Vec<f32> {
+        let (outcomes, mut outputs) = self.try_step(inputs);
+        outcomes.into_iter().for_each(Result::unwrap);
+        assert!(outputs.iter().all(|output| bits(output) == bits(&outputs[0])), "ranks differ");
+        outputs.swap_remove(0)
+    }
+
+    #[track_caller]
+    pub fn seeded_step(&mut self, seed: u64) -> Vec<f32> {
+        self.step(&self.gradients(seed))
+    }
+
+    /// The error from a step that must fail alike on all ranks, and leave their inputs whole.
+    #[track_caller]
+    pub fn failing_step(&mut self, seed: u64) -> Error {
+        let inputs = self.gradients(seed);
+        let (outcomes, outputs) = self.try_step(&inputs);
+        let error = same_error(outcomes);
+        assert!(outputs == inputs, "the inputs changed: {error}");
+        error
+    }
+
+    pub fn try_step(&mut self, inputs: &[Vec<f32>]) -> (Vec<Result<()>>, Vec<Vec<f32>>) {
+        let spans: Vec<_> = (0..self.parameters.len()).map(|index| self.span(index)).collect();
+        let Self { ranks, parameters, buckets, loss_scale, .. } = self;
+        let step = |rank: usize, reducer: &mut Reducer| {
+            let mut flat = inputs[rank].clone();
+            let outcome = buckets.iter().try_for_each(|bucket| {
+                let places = || bucket.iter().flat_map(|&index| spans[index].clone());
+                let mut values: Vec<f32> = places().map(|place| flat[place]).collect();
+                let call = Call { reducer, bucket, loss_scale: *loss_scale };
+                let outcome = match bucket.first().map(|&index| parameters[index].dtype()) {
+                    Some(DType::F16) => call.reduce(&mut values, f16::from_f32),
+                    Some(DType::BF16) => call.reduce(&mut values, bf16::from_f32),
+                    _ => call.reduce(&mut values, f32::from),
+                };
+                places().zip(values).for_each(|(place, value)| flat[place] = value);
+                outcome
+            });
+            (outcome, flat)
+        };
+        on_threads(ranks, step).into_iter().unzip()
+    }
+
+    /// Where a parameter lies in the model's gradients.
+    pub fn span(&self, index: usize) -> Range<usize> {
+        let start = self.parameters[..index].iter().map(Parameter::numel).sum();
+        start..start + self.parameters[index].numel()
+    }
+
+    /// Rank 0's.
+    pub fn state(&mut self, parameter: &str, slot: &str) -> Option<Vec<f64>> {
+        self.ranks[0].state(parameter, slot)
+    }
+
+    /// For each rank, the whole model's residual, with zeros where there is none.
+    pub fn residuals(&mut self) -> Vec<Vec<f64>> {
+        let of_rank = |reducer: &mut Reducer| {
+            let of = |parameter: &Parameter| {
+                let residual = reducer.state(parameter.name(), "residual");
+                residual.unwrap_or_else(|| vec![0.0; parameter.numel()])
+            };
+            self.parameters.iter().flat_map(of).collect()
+        };
+        self.ranks.iter_mut().map(of_rank).collect()
+    }
+
+    /// Rank 0's.
+    pub fn stats(&self) -> Stats {
+        self.ranks[0].stats()
+    }
+
+    pub fn set_epoch(&mut self, epoch: u64) {
+        self.ranks.iter_mut().for_each(|reducer| reducer.set_epoch(epoch));
+    }
+
+    pub fn logged(&self, rank: usize, level: Level) -> Vec<String> {
+        let log = self.log.lock().unwrap();
+        let lines = log.iter().filter(|line| (line.0, line.1) == (rank, level));
+        lines.map(|(.., text)| text.clone()).collect()
+    }
+}
+
+struct Call<'a> {
+    reducer: &'a mut Reducer,
+    bucket: &'a [usize],
+    loss_scale: Option<f32>,
+}
+
+impl Call<'_> {
+    fn reduce<T: Float + Into<f32>>(self, values: &mut [f32], narrow: fn(f32) -> T) -> Result<()> {
+        let mut typed: Vec<T> = values.iter().copied().map(narrow).collect();
+        let bucket = Bucket::new(self.bucket, &mut typed);
+        let outcome = self.reducer.reduce(match self.loss_scale {
+            Some(scale) => bucket.with_loss_scale(scale),
+            None => bucket,
+        });
+        values.iter_mut().zip(typed).for_each(|(value, result)| *value = result.into());
+        outcome
+    }
+}

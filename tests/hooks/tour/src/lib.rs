@@ -1,0 +1,102 @@
+//! Calls every SDK function and reads the results back, to show that the SDK's codes mean the
+//! same to the host. A wrong result fails the hook. The metric `checks` counts the right ones.
+
+mod arithmetic;
+mod data;
+mod job;
+
+use gradhook_sdk::*;
+
+hook! {
+    Tour,
+    struct Options {
+        /// A boolean.
+        flag: bool = false,
+        /// A signed integer.
+        signed: i64 = -1,
+        /// An unsigned integer.
+        count: u32 = 1,
+        /// A number.
+        number: f64 = 0.5,
+        /// Some text.
+        text: String = "plain".into(),
+        /// A list.
+        list: Vec<f64> = vec![1.0],
+        /// A number or a list, with no default.
+        either: Option<NumberOrList> = None,
+        /// Only report `Key::new(name).per_rank().below(this)`, as a metric for each parameter.
+        draw_below: Option<usize> = None,
+    }
+}
+
+struct Tour(Options);
+
+impl Hook for Tour {
+    type Options = Options;
+
+    fn new(options: Options) -> Result<Self, OptionError> {
+        ensure(options.draw_below != Some(0), "draw_below", "must be at least 1")?;
+        log(Level::Debug, &format!("{options:?}"));
+        Ok(Self(options))
+    }
+
+    fn claims(&self) -> Claims {
+        Claims::default()
+            .applies_momentum(self.0.flag)
+            .conserves(true)
+            .learning_rate(self.0.number)
+            .first_compressed_step(self.0.count.into())
+    }
+
+    fn trial_options() -> Vec<(&'static str, Value)> {
+        vec![("count", Value::Integer(0))]
+    }
+
+    fn begin_step(&mut self) {
+        add_metric("steps_begun", 1.0);
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        if let Some(bound) = self.0.draw_below {
+            for gradient in bucket {
+                let draw = Key::new(gradient.name()).per_rank().below(bound);
+                set_metric(gradient.name(), draw as f64);
+            }
+        } else {
+            arithmetic::tour();
+            data::tour();
+            job::tour(bucket);
+        }
+        for gradient in bucket {
+            gradient.output.assign(gradient.input / world_size());
+            gradient.output.all_reduce();
+        }
+    }
+}
+
+fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
+    let tensor = Tensor::zeros(dtype, shape);
+    tensor.upload(values);
+    tensor
+}
+
+fn floats(values: &[f64]) -> Tensor {
+    tensor(DType::F32, &[values.len()], values)
+}
+
+#[track_caller]
+fn holds(condition: bool) {
+    assert!(condition);
+    add_metric("checks", 1.0);
+}
+
+#[track_caller]
+fn has(tensor: Tensor, expected: &[f64]) {
+    assert_eq!(read([tensor]), expected);
+    add_metric("checks", 1.0);
+}
+
+#[track_caller]
+fn gives(expression: Expr, expected: &[f64]) {
+    has(expression.eval(), expected);
+}
