@@ -49,6 +49,49 @@ impl DType {
     }
 }
 
+impl DType {
+    pub(crate) fn to_safetensors(self) -> safetensors::Dtype {
+        use safetensors::Dtype::*;
+        [F32, F16, BF16, I32, I64, I8, U8][self as usize]
+    }
+
+    pub(crate) fn from_safetensors(stored: safetensors::Dtype) -> Option<Self> {
+        Self::ALL.into_iter().find(|dtype| dtype.to_safetensors() == stored)
+    }
+
+    /// The elements in little-endian bytes of a float dtype.
+    pub(crate) fn decode(self, bytes: &[u8]) -> impl Iterator<Item = f32> {
+        bytes.chunks_exact(self.size()).map(move |bytes| match (self, bytes) {
+            (Self::F16, &[a, b]) => f16::from_le_bytes([a, b]).to_f32(),
+            (Self::BF16, &[a, b]) => bf16::from_le_bytes([a, b]).to_f32(),
+            (_, bytes) => bytemuck::pod_read_unaligned(bytes),
+        })
+    }
+
+    /// The elements in little-endian bytes of any dtype.
+    pub(crate) fn widen(self, bytes: &[u8]) -> Vec<f64> {
+        let integer = |bytes: &[u8]| match self {
+            Self::I64 => bytemuck::pod_read_unaligned::<i64>(bytes) as f64,
+            Self::I32 => bytemuck::pod_read_unaligned::<i32>(bytes).into(),
+            Self::I8 => bytes[0].cast_signed().into(),
+            _ => bytes[0].into(),
+        };
+        match self.is_float() {
+            true => self.decode(bytes).map(f64::from).collect(),
+            false => bytes.chunks_exact(self.size()).map(integer).collect(),
+        }
+    }
+
+    /// The reverse of [`Self::decode`].
+    pub(crate) fn encode(self, values: impl Iterator<Item = f32>) -> Vec<u8> {
+        match self {
+            Self::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+            _ => values.flat_map(f32::to_le_bytes).collect(),
+        }
+    }
+}
+
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["f32", "f16", "bf16", "i32", "i64", "i8", "u8"][*self as usize])

@@ -11,6 +11,9 @@ pub enum Error {
     /// The caller's arguments are wrong.
     #[error("{0}")]
     Usage(String),
+    /// A checkpoint is missing, damaged or of another model, or can't be written.
+    #[error("{0}")]
+    Checkpoint(String),
     /// Ranks differ in their parameters, hook, options, step or buckets.
     #[error("{0}")]
     Mismatch(String),
@@ -31,6 +34,7 @@ impl Error {
         let (Self::Config(message)
         | Self::HookFile(message)
         | Self::Usage(message)
+        | Self::Checkpoint(message)
         | Self::Mismatch(message)
         | Self::Hook(message)
         | Self::OutOfMemory(message)

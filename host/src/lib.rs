@@ -29,11 +29,15 @@
 
 mod agreement;
 mod backend;
+mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod config;
 mod dtype;
 mod error;
+mod files;
+#[doc(hidden)]
+pub mod frontend;
 mod limits;
 mod log;
 mod parameter;
@@ -50,6 +54,7 @@ mod transport;
 mod conformance;
 
 pub use backend::Device;
+pub use checkpoint::Snapshot;
 pub use config::{Config, OnFailure, Value};
 pub use dtype::{DType, Float};
 pub use error::{Error, Result};

@@ -114,6 +114,10 @@ impl Limits {
         self.0[limit as usize] = Some(value);
     }
 
+    pub fn configured(&self, limit: Limit) -> Option<f64> {
+        self.0[limit as usize]
+    }
+
     /// For limits that don't grow with the model.
     pub fn get(&self, limit: Limit) -> f64 {
         self.at(limit, Scale::default())
@@ -147,9 +151,14 @@ impl Meter {
 
     /// For limits on a level, not on a sum.
     pub fn reach(&mut self, limit: Limit, level: f64) -> Result<()> {
-        let (used, allowed) = (&mut self.used[limit as usize], self.allowed[limit as usize]);
-        *used = used.max(level);
+        self.observe(limit, level);
+        let allowed = self.allowed[limit as usize];
         if level > allowed { Err(exceeded(limit, allowed)) } else { Ok(()) }
+    }
+
+    /// Notes a level without enforcing the limit.
+    pub fn observe(&mut self, limit: Limit, level: f64) {
+        self.used[limit as usize] = self.used[limit as usize].max(level);
     }
 }
 
@@ -158,4 +167,35 @@ pub fn exceeded(limit: Limit, allowed: f64) -> Error {
     Error::Hook(format!(
         "it passed the limit {key} = {allowed}; if you trust the hook, raise that under [limits]"
     ))
+}
+
+/// For each limit, the closest that a hook has come to it.
+#[derive(Clone, Debug, Default)]
+pub struct Usage([Option<Peak>; Limit::ALL.len()]);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Peak {
+    pub used: f64,
+    pub allowed: f64,
+}
+
+impl Usage {
+    pub fn note(&mut self, limit: Limit, used: f64, allowed: f64) {
+        let peak = &mut self.0[limit as usize];
+        if peak.is_none_or(|peak| used * peak.allowed > peak.used * allowed) {
+            *peak = Some(Peak { used, allowed });
+        }
+    }
+
+    pub fn absorb(&mut self, meter: &Meter) {
+        for limit in Limit::ALL {
+            self.note(limit, meter.used[limit as usize], meter.allowed[limit as usize]);
+        }
+    }
+
+    /// None before the first bucket, and for the stack and the timeout, which are not measured.
+    pub fn peak(&self, limit: Limit) -> Option<Peak> {
+        self.0[limit as usize]
+            .filter(|_| !matches!(limit, Limit::GuestStackBytes | Limit::TimeoutSeconds))
+    }
 }

@@ -65,6 +65,36 @@ impl Parameter {
         self.memory_order().into_iter().map(|axis| self.shape[axis]).collect()
     }
 
+    /// Puts a tensor of its size from memory order into row-major order.
+    pub(crate) fn to_logical(&self, bytes: Vec<u8>) -> Vec<u8> {
+        self.reorder(bytes, |logical, memory| (memory, logical))
+    }
+
+    /// The reverse of [`Self::to_logical`].
+    pub(crate) fn to_memory(&self, bytes: Vec<u8>) -> Vec<u8> {
+        self.reorder(bytes, |logical, memory| (logical, memory))
+    }
+
+    fn reorder(&self, source: Vec<u8>, from_and_to: fn(usize, usize) -> (usize, usize)) -> Vec<u8> {
+        if self.memory_order().is_sorted() {
+            return source;
+        }
+        let (width, mut target) = (source.len() / self.numel(), vec![0; source.len()]);
+        for logical in 0..self.numel() {
+            let step =
+                |(rest, offset), (&size, &stride)| (rest / size, offset + rest % size * stride);
+            let (_, memory): (usize, usize) =
+                self.shape.iter().zip(&self.strides).rev().fold((logical, 0), step);
+            let (from, to) = from_and_to(logical, memory);
+            target[to * width..][..width].copy_from_slice(&source[from * width..][..width]);
+        }
+        target
+    }
+
+    pub(crate) fn with_dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let refuse = |problem: String| {
             Err(Error::Usage(format!("parameter `{}` {problem}", text::printable(&self.name))))

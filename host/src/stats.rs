@@ -1,8 +1,11 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
+
 /// What one rank has done so far.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Completed steps.
@@ -13,6 +16,8 @@ pub struct Stats {
     pub sent_bytes: u64,
     /// Payload that collectives handed back. An all-gather's includes this rank's own part.
     pub received_bytes: u64,
+    /// What this rank would put on its links for that payload, with ring collectives.
+    pub link_bytes: u64,
     /// Agreement headers and flags handed to collectives.
     pub control_bytes: u64,
     /// Collectives that ran, apart from agreements.
@@ -23,10 +28,60 @@ pub struct Stats {
     pub seconds: Seconds,
     /// Numbers that the hook reports.
     pub metrics: BTreeMap<String, f64>,
+    #[serde(skip)]
+    pub(crate) payload: Payload,
+}
+
+/// Bytes that took part in each kind of collective, by one rank's share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Payload {
+    pub all_reduce: u64,
+    pub all_gather: u64,
+    /// In all-to-all and broadcast, where each byte crosses at most one of a rank's links.
+    pub passed_once: u64,
+}
+
+impl Payload {
+    pub fn dense(bytes: u64) -> Self {
+        Self { all_reduce: bytes, ..Self::default() }
+    }
+
+    /// What each of this many ranks puts on its links, with ring collectives.
+    pub fn link_bytes(self, world_size: usize) -> f64 {
+        let (ranks, peers) = (world_size as f64, world_size.saturating_sub(1) as f64);
+        let in_shares = 2.0 * self.all_reduce as f64 + self.passed_once as f64;
+        peers * (in_shares / ranks + self.all_gather as f64)
+    }
+}
+
+impl Stats {
+    /// Adds another's counts and times.
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        let counts = [
+            (&mut self.dense_bytes, other.dense_bytes),
+            (&mut self.sent_bytes, other.sent_bytes),
+            (&mut self.received_bytes, other.received_bytes),
+            (&mut self.link_bytes, other.link_bytes),
+            (&mut self.control_bytes, other.control_bytes),
+            (&mut self.messages, other.messages),
+            (&mut self.agreements, other.agreements),
+            (&mut self.payload.all_reduce, other.payload.all_reduce),
+            (&mut self.payload.all_gather, other.payload.all_gather),
+            (&mut self.payload.passed_once, other.payload.passed_once),
+        ];
+        counts.into_iter().for_each(|(total, count)| *total = total.saturating_add(count));
+        let Seconds { guest, plan, agree, compute, communicate } = other.seconds;
+        self.seconds.guest += guest;
+        self.seconds.plan += plan;
+        self.seconds.agree += agree;
+        self.seconds.compute += compute;
+        self.seconds.communicate += communicate;
+    }
 }
 
 /// Wall-clock time by stage. `agree` and `communicate` include waiting for slower ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Seconds {
     /// In the sandbox: the hook's code, and checking and recording its calls.

@@ -79,3 +79,13 @@ pub fn merge(
     }
     Some(failures.first()?.0.clone().reworded(|_| parts.join("\n")))
 }
+
+/// Every rank's value, or one error that names the ranks that failed, unless all failed alike.
+pub fn unanimous<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
+    let errors = outcomes.iter().map(|outcome| outcome.as_ref().err().cloned()).collect();
+    let describe = |error: &Error, ranks: &[usize]| match ranks.len() == outcomes.len() {
+        true => error.to_string(),
+        false => format!("on {}: {error}", text::ranks(ranks)),
+    };
+    merge(errors, describe).map_or_else(|| outcomes.into_iter().collect(), Err)
+}

@@ -3,7 +3,7 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// Not 0 if this rank has an error to tell.
+    /// 0, [`FAILED`] or [`REFUSED`].
     pub failed: u32,
     pub phase: u32,
     pub step: u64,
@@ -12,9 +12,14 @@ pub struct Header {
     pub layout: u64,
     /// A digest of the collectives in program order: kind, operator, root, dtype and count.
     pub calls: u64,
-    /// A digest of how they were packed into messages.
+    /// A digest of how they were packed into messages. With no plan, a number to compare.
     pub packing: u64,
 }
+
+/// This rank has an error to tell.
+pub const FAILED: u32 = 1;
+/// The same, and it has not touched its state.
+pub const REFUSED: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

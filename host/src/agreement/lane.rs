@@ -1,16 +1,12 @@
 //! A backend and a transport, which take one bucket at a time through agreement and its run.
 
-use std::hash::{Hash, Hasher};
-
-use xxhash_rust::xxh3::Xxh3Default;
-
-use super::gather::{contrast, gather, merge};
-use super::header::{Header, Phase, Verdict, judge};
+use super::exchange::Offer;
+use super::header::{FAILED, Header, Verdict};
 use crate::backend::{Arena, Backend, LossScale};
-use crate::plan::{Allocate, Buffers, Collective, Message, Op, Packing, Pattern, Plan, Stage};
+use crate::plan::{Allocate, Buffers, Message, Op, Packing, Pattern, Plan, Stage};
 use crate::stats::{Stats, timed};
-use crate::transport::{Operator, Transport};
-use crate::{Error, Result, text};
+use crate::transport::Transport;
+use crate::{Error, Result};
 
 /// Where a rank is in the job. All ranks must be at the same place.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +24,8 @@ pub struct Lane {
     pub transport: Box<dyn Transport>,
     pub stats: Stats,
     arena: Arena,
+    /// Every rank's, from the last agreement.
+    pub(super) headers: Vec<Header>,
 }
 
 struct Scratch<'a>(&'a mut Arena, &'a dyn Backend);
@@ -40,7 +38,13 @@ impl Allocate for Scratch<'_> {
 
 impl Lane {
     pub fn new(backend: Box<dyn Backend>, transport: Box<dyn Transport>) -> Self {
-        Self { backend, transport, stats: Stats::default(), arena: Arena::default() }
+        let headers = vec![Header::default(); transport.world_size()];
+        Self { backend, transport, stats: Stats::default(), arena: Arena::default(), headers }
+    }
+
+    /// Frees the scratch memory, which another hook may not need.
+    pub fn shrink(&mut self) {
+        self.arena = Arena::default();
     }
 
     /// Takes back the last bucket's scratch memory, and returns the address of the status words.
@@ -65,7 +69,7 @@ impl Lane {
 
     /// Returns a plan that all ranks will run, or an error that all ranks have.
     pub fn agree(&mut self, place: &Place, plan: Plan, buffers: &mut Buffers) -> Result<Plan> {
-        if self.exchange(place, Ok(Some((&plan, buffers))))? == Verdict::Run {
+        if self.exchange(place, Offer::Plan(&plan, buffers))? == Verdict::Run {
             return Ok(plan);
         }
         let packing = Packing { one_by_one: true, ..plan.packing };
@@ -73,7 +77,7 @@ impl Lane {
             Ok(plan) => plan,
             Err(error) => return Err(self.fail(place, error)),
         };
-        match self.exchange(place, Ok(Some((&plan, buffers))))? {
+        match self.exchange(place, Offer::Plan(&plan, buffers))? {
             Verdict::Run => Ok(plan),
             _ => Err(Error::Mismatch("ranks pack the same collectives differently; all must run the same gradhook version".into())),
         }
@@ -81,12 +85,7 @@ impl Lane {
 
     /// Takes this rank's turn in an agreement with an error, and returns what all ranks get.
     pub fn fail(&mut self, place: &Place, error: Error) -> Error {
-        self.exchange(place, Err(error.clone())).err().unwrap_or(error)
-    }
-
-    /// An agreement with nothing to run, which brings out a fault from the last plan.
-    pub fn meet(&mut self, place: &Place) -> Result<()> {
-        self.exchange(place, Ok(None)).map(drop)
+        self.exchange(place, Offer::Error(error.clone(), FAILED)).err().unwrap_or(error)
     }
 
     /// # Safety
@@ -133,152 +132,17 @@ impl Lane {
             _ => (true, true),
         };
         let [control_sent, control_received] = message.control_bytes;
+        let payload = &mut self.stats.payload;
+        *match message.pattern {
+            Pattern::AllReduce(_) => &mut payload.all_reduce,
+            Pattern::AllGather => &mut payload.all_gather,
+            Pattern::AllToAll | Pattern::Broadcast { .. } => &mut payload.passed_once,
+        } += (message.send_bytes - control_sent) as u64;
+        self.stats.link_bytes = payload.link_bytes(self.headers.len()) as u64;
         self.stats.messages += 1;
         self.stats.control_bytes += control_sent as u64;
         self.stats.sent_bytes += u64::from(sends) * (message.send_bytes - control_sent) as u64;
         self.stats.received_bytes +=
             u64::from(receives) * (message.receive_bytes - control_received) as u64;
-    }
-
-    /// Gives `Run`, `Repack` or an error.
-    fn exchange(
-        &mut self,
-        place: &Place,
-        mut own: Result<Option<(&Plan, &Buffers)>>,
-    ) -> Result<Verdict> {
-        if self.backend.take_bad_index() && own.is_ok() {
-            own = Err(Error::Hook(
-                "a gather or scatter that has just run had an index out of range".into(),
-            ));
-        }
-        let plan = own.as_ref().ok().copied().flatten();
-        let phase = match plan {
-            Some((plan, _)) if plan.packing.is_final => Phase::EndOfBucket,
-            Some(_) => Phase::Read,
-            None => Phase::BetweenBuckets,
-        };
-        let calls = || {
-            plan.into_iter()
-                .flat_map(|(plan, buffers)| plan.collectives().map(|call| Call::new(call, buffers)))
-        };
-        let mut digest = Xxh3Default::new();
-        calls().for_each(|call| call.hash(&mut digest));
-        let header = Header {
-            failed: own.is_err().into(),
-            phase: phase as u32,
-            step: place.step,
-            epoch: place.epoch,
-            layout: place.layout,
-            calls: digest.finish(),
-            packing: plan.map_or(0, |(plan, _)| plan.digest),
-        };
-
-        let transport = &mut *self.transport;
-        let mut headers = vec![Header::default(); transport.world_size()];
-        timed(&mut self.stats.seconds.agree, || {
-            transport
-                .all_gather(bytemuck::bytes_of(&header), bytemuck::cast_slice_mut(&mut headers))
-        })?;
-        self.stats.agreements += 1;
-        self.stats.control_bytes += size_of::<Header>() as u64;
-
-        let mismatch = |values: Vec<String>, fix: &str| {
-            Error::Mismatch(format!(
-                "{}; {fix}",
-                contrast(values, "").unwrap_or_else(|| "ranks differ".into())
-            ))
-        };
-        let each = |describe: fn(&Header) -> String| headers.iter().map(describe).collect();
-        Err(match judge(&headers) {
-            verdict @ (Verdict::Run | Verdict::Repack) => return Ok(verdict),
-            Verdict::Failed => {
-                failure(place, headers[0].step, gather(transport, &own.clone().err())?)
-            }
-            Verdict::DifferentSteps => mismatch(
-                each(|header| format!("reached step {}", header.step)),
-                "every rank must reduce every step",
-            ),
-            Verdict::DifferentEpochs => mismatch(
-                each(|header| format!("epoch {}", header.epoch)),
-                "set the epoch on every rank at the same step",
-            ),
-            Verdict::DifferentBuckets => mismatch(
-                gather(transport, &place.bucket)?,
-                "every rank must reduce the same buckets in the same order",
-            ),
-            Verdict::DifferentCalls => {
-                let end = if phase == Phase::Read { "a read" } else { "no more collectives" };
-                let own: Vec<String> =
-                    calls().map(|call| call.to_string()).chain([end.into()]).collect();
-                different_calls(place, &gather(transport, &own)?)
-            }
-        })
-    }
-}
-
-fn failure(place: &Place, step: u64, errors: Vec<Option<Error>>) -> Error {
-    let describe = |error: &Error, ranks: &[usize]| match error {
-        Error::Hook(cause) => format!(
-            "the hook {} failed on {} at step {step}: {cause}",
-            place.hook,
-            text::ranks(ranks)
-        ),
-        other => format!("on {} at step {step}: {other}", text::ranks(ranks)),
-    };
-    merge(errors, describe)
-        .unwrap_or_else(|| Error::Transport("a rank failed and gave no cause".into()))
-}
-
-fn different_calls(place: &Place, calls: &[Vec<String>]) -> Error {
-    let shortest = calls.iter().map(Vec::len).min().unwrap_or(0);
-    let difference = (0..shortest).find_map(|position| {
-        let contrast = contrast(calls.iter().map(|calls| calls[position].clone()), "")?;
-        Some(format!("at collective {}, {contrast}", position + 1))
-    });
-    Error::Hook(format!(
-        "the hook {} called different collectives on different ranks at step {}: {}",
-        place.hook,
-        place.step,
-        difference.unwrap_or_default()
-    ))
-}
-
-/// What must match between ranks in a collective.
-#[derive(Hash)]
-struct Call {
-    pattern: Pattern,
-    dtype: crate::DType,
-    count: u64,
-    scaled: bool,
-}
-
-impl Call {
-    fn new(call: &Collective, buffers: &Buffers) -> Self {
-        let buffer = &buffers[call.source.buffer];
-        Self {
-            pattern: call.pattern,
-            dtype: buffer.dtype,
-            count: call.source.len() as u64,
-            scaled: buffer.scaled,
-        }
-    }
-}
-
-impl std::fmt::Display for Call {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.pattern {
-            Pattern::AllReduce(Operator::Sum) => write!(f, "an all-reduce (sum)"),
-            Pattern::AllReduce(Operator::Max) => write!(f, "an all-reduce (max)"),
-            Pattern::AllGather => write!(f, "an all-gather"),
-            Pattern::AllToAll => write!(f, "an all-to-all"),
-            Pattern::Broadcast { root } => write!(f, "a broadcast from rank {root}"),
-        }?;
-        write!(
-            f,
-            " of {} {}{}",
-            self.count,
-            self.dtype,
-            if self.scaled { " with a loss scale" } else { "" }
-        )
     }
 }

@@ -1,8 +1,10 @@
 //! Makes ranks take the same decision, and then runs what they agreed on.
 
+mod exchange;
 mod gather;
 mod header;
 mod lane;
+mod meetings;
 mod verify;
 
 pub use lane::{Lane, Place};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::gather::{contrast, gather, merge};
+use super::gather::{contrast, gather, unanimous};
 use crate::transport::Transport;
 use crate::{Error, Parameter, Result, text};
 
@@ -55,13 +55,7 @@ pub fn verify(transport: &mut dyn Transport, own: Result<Manifest>) -> Result<()
         return own.map(drop);
     }
 
-    let all = gather(transport, &own)?;
-    let errors = all.iter().map(|outcome| outcome.as_ref().err().cloned()).collect();
-    if let Some(error) = merge(errors, |error, ranks| format!("on {}: {error}", text::ranks(ranks)))
-    {
-        return Err(error);
-    }
-    let manifests: Vec<Manifest> = all.into_iter().flatten().collect();
+    let manifests = unanimous(gather(transport, &own)?)?;
     Err(Error::Mismatch(
         difference(&manifests)
             .unwrap_or_else(|| "all ranks must run the same gradhook version".into()),

@@ -49,7 +49,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
                 output::print_error_as_json(&message);
             }
             match error.downcast_ref() {
-                Some(Error::Config(_) | Error::HookFile(_) | Error::Usage(_)) => BAD_INPUT,
+                Some(
+                    Error::Config(_) | Error::HookFile(_) | Error::Usage(_) | Error::Checkpoint(_),
+                ) => BAD_INPUT,
                 _ => FAILED,
             }
         }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::ranks::{Finished, Launch, Rank};
-use crate::trace::{Trace, decode};
+use crate::trace::Trace;
 use crate::{Bucket, DType, Error, Parameter, Reducer, Result, bucket_ranges, text};
 
 /// DDP's default.
@@ -143,7 +143,7 @@ impl Errors {
         if !parameters
             .iter()
             .zip(outputs)
-            .all(|(parameter, output)| decode(parameter.dtype(), output).all(f32::is_finite))
+            .all(|(parameter, output)| parameter.dtype().decode(output).all(f32::is_finite))
         {
             return self.by_step.push(None);
         }
@@ -151,12 +151,12 @@ impl Errors {
         for (index, parameter) in parameters.iter().enumerate() {
             let mut total = vec![0.0; parameter.numel()];
             for rank in 0..ranks {
-                let input = decode(parameter.dtype(), trace.gradient(step, rank, index));
+                let input = parameter.dtype().decode(trace.gradient(step, rank, index));
                 total.iter_mut().zip(input).for_each(|(total, value)| *total += f64::from(value));
             }
             self.sums[index].resize(total.len(), [0.0; 2]);
             for ((output, total), sums) in
-                decode(parameter.dtype(), outputs[index]).zip(total).zip(&mut self.sums[index])
+                parameter.dtype().decode(outputs[index]).zip(total).zip(&mut self.sums[index])
             {
                 let exact = total / ranks as f64;
                 let error = f64::from(output) - exact;

@@ -22,6 +22,8 @@ pub struct Config {
     pub(crate) sha256: Option<String>,
     pub(crate) on_failure: OnFailure,
     pub(crate) exclude: Vec<String>,
+    /// Steps between comparisons of the ranks' results. 0 is never.
+    pub(crate) check_every: u64,
     pub(crate) options: BTreeMap<String, Value>,
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
@@ -76,6 +78,12 @@ impl Config {
         Self { on_failure, ..self }
     }
 
+    /// Has ranks compare a checksum of their results every so many steps, and treat a difference
+    /// as the hook's failure. The default is 100, and 0 turns it off.
+    pub fn check_every(self, steps: u64) -> Self {
+        Self { check_every: steps, ..self }
+    }
+
     /// How long a collective may wait for a peer, for transports that have no timeout of their own.
     pub fn collective_timeout(&self) -> Duration {
         Duration::from_secs_f64(self.limits.get(Limit::TimeoutSeconds))
@@ -93,15 +101,20 @@ impl Config {
     /// pin stay only if it is the same hook.
     pub(crate) fn with_hook_of(mut self, other: Self) -> Self {
         if other.source != self.source {
-            self.places.retain(|key, _| {
-                !["hook.options.", "hook.use", "hook.sha256"].iter().any(|own| key.starts_with(own))
-            });
-            (self.source, self.sha256, self.options) = (other.source, None, BTreeMap::new());
+            self = Self { source: other.source, ..self.without_options() };
         }
         self.sha256 = other.sha256.or(self.sha256);
         self.options.extend(other.options);
         self.places.extend(other.places.into_iter().filter(|(key, _)| !key.starts_with("run.")));
         self
+    }
+
+    /// Forgets the hook's options and its pin.
+    pub(crate) fn without_options(mut self) -> Self {
+        self.places.retain(|key, _| {
+            !["hook.options.", "hook.use", "hook.sha256"].iter().any(|own| key.starts_with(own))
+        });
+        Self { sha256: None, options: BTreeMap::new(), ..self }
     }
 
     fn of(source: Source) -> Self {
@@ -110,6 +123,7 @@ impl Config {
             sha256: None,
             on_failure: OnFailure::Raise,
             exclude: Vec::new(),
+            check_every: 100,
             options: BTreeMap::new(),
             limits: Limits::default(),
             run: RunSection::default(),

@@ -3,6 +3,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::backend::LossScale;
 use crate::{DType, Error, Float, Parameter, Result, text};
 
 /// Gradients that are reduced together, in place.
@@ -12,7 +13,13 @@ pub struct Bucket<'a> {
     pub(super) address: usize,
     pub(super) dtype: DType,
     pub(super) len: usize,
-    pub(super) loss_scale: Option<f32>,
+    pub(super) loss_scale: Option<LossScale>,
+    /// False for main memory, whatever the reducer's device.
+    pub(super) is_on_device: bool,
+    /// For each parameter, whether this rank computed a gradient for it.
+    pub(super) used: Option<&'a [bool]>,
+    /// This rank has run out of data, and discards the result.
+    pub(super) is_shadow: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -21,13 +28,68 @@ impl<'a> Bucket<'a> {
     /// after another. Each is in its parameter's memory order.
     pub fn new<T: Float>(parameters: &'a [usize], gradients: &'a mut [T]) -> Self {
         let (address, len) = (gradients.as_mut_ptr() as usize, gradients.len());
-        Self { parameters, address, dtype: T::DTYPE, len, loss_scale: None, borrow: PhantomData }
+        // SAFETY: the slice is borrowed for as long as the bucket lives.
+        let bucket = unsafe { Self::at(parameters, address, T::DTYPE, len) };
+        Self { is_on_device: false, ..bucket }
+    }
+
+    /// Gradients that are already on the reducer's device.
+    ///
+    /// # Safety
+    ///
+    /// `address` must point to `len` elements there, that nothing else uses until they are reduced.
+    #[doc(hidden)]
+    pub unsafe fn at(parameters: &'a [usize], address: usize, dtype: DType, len: usize) -> Self {
+        Self {
+            parameters,
+            address,
+            dtype,
+            len,
+            loss_scale: None,
+            is_on_device: true,
+            used: None,
+            is_shadow: false,
+            borrow: PhantomData,
+        }
     }
 
     /// Says that the gradients are multiplied by `scale`, which must be the same on all ranks.
     /// The hook sees them without it, and the result has it again.
     pub fn with_loss_scale(self, scale: f32) -> Self {
-        Self { loss_scale: Some(scale), ..self }
+        Self { loss_scale: Some(LossScale::Value(scale)), ..self }
+    }
+
+    /// # Safety
+    ///
+    /// `address` must point to an f32 on the reducer's device, until the bucket is reduced.
+    #[doc(hidden)]
+    pub unsafe fn with_loss_scale_at(self, address: usize) -> Self {
+        Self { loss_scale: Some(LossScale::At(address)), ..self }
+    }
+
+    /// Says for each parameter whether this rank computed a gradient for it, as all ranks then must.
+    /// One that no rank used is left as it is, and its state waits for a later step.
+    pub fn with_used(self, used: &'a [bool]) -> Self {
+        Self { used: Some(used), ..self }
+    }
+
+    /// Says that this rank only takes part so that the others can go on.
+    #[doc(hidden)]
+    pub fn shadow(self, is_shadow: bool) -> Self {
+        Self { is_shadow, ..self }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.len * self.dtype.size()
+    }
+
+    /// Each parameter's index and address. The bucket must be checked.
+    pub(super) fn places(&self, model: &[Parameter]) -> impl Iterator<Item = (usize, usize)> {
+        self.parameters.iter().scan(self.address, |next, &index| {
+            let address = *next;
+            *next += model[index].numel() * self.dtype.size();
+            Some((index, address))
+        })
     }
 
     pub(super) fn check(&self, model: &[Parameter]) -> Result<()> {
@@ -59,35 +121,38 @@ impl<'a> Bucket<'a> {
                 self.len
             ));
         }
+        if self.used.is_some_and(|used| used.len() != self.parameters.len()) {
+            return refuse("a bucket's `used` needs one entry for each of its parameters".into());
+        }
         match self.loss_scale {
-            Some(scale) if !(scale.is_normal() && scale > 0.0) => {
+            Some(LossScale::Value(scale)) if !(scale.is_normal() && scale > 0.0) => {
                 refuse(format!("the loss scale must be a positive number, and is {scale}"))
             }
             _ => Ok(()),
         }
     }
+}
 
-    /// A digest of its parameters, and the same in words. The bucket must be checked.
-    pub(super) fn layout(&self, model: &[Parameter]) -> (u64, String) {
-        let mut digest = Xxh3Default::new();
-        for &index in self.parameters {
-            digest.update(model[index].name().as_bytes());
-            digest.update(&[0xff]);
-        }
-        let digest = digest.digest();
-        let words = match *self.parameters {
-            [] => "an empty bucket".into(),
-            [only] => format!("a bucket of `{}`", model[only].name()),
-            [first, .., last] => format!(
-                "a bucket of {} parameters from `{}` to `{}` (layout {:04x})",
-                self.parameters.len(),
-                model[first].name(),
-                model[last].name(),
-                digest as u16
-            ),
-        };
-        (digest, words)
+/// A digest of some parameters' names, and the same in words.
+pub fn layout(parameters: &[usize], model: &[Parameter]) -> (u64, String) {
+    let mut digest = Xxh3Default::new();
+    for &index in parameters {
+        digest.update(model[index].name().as_bytes());
+        digest.update(&[0xff]);
     }
+    let digest = digest.digest();
+    let words = match *parameters {
+        [] => "an empty bucket".into(),
+        [only] => format!("a bucket of `{}`", model[only].name()),
+        [first, .., last] => format!(
+            "a bucket of {} parameters from `{}` to `{}` (layout {:04x})",
+            parameters.len(),
+            model[first].name(),
+            model[last].name(),
+            digest as u16
+        ),
+    };
+    (digest, words)
 }
 
 /// Cuts a model into runs of parameters of one dtype. Each run ends as soon as it has `bytes`.

@@ -6,16 +6,24 @@ use wildmatch::WildMatch;
 
 use super::Settings;
 use crate::agreement::Manifest;
+use crate::checkpoint::Identity;
 use crate::sandbox::{Guest, HookFile, Job};
 use crate::transport::Transport;
 use crate::{Config, Error, Level, OnFailure, Parameter, Result, text};
 
-pub fn start_guest(
+/// A hook that has started, with no state yet.
+pub struct Loaded {
+    pub guest: Guest,
+    pub identity: Identity,
+    pub config: Config,
+}
+
+pub fn load_hook(
     config: &Config,
     parameters: &[Parameter],
     transport: &dyn Transport,
     settings: &Settings,
-) -> Result<(Guest, Manifest)> {
+) -> Result<(Loaded, Manifest)> {
     let mut names = HashSet::new();
     for parameter in parameters {
         parameter.check()?;
@@ -45,8 +53,10 @@ pub fn start_guest(
             guest.description.name
         )));
     }
-    let manifest = Manifest::new(parameters, &file.sha256, shared_settings(config, &guest));
-    Ok((guest, manifest))
+    let identity = identify(&guest, file.sha256);
+    let manifest =
+        Manifest::new(parameters, &identity.sha256, shared_settings(config, &identity, settings));
+    Ok((Loaded { guest, identity, config: config.clone() }, manifest))
 }
 
 fn visible(config: &Config, parameters: &[Parameter], settings: &Settings) -> Vec<usize> {
@@ -67,25 +77,41 @@ fn visible(config: &Config, parameters: &[Parameter], settings: &Settings) -> Ve
     visible
 }
 
-/// What must be the same on all ranks. An option that is set to its default equals one left out.
-fn shared_settings(config: &Config, guest: &Guest) -> BTreeMap<String, String> {
-    let job = guest.job();
-    let options = guest.description.options.iter().filter_map(|spec| {
+/// An option that is set to its default equals one left out.
+fn identify(guest: &Guest, sha256: String) -> Identity {
+    let (job, description) = (guest.job(), &guest.description);
+    let options = description.options.iter().filter_map(|spec| {
         let value = guest.options.get(&spec.name).or(spec.default.as_ref())?;
-        Some((format!("the option `{}`", spec.name), value.to_string()))
+        Some((spec.name.clone(), value.to_string()))
     });
-    let excluded = job
-        .parameters
-        .iter()
-        .enumerate()
-        .filter(|(index, _)| job.visible.binary_search(index).is_err());
+    let excluded =
+        (0..job.parameters.len()).filter(|index| job.visible.binary_search(index).is_err());
+    Identity {
+        name: description.name.clone(),
+        version: description.version.clone(),
+        sha256,
+        options: options.collect(),
+        excluded: excluded.map(|index| job.parameters[index].name().into()).collect(),
+        applies_momentum: guest.claims.applies_momentum,
+    }
+}
+
+/// What must be the same on all ranks.
+fn shared_settings(
+    config: &Config,
+    hook: &Identity,
+    settings: &Settings,
+) -> BTreeMap<String, String> {
+    let options =
+        hook.options.iter().map(|(name, value)| (format!("the option `{name}`"), value.clone()));
     let others = [
         (
             "the excluded parameters",
-            text::list(excluded.map(|(_, parameter)| format!("`{}`", parameter.name()))),
+            text::list(hook.excluded.iter().map(|name| format!("`{name}`"))),
         ),
         ("on_failure", config.on_failure.to_string()),
-        ("the seed", job.seed.to_string()),
+        ("check_every", config.check_every.to_string()),
+        ("the seed", settings.seed.to_string()),
         ("gradhook's version", env!("CARGO_PKG_VERSION").into()),
     ];
     options.chain(others.map(|(key, value)| (key.into(), value))).collect()

@@ -5,7 +5,7 @@ pub struct Steps {
     pub completed: u64,
     seen: Vec<bool>,
     seen_count: usize,
-    is_under_way: bool,
+    pub is_under_way: bool,
 }
 
 impl Steps {
@@ -27,6 +27,17 @@ impl Steps {
         if self.seen_count == self.seen.len() {
             self.end();
         }
+    }
+
+    /// The number of the next step to begin.
+    pub fn next(&self) -> u64 {
+        self.completed + u64::from(self.is_under_way)
+    }
+
+    /// Makes the next bucket begin this step.
+    pub fn restart_at(&mut self, step: u64) {
+        self.end();
+        self.completed = step;
     }
 
     fn end(&mut self) {

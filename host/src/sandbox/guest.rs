@@ -9,7 +9,7 @@ use super::engine::TICK;
 use super::session::{Clock, Job, Session, Work};
 use super::wit::{self, policy, types};
 use super::{Claims, Description, HookFile, options};
-use crate::limits::{Limit, exceeded};
+use crate::limits::{Limit, Usage, exceeded};
 use crate::plan::Gradient;
 use crate::{Config, Error, Result, Value, text};
 
@@ -41,6 +41,8 @@ impl Guest {
             file.compiled.engine(),
             Session::new(job, file.origin.clone(), config.limits.clone()),
         );
+        let largest_file = config.limits.get(Limit::FileBytes);
+        store.data_mut().usage.note(Limit::FileBytes, file.bytes as f64, largest_file);
         store.limiter(|session| session);
         store.set_hostcall_fuel(CALL_BYTES);
         store.epoch_deadline_callback(|mut store| {
@@ -83,7 +85,11 @@ impl Guest {
         &mut self.store.data_mut().job
     }
 
-    /// Has the hook record a bucket. `gradients` go with their indices in [`Job::visible`].
+    pub fn usage(&self) -> &Usage {
+        &self.store.data().usage
+    }
+
+    /// Has the hook record a bucket. `gradients` go with their indices in the model.
     ///
     /// # Safety
     ///
@@ -103,10 +109,10 @@ impl Guest {
             });
         }
         if outcome.is_ok() && !gradients.is_empty() {
-            let handles = &mut self.store.data_mut().handles;
+            let Session { handles, job, .. } = self.store.data_mut();
             handles.revoke_all();
             let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
-                parameter: *index as u32,
+                parameter: job.visible.partition_point(|earlier| earlier < index) as u32,
                 input: handles.issue(gradient.input.clone()),
                 output: handles.issue(gradient.output.clone()),
             };
@@ -118,6 +124,7 @@ impl Guest {
         let Some(work) = self.store.data_mut().work.take() else {
             unreachable!("only this function sets the work")
         };
+        self.store.data_mut().usage.absorb(&work.recorder.meter);
         (work, outcome)
     }
 }
@@ -136,6 +143,7 @@ fn enter<T>(
     let Session { work, clock, .. } = store.data_mut();
     if let Some(work) = work {
         work.lane.stats.seconds.guest += clock.seconds();
+        work.recorder.meter.observe(Limit::GuestSeconds, clock.seconds());
     }
     outcome.map_err(|error| {
         let cause = match (error.downcast_ref::<Error>(), error.downcast_ref::<Trap>()) {

@@ -170,7 +170,7 @@ impl tensors::Host for Session {
         let tensor = self.make("state", |Call { job, work, .. }| {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
             let form = Form { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
-            let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(work.place.layout))], scope, "scope")? {
+            let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(job.layout))], scope, "scope")? {
                 Some(owner) => owner,
                 None => Owner::Parameter(pick(&job.visible, parameter, "parameter")?),
             };

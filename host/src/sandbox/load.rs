@@ -29,6 +29,7 @@ pub struct HookFile {
     /// The built-in's name, or the path.
     pub origin: String,
     pub sha256: String,
+    pub(super) bytes: usize,
     pub(super) compiled: wit::HookPre<Session>,
 }
 
@@ -57,7 +58,7 @@ impl HookFile {
         let stack_bytes = config.limits.get(Limit::GuestStackBytes) as usize;
         let compiled = compile_once(&wasm, &sha256, stack_bytes)
             .map_err(|problem| refuse(format!("{origin} {problem}")))?;
-        Ok(Self { origin, sha256, compiled })
+        Ok(Self { origin, sha256, bytes: wasm.len(), compiled })
     }
 }
 

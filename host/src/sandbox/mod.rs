@@ -9,7 +9,7 @@ mod imports;
 mod load;
 mod options;
 mod session;
-mod state;
+pub mod state;
 
 pub use builtins::builtin_names;
 pub use description::{Claims, Description};

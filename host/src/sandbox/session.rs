@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::state::State;
 use crate::agreement::{Lane, Place};
 use crate::error::require;
-use crate::limits::{Limit, Limits, Meter, Scale, exceeded};
+use crate::limits::{Limit, Limits, Meter, Scale, Usage, exceeded};
 use crate::log::Logger;
 use crate::plan::{Recorder, View};
 use crate::{Error, Parameter, Result};
@@ -19,6 +19,8 @@ pub struct Job {
     pub seed: u64,
     pub step: u64,
     pub epoch: u64,
+    /// The digest of the parameters in the bucket that is being recorded.
+    pub layout: u64,
     pub parameters: Arc<[Parameter]>,
     /// The parameters that the hook sees, by their index in the model, in order.
     pub visible: Vec<usize>,
@@ -37,6 +39,7 @@ impl Job {
             seed: 0,
             step: 0,
             epoch: 0,
+            layout: 0,
             parameters: Arc::new([]),
             visible: Vec::new(),
             values: BTreeMap::new(),
@@ -138,6 +141,7 @@ pub struct Session {
     pub work: Option<Work>,
     pub handles: Handles,
     pub clock: Clock,
+    pub usage: Usage,
     /// For calls outside any bucket.
     idle_meter: Meter,
     /// In all of the guest's memories and tables.
@@ -155,6 +159,7 @@ impl Session {
             work: None,
             handles: Handles::default(),
             clock: Clock::start(),
+            usage: Usage::default(),
             idle_meter,
             memory_bytes: 0,
         }
@@ -171,6 +176,7 @@ impl Session {
             return Err(exceeded(Limit::GuestMemoryBytes, allowed).into());
         }
         self.memory_bytes = wanted;
+        self.usage.note(Limit::GuestMemoryBytes, wanted as f64, allowed);
         Ok(true)
     }
 }

@@ -1,6 +1,9 @@
 //! A hook's state. It lives in the host, so it outlasts the guest and any bucket layout.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
 
 use crate::backend::{Backend, Memory};
 use crate::error::require;
@@ -8,6 +11,7 @@ use crate::limits::Limit;
 use crate::plan::{Buffer, BufferId, Kind, Recorder, Shape, View, element_count};
 use crate::{DType, Result, text};
 
+pub const RESIDUAL: &str = "residual";
 const LONGEST_NAME: usize = 128;
 /// What a slot costs beyond its elements, so that the limit on bytes also bounds their number.
 const OVERHEAD_BYTES: usize = 512;
@@ -21,7 +25,8 @@ pub enum Owner {
     Layout(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Role {
     Residual,
     PerRank,
@@ -37,42 +42,73 @@ pub struct Form {
 
 pub struct Slot {
     pub form: Form,
+    /// It comes from another hook or other options, and this hook has not claimed it yet.
+    pub is_inherited: bool,
     memory: Box<dyn Memory>,
     /// The last bucket to claim it, by serial number, and its buffer there.
     claim: Option<(u64, BufferId)>,
 }
 
+pub type Key = (Owner, String);
+
 impl Form {
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
     fn cost(&self) -> usize {
-        self.len() * self.dtype.size() + OVERHEAD_BYTES
+        self.bytes() + OVERHEAD_BYTES
     }
 }
 
 impl Slot {
+    pub fn zeros(form: Form, backend: &dyn Backend) -> Result<Self> {
+        Ok(Self { memory: backend.allocate(form.bytes())?, form, is_inherited: false, claim: None })
+    }
+
+    pub fn address(&self) -> usize {
+        self.memory.address()
+    }
+
     pub fn buffer(&self) -> Buffer {
         let kind =
             if self.form.role == Role::Shared { Kind::SharedState } else { Kind::PerRankState };
-        Buffer::new(kind, self.form.dtype, self.form.len()).at(self.memory.address())
+        Buffer::new(kind, self.form.dtype, self.form.len()).at(self.address())
+    }
+}
+
+/// Holds the slots that a bucket has claimed until its plan has run, on whichever thread.
+pub struct Lease(Arc<OnceLock<()>>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.get_or_init(|| ());
     }
 }
 
 #[derive(Default)]
 pub struct State {
-    slots: BTreeMap<(Owner, String), Slot>,
+    slots: BTreeMap<Key, Slot>,
     bytes: usize,
     /// The layout that each parameter was last in.
-    layouts: BTreeMap<usize, u64>,
+    pub layouts: BTreeMap<usize, u64>,
+    /// Buckets that may still be running, by serial number.
+    leases: Vec<(u64, Arc<OnceLock<()>>)>,
+    /// False spares a steady step from looking for inherited slots.
+    pub may_hold_inherited: bool,
+    /// The names of inherited slots that were dropped, and have not been reported.
+    pub misfits: Vec<String>,
 }
 
 impl State {
     /// Returns the slot's view in the bucket numbered `serial`, and whether the slot is new.
     pub fn claim(
         &mut self,
-        key: (Owner, String),
+        key: Key,
         form: Form,
         serial: u64,
         recorder: &mut Recorder,
@@ -80,10 +116,11 @@ impl State {
     ) -> Result<(View, bool)> {
         element_count(&form.shape)?;
         if let Some(slot) = self.slots.get_mut(&key) {
+            wait_for(slot, &self.leases);
             let claimed = slot.claim.filter(|&(bucket, _)| bucket == serial);
             if slot.form == form {
                 let id = claimed.map_or_else(|| recorder.attach(slot.buffer()), |(_, id)| id);
-                slot.claim = Some((serial, id));
+                (slot.claim, slot.is_inherited) = (Some((serial, id)), false);
                 return Ok((View::contiguous(id, 0, &form.shape), false));
             }
             require!(
@@ -92,30 +129,71 @@ impl State {
                 key.1,
                 slot.form
             );
-            self.bytes -= slot.form.cost();
-            self.slots.remove(&key);
+            self.misfits.extend(slot.is_inherited.then(|| key.1.clone()));
+            self.remove(&key);
         }
 
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
         require!(
-            (1..=LONGEST_NAME).contains(&key.1.len()) && key.1.chars().all(is_plain),
+            is_slot_name(&key.1),
             "a slot's name is 1 to {LONGEST_NAME} letters, digits, `_`, `-` or `.`, not `{}`",
             text::printable(&key.1)
         );
         recorder.meter.reach(Limit::StateBytes, (self.bytes + form.cost()) as f64)?;
         recorder.meter.charge(Limit::Work, form.len() as f64)?;
-        let mut slot =
-            Slot { memory: backend.allocate(form.len() * form.dtype.size())?, form, claim: None };
+        let mut slot = Slot::zeros(form, backend)?;
         let id = recorder.attach(slot.buffer());
         slot.claim = Some((serial, id));
         let view = View::contiguous(id, 0, &slot.form.shape);
-        self.bytes += slot.form.cost();
-        self.slots.insert(key, slot);
+        self.insert(key, slot);
         Ok((view, true))
+    }
+
+    pub fn lease(&mut self, serial: u64) -> Lease {
+        self.leases.retain(|(_, ended)| ended.get().is_none());
+        let ended = Arc::default();
+        self.leases.push((serial, Arc::clone(&ended)));
+        Lease(ended)
     }
 
     pub fn get(&self, owner: Owner, name: &str) -> Option<&Slot> {
         self.slots.get(&(owner, name.to_owned()))
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = (&Key, &Slot)> {
+        self.slots.iter()
+    }
+
+    pub fn insert(&mut self, key: Key, slot: Slot) {
+        self.remove(&key);
+        self.bytes += slot.form.cost();
+        self.may_hold_inherited |= slot.is_inherited;
+        self.slots.insert(key, slot);
+    }
+
+    pub fn remove(&mut self, key: &Key) -> Option<Slot> {
+        let slot = self.slots.remove(key)?;
+        wait_for(&slot, &self.leases);
+        self.bytes -= slot.form.cost();
+        Some(slot)
+    }
+
+    /// Returns the names of the slots that it drops.
+    pub fn drop_where(&mut self, drops: impl Fn(&Key, &Slot) -> bool) -> Vec<String> {
+        let keys: Vec<Key> = self
+            .slots()
+            .filter(|(key, slot)| drops(key, slot))
+            .map(|(key, _)| key.clone())
+            .collect();
+        keys.into_iter().filter_map(|key| self.remove(&key).map(|_| key.1)).collect()
+    }
+
+    /// Passes the state on to a hook with other code or options. Only the residual means the
+    /// same to a hook of another name.
+    pub fn bequeath(&mut self, has_same_name: bool) {
+        let misfits = self.drop_where(|_, slot| !has_same_name && slot.form.role != Role::Residual);
+        self.misfits.extend(misfits);
+        self.slots.values_mut().for_each(|slot| slot.is_inherited = true);
+        self.may_hold_inherited = true;
     }
 
     /// Drops the state of layouts that these parameters have left.
@@ -126,11 +204,21 @@ impl State {
         left.dedup();
         for old in left {
             let range = (Owner::Layout(old), String::new())..(Owner::Layout(old), char::MAX.into());
-            self.bytes -= self
-                .slots
-                .extract_if(range, |_, _| true)
-                .map(|(_, slot)| slot.form.cost())
-                .sum::<usize>();
+            let keys: Vec<Key> = self.slots.range(range).map(|(key, _)| key.clone()).collect();
+            keys.iter().for_each(|key| drop(self.remove(key)));
+        }
+    }
+}
+
+pub fn is_slot_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_plain)
+}
+
+fn wait_for(slot: &Slot, leases: &[(u64, Arc<OnceLock<()>>)]) {
+    for (serial, ended) in leases {
+        if slot.claim.is_some_and(|(bucket, _)| bucket == *serial) {
+            ended.wait();
         }
     }
 }

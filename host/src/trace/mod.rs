@@ -1,15 +1,18 @@
 //! Recorded gradients: a safetensors file with tensors named `<step>/<rank>/<parameter>`.
 
+mod writer;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 
-use half::{bf16, f16};
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
 use crate::{DType, Error, Parameter, Result, text};
+
+pub use writer::TraceWriter;
 
 const FORMAT: &str = "gradhook-trace";
 const VERSION: &str = "1";
@@ -148,13 +151,4 @@ fn parameters(
     ordered
         .filter(|_| by_name.is_empty())
         .ok_or_else(|| "has `parameters` metadata that is not a JSON list of its parameters' names; mend or remove it".into())
-}
-
-/// The elements in little-endian bytes of a float dtype.
-pub fn decode(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(dtype.size()).map(move |bytes| match (dtype, bytes) {
-        (DType::F16, &[a, b]) => f16::from_le_bytes([a, b]).to_f32(),
-        (DType::BF16, &[a, b]) => bf16::from_le_bytes([a, b]).to_f32(),
-        (_, bytes) => bytemuck::pod_read_unaligned(bytes),
-    })
 }

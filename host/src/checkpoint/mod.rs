@@ -1,0 +1,139 @@
+//! A hook's state outside a live job: in memory, in a file per rank, and in a folder.
+
+mod file;
+mod folder;
+mod merge;
+mod state;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use folder::{Folder, Generation};
+pub use merge::select;
+
+use crate::sandbox::state::Role;
+use crate::stats::Payload;
+use crate::{DType, Error, Result, Stats, text};
+
+const FORMAT: &str = "gradhook-checkpoint";
+const VERSION: u64 = 1;
+
+/// A copy of one rank's state, from [`Reducer::snapshot`](crate::Reducer::snapshot).
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot {
+    pub(crate) header: Header,
+    /// By `<owner>/<slot>`.
+    pub(crate) tensors: BTreeMap<String, Tensor>,
+    /// The caller's own, such as weights, which are saved in the same atomic step.
+    pub(crate) extras: BTreeMap<String, Tensor>,
+}
+
+/// Little-endian and row-major.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its elements.
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Header {
+    pub format: String,
+    pub version: u64,
+    pub hook: Identity,
+    pub step: u64,
+    pub epoch: u64,
+    pub rank: usize,
+    pub world_size: usize,
+    /// Each one's logical shape.
+    pub parameters: BTreeMap<String, Vec<usize>>,
+    pub slots: BTreeMap<String, SlotInfo>,
+    /// For parameters whose bucket has state, the digest of that bucket's layout.
+    pub layouts: BTreeMap<String, u64>,
+    /// These two hold numbers as text, since JSON has no infinity.
+    pub values: BTreeMap<String, String>,
+    pub metrics: BTreeMap<String, String>,
+    pub stats: Stats,
+    pub(crate) payload: Payload,
+}
+
+/// State passes unchanged between hooks that are equal in this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    pub version: String,
+    pub sha256: String,
+    /// With defaults, as a config would write them.
+    pub options: BTreeMap<String, String>,
+    pub excluded: Vec<String>,
+    pub applies_momentum: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlotInfo {
+    pub owner: SavedOwner,
+    pub name: String,
+    pub role: Role,
+    /// As the hook claimed it. None stands for the parameter's own, in any memory order.
+    pub shape: Option<Vec<usize>>,
+    pub inherited: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SavedOwner {
+    Parameter(String),
+    Model,
+    Layout(u64),
+}
+
+/// The start of both a header and a folder's index, which every version can read.
+#[derive(Deserialize)]
+struct Stamp {
+    format: String,
+    version: u64,
+}
+
+/// The error completes a sentence about the thing that holds `json`.
+fn parse_stamped<T: serde::de::DeserializeOwned>(json: &str) -> Result<T, String> {
+    match serde_json::from_str::<Stamp>(json) {
+        Ok(stamp) if stamp.format == FORMAT && stamp.version == VERSION => {
+            serde_json::from_str(json)
+                .map_err(|error| format!("is damaged ({error}); use an earlier checkpoint"))
+        }
+        Ok(Stamp { format, version }) if format == FORMAT => Err(format!(
+            "is a checkpoint of version {version}, and this gradhook reads version {VERSION}; upgrade gradhook"
+        )),
+        _ => Err("is damaged, or not a gradhook checkpoint; use one that gradhook saved".into()),
+    }
+}
+
+fn refusal(problem: impl AsRef<str>) -> Error {
+    Error::Checkpoint(text::printable(problem.as_ref()))
+}
+
+impl Snapshot {
+    /// The number of steps that had been completed.
+    pub fn step(&self) -> u64 {
+        self.header.step
+    }
+
+    /// Its header as JSON, and its tensors.
+    pub(crate) fn into_parts(self) -> (String, BTreeMap<String, Tensor>) {
+        (self.header_json(), self.tensors)
+    }
+
+    pub(crate) fn from_parts(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Self> {
+        let header =
+            parse_stamped(header).map_err(|problem| refusal(format!("the state {problem}")))?;
+        Ok(Self { header, tensors, extras: BTreeMap::new() })
+    }
+
+    fn header_json(&self) -> String {
+        serde_json::to_string(&self.header).unwrap_or_default()
+    }
+}

@@ -1,0 +1,203 @@
+//! Copies between live state and a snapshot. Nothing in a snapshot is trusted.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{FORMAT, Header, Identity, SavedOwner, SlotInfo, Snapshot, Tensor, VERSION, refusal};
+use crate::backend::Backend;
+use crate::plan::element_count;
+use crate::sandbox::Job;
+use crate::sandbox::state::{Form, Owner, RESIDUAL, Role, Slot, State, is_slot_name};
+use crate::{DType, Parameter, Result, Stats};
+
+impl Snapshot {
+    /// No plan may be running. `stats.steps` is the step.
+    pub(crate) fn take(
+        job: &Job,
+        hook: Identity,
+        stats: Stats,
+        backend: &mut dyn Backend,
+    ) -> Result<Self> {
+        let (mut slots, mut tensors, mut layouts) =
+            (BTreeMap::new(), BTreeMap::new(), HashSet::new());
+        for ((owner, name), slot) in job.state.slots() {
+            let Form { role, dtype, ref shape } = slot.form;
+            let mut tensor =
+                Tensor { dtype, shape: shape.to_vec(), bytes: vec![0; slot.form.bytes()] };
+            // SAFETY: the slot has this size, and no plan is running.
+            unsafe { backend.copy_out(slot.address(), &mut tensor.bytes) }?;
+            let mut shape = Some(shape.to_vec());
+            let (owner, prefix) = match *owner {
+                Owner::Model => (SavedOwner::Model, "<model>".into()),
+                Owner::Layout(digest) => {
+                    layouts.insert(digest);
+                    (SavedOwner::Layout(digest), format!("<bucket {digest:016x}>"))
+                }
+                Owner::Parameter(index) => {
+                    let parameter = &job.parameters[index];
+                    if slot.form.len() == parameter.numel() {
+                        shape = shape.filter(|shape| *shape != parameter.memory_shape());
+                        tensor.shape = parameter.shape().into();
+                        tensor.bytes = parameter.to_logical(tensor.bytes);
+                    }
+                    (SavedOwner::Parameter(parameter.name().into()), parameter.name().to_owned())
+                }
+            };
+            let key = format!("{prefix}/{name}");
+            let info =
+                SlotInfo { owner, name: name.clone(), role, shape, inherited: slot.is_inherited };
+            slots.insert(key.clone(), info);
+            tensors.insert(key, tensor);
+        }
+
+        let as_text = |numbers: &BTreeMap<String, f64>| {
+            numbers.iter().map(|(name, number)| (name.clone(), format!("{number:?}"))).collect()
+        };
+        let with_state = job.state.layouts.iter().filter(|(_, digest)| layouts.contains(digest));
+        let header = Header {
+            format: FORMAT.into(),
+            version: VERSION,
+            hook,
+            step: stats.steps,
+            epoch: job.epoch,
+            rank: job.rank,
+            world_size: job.world_size,
+            parameters: job
+                .parameters
+                .iter()
+                .map(|p| (p.name().into(), p.shape().into()))
+                .collect(),
+            slots,
+            layouts: with_state
+                .map(|(&index, &digest)| (job.parameters[index].name().into(), digest))
+                .collect(),
+            values: as_text(&job.values),
+            metrics: as_text(&job.metrics),
+            payload: stats.payload,
+            stats: Stats { metrics: BTreeMap::new(), ..stats },
+        };
+        Ok(Self { header, tensors, extras: BTreeMap::new() })
+    }
+
+    /// Moves its tensors into new state, beside the live one.
+    pub(crate) fn build_state(
+        &mut self,
+        model: &[Parameter],
+        backend: &mut dyn Backend,
+    ) -> Result<State> {
+        self.header.check_model(model)?;
+        let indices: HashMap<&str, usize> = model.iter().map(Parameter::name).zip(0..).collect();
+        let mut state = State::default();
+        for (key, info) in &self.header.slots {
+            let refuse = |problem: &str| {
+                refusal(format!("the saved `{key}` {problem}; load the state as it was saved"))
+            };
+            let tensor = self.tensors.remove(key).ok_or_else(|| refuse("is missing"))?;
+            let owner = match &info.owner {
+                SavedOwner::Model => Owner::Model,
+                SavedOwner::Layout(digest) => Owner::Layout(*digest),
+                SavedOwner::Parameter(name) => Owner::Parameter(
+                    *indices.get(&**name).ok_or_else(|| refuse("has no parameter"))?,
+                ),
+            };
+            let parameter =
+                if let Owner::Parameter(index) = owner { Some(&model[index]) } else { None };
+            let (form, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
+            let mut slot = Slot::zeros(form, backend)?;
+            slot.is_inherited = info.inherited;
+            // SAFETY: the slot is new, and `fit` has checked that it has this size.
+            unsafe { backend.copy_in(slot.address(), &bytes) }?;
+            state.insert((owner, info.name.clone()), slot);
+        }
+        if let Some(key) = self.tensors.keys().next() {
+            return Err(refusal(format!(
+                "`{key}` is no part of the saved state; load the state as it was saved"
+            )));
+        }
+        let layouts = self.header.layouts.iter();
+        state.layouts =
+            layouts.filter_map(|(name, &digest)| Some((*indices.get(&**name)?, digest))).collect();
+        Ok(state)
+    }
+}
+
+impl SlotInfo {
+    /// The slot's form, and its bytes in memory order.
+    fn fit(
+        &self,
+        tensor: Tensor,
+        parameter: Option<&Parameter>,
+    ) -> Result<(Form, Vec<u8>), String> {
+        let Tensor { dtype, shape: given, bytes } = tensor;
+        let shape = self.shape.clone().or_else(|| parameter.map(Parameter::memory_shape));
+        let shape =
+            shape.filter(|shape| element_count(shape).is_ok()).ok_or("has no valid shape")?;
+        let form = Form { role: self.role, dtype, shape: shape[..].into() };
+        let parameter = parameter.filter(|parameter| parameter.numel() == form.len());
+        let expected = parameter.map_or(&shape[..], Parameter::shape);
+        if given != expected || bytes.len() != form.bytes() {
+            return Err(format!("has the shape {given:?}, not {expected:?}"));
+        }
+        let is_residual = self.role == Role::Residual;
+        if !is_slot_name(&self.name) || is_residual != (self.name == RESIDUAL) {
+            return Err("has no valid name".into());
+        }
+        if is_residual && (dtype != DType::F32 || self.shape.is_some()) {
+            return Err(format!(
+                "is {dtype} {given:?}, and a residual is f32 in its parameter's shape"
+            ));
+        }
+        if dtype.is_float() && !dtype.decode(&bytes).all(f32::is_finite) {
+            return Err("holds infinity or NaN".into());
+        }
+        Ok((
+            form,
+            match parameter {
+                Some(parameter) => parameter.to_memory(bytes),
+                None => bytes,
+            },
+        ))
+    }
+}
+
+impl Header {
+    pub fn values(&self) -> BTreeMap<String, f64> {
+        numbers(&self.values)
+    }
+
+    pub fn metrics(&self) -> BTreeMap<String, f64> {
+        numbers(&self.metrics)
+    }
+
+    fn check_model(&self, model: &[Parameter]) -> Result<()> {
+        let refuse = |difference: String| {
+            Err(refusal(format!(
+                "the checkpoint is of another model: {difference}; load it into the model that it was saved from"
+            )))
+        };
+        // A hook can count steps in signed integers.
+        if i64::try_from(self.step).is_err() {
+            return Err(refusal(
+                "the checkpoint's step is out of range; load the state as it was saved",
+            ));
+        }
+        for parameter in model {
+            let (name, shape) = (parameter.name(), parameter.shape());
+            match self.parameters.get(name) {
+                None => return refuse(format!("it has no parameter `{name}`")),
+                Some(saved) if saved != shape => {
+                    return refuse(format!("its `{name}` has the shape {saved:?}, not {shape:?}"));
+                }
+                Some(_) => {}
+            }
+        }
+        let names: HashSet<&str> = model.iter().map(Parameter::name).collect();
+        match self.parameters.keys().find(|name| !names.contains(name.as_str())) {
+            Some(name) => refuse(format!("it has a parameter `{name}`, which this model lacks")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn numbers(as_text: &BTreeMap<String, String>) -> BTreeMap<String, f64> {
+    as_text.iter().filter_map(|(name, text)| Some((name.clone(), text.parse().ok()?))).collect()
+}

@@ -1,0 +1,70 @@
+//! What the Python package needs beyond the public API. It is built with this crate, so nothing
+//! here is stable. Where a function takes a `Result`, a rank joins in with its own error, and all
+//! ranks get it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use crate::checkpoint::Tensor;
+use crate::limits::Limit;
+pub use crate::reducer::Overlapped;
+use crate::{Claims, Config, DType, Parameter, Reducer, Result, Settings, Snapshot, Transport};
+
+/// A reducer with a lane for `transport`, and one for each of `more`.
+pub fn join(
+    job: Result<(&Config, &[Parameter])>,
+    transport: Box<dyn Transport>,
+    more: Vec<Box<dyn Transport>>,
+    settings: Settings,
+) -> Result<Reducer> {
+    Reducer::join(job, transport, more, settings)
+}
+
+/// Swaps the hook, unless `accept` refuses its claims on any rank.
+pub fn swap(
+    reducer: &mut Reducer,
+    config: Result<&Config>,
+    accept: impl FnOnce(Claims) -> Result<()>,
+) -> Result<()> {
+    reducer.swap_if(config, accept)
+}
+
+/// Restores snapshots.
+pub fn restore(reducer: &mut Reducer, snapshots: Result<&[Snapshot]>) -> Result<()> {
+    reducer.restore_from(snapshots)
+}
+
+/// Fails on all ranks if `own` has failed on any. The reducer goes on working.
+pub fn all_succeed(reducer: &mut Reducer, doing: &str, own: Result<()>) -> Result<()> {
+    reducer.all_succeed(doing, own)
+}
+
+/// Gives all parameters this dtype, before the first bucket.
+pub fn set_dtype(reducer: &mut Reducer, dtype: DType) {
+    reducer.set_dtype(dtype);
+}
+
+/// The running hook's name.
+pub fn hook_name(reducer: &Reducer) -> &str {
+    reducer.hook_name()
+}
+
+/// The collective timeout, if the config sets one.
+pub fn configured_timeout(config: &Config) -> Option<Duration> {
+    config.limits.configured(Limit::TimeoutSeconds).map(Duration::from_secs_f64)
+}
+
+/// Has a bare hook's config keep the exclusions, limits and checks of the one that it replaces.
+pub fn in_place_of(old: &Config, new: Config) -> Config {
+    old.clone().without_options().with_hook_of(new)
+}
+
+/// A snapshot's header as JSON, and its tensors.
+pub fn take_apart(snapshot: Snapshot) -> (String, BTreeMap<String, Tensor>) {
+    snapshot.into_parts()
+}
+
+/// The reverse of [`take_apart`].
+pub fn put_together(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Snapshot> {
+    Snapshot::from_parts(header, tensors)
+}
