@@ -1,0 +1,34 @@
+// A launch in progress, and what the checks need to know of it.
+#pragma once
+
+#include "machine.h"
+
+namespace standin {
+
+struct Launch {
+    const Kernel* kernel;
+    Device* device;
+    uint3 grid, block;
+    unsigned shared_bytes;
+    void** arguments;
+};
+
+// Runs the blocks one after another, each thread on a fiber.
+void run_grid(const Launch& launch);
+bool is_in_kernel();
+bool is_on_a_fiber_stack(const void* address);
+bool is_in_kernel_library(const void* address);
+// A fault that names the kernel, the thread, and the source line of `code` if that is given.
+[[noreturn]] void kernel_fault(const void* code, const std::string& what);
+
+// The events that order memory accesses.
+namespace order {
+void launch_begins(const Device& device);
+void block_begins();
+void thread_resumes(unsigned thread);
+void thread_pauses();
+void block_meets();
+void warp_meets(unsigned warp);
+}  // namespace order
+
+}  // namespace standin

@@ -1,0 +1,172 @@
+// Modules and launches. PTX is read only for its entry points; the code comes from kernels.so.
+
+#include <dlfcn.h>
+
+#include <string_view>
+
+#include "arena.h"
+#include "grid.h"
+
+namespace standin {
+
+struct Function {
+    Device* device;
+    std::vector<unsigned> parameter_sizes;
+    unsigned max_threads = 1024, max_dynamic_shared = 48 << 10;
+    const Kernel* kernel = nullptr;
+};
+
+using Module = std::map<std::string, Function>;
+
+// The most that a launch can pass.
+constexpr size_t MAX_ARGUMENT_BYTES = 4096;
+
+static auto& kernels = *new std::map<std::string, Kernel>;
+static dl_find_object kernel_library;
+
+void register_kernel(const Kernel& kernel) {
+    kernels[kernel.name] = kernel;
+    _dl_find_object(const_cast<char*>(kernel.name), &kernel_library);
+}
+
+bool is_in_kernel_library(const void* address) {
+    return address >= kernel_library.dlfo_map_start && address < kernel_library.dlfo_map_end;
+}
+
+static void load_kernels() {
+    Dl_info self;
+    dladdr(&kernel_library, &self);
+    std::string path = self.dli_fname;
+    path.replace(path.rfind('/'), std::string::npos, "/kernels.so");
+    if (!dlopen(path.c_str(), RTLD_NOW)) fault("%s", dlerror());
+}
+
+// Such as `.param .u32 f_param_0` or `.param .align 8 .b8 f_param_1[24]`.
+static unsigned parameter_size(const std::string& declaration) {
+    unsigned bits = 0, count = 1;
+    for (size_t dot = 0; !bits && (dot = declaration.find('.', dot + 1)) != std::string::npos;) {
+        sscanf(&declaration[dot], ".%*1[busf]%u", &bits);
+    }
+    if (size_t bracket = declaration.find('['); bracket != std::string::npos)
+        count = atoi(&declaration[bracket + 1]);
+    return bits / 8 * count;
+}
+
+static void read_entry(const std::string& head, Device& device, Module& module) {
+    size_t open = head.find('('), close = head.find(')');
+    char name[256];
+    sscanf(head.c_str(), ".entry %255[^( \n]", name);
+    Function& function = module[name] = {&device, {}};
+    for (size_t at = open; (at = head.find(".param ", at + 1)) < close;) {
+        function.parameter_sizes.push_back(
+            parameter_size(head.substr(at, head.find_first_of(",)", at) - at)));
+    }
+    if (size_t at = head.find(".maxntid"); at != std::string::npos)
+        function.max_threads = atoi(&head[at + 8]);
+}
+
+EXPORT Status cuModuleLoadData(Module** module, const char* image) {
+    WITH_CONTEXT;
+    std::string_view ptx = image;
+    if (ptx.find(".version") == ptx.npos) return InvalidPtx;
+    if (kernels.empty()) load_kernels();
+    *module = new Module;
+    for (size_t at = 0; (at = ptx.find(".entry ", at + 1)) != ptx.npos;) {
+        read_entry(std::string(ptx.substr(at, ptx.find('{', at) - at)), device, **module);
+    }
+    return Success;
+}
+
+EXPORT Status cuModuleLoadDataEx(Module** module, const char* image, unsigned, void*, void*) {
+    return cuModuleLoadData(module, image);
+}
+
+EXPORT Status cuModuleUnload(Module* module) {
+    Call call;
+    delete module;
+    return Success;
+}
+
+EXPORT Status cuModuleGetFunction(Function** out, Module* module, const char* name) {
+    WITH_CONTEXT;
+    if (!module->count(name)) return NotFound;
+    if (!kernels.count(name))
+        fault("the PTX has a kernel %s that the source lacks; the PTX is stale", name);
+    Function& function = *(*out = &module->at(name));
+    function.kernel = &kernels[name];
+    std::vector<unsigned> sizes;
+    for (unsigned i = 0; i < function.kernel->parameter_count; i++)
+        sizes.push_back(function.kernel->parameters[i].size);
+    if (sizes != function.parameter_sizes)
+        fault("the parameters of %s differ between the PTX and the source; the PTX is stale", name);
+    return Success;
+}
+
+EXPORT Status cuFuncSetAttribute(Function* function, int attribute, int value) {
+    constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
+    Call call;
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES) return Success;
+    if (size_t(value) > MAX_DYNAMIC_SHARED) return InvalidValue;
+    function->max_dynamic_shared = value;
+    return Success;
+}
+
+EXPORT Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function*, int threads,
+                                                          size_t) {
+    if (threads <= 0) return InvalidValue;
+    *blocks = std::min(32, 2048 / threads);
+    return Success;
+}
+
+// The driver gets no count or sizes from its caller, so a wrong list shows only as a wrong pointer.
+static void check_argument(const Kernel& kernel, unsigned position, const void* argument,
+                           const Device& device) {
+    if (!argument) fault("a launch of %s lacks argument %u", kernel.name, position);
+    if (!kernel.parameters[position].is_pointer) return;
+    const void* pointer;
+    memcpy(&pointer, argument, sizeof pointer);
+    const Allocation* allocation = holder(allocations, pointer, 0);
+    if (pointer && !(allocation && allocation->device == &device) && !holder(pinned, pointer, 0)) {
+        fault("argument %u of %s on device %d points to %s", position, kernel.name, device.ordinal,
+              locate(pointer).c_str());
+    }
+}
+
+EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                             unsigned x, unsigned y, unsigned z, unsigned shared_bytes,
+                             void* handle, void** arguments, void** extra) {
+    WITH_STREAM(handle);
+    if (!function || function->device != &device) return InvalidHandle;
+    uint64_t threads = uint64_t(x) * y * z;
+    bool fits = grid_x - 1 < unsigned(INT32_MAX) && grid_y - 1 < 65535 && grid_z - 1 < 65535 &&
+                z <= 64 && threads - 1 < function->max_threads &&
+                shared_bytes <= function->max_dynamic_shared;
+    const Kernel& kernel = *function->kernel;
+    if (!fits || extra || (!arguments && kernel.parameter_count)) return InvalidValue;
+
+    // The arguments are copied now, as the caller may reuse their memory.
+    struct alignas(16) Chunk {
+        char bytes[16];
+    };
+    std::vector<std::vector<Chunk>> values;
+    size_t total = 0;
+    for (unsigned position = 0; position < kernel.parameter_count; position++) {
+        unsigned size = function->parameter_sizes[position];
+        check_argument(kernel, position, arguments[position], device);
+        memcpy(values.emplace_back((size + 15) / 16).data(), arguments[position], size);
+        total += size;
+    }
+    if (total > MAX_ARGUMENT_BYTES) return InvalidValue;
+    device.counters.launches++;
+    Launch launch = {&kernel, &device, {grid_x, grid_y, grid_z}, {x, y, z}, shared_bytes, nullptr};
+    enqueue(stream, [launch, values = std::move(values)]() mutable {
+        std::vector<void*> pointers;
+        for (auto& value : values) pointers.push_back(value.data());
+        launch.arguments = pointers.data();
+        if (executes()) run_grid(launch);
+        return true;
+    });
+    return Success;
+}
+
+}  // namespace standin
