@@ -1,0 +1,130 @@
+// Converts between stored bits and numbers. `T` is float or double.
+
+// The dtypes, then two that only the backend's own working memory has.
+enum Format : u8 { F32, F16, BF16, I32, I64, I8, U8, U16, F64 };
+
+constexpr u32 INFINITE_BITS = 0x7f800000u;
+
+// As integers, these order magnitudes, with NaN on top.
+DEVICE u32 magnitude(float value) {
+    return __float_as_uint(value) & 0x7fffffffu;
+}
+
+// The magnitude of the smallest float that a format stores as non-finite.
+DEVICE u32 overflow_magnitude(Format format) {
+    return format == F16 ? 0x477ff000u : format == BF16 ? 0x7f7f8000u : INFINITE_BITS;
+}
+
+DEVICE float from_f16(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE u16 to_f16(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// GPUs before Ampere have no instruction for this.
+DEVICE u16 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Integer, class T>
+DEVICE Integer saturate(T value, Integer low, Integer high) {
+    if (value != value) return 0;
+    return value <= (T)low ? low : value >= (T)high ? high : (Integer)value;
+}
+
+#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); index++)
+
+// Each of these tests the format once for all N elements. Floats never meet the formats that
+// they can't hold exactly.
+
+template <class T, u32 N>
+DEVICE void decode(Format format, const u8 (&bits)[N], T (&values)[N]) {
+    i32 sign = format == I8 ? 0x80 : 0;
+    EACH(i, N) values[i] = (T)((bits[i] ^ sign) - sign);
+}
+
+template <class T, u32 N>
+DEVICE void decode(Format format, const u16 (&bits)[N], T (&values)[N]) {
+    if (format == F16) {
+        EACH(i, N) values[i] = from_f16(bits[i]);
+    } else if (format == BF16) {
+        EACH(i, N) values[i] = __uint_as_float((u32)bits[i] << 16);
+    } else {
+        EACH(i, N) values[i] = (T)bits[i];
+    }
+}
+
+template <class T, u32 N>
+DEVICE void decode(Format format, const u32 (&bits)[N], T (&values)[N]) {
+    if (sizeof(T) == 4 || format == F32) {
+        EACH(i, N) values[i] = __uint_as_float(bits[i]);
+    } else {
+        EACH(i, N) values[i] = (T)(i32)bits[i];
+    }
+}
+
+template <u32 N>
+DEVICE void decode(Format format, const u64 (&bits)[N], double (&values)[N]) {
+    EACH(i, N) values[i] = format == F64 ? __longlong_as_double(bits[i]) : (double)(i64)bits[i];
+}
+
+template <class T, u32 N>
+DEVICE void encode(Format format, const T (&values)[N], u8 (&bits)[N]) {
+    i32 low = format == I8 ? -0x80 : 0;
+    EACH(i, N) bits[i] = (u8)saturate<i32>(values[i], low, low + 0xff);
+}
+
+// Narrow floats are rounded by way of float, as on the CPU.
+template <class T, u32 N>
+DEVICE void encode(Format format, const T (&values)[N], u16 (&bits)[N]) {
+    if (format == F16) {
+        EACH(i, N) bits[i] = to_f16((float)values[i]);
+    } else if (format == BF16) {
+        EACH(i, N) bits[i] = to_bf16((float)values[i]);
+    } else {
+        EACH(i, N) bits[i] = (u16)saturate<i32>(values[i], 0, 0xffff);
+    }
+}
+
+DEVICE i32 to_i32(double value) {
+    return saturate<i32>(value, -0x7fffffff - 1, 0x7fffffff);
+}
+
+DEVICE i64 to_i64(double value) {
+    return saturate<i64>(value, -0x7fffffffffffffffll - 1, 0x7fffffffffffffffll);
+}
+
+template <class T, u32 N>
+DEVICE void encode(Format format, const T (&values)[N], u32 (&bits)[N]) {
+    if (sizeof(T) == 4 || format == F32) {
+        EACH(i, N) bits[i] = __float_as_uint((float)values[i]);
+    } else {
+        EACH(i, N) bits[i] = (u32)to_i32(values[i]);
+    }
+}
+
+template <u32 N>
+DEVICE void encode(Format format, const double (&values)[N], u64 (&bits)[N]) {
+    EACH(i, N) bits[i] = format == F64 ? __double_as_longlong(values[i]) : to_i64(values[i]);
+}
+
+// Calls `visit` with a zero of the unsigned type that holds the format's bits.
+template <class T, class Visit>
+DEVICE void with_bits(Format format, Visit visit) {
+    if (format == F32 || format == I32) {
+        visit(u32());
+    } else if (format == F16 || format == BF16 || format == U16) {
+        visit(u16());
+    } else if (format == I8 || format == U8) {
+        visit(u8());
+    } else if constexpr (sizeof(T) == 8) {
+        visit(u64());
+    }
+}

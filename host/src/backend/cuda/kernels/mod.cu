@@ -1,0 +1,24 @@
+// All kernels, as one unit with no system headers. `build` turns it into kernels.ptx.
+//
+// A launch takes a table of jobs, each with its own run of blocks. Blocks never wait for each
+// other, and share only integer atomics, so results don't depend on their timing.
+// Each job's struct has a twin in the Rust file of the same name.
+
+#include "block.cu"
+#include "convert.cu"
+#include "scalar.cu"
+#include "tensor.cu"
+#include "tile.cu"
+
+#include "bits.cu"
+#include "indexing.cu"
+#include "random.cu"
+#include "selection.cu"
+#include "settle.cu"
+
+#include "matmul.cu"
+#include "orthonormalize.cu"
+#include "reduce.cu"
+
+#include "elementwise.cu"
+#include "pass.cu"
