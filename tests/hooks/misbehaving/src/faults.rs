@@ -2,7 +2,7 @@ use std::hint::black_box;
 
 use gradhook_sdk::*;
 
-pub const NAMES: [&str; 28] = [
+pub const NAMES: [&str; 29] = [
     "none",
     "endless_loop",
     "recursion",
@@ -29,6 +29,7 @@ pub const NAMES: [&str; 28] = [
     "different_count",
     "different_dtype",
     "extra_collective",
+    "drift",
     // These two are legal: they change only the local work between the same collectives.
     "chained_collectives",
     "local_read",
@@ -63,7 +64,7 @@ pub fn commit(fault: &str, repeats: u64, from_an_earlier_call: Option<Tensor>) {
             set_metric(TEXT, 1.0);
             fail(TEXT);
         }
-        "bad_handle" => _ = bindings::gradhook::hook::tensors::shape_of(12345),
+        "bad_handle" => _ = bindings::gradhook::hook::tensors::axis_count(12345),
         "stale_handle" => _ = from_an_earlier_call.map(Tensor::shape),
         "bad_shape" => multiply_misfits(),
         "bad_index" => {

@@ -60,6 +60,9 @@ impl Hook for Misbehaving {
             gradient.residual();
             gradient.output.assign(gradient.input * self.options.gain / world_size() + previous);
             gradient.output.all_reduce();
+            if self.strikes_with("drift") {
+                gradient.output.assign(gradient.output + 0.01 * (rank() + 1) as f64);
+            }
             let chains = self.strikes_with("chained_collectives");
             previous = if chains { gradient.output.sum() * 0.0 } else { 0.0.into() };
         }
