@@ -2,11 +2,13 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 
+use crate::Config;
+
 /// Gradient compression for data-parallel training, with policies as WebAssembly files.
 #[derive(clap::Parser)]
 #[command(name = "gradhook", bin_name = "gradhook", version)]
 #[command(
-    after_help = "Exit status: 0 success, 1 the run failed, 2 bad usage, config or hook file."
+    after_help = "Exit status: 0 success, 1 the run or the check failed, 2 bad usage, config or hook file."
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -39,10 +41,36 @@ pub struct RunArguments {
     #[arg(long, value_name = "H")]
     pub hook: Option<PathBuf>,
 
-    /// Set one of the hook's options; `gradhook inspect H` lists them
-    #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_and_value)]
-    pub options: Vec<(String, String)>,
+    #[command(flatten)]
+    pub options: Options,
 
+    #[command(flatten)]
+    pub workload: WorkloadArguments,
+
+    /// Write a checkpoint to this folder at the end
+    #[arg(long, value_name = "DIR")]
+    pub save: Option<PathBuf>,
+
+    /// Go on from a checkpoint for --steps more steps, under any hook and number of ranks
+    #[arg(long, value_name = "DIR")]
+    pub resume: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Set a hook's option; `gradhook inspect H` lists them
+    #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_and_value)]
+    pub pairs: Vec<(String, String)>,
+}
+
+impl Options {
+    pub fn apply_to(&self, config: Config) -> Config {
+        self.pairs.iter().fold(config, |config, (name, value)| config.option(name, value.as_str()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct WorkloadArguments {
     /// How many ranks to run, as threads [default: 4, or as many as the trace has]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=64))]
     pub ranks: Option<u64>,

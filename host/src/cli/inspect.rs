@@ -35,6 +35,11 @@ impl Inspection {
         })
     }
 
+    pub fn with_trial_options(&self, config: Config) -> Config {
+        let trial = self.description.trial_options.iter();
+        trial.fold(config, |config, (name, value)| config.option(name, value.clone()))
+    }
+
     fn render(&self) -> String {
         let Description { name, version, summary, options, trial_options } = &self.description;
         let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();

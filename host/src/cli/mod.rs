@@ -1,13 +1,18 @@
 //! The `gradhook` command. It is in the library so that the Python package can ship it too.
 
 mod arguments;
+mod checkpoints;
+mod curve;
+mod deviation;
 mod digits;
 mod doctor;
+mod flat;
 mod inspect;
 mod output;
 mod ranks;
 mod replay;
 mod run;
+mod workload;
 
 use std::ffi::OsString;
 
@@ -34,14 +39,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { BAD_INPUT } else { SUCCESS };
         }
     };
+    let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
     let outcome = match command {
-        Command::Run(arguments) => run::run(arguments, json),
-        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| true),
-        Command::Doctor => doctor::doctor(json).map(|()| true),
+        Command::Run(arguments) => run::run(&arguments, json).map(status),
+        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
+        Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
     };
     match outcome {
-        Ok(true) => SUCCESS,
-        Ok(false) => FAILED,
+        Ok(status) => status,
         Err(error) => {
             let message = format!("{error:#}");
             output::tell("error", &message);

@@ -27,15 +27,50 @@ pub fn tell(label: &str, message: &str) {
 }
 
 /// Rows of cells in aligned columns.
-pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let cells: String =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+pub fn table<Row: AsRef<[String]>>(rows: impl IntoIterator<Item = Row>) -> String {
+    let rows: Vec<Row> = rows.into_iter().collect();
+    let width = |column: usize| {
+        let cells = rows.iter().filter_map(|row| row.as_ref().get(column));
+        cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let columns = rows.iter().map(|row| row.as_ref().len()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..columns).map(width).collect();
+    let line = |row: &Row| {
+        let padded = |(cell, &width)| format!("{cell:width$}  ");
+        let cells: String = row.as_ref().iter().zip(&widths).map(padded).collect();
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+/// Four significant digits, or all the digits of a whole number.
+pub fn short(value: f64) -> String {
+    match format!("{value:.3e}").parse::<f64>() {
+        _ if value.fract() == 0.0 && value.abs() < 1e15 => value.to_string(),
+        Ok(rounded) => format!("{rounded:?}"),
+        Err(_) => value.to_string(),
+    }
+}
+
+/// Three significant digits, with their trailing zeros, so that a column reads evenly.
+pub fn figure(value: f64) -> String {
+    let rounded: f64 = format!("{value:.2e}").parse().unwrap_or(value);
+    match rounded.abs() {
+        0.0 => "0".into(),
+        size if (1e-3..1e6).contains(&size) => {
+            format!("{rounded:.*}", (2.0 - size.log10().floor()).max(0.0) as usize)
+        }
+        _ => format!("{rounded:.1e}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits() {
+        let shown = [0.0, 0.5, 0.9996, 12.345, 1234.0, 0.00123, 3.21e-8, f64::NAN].map(figure);
+        assert_eq!(shown, ["0", "0.500", "1.00", "12.3", "1230", "0.00123", "3.2e-8", "NaN"]);
+    }
 }

@@ -1,24 +1,33 @@
 //! Runs a workload on several ranks, as threads.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::output::tell;
+use crate::limits::Usage;
 use crate::{
     Config, Error, Level, LocalTransport, Parameter, Reducer, Result, Settings, Stats, Transport,
 };
+
+/// A hook may warn in new words with every bucket.
+const KEPT_WARNINGS: usize = 100;
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
+#[derive(Clone)]
 pub struct Launch<'a> {
     pub config: &'a Config,
     pub ranks: usize,
-    pub steps: u64,
+    pub steps: Range<u64>,
     pub seed: u64,
+    pub device: &'a str,
+    /// Whether messages stay off the terminal. Warnings are returned either way.
+    pub quiet: bool,
 }
 
 pub struct Rank {
@@ -34,7 +43,10 @@ pub struct Finished<T> {
     pub result: T,
     /// Rank 0's.
     pub stats: Stats,
+    /// Rank 0's.
+    pub usage: Usage,
     pub replicas_identical: bool,
+    pub warnings: Vec<String>,
 }
 
 impl Launch<'_> {
@@ -44,26 +56,35 @@ impl Launch<'_> {
         parameters: &[Parameter],
         work: impl Fn(&mut Rank) -> Result<(T, u128)> + Sync,
     ) -> Result<Finished<T>> {
-        let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}")
-            .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let progress = ProgressBar::new(self.steps).with_style(style);
-        let warnings = Arc::default();
+        let (mut outcomes, warnings) = self.each(parameters, |rank| {
+            Ok((work(rank)?, rank.reducer.stats(), rank.reducer.usage().clone()))
+        })?;
+        let ((result, digest), stats, usage) = outcomes.swap_remove(0);
+        let replicas_identical = outcomes.iter().all(|((_, other), ..)| *other == digest);
+        Ok(Finished { result, stats, usage, replicas_identical, warnings })
+    }
+
+    /// Returns every rank's result, and the warnings.
+    pub fn each<T: Send>(
+        &self,
+        parameters: &[Parameter],
+        work: impl Fn(&mut Rank) -> Result<T> + Sync,
+    ) -> Result<(Vec<T>, Vec<String>)> {
+        let log = Arc::new(Log {
+            progress: self.progress_bar(),
+            quiet: self.quiet,
+            warnings: Mutex::default(),
+        });
         let one_rank = |transport: LocalTransport| {
-            let number = transport.rank();
-            let settings = Settings::default()
-                .threads(cores() / self.ranks)
-                .seed(self.seed)
-                .logger(logger(number, progress.clone(), Arc::clone(&warnings)));
+            let (number, own_log) = (transport.rank(), Arc::clone(&log));
+            let settings =
+                self.settings().logger(move |level, message| own_log.add(number, level, message));
             let reducer = Reducer::new(self.config, parameters, transport, settings)?;
-            let mut rank = Rank {
-                number,
-                reducer,
-                progress: if number == 0 { progress.clone() } else { ProgressBar::hidden() },
-            };
-            let (result, digest) = work(&mut rank)?;
-            let stats = rank.reducer.stats();
+            let progress = if number == 0 { log.progress.clone() } else { ProgressBar::hidden() };
+            let mut rank = Rank { number, reducer, progress };
+            let result = work(&mut rank)?;
             rank.reducer.synchronize()?;
-            Ok((result, stats, digest))
+            Ok(result)
         };
 
         let transports = LocalTransport::group(self.ranks, self.config.collective_timeout())?;
@@ -81,47 +102,64 @@ impl Launch<'_> {
             };
             threads.into_iter().map(join).collect()
         });
-        progress.finish_and_clear();
+        log.progress.finish_and_clear();
 
         // A rank that stops with an error of its own leaves the others with only a broken link.
         let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
         if let Some(error) = errors.min_by_key(|error| matches!(error, Error::Transport(_))) {
             return Err(error.clone());
         }
-        let mut outcomes: Vec<_> = outcomes.into_iter().flatten().collect();
-        let (result, stats, digest) = outcomes.swap_remove(0);
-        Ok(Finished {
-            result,
-            stats,
-            replicas_identical: outcomes.iter().all(|(.., other)| *other == digest),
-        })
+        let warnings = log.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok((outcomes.into_iter().flatten().collect(), warnings.iter().cloned().collect()))
+    }
+
+    fn settings(&self) -> Settings {
+        Settings::default().threads(cores() / self.ranks).seed(self.seed)
+    }
+
+    fn progress_bar(&self) -> ProgressBar {
+        let style = ProgressStyle::with_template("{bar:24} step {pos}/{len}  {prefix}  {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        ProgressBar::new(self.steps.end)
+            .with_position(self.steps.start)
+            .with_style(style)
+            .with_prefix(self.config.source.to_string())
     }
 }
 
 /// Shows rank 0's information, and each different warning once.
-fn logger(
-    rank: usize,
+struct Log {
     progress: ProgressBar,
-    warnings: Arc<Mutex<HashSet<u64>>>,
-) -> impl Fn(Level, &str) {
-    move |level, message| match level {
-        Level::Info if rank == 0 => progress.suspend(|| tell("info", message)),
-        Level::Warning => {
-            let digest = xxhash_rust::xxh3::xxh3_64(message.as_bytes());
-            if warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(digest) {
-                progress.suspend(|| tell("warning", message));
-            }
+    quiet: bool,
+    warnings: Mutex<BTreeSet<String>>,
+}
+
+impl Log {
+    fn add(&self, rank: usize, level: Level, message: &str) {
+        let label = match level {
+            Level::Info if rank == 0 => "info",
+            Level::Warning if self.keep(message) => "warning",
+            _ => return,
+        };
+        if !self.quiet {
+            self.progress.suspend(|| tell(label, message));
         }
-        _ => {}
+    }
+
+    /// Returns whether the warning is new.
+    fn keep(&self, warning: &str) -> bool {
+        let mut warnings = self.warnings.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_new = !warnings.contains(warning);
+        if is_new && warnings.len() < KEPT_WARNINGS {
+            warnings.insert(warning.into());
+        }
+        is_new
     }
 }
 
 impl<T> Finished<T> {
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Finished<U> {
-        Finished {
-            result: convert(self.result),
-            stats: self.stats,
-            replicas_identical: self.replicas_identical,
-        }
+        let Self { result, stats, usage, replicas_identical, warnings } = self;
+        Finished { result: convert(result), stats, usage, replicas_identical, warnings }
     }
 }

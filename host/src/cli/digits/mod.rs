@@ -1,16 +1,22 @@
 //! The built-in workload: data-parallel training of a small classifier.
 
 mod data;
+mod local;
 mod mlp;
 
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 
+use super::checkpoints::Checkpoints;
+use super::curve::Curve;
+use super::deviation::{Deviation, Gauge};
 use super::ranks::{Finished, Launch, Rank};
-use crate::{Bucket, Result, random};
+use crate::{Bucket, Parameter, Result, random};
 use data::{Digits, Image};
+use local::LocalGradients;
 use mlp::Mlp;
 
 /// Over all ranks, so that the number of ranks barely changes the training.
@@ -20,6 +26,14 @@ const BATCH: usize = 128;
 pub struct Sgd {
     pub lr: f64,
     pub momentum: f64,
+}
+
+/// What a run measures while it trains. Each takes longer than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measure {
+    Nothing,
+    Error,
+    ErrorAndLoss,
 }
 
 #[derive(Serialize)]
@@ -32,6 +46,11 @@ pub struct Trained {
     /// On the held-out set.
     pub accuracy: f64,
     pub held_out: usize,
+    weights_sha256: String,
+    #[serde(flatten)]
+    pub deviation: Option<Deviation>,
+    #[serde(skip)]
+    pub curve: Curve,
 }
 
 #[derive(Clone, Copy)]
@@ -44,48 +63,99 @@ fn generator(seed: u64, purpose: Purpose, number: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(random::stream(seed, number, purpose as u64, None))
 }
 
-pub fn train(launch: &Launch, sgd: Sgd) -> Result<Finished<Trained>> {
-    let digits = Digits::load(launch.seed)?;
-    let finished = launch.run(&mlp::parameters(), |rank| {
-        let model = train_rank(rank, launch, sgd, &digits.training)?;
+struct Training<'a> {
+    launch: &'a Launch<'a>,
+    sgd: Sgd,
+    measure: Measure,
+    checkpoints: &'a Checkpoints,
+    digits: Digits,
+    parameters: Vec<Parameter>,
+    local: Option<LocalGradients>,
+}
+
+pub fn train(
+    launch: &Launch,
+    sgd: Sgd,
+    measure: Measure,
+    checkpoints: &Checkpoints,
+) -> Result<Finished<Trained>> {
+    let (digits, parameters) = (Digits::load(launch.seed)?, mlp::parameters());
+    let local = (measure >= Measure::Error).then(|| LocalGradients::new(&parameters, launch.ranks));
+    let training = Training { launch, sgd, measure, checkpoints, digits, parameters, local };
+    let finished = launch.run(&training.parameters, |rank| {
+        let (model, gauge, curve) = training.on(rank)?;
         let digest = xxhash_rust::xxh3::xxh3_128(bytemuck::cast_slice(&model.weights));
-        Ok((model, digest))
+        Ok(((model, gauge, curve), digest))
     })?;
-    Ok(finished.map(|model| Trained {
+    let Digits { training: images, held_out } = &training.digits;
+    Ok(finished.map(|(model, gauge, curve)| Trained {
         parameters: model.weights.len(),
         lr: sgd.lr,
         momentum: sgd.momentum,
-        loss: model.score(&digits.training).loss,
-        accuracy: model.score(&digits.held_out).accuracy,
-        held_out: digits.held_out.len(),
+        loss: model.score(images).loss,
+        accuracy: model.score(held_out).accuracy,
+        held_out: held_out.len(),
+        weights_sha256: format!(
+            "{:x}",
+            Sha256::digest(bytemuck::cast_slice::<_, u8>(&model.weights))
+        ),
+        deviation: training.local.is_some().then(|| gauge.finish()),
+        curve,
     }))
 }
 
-fn train_rank(rank: &mut Rank, launch: &Launch, sgd: Sgd, images: &[Image]) -> Result<Mlp> {
-    let mut model = Mlp::new(&mut generator(launch.seed, Purpose::Weights, rank.number as u64));
-    rank.reducer.broadcast(&mut model.weights)?;
-    rank.reducer.set_value("lr", sgd.lr);
+impl Training<'_> {
+    fn on(&self, rank: &mut Rank) -> Result<(Mlp, Gauge<'_>, Curve)> {
+        let Self { launch, sgd, local, checkpoints, .. } = self;
+        let mut model = Mlp::new(&mut generator(launch.seed, Purpose::Weights, rank.number as u64));
+        rank.reducer.broadcast(&mut model.weights)?;
+        let mut velocity = vec![0.0; model.weights.len()];
+        checkpoints
+            .resume(rank, &mut [("weights", &mut model.weights), ("velocity", &mut velocity)])?;
+        rank.reducer.set_value("lr", sgd.lr);
 
-    let share = BATCH.div_ceil(launch.ranks);
-    let steps_per_epoch = (images.len() / (share * launch.ranks)) as u64;
-    let (mut gradient, mut velocity) =
-        (vec![0.0; model.weights.len()], vec![0.0; model.weights.len()]);
-    for step in 0..launch.steps {
-        let epoch = step / steps_per_epoch;
-        rank.reducer.set_epoch(epoch);
-        let mut order: Vec<&Image> = images.iter().collect();
-        order.shuffle(&mut generator(launch.seed, Purpose::Batches, epoch));
-        let batch = &order
-            [((step % steps_per_epoch) as usize * launch.ranks + rank.number) * share..][..share];
+        let mut gradient = vec![0.0; model.weights.len()];
+        let (mut gauge, mut curve) = (Gauge::new(&self.parameters), Curve::default());
+        for step in launch.steps.clone() {
+            let (epoch, batch) = self.batch(step, rank.number);
+            rank.reducer.set_epoch(epoch);
+            let loss = model.backward(&batch, &mut gradient, |parameters, gradient| {
+                if let Some(local) = local {
+                    local.leave(step, rank.number, parameters[0], gradient);
+                }
+                rank.reducer.reduce(Bucket::new(parameters, gradient))
+            })?;
+            sgd.step(&mut model.weights, &mut velocity, &gradient);
 
-        let loss = model.backward(batch, &mut gradient, |parameters, gradient| {
-            rank.reducer.reduce(Bucket::new(parameters, gradient))
-        })?;
-        sgd.step(&mut model.weights, &mut velocity, &gradient);
-        rank.progress.set_message(format!("epoch {epoch}  loss {loss:.3}"));
-        rank.progress.inc(1);
+            if let Some(local) = local.as_ref().filter(|_| rank.number == 0) {
+                local.measure(step, &gradient, &mut gauge);
+                if self.measure == Measure::ErrorAndLoss {
+                    let loss = || model.score(&self.digits.training).loss;
+                    curve.after_step(rank, &launch.steps, loss);
+                }
+            }
+            rank.progress.set_message(format!("epoch {epoch}  loss {loss:.3}"));
+            rank.progress.inc(1);
+        }
+        checkpoints.save(
+            rank,
+            launch.seed,
+            &[("weights", &model.weights), ("velocity", &velocity)],
+        )?;
+        Ok((model, gauge, curve))
     }
-    Ok(model)
+
+    /// A step's epoch, and one rank's images in it.
+    fn batch(&self, step: u64, rank: usize) -> (u64, Vec<&Image>) {
+        let (images, ranks) = (&self.digits.training, self.launch.ranks);
+        let share = BATCH.div_ceil(ranks);
+        let steps_per_epoch = (images.len() / (share * ranks)) as u64;
+        let epoch = step / steps_per_epoch;
+        let mut order: Vec<&Image> = images.iter().collect();
+        order.shuffle(&mut generator(self.launch.seed, Purpose::Batches, epoch));
+        let start = ((step % steps_per_epoch) as usize * ranks + rank) * share;
+        (epoch, order[start..][..share].to_vec())
+    }
 }
 
 impl Sgd {

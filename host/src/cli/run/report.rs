@@ -7,47 +7,41 @@ use serde::Serialize;
 
 use crate::cli::digits::Trained;
 use crate::cli::inspect::Inspection;
-use crate::cli::output::table;
-use crate::cli::ranks::{Finished, Launch};
+use crate::cli::output::{short, table};
+use crate::cli::ranks::Finished;
 use crate::cli::replay::Replayed;
+use crate::cli::workload::{Outcome, Workload};
 use crate::{Stats, Value, text};
 
 #[derive(Serialize)]
-#[serde(tag = "workload")]
-pub enum Outcome {
-    #[serde(rename = "digits")]
-    Trained(Trained),
-    #[serde(rename = "replay")]
-    Replayed(Replayed),
-}
-
-#[derive(Serialize)]
 pub struct Report {
-    hook: String,
-    sha256: String,
+    pub hook: String,
+    pub sha256: String,
     options: BTreeMap<String, Value>,
     ranks: usize,
     seed: u64,
+    /// Above 0 in a resumed run, whose counts and stages include the steps before.
+    first_step: u64,
     #[serde(flatten)]
-    outcome: Outcome,
+    pub outcome: Outcome,
     replicas_identical: bool,
     #[serde(flatten)]
-    stats: Stats,
+    pub stats: Stats,
     wall_seconds: f64,
     pub notes: Vec<String>,
+    pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 
 impl Report {
     pub fn new(
-        hook: Inspection,
-        launch: &Launch,
+        hook: &Inspection,
+        workload: &Workload,
         finished: Finished<Outcome>,
         elapsed: Duration,
-        notes: Vec<String>,
     ) -> Self {
-        let Finished { result: outcome, stats, replicas_identical } = finished;
+        let Finished { result: outcome, stats, replicas_identical, warnings, .. } = finished;
         let error = match &outcome {
             _ if !replicas_identical => {
                 Some("the replicas differ, so the hook does not give every rank the same result")
@@ -58,49 +52,53 @@ impl Report {
             _ => None,
         };
         Self {
-            hook: hook.description.name,
-            sha256: hook.sha256,
-            options: hook.settings,
-            ranks: launch.ranks,
-            seed: launch.seed,
+            hook: hook.description.name.clone(),
+            sha256: hook.sha256.clone(),
+            options: hook.settings.clone(),
+            ranks: workload.ranks,
+            seed: workload.seed,
+            first_step: workload.steps.start,
+            notes: workload.notes(hook, &outcome),
             outcome,
             replicas_identical,
             stats,
             wall_seconds: elapsed.as_secs_f64(),
-            notes,
+            warnings,
             error: error.map(String::from),
         }
     }
 
-    pub fn render(&self) -> String {
+    pub fn render(&self, workload: &Workload) -> String {
         let options: String =
             self.options.iter().map(|(name, value)| format!(", {name} = {value}")).collect();
-        let extent = format!(
-            "{}, {}",
-            text::count(self.ranks as u64, "rank"),
-            text::count(self.stats.steps, "step")
-        );
+        let extent = workload.extent();
         let mut rows = vec![("hook", text::printable(&format!("{}{options}", self.hook)))];
         match &self.outcome {
-            Outcome::Trained(Trained { parameters, lr, momentum, loss, accuracy, held_out }) => {
-                rows.extend([
-                    (
-                        "workload",
-                        format!(
-                            "digits, {parameters} parameters, {extent}, lr {}, momentum {momentum}",
-                            short(*lr)
-                        ),
+            Outcome::Trained(Trained {
+                parameters,
+                lr,
+                momentum,
+                loss,
+                accuracy,
+                held_out,
+                ..
+            }) => rows.extend([
+                (
+                    "workload",
+                    format!(
+                        "digits, {parameters} parameters, {extent}, lr {}, momentum {momentum}",
+                        short(*lr)
                     ),
-                    ("training loss", format!("{loss:.4}")),
-                    ("accuracy", format!("{:.1}% of {held_out} held-out images", 100.0 * accuracy)),
-                ])
-            }
-            Outcome::Replayed(replayed) => rows.extend([
-                ("workload", format!("{}, {extent}", replayed.trace)),
-                ("error", format!("{} of the exact mean's norm", short(replayed.relative_error))),
+                ),
+                ("training loss", format!("{loss:.4}")),
+                ("accuracy", format!("{:.1}% of {held_out} held-out images", 100.0 * accuracy)),
+            ]),
+            Outcome::Replayed(Replayed { trace, deviation, .. }) => rows.extend([
+                ("workload", format!("{trace}, {extent}")),
+                ("error", format!("{} of the exact mean's norm", short(deviation.relative_error))),
                 (
                     "error of the sum",
-                    format!("{} over all steps", short(replayed.cumulative_error)),
+                    format!("{} over all steps", short(deviation.cumulative_error)),
                 ),
             ]),
         }
@@ -140,14 +138,5 @@ impl Report {
             .by_stage()
             .map(|(stage, seconds)| format!("{stage} {:.2}", seconds * per_step));
         format!("{:.1} s; ms per step: {}", self.wall_seconds, stages.join(", "))
-    }
-}
-
-/// Four significant digits, or all the digits of a whole number.
-fn short(value: f64) -> String {
-    match format!("{value:.3e}").parse::<f64>() {
-        _ if value.fract() == 0.0 && value.abs() < 1e15 => value.to_string(),
-        Ok(rounded) => format!("{rounded:?}"),
-        Err(_) => value.to_string(),
     }
 }

@@ -1,0 +1,180 @@
+//! What `run` and `compare` put through a hook: the digits, or a recorded trace.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::arguments::WorkloadArguments;
+use super::checkpoints::Checkpoints;
+use super::curve::Curve;
+use super::deviation::Deviation;
+use super::digits::{self, Measure, Sgd, Trained};
+use super::inspect::{Inspection, as_flags};
+use super::ranks::{Finished, Launch};
+use super::replay::{self, Replayed};
+use crate::config::RunSection;
+use crate::trace::Trace;
+use crate::{Config, Error, Result, text};
+
+pub const MAX_RANKS: u64 = 64;
+pub const DEFAULT_RANKS: u64 = 4;
+pub const DEFAULT_STEPS: u64 = 600;
+const DEFAULT_MOMENTUM: f64 = 0.9;
+const DEFAULT_LR: f64 = 0.05;
+
+pub struct Workload {
+    /// None for the digits.
+    pub trace: Option<Trace>,
+    pub ranks: usize,
+    pub steps: Range<u64>,
+    pub seed: u64,
+    pub device: String,
+    checkpoints: Checkpoints,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "workload")]
+pub enum Outcome {
+    #[serde(rename = "digits")]
+    Trained(Trained),
+    #[serde(rename = "replay")]
+    Replayed(Replayed),
+}
+
+/// The device that a flag names, or else a config.
+pub fn device(flag: Option<&str>, file: &RunSection) -> Result<String> {
+    match flag.or(file.device).unwrap_or("cpu") {
+        "cuda" => Err(Error::Usage(
+            "this version of gradhook has no CUDA backend; use --device cpu".into(),
+        )),
+        device => Ok(device.into()),
+    }
+}
+
+impl Workload {
+    /// The flags override the file, and the file overrides a checkpoint.
+    pub fn new(
+        flags: &WorkloadArguments,
+        file: &RunSection,
+        checkpoints: Checkpoints,
+    ) -> Result<Self> {
+        let device = device(flags.device.as_deref(), file)?;
+        let path = flags.replay.as_ref().or(file.trace.as_ref());
+        let trace = path.map(|path| Trace::open(path)).transpose()?;
+        let (mut ranks, steps) = (flags.ranks.or(file.ranks), flags.steps.or(file.steps));
+        let (mut seed, mut start) = (flags.seed.or(file.seed), 0);
+        if let Some(resumed) = &checkpoints.resumed {
+            ranks = ranks.or(Some((resumed.header().world_size as u64).clamp(1, MAX_RANKS)));
+            (seed, start) = (resumed.seed(seed)?, resumed.header().step);
+        }
+        let (ranks, steps) = match &trace {
+            Some(trace) => replay::extent(trace, ranks, start, steps)?,
+            None => (ranks.unwrap_or(DEFAULT_RANKS), steps.unwrap_or(DEFAULT_STEPS)),
+        };
+        let (ranks, steps) = (ranks as usize, start..start.saturating_add(steps));
+        Ok(Self { trace, ranks, steps, seed: seed.unwrap_or(0), device, checkpoints })
+    }
+
+    pub fn launch<'a>(&'a self, config: &'a Config) -> Launch<'a> {
+        let Self { ranks, seed, .. } = *self;
+        Launch {
+            config,
+            ranks,
+            steps: self.steps.clone(),
+            seed,
+            device: &self.device,
+            quiet: false,
+        }
+    }
+
+    /// A trace's error is always measured.
+    pub fn run(
+        &self,
+        launch: &Launch,
+        hook: &Inspection,
+        measure: Measure,
+    ) -> Result<Finished<Outcome>> {
+        Ok(match &self.trace {
+            Some(trace) => replay::replay(launch, trace, &self.checkpoints)?.map(Outcome::Replayed),
+            None => {
+                let sgd = optimizer(launch.config, hook)?;
+                digits::train(launch, sgd, measure, &self.checkpoints)?.map(Outcome::Trained)
+            }
+        })
+    }
+
+    /// "4 ranks, 600 steps".
+    pub fn extent(&self) -> String {
+        let Range { start, end } = self.steps;
+        let from = if start == 0 { String::new() } else { format!(" from step {start}") };
+        let (ranks, steps) =
+            (text::count(self.ranks as u64, "rank"), text::count(end - start, "step"));
+        format!("{ranks}, {steps}{from}")
+    }
+
+    /// What could make the figures mislead.
+    pub fn notes(&self, hook: &Inspection, outcome: &Outcome) -> Vec<String> {
+        let mut notes = Vec::new();
+        let changes =
+            self.checkpoints.resumed.as_ref().map(|saved| saved.changes(hook, self.ranks));
+        if let Some(changes) = changes.filter(|changes| !changes.is_empty()) {
+            notes.push(format!("the run resumed with {}", text::list(changes)));
+        }
+        let start = hook.claims.first_compressed_step;
+        if start >= self.steps.end {
+            let trial = &hook.description.trial_options;
+            let or_trial = if trial.is_empty() {
+                String::new()
+            } else {
+                format!(", or add {}", as_flags(trial))
+            };
+            notes.push(format!(
+                "the run ended before compression starts, at step {start}; run more steps{or_trial}"
+            ));
+        }
+        if let Some(deviation) = outcome.deviation() {
+            if hook.claims.applies_momentum {
+                notes.push(
+                    "the hook's output holds momentum, which counts here as error against the mean"
+                        .into(),
+                );
+            }
+            if deviation.non_finite_steps > 0 {
+                notes.push(format!(
+                    "{} came back non-finite, which the error leaves out",
+                    text::count(deviation.non_finite_steps as u64, "step")
+                ));
+            }
+        }
+        notes
+    }
+}
+
+fn optimizer(config: &Config, hook: &Inspection) -> Result<Sgd> {
+    let momentum = match (config.run.momentum, hook.claims.applies_momentum) {
+        (Some(momentum), true) if momentum > 0.0 => {
+            return Err(Error::Config(format!(
+                "{}the hook {} applies momentum itself, so this would apply it twice; remove this key, and set the hook's option",
+                config.cite("run.momentum"),
+                hook.description.name
+            )));
+        }
+        (_, true) => 0.0,
+        (momentum, false) => momentum.unwrap_or(DEFAULT_MOMENTUM),
+    };
+    Ok(Sgd { lr: config.run.lr.or(hook.claims.learning_rate).unwrap_or(DEFAULT_LR), momentum })
+}
+
+impl Outcome {
+    pub fn deviation(&self) -> Option<&Deviation> {
+        match self {
+            Self::Trained(trained) => trained.deviation.as_ref(),
+            Self::Replayed(replayed) => Some(&replayed.deviation),
+        }
+    }
+
+    pub fn take_curve(&mut self) -> Curve {
+        let (Self::Trained(Trained { curve, .. }) | Self::Replayed(Replayed { curve, .. })) = self;
+        std::mem::take(curve)
+    }
+}
