@@ -23,6 +23,8 @@ pub struct Arguments {
 pub enum Command {
     /// Train the built-in digits model through a hook, or replay recorded gradients
     Run(RunArguments),
+    /// Test a hook before trusting it
+    Check(CheckArguments),
     /// List the built-in hooks, or show one hook's options and digest
     Inspect {
         /// A built-in's name, a .wasm file or a .toml config
@@ -54,6 +56,20 @@ pub struct RunArguments {
     /// Go on from a checkpoint for --steps more steps, under any hook and number of ranks
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct CheckArguments {
+    /// A built-in's name, a .wasm file or a .toml config
+    #[arg(value_name = "H")]
+    pub hook: PathBuf,
+
+    #[command(flatten)]
+    pub options: Options,
+
+    /// Where tensors live [default: cpu]
+    #[arg(long, value_parser = ["cpu", "cuda"])]
+    pub device: Option<String>,
 }
 
 #[derive(clap::Args)]

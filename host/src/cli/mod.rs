@@ -1,6 +1,7 @@
 //! The `gradhook` command. It is in the library so that the Python package can ship it too.
 
 mod arguments;
+mod check;
 mod checkpoints;
 mod curve;
 mod deviation;
@@ -42,6 +43,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
     let outcome = match command {
         Command::Run(arguments) => run::run(&arguments, json).map(status),
+        Command::Check(arguments) => check::check(&arguments, json),
         Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
         Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
     };

@@ -1,0 +1,228 @@
+//! `gradhook check`.
+
+mod report;
+mod script;
+mod trial;
+mod usage;
+mod verdicts;
+
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::arguments::CheckArguments;
+use super::checkpoints::Checkpoints;
+use super::digits::{self, Measure, Sgd};
+use super::inspect::Inspection;
+use super::output::{print, short, tell};
+use super::ranks::Launch;
+use super::workload::{self, DEFAULT_RANKS, DEFAULT_STEPS};
+use super::{BAD_INPUT, FAILED, SUCCESS};
+use crate::{Config, DType, Error, OnFailure, Result};
+use report::{Check, Figures, Report, Status};
+use script::Script;
+use trial::{Checkpoint, Takes, Trial};
+
+const MOST_RANKS: usize = 4;
+const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+const DEFAULT_LR: f64 = 0.2;
+const WANTED_ACCURACY: f64 = 0.9;
+/// Every script has to wait this many steps for a hook to start compressing.
+const LONGEST_WARM_UP: u64 = 50;
+
+/// Returns the exit status.
+pub fn check(arguments: &CheckArguments, json: bool) -> anyhow::Result<u8> {
+    let given = Config::new(&arguments.hook)?;
+    let device = workload::device(arguments.device.as_deref(), &given.run)?;
+    let mut report = Report { hook: given.source.to_string(), ..Report::default() };
+    let status_of_failure = match configure(given, arguments, &mut report.notes) {
+        Ok((config, hook)) => {
+            let folder =
+                tempfile::tempdir().context("a temporary folder can't be made; set TMPDIR")?;
+            Examination::new(&config, &hook, &device, &mut report).run(folder.path());
+            FAILED
+        }
+        Err(Error::HookFile(reason)) => {
+            report.checks.note(Check::Loading, Status::Fail, reason);
+            BAD_INPUT
+        }
+        Err(error) => return Err(error.into()),
+    };
+    report.conclude();
+    print(&report, json, Report::render)?;
+    report.notes.iter().for_each(|note| tell("note", note));
+    report.error.iter().for_each(|error| tell("error", error));
+    Ok(if report.passed { SUCCESS } else { status_of_failure })
+}
+
+/// Flags override a config's options, and those the trial options, unless that would leave
+/// compression untried.
+fn configure(
+    mut config: Config,
+    arguments: &CheckArguments,
+    notes: &mut Vec<String>,
+) -> Result<(Config, Inspection)> {
+    // The host must not cover for the hook, nor stop it before the checks can name its fault.
+    config = arguments.options.apply_to(config.on_failure(OnFailure::Raise).check_every(0));
+    config.exclude.clear();
+
+    let as_given = Inspection::new(&config)?;
+    for (name, value) in &as_given.description.trial_options {
+        config.options.entry(name.clone()).or_insert_with(|| value.clone());
+    }
+    let blame_the_trial =
+        |error| Error::HookFile(format!("its trial options are refused: {error}"));
+    let mut hook = Inspection::new(&config).map_err(blame_the_trial)?;
+    let start = hook.claims.first_compressed_step;
+    if start > LONGEST_WARM_UP {
+        config = arguments.options.apply_to(as_given.with_trial_options(config));
+        hook = Inspection::new(&config).map_err(blame_the_trial)?;
+        if hook.claims.first_compressed_step > LONGEST_WARM_UP {
+            return Err(Error::Usage(format!(
+                "the hook {} waits until step {start} to compress, and a check waits {LONGEST_WARM_UP} steps at most; make it start sooner with -o, or give it trial options",
+                hook.description.name
+            )));
+        }
+        notes.push(format!(
+            "trial options replace the config's, which wait until step {start} to compress"
+        ));
+    }
+    Ok((config, hook))
+}
+
+struct Examination<'a> {
+    hook: &'a Inspection,
+    trial: Trial<'a>,
+    report: &'a mut Report,
+}
+
+impl<'a> Examination<'a> {
+    fn new(
+        config: &'a Config,
+        hook: &'a Inspection,
+        device: &'a str,
+        report: &'a mut Report,
+    ) -> Self {
+        (report.hook, report.sha256) = (hook.description.name.clone(), Some(hook.sha256.clone()));
+        report.options = hook.settings.clone();
+        let (ranks, steps) = (DEFAULT_RANKS as usize, 0..DEFAULT_STEPS);
+        let launch = Launch { config, ranks, steps, seed: 0, device, quiet: true };
+        let lr = hook.claims.learning_rate.unwrap_or(DEFAULT_LR);
+        Self { hook, trial: Trial { launch, lr, peaks: Default::default() }, report }
+    }
+
+    fn run(mut self, scratch: &Path) {
+        let Inspection { description, sha256, .. } = self.hook;
+        self.pass(Check::Loading, format!("version {}, sha256 {sha256}", description.version));
+        // A hook that doesn't finish may take seconds to fail each time, so once is enough.
+        match self.play_scripts(scratch) {
+            Ok(()) => self.train(),
+            Err(reason) => self.report.checks.note(Check::Finishing, Status::Fail, reason),
+        }
+        self.report.usage = self.trial.peaks.finish();
+    }
+
+    fn play_scripts(&mut self, scratch: &Path) -> Result<(), String> {
+        let warm_up = self.hook.claims.first_compressed_step as usize;
+        for ranks in 1..=MOST_RANKS {
+            for dtype in DTYPES {
+                let script = Script::new(ranks, dtype, warm_up);
+                let takes = self.trial.play(&script, Checkpoint::None)?;
+                self.judge(&script, &takes, &scratch.join(format!("{ranks}-{dtype}")));
+                if (ranks, dtype) == (MOST_RANKS, DType::F32) {
+                    self.sway(script, &takes)?;
+                }
+            }
+        }
+        self.pass(Check::Finishing, "1 to 4 ranks; f32, f16 and bf16; odd shapes; zero, tiny, large and non-finite gradients; a layout change");
+        self.pass(Check::Finiteness, "results are finite when the gradients are");
+        self.pass(Check::Agreement, "all ranks get the same bits");
+        self.pass(Check::Averaging, "every rank's gradients affect the result");
+        self.pass(Check::Repeatability, "a second run gives the same bits");
+        self.pass(
+            Check::Resuming,
+            "a run from a checkpoint gives the same bits as an unbroken one",
+        );
+        match self.hook.claims.conserves {
+            true => self.pass(Check::Conservation, "outputs + residual = inputs, to rounding"),
+            false => self.report.checks.note(
+                Check::Conservation,
+                Status::Skipped,
+                "it does not claim to conserve",
+            ),
+        }
+        Ok(())
+    }
+
+    fn judge(&mut self, script: &Script, takes: &Takes, folder: &Path) {
+        let checks = &mut self.report.checks;
+        checks.fail_on(Check::Finiteness, verdicts::stay_finite(script, takes));
+        checks.fail_on(Check::Agreement, verdicts::agree(script, takes));
+        if self.hook.claims.conserves {
+            checks.fail_on(Check::Conservation, verdicts::conserve(script, takes));
+        }
+        let same_again = |checkpoint, complain: fn(String) -> String| {
+            let again = self.trial.play(script, checkpoint)?;
+            verdicts::difference(script, takes, &again).map(complain).map_or(Ok(()), Err)
+        };
+        let repeated =
+            same_again(Checkpoint::Save(folder), |place| format!("a second run differs {place}"));
+        checks.fail_on(Check::Repeatability, repeated);
+        let resumed = same_again(Checkpoint::Load(folder), |place| {
+            format!(
+                "a resumed run differs {place}; guest memory is not saved, so keep what must last in state slots"
+            )
+        });
+        checks.fail_on(Check::Resuming, resumed);
+    }
+
+    /// A hook that hands out one rank's gradient agrees and trains, and wastes the other ranks.
+    fn sway(&mut self, mut script: Script, takes: &Takes) -> Result<(), String> {
+        for rank in 0..script.ranks {
+            script.negated = Some(rank);
+            let swayed = self.trial.play(&script, Checkpoint::None)?;
+            let verdict = verdicts::respond(&script, takes, &swayed, rank);
+            self.report.checks.fail_on(Check::Averaging, verdict);
+        }
+        Ok(())
+    }
+
+    fn train(&mut self) {
+        let Trial { launch, lr, peaks } = &self.trial;
+        let checks = &mut self.report.checks;
+        let sgd = Sgd { lr: *lr, momentum: 0.0 };
+        let finished = match digits::train(launch, sgd, Measure::Error, &Checkpoints::default()) {
+            Ok(finished) => finished,
+            Err(error) => return checks.note(Check::Training, Status::Fail, error.to_string()),
+        };
+        peaks.add(&finished.usage);
+        if !finished.replicas_identical {
+            checks.note(Check::Agreement, Status::Fail, "the replicas differ after training");
+        }
+        let accuracy = finished.result.accuracy;
+        let (status, side) = if accuracy > WANTED_ACCURACY {
+            (Status::Pass, "past")
+        } else {
+            (Status::Fail, "short of")
+        };
+        let reason = format!(
+            "{:.1}% on the digits, {side} {}%, after {DEFAULT_STEPS} steps of plain SGD at rate {}",
+            100.0 * accuracy,
+            100.0 * WANTED_ACCURACY,
+            short(*lr)
+        );
+        checks.note(Check::Training, status, reason);
+        self.report.notes.extend(finished.warnings);
+        self.report.figures = finished.result.deviation.map(|deviation| Figures {
+            accuracy,
+            lr: *lr,
+            compression: finished.stats.dense_bytes as f64 / finished.stats.sent_bytes as f64,
+            relative_error: deviation.relative_error,
+            cumulative_error: deviation.cumulative_error,
+        });
+    }
+
+    fn pass(&mut self, check: Check, reason: impl Into<String>) {
+        self.report.checks.note(check, Status::Pass, reason);
+    }
+}

@@ -1,0 +1,153 @@
+//! What `gradhook check` finds, and prints.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::usage::Peak;
+use crate::cli::inspect::as_flags;
+use crate::cli::output::{figure, table};
+use crate::{Value, text};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Check {
+    Loading,
+    Finishing,
+    Finiteness,
+    Agreement,
+    Averaging,
+    Repeatability,
+    Conservation,
+    Resuming,
+    Training,
+}
+
+impl Check {
+    const ALL: [(Self, &str); 9] = [
+        (Self::Loading, "loading"),
+        (Self::Finishing, "finishing"),
+        (Self::Finiteness, "finiteness"),
+        (Self::Agreement, "agreement"),
+        (Self::Averaging, "averaging"),
+        (Self::Repeatability, "repeatability"),
+        (Self::Conservation, "conservation"),
+        (Self::Resuming, "resuming"),
+        (Self::Training, "training"),
+    ];
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Pass,
+    Fail,
+    Skipped,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    name: &'static str,
+    status: Status,
+    reason: String,
+}
+
+/// Checks start as skipped, and the first failure of each stands.
+#[derive(Serialize)]
+#[serde(transparent)]
+pub struct Findings([Finding; Check::ALL.len()]);
+
+impl Default for Findings {
+    fn default() -> Self {
+        let reason = "an earlier check failed";
+        Self(Check::ALL.map(|(_, name)| Finding {
+            name,
+            status: Status::Skipped,
+            reason: reason.into(),
+        }))
+    }
+}
+
+impl Findings {
+    pub fn note(&mut self, check: Check, status: Status, reason: impl Into<String>) {
+        let finding = &mut self.0[check as usize];
+        if finding.status != Status::Fail {
+            (finding.status, finding.reason) = (status, reason.into());
+        }
+    }
+
+    pub fn fail_on(&mut self, check: Check, verdict: Result<(), String>) {
+        if let Err(reason) = verdict {
+            self.note(check, Status::Fail, reason);
+        }
+    }
+
+    pub fn failed(&self) -> Vec<&'static str> {
+        let failures = self.0.iter().filter(|finding| finding.status == Status::Fail);
+        failures.map(|finding| finding.name).collect()
+    }
+}
+
+/// From training the digits.
+#[derive(Serialize)]
+pub struct Figures {
+    pub accuracy: f64,
+    pub lr: f64,
+    /// Dense bytes for each byte sent.
+    pub compression: f64,
+    pub relative_error: f64,
+    pub cumulative_error: f64,
+}
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    pub hook: String,
+    pub sha256: Option<String>,
+    pub options: BTreeMap<String, Value>,
+    pub passed: bool,
+    pub checks: Findings,
+    #[serde(flatten)]
+    pub figures: Option<Figures>,
+    pub usage: Vec<Peak>,
+    pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl Report {
+    pub fn conclude(&mut self) {
+        let failed = self.checks.failed();
+        self.passed = failed.is_empty();
+        self.error = (!self.passed).then(|| format!("{} fails {}", self.hook, text::list(failed)));
+    }
+
+    pub fn render(&self) -> String {
+        let mut sections =
+            vec![format!("{} {}", self.hook, as_flags(&self.options)).trim_end().to_owned() + "\n"];
+        sections.push(table(self.checks.0.iter().map(|Finding { name, status, reason }| {
+            let status = ["pass", "FAIL", "skip"][*status as usize];
+            [status.into(), (*name).into(), reason.replace('\n', "; ")]
+        })));
+        if let Some(Figures { compression, relative_error, cumulative_error, .. }) = self.figures {
+            let ratio = match compression.is_finite() {
+                true => {
+                    format!("{} times fewer bytes than dense, on the digits", figure(compression))
+                }
+                false => "nothing was sent".into(),
+            };
+            sections.push(table([
+                ["compression".into(), ratio],
+                ["error".into(), format!("{} of the exact mean's norm", figure(relative_error))],
+                ["error of the sum".into(), format!("{} over all steps", figure(cumulative_error))],
+            ]));
+        }
+        if !self.usage.is_empty() {
+            let headings = ["limit", "peak", "allowed", "share"].map(String::from);
+            sections.push(table([headings].into_iter().chain(self.usage.iter().map(Peak::cells))));
+        }
+        if self.passed {
+            sections.push(format!("{} passes.", self.hook));
+        }
+        sections.join("\n")
+    }
+}

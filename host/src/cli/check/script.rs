@@ -1,0 +1,141 @@
+//! The model and the gradients that a hook is tried on.
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::{DType, Parameter, random};
+
+const LARGE: f32 = 1e4;
+const LOSS_SCALE: f32 = 1024.0;
+
+const SHAPES: [(&str, &[usize]); 13] = [
+    ("primes", &[37, 53]),
+    ("vector", &[37]),
+    ("scalar", &[]),
+    ("square", &[64, 64]),
+    ("empty", &[0]),
+    ("column", &[129, 1]),
+    ("channels_last", &[16, 3, 3, 3]),
+    ("no_columns", &[3, 0]),
+    ("row", &[1, 257]),
+    ("one_by_one", &[1, 1]),
+    ("five_axes", &[2, 3, 5, 7, 2]),
+    ("narrow", &[3, 2]),
+    ("tall", &[150, 21]),
+];
+
+/// Buckets by their parameters. The second is as DDP's become after its first step.
+const LAYOUTS: [&[&[usize]]; 2] = [
+    &[&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]],
+    &[&[12, 11, 10, 9, 8], &[7, 4], &[2], &[6, 5, 3, 1, 0]],
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scene {
+    Zero,
+    Tiny,
+    Ordinary,
+    NewLayout,
+    LossScale,
+    NaN,
+    Infinity,
+    Large,
+}
+
+/// Sizes only grow, so that what a step leaves in the state doesn't drown the next one.
+const SCENES: [Scene; 15] = {
+    use Scene::*;
+    [
+        Zero, Tiny, Tiny, Ordinary, Ordinary, NewLayout, Ordinary, LossScale, NaN, Ordinary,
+        Infinity, Ordinary, Zero, Large, Large,
+    ]
+};
+
+impl Scene {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Zero => "zero gradients",
+            Self::Tiny => "tiny gradients",
+            Self::Ordinary => "ordinary gradients",
+            Self::NewLayout => "a new bucket layout",
+            Self::LossScale => "a loss scale",
+            Self::NaN => "a NaN on the last rank",
+            Self::Infinity => "an infinity on the last rank",
+            Self::Large => "gradients up to 1e4",
+        }
+    }
+
+    pub fn is_poisoned(self) -> bool {
+        matches!(self, Self::NaN | Self::Infinity)
+    }
+
+    pub fn loss_scale(self) -> Option<f32> {
+        (self == Self::LossScale).then_some(LOSS_SCALE)
+    }
+
+    fn magnitude(self, dtype: DType) -> f32 {
+        match (self, dtype) {
+            (Self::Zero, _) => 0.0,
+            // Subnormal in f16. In the other dtypes, their squares are 0.
+            (Self::Tiny, DType::F16) => 1e-6,
+            (Self::Tiny, _) => 1e-25,
+            (Self::Large, _) => LARGE,
+            _ => self.loss_scale().unwrap_or(1.0),
+        }
+    }
+}
+
+pub struct Script {
+    pub ranks: usize,
+    pub dtype: DType,
+    pub parameters: Vec<Parameter>,
+    pub scenes: Vec<Scene>,
+    /// A rank whose gradients change sign.
+    pub negated: Option<usize>,
+}
+
+impl Script {
+    /// `warm_up` is the number of steps before the hook compresses.
+    pub fn new(ranks: usize, dtype: DType, warm_up: usize) -> Self {
+        let parameter = |(name, shape)| match Parameter::new(name, shape, dtype) {
+            parameter if name == "channels_last" => parameter.with_strides(&[27, 1, 9, 3]),
+            parameter => parameter,
+        };
+        let scenes = std::iter::repeat_n(Scene::Zero, warm_up).chain(SCENES).collect();
+        Self { ranks, dtype, parameters: SHAPES.map(parameter).into(), scenes, negated: None }
+    }
+
+    pub fn layout(&self, step: usize) -> &'static [&'static [usize]] {
+        LAYOUTS[usize::from(self.scenes[..=step].contains(&Scene::NewLayout))]
+    }
+
+    /// The step to resume at: after the layout has changed, and before state is cleared of a NaN.
+    pub fn cut(&self) -> usize {
+        self.scenes.iter().take_while(|&&scene| scene != Scene::LossScale).count()
+    }
+
+    /// "on 2 ranks in f16, at step 3 with ordinary gradients".
+    pub fn place(&self, step: usize) -> String {
+        format!("{}, at step {step} with {}", self.case(), self.scenes[step].words())
+    }
+
+    pub fn case(&self) -> String {
+        format!("on {} in {}", crate::text::count(self.ranks as u64, "rank"), self.dtype)
+    }
+
+    /// The bytes of each parameter's gradient. Only the first parameter is ever non-finite.
+    pub fn gradients(&self, step: usize, rank: usize) -> Vec<Vec<u8>> {
+        let scene = self.scenes[step];
+        let sign = if self.negated == Some(rank) { -1.0 } else { 1.0 };
+        let factor = sign * scene.magnitude(self.dtype);
+        let mut random = ChaCha8Rng::seed_from_u64(random::stream(0, step as u64, 0, Some(rank)));
+        let draw = |parameter: &Parameter| {
+            (0..parameter.numel()).map(|_| factor * random.random_range(-1.0..1.0)).collect()
+        };
+        let mut values: Vec<Vec<f32>> = self.parameters.iter().map(draw).collect();
+        if scene.is_poisoned() && rank + 1 == self.ranks {
+            values[0][step] = if scene == Scene::NaN { f32::NAN } else { f32::INFINITY };
+        }
+        values.into_iter().map(|values| self.dtype.encode(values.into_iter())).collect()
+    }
+}

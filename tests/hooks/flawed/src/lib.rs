@@ -1,0 +1,62 @@
+//! Averages gradients, with a flaw that only `gradhook check` can find.
+
+use gradhook_sdk::*;
+
+hook! {
+    Flawed,
+    struct Options {
+        /// What is wrong; `reduce` lists the choices.
+        flaw: String = "none".into(),
+    }
+}
+
+struct Flawed {
+    flaw: String,
+    steps_seen: u32,
+}
+
+impl Hook for Flawed {
+    type Options = Options;
+
+    fn new(options: Options) -> Result<Self, OptionError> {
+        Ok(Self { flaw: options.flaw, steps_seen: 0 })
+    }
+
+    fn claims(&self) -> Claims {
+        Claims::default().conserves(["none", "leaks"].contains(&&*self.flaw))
+    }
+
+    fn begin_step(&mut self) {
+        self.steps_seen += 1;
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        for gradient in bucket {
+            let (input, output) = (gradient.input, gradient.output);
+            let average = |local: Expr| {
+                output.assign(local / world_size());
+                output.all_reduce();
+            };
+            match &*self.flaw {
+                "none" => average(input.into()),
+                "sends_nothing" => output.assign(0.0),
+                "local_gradient" => output.assign(input),
+                "first_rank_only" => {
+                    output.assign(input);
+                    output.broadcast_from(0);
+                }
+                "divides_by_zero" => {
+                    let size = input.abs().sum().eval();
+                    average(input / size * size);
+                }
+                "leaks" => average(input * 0.9999),
+                "counts_in_guest_memory" => average(input * (1.0 + f64::from(self.steps_seen % 2))),
+                "ascends" => average(input * -1e-3),
+                "needs_even_ranks" if world_size() == 3 => fail("ranks must pair up"),
+                "needs_f32" if gradient.dtype() == DType::BF16 => fail("bf16 is new to me"),
+                "needs_even_ranks" | "needs_f32" => average(input.into()),
+                _ => fail("there is no such flaw"),
+            }
+        }
+    }
+}
