@@ -23,6 +23,8 @@ pub struct Arguments {
 pub enum Command {
     /// Train the built-in digits model through a hook, or replay recorded gradients
     Run(RunArguments),
+    /// Run the same workload under several hooks, and estimate when each pays off
+    Compare(CompareArguments),
     /// Test a hook before trusting it
     Check(CheckArguments),
     /// List the built-in hooks, or show one hook's options and digest
@@ -70,6 +72,27 @@ pub struct CheckArguments {
     /// Where tensors live [default: cpu]
     #[arg(long, value_parser = ["cpu", "cuda"])]
     pub device: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct CompareArguments {
+    /// Built-ins' names, .wasm files or .toml configs; dense and bf16 always run too
+    #[arg(value_name = "H", required = true)]
+    pub hooks: Vec<PathBuf>,
+
+    /// Also write one self-contained page with plots
+    #[arg(long, value_name = "FILE.html")]
+    pub report: Option<PathBuf>,
+
+    /// Estimate link traffic and speeds for this many ranks [default: as many as run]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(2..=1 << 20))]
+    pub world_size: Option<u64>,
+
+    #[command(flatten)]
+    pub options: Options,
+
+    #[command(flatten)]
+    pub workload: WorkloadArguments,
 }
 
 #[derive(clap::Args)]

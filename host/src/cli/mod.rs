@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod checkpoints;
+mod compare;
 mod curve;
 mod deviation;
 mod digits;
@@ -43,6 +44,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
     let outcome = match command {
         Command::Run(arguments) => run::run(&arguments, json).map(status),
+        Command::Compare(arguments) => compare::compare(&arguments, json).map(status),
         Command::Check(arguments) => check::check(&arguments, json),
         Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
         Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),

@@ -1,0 +1,214 @@
+//! `gradhook compare`.
+
+mod cost;
+mod entrants;
+mod page;
+mod summary;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::arguments::CompareArguments;
+use super::curve::Curve;
+use super::digits::Measure;
+use super::output::{print, tell};
+use super::ranks::{Launch, cores};
+use super::run::Report;
+use super::workload::Workload;
+use crate::{Error, Result, files, text};
+use cost::{Advantage, Cost};
+use entrants::{BASELINES, Entrant};
+
+#[derive(Serialize)]
+struct Comparison {
+    /// "digits", or the trace's name.
+    workload: String,
+    ranks: usize,
+    steps: u64,
+    seed: u64,
+    /// The number of ranks that the estimates are for.
+    world_size: usize,
+    hooks: Vec<Row>,
+    notes: Vec<String>,
+    #[serde(skip)]
+    extent: String,
+}
+
+#[derive(Serialize)]
+struct Row {
+    label: String,
+    #[serde(flatten)]
+    ending: Ending,
+    /// The options as flags.
+    #[serde(skip)]
+    options: String,
+    #[serde(skip)]
+    baseline: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Ending {
+    Finished(Box<Measured>),
+    Failed { error: String },
+}
+
+#[derive(Serialize)]
+struct Measured {
+    #[serde(flatten)]
+    report: Report,
+    per_step: Cost,
+    /// By baseline.
+    beats: BTreeMap<&'static str, Advantage>,
+    curve: Curve,
+}
+
+/// Returns whether every hook's run succeeded.
+pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool> {
+    let entrants = entrants::enter(&arguments.hooks, &arguments.options)?;
+    let run = entrants::common_run(&entrants, arguments)?;
+    let workload = Workload::new(&arguments.workload, &run, Default::default())?;
+    let page = arguments.report.as_deref().map(PageFile::new).transpose()?;
+    let world_size = arguments.world_size.map_or(workload.ranks.max(2), |size| size as usize);
+
+    let rows = entrants.iter().map(|entrant| Row::run(entrant, &workload, world_size));
+    let comparison = Comparison::new(rows.collect::<Result<_>>()?, &workload, world_size);
+    print(&comparison, json, Comparison::render)?;
+    comparison.notes.iter().for_each(|note| tell("note", note));
+    comparison.errors().for_each(|error| tell("error", &error));
+    if let Some(page) = page {
+        page.write(&page::render(&comparison))?;
+    }
+    Ok(comparison.errors().count() == 0)
+}
+
+impl Row {
+    /// Only the user's mistakes are errors. A hook that fails gets a row that says so.
+    fn run(entrant: &Entrant, workload: &Workload, world_size: usize) -> Result<Self> {
+        let Entrant { config, hook, .. } = entrant;
+        let launch = Launch { quiet: true, ..workload.launch(config) };
+        let started = Instant::now();
+        let ending = match workload.run(&launch, hook, Measure::ErrorAndLoss) {
+            Ok(finished) => {
+                let mut report = Report::new(hook, workload, finished, started.elapsed());
+                report.notes.extend(entrant.notes(workload));
+                Ending::Finished(Box::new(Measured {
+                    per_step: Cost::per_step(&report.stats, world_size),
+                    beats: BTreeMap::new(),
+                    curve: report.outcome.take_curve(),
+                    report,
+                }))
+            }
+            Err(error @ (Error::Config(_) | Error::Usage(_))) => return Err(error),
+            Err(error) => Ending::Failed { error: error.to_string() },
+        };
+        let (label, options) = (entrant.label.clone(), super::inspect::as_flags(&hook.settings));
+        Ok(Self { label, ending, options, baseline: entrant.baseline() })
+    }
+
+    fn measured(&self) -> Option<&Measured> {
+        match &self.ending {
+            Ending::Finished(measured) => Some(measured),
+            Ending::Failed { .. } => None,
+        }
+    }
+}
+
+impl Comparison {
+    fn new(mut hooks: Vec<Row>, workload: &Workload, world_size: usize) -> Self {
+        for name in BASELINES {
+            let row = hooks.iter().find(|row| row.baseline == Some(name));
+            let Some(baseline) = row.and_then(Row::measured).map(|row| row.per_step) else {
+                continue;
+            };
+            for row in hooks.iter_mut().filter(|row| row.baseline != Some(name)) {
+                if let Ending::Finished(row) = &mut row.ending {
+                    row.beats.insert(name, row.per_step.against(baseline));
+                }
+            }
+        }
+        Self {
+            workload: workload.trace.as_ref().map_or("digits".into(), |trace| trace.name.clone()),
+            ranks: workload.ranks,
+            steps: workload.steps.end,
+            seed: workload.seed,
+            world_size,
+            notes: notes(&hooks, workload, world_size),
+            hooks,
+            extent: workload.extent(),
+        }
+    }
+
+    fn errors(&self) -> impl Iterator<Item = String> {
+        self.hooks.iter().filter_map(|row| {
+            let error = match &row.ending {
+                Ending::Finished(measured) => measured.report.error.as_ref()?,
+                Ending::Failed { error } => error,
+            };
+            Some(format!("{}: {error}", row.label))
+        })
+    }
+}
+
+fn notes(rows: &[Row], workload: &Workload, world_size: usize) -> Vec<String> {
+    let mut notes = Vec::new();
+    for row in rows {
+        let own = row
+            .measured()
+            .into_iter()
+            .flat_map(|Measured { report, .. }| report.notes.iter().chain(&report.warnings));
+        notes.extend(own.map(|note| format!("{}: {note}", row.label)));
+    }
+    if workload.ranks > cores() {
+        notes.push(format!(
+            "{} ranks shared {}, which stretches the times; for truer ones, use --ranks {} --world-size {world_size}",
+            workload.ranks,
+            text::count(cores() as u64, "core"),
+            cores(),
+        ));
+    }
+    if world_size > workload.ranks {
+        notes.push(format!(
+            "times are those of {}; a hook that all-gathers also computes longer on {world_size}",
+            text::count(workload.ranks as u64, "rank")
+        ));
+    }
+    notes
+}
+
+/// Opened before the runs, so that a bad path costs no wait, and put in place only when whole.
+struct PageFile<'a> {
+    path: &'a Path,
+    draft: tempfile::NamedTempFile,
+}
+
+impl<'a> PageFile<'a> {
+    fn new(path: &'a Path) -> Result<Self> {
+        // `--report a.toml b.toml`, with the page's name forgotten, must not overwrite a config.
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if path.is_dir() || !(extension == "html" || extension == "htm") {
+            return Err(unwritable(path, "give a file whose name ends in .html"));
+        }
+        let draft = files::temporary_beside(path)
+            .map_err(|error| unwritable(path, &format!("{}; check its folder", error.kind())))?;
+        Ok(Self { path, draft })
+    }
+
+    fn write(mut self, page: &str) -> Result<()> {
+        let written = self.draft.write_all(page.as_bytes());
+        written
+            .and_then(|()| files::commit(self.draft, self.path))
+            .map_err(|error| unwritable(self.path, &error.to_string()))
+    }
+}
+
+fn unwritable(path: &Path, cause: &str) -> Error {
+    Error::Usage(text::printable(&format!(
+        "the report can't be written to {}: {cause}",
+        path.display()
+    )))
+}
