@@ -129,6 +129,15 @@ pub struct WorkloadArguments {
     /// Reduce the gradients in this safetensors file, in place of training
     #[arg(long, value_name = "TRACE")]
     pub replay: Option<PathBuf>,
+
+    /// Close each bucket at this many MiB [default: 25 for a trace, a layer for the digits]
+    #[arg(long = "bucket-mb", value_name = "MIB", value_parser = mebibytes)]
+    pub bucket_bytes: Option<usize>,
+}
+
+fn mebibytes(argument: &str) -> Result<usize, &'static str> {
+    let size = argument.parse().ok().filter(|&size: &f64| size > 0.0);
+    Ok((size.ok_or("give a number above 0, such as 25")? * f64::from(1 << 20)).ceil() as usize)
 }
 
 fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {

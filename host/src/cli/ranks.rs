@@ -26,6 +26,8 @@ pub struct Launch<'a> {
     pub steps: Range<u64>,
     pub seed: u64,
     pub device: &'a str,
+    /// None for the workload's own buckets.
+    pub bucket_bytes: Option<usize>,
     /// Whether messages stay off the terminal. Warnings are returned either way.
     pub quiet: bool,
 }

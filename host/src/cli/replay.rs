@@ -74,7 +74,8 @@ pub fn replay(
 
 fn replay_rank(rank: &mut Rank, launch: &Launch, trace: &Trace) -> Result<(Replayed, u128)> {
     // Backward makes the last bucket first.
-    let ranges = bucket_ranges(&trace.parameters, BUCKET_BYTES).into_iter().rev();
+    let bucket_bytes = launch.bucket_bytes.unwrap_or(BUCKET_BYTES);
+    let ranges = bucket_ranges(&trace.parameters, bucket_bytes).into_iter().rev();
     let mut buckets: Vec<Flat> =
         ranges.map(|range| Flat::new(&trace.parameters, range.collect())).collect();
     let (mut gauge, mut curve) = (Gauge::new(&trace.parameters), Curve::default());

@@ -29,6 +29,7 @@ pub struct Workload {
     pub steps: Range<u64>,
     pub seed: u64,
     pub device: String,
+    bucket_bytes: Option<usize>,
     checkpoints: Checkpoints,
 }
 
@@ -72,17 +73,19 @@ impl Workload {
             None => (ranks.unwrap_or(DEFAULT_RANKS), steps.unwrap_or(DEFAULT_STEPS)),
         };
         let (ranks, steps) = (ranks as usize, start..start.saturating_add(steps));
-        Ok(Self { trace, ranks, steps, seed: seed.unwrap_or(0), device, checkpoints })
+        let (seed, bucket_bytes) = (seed.unwrap_or(0), flags.bucket_bytes);
+        Ok(Self { trace, ranks, steps, seed, device, bucket_bytes, checkpoints })
     }
 
     pub fn launch<'a>(&'a self, config: &'a Config) -> Launch<'a> {
-        let Self { ranks, seed, .. } = *self;
+        let Self { ranks, seed, bucket_bytes, .. } = *self;
         Launch {
             config,
             ranks,
             steps: self.steps.clone(),
             seed,
             device: &self.device,
+            bucket_bytes,
             quiet: false,
         }
     }

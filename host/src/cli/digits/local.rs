@@ -8,7 +8,7 @@ use crate::cli::deviation::Gauge;
 
 /// Every rank's gradient before it is reduced, for rank 0 to find the exact mean.
 ///
-/// A rank leaves a bucket here before it reduces it, so all have done so when rank 0 ends the
+/// A rank leaves its gradient here before it reduces it, so all have done so when rank 0 ends the
 /// step. The others may then start the next step, and so steps take turns on two copies.
 pub struct LocalGradients {
     by_turn: [Vec<Mutex<Vec<f32>>>; 2],
@@ -27,10 +27,8 @@ impl LocalGradients {
         Self { by_turn: [copies(), copies()], spans }
     }
 
-    /// `gradient` holds those of parameter `first` and the ones after it.
-    pub fn leave(&self, step: u64, rank: usize, first: usize, gradient: &[f32]) {
-        let mut copy = lock(&self.by_turn[step as usize % 2][rank]);
-        copy[self.spans[first].start..][..gradient.len()].copy_from_slice(gradient);
+    pub fn leave(&self, step: u64, rank: usize, gradient: &[f32]) {
+        lock(&self.by_turn[step as usize % 2][rank]).copy_from_slice(gradient);
     }
 
     pub fn measure(&self, step: u64, reduced: &[f32], gauge: &mut Gauge) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rand::Rng;
 
 use super::data::{CLASSES, Image, PIXELS};
-use crate::{DType, Parameter, Result};
+use crate::{DType, Parameter};
 
 const WIDTHS: [usize; 4] = [PIXELS, 256, 256, CLASSES];
 const LAYERS: usize = WIDTHS.len() - 1;
@@ -29,6 +29,11 @@ pub fn parameters() -> Vec<Parameter> {
         ]
     };
     (0..LAYERS).flat_map(of_layer).collect()
+}
+
+/// Each layer's parameters, by their indices.
+pub fn layers() -> Vec<Range<usize>> {
+    (0..LAYERS).map(|layer| 2 * layer..2 * layer + 2).collect()
 }
 
 fn range_of(layer: usize) -> Range<usize> {
@@ -64,14 +69,8 @@ impl Mlp {
         }
     }
 
-    /// Computes the gradient of the mean loss, and returns that loss. As DDP does, it hands
-    /// each layer's parameters and gradient to `ready` as soon as they are done, the last first.
-    pub fn backward(
-        &self,
-        images: &[&Image],
-        gradient: &mut [f32],
-        mut ready: impl FnMut(&[usize], &mut [f32]) -> Result<()>,
-    ) -> Result<f64> {
+    /// Computes the gradient of the mean loss, and returns that loss.
+    pub fn backward(&self, images: &[&Image], gradient: &mut [f32]) -> f64 {
         let mut activations = self.forward(images);
         let mut delta = activations.swap_remove(LAYERS);
         let loss = cross_entropy(&mut delta, images);
@@ -89,7 +88,6 @@ impl Mlp {
             for row in delta.chunks(outputs) {
                 of_bias.iter_mut().zip(row).for_each(|(sum, term)| *sum += term);
             }
-            ready(&[2 * layer, 2 * layer + 1], gradient)?;
 
             if layer > 0 {
                 let mut earlier = vec![0.0; count * inputs];
@@ -106,7 +104,7 @@ impl Mlp {
                 delta = earlier;
             }
         }
-        Ok(loss)
+        loss
     }
 
     fn layer(&self, layer: usize) -> (&[f32], &[f32]) {
@@ -204,7 +202,7 @@ mod tests {
         let images = &Digits::load(0).unwrap().training[..8];
         let mut model = Mlp::new(&mut rand_chacha::ChaCha8Rng::seed_from_u64(0));
         let mut gradient = vec![0.0; model.weights.len()];
-        model.backward(&images.iter().collect::<Vec<_>>(), &mut gradient, |_, _| Ok(())).unwrap();
+        model.backward(&images.iter().collect::<Vec<_>>(), &mut gradient);
 
         let mut start = 0;
         for parameter in parameters() {

@@ -4,6 +4,8 @@ mod data;
 mod local;
 mod mlp;
 
+use std::ops::Range;
+
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -14,7 +16,7 @@ use super::checkpoints::Checkpoints;
 use super::curve::Curve;
 use super::deviation::{Deviation, Gauge};
 use super::ranks::{Finished, Launch, Rank};
-use crate::{Bucket, Parameter, Result, random};
+use crate::{Bucket, Parameter, Result, bucket_ranges, random};
 use data::{Digits, Image};
 use local::LocalGradients;
 use mlp::Mlp;
@@ -114,17 +116,18 @@ impl Training<'_> {
             .resume(rank, &mut [("weights", &mut model.weights), ("velocity", &mut velocity)])?;
         rank.reducer.set_value("lr", sgd.lr);
 
-        let mut gradient = vec![0.0; model.weights.len()];
+        let (mut gradient, buckets) = (vec![0.0; model.weights.len()], self.buckets());
         let (mut gauge, mut curve) = (Gauge::new(&self.parameters), Curve::default());
         for step in launch.steps.clone() {
             let (epoch, batch) = self.batch(step, rank.number);
             rank.reducer.set_epoch(epoch);
-            let loss = model.backward(&batch, &mut gradient, |parameters, gradient| {
-                if let Some(local) = local {
-                    local.leave(step, rank.number, parameters[0], gradient);
-                }
-                rank.reducer.reduce(Bucket::new(parameters, gradient))
-            })?;
+            let loss = model.backward(&batch, &mut gradient);
+            if let Some(local) = local {
+                local.leave(step, rank.number, &gradient);
+            }
+            for (parameters, span) in &buckets {
+                rank.reducer.reduce(Bucket::new(parameters, &mut gradient[span.clone()]))?;
+            }
             sgd.step(&mut model.weights, &mut velocity, &gradient);
 
             if let Some(local) = local.as_ref().filter(|_| rank.number == 0) {
@@ -143,6 +146,16 @@ impl Training<'_> {
             &[("weights", &model.weights), ("velocity", &velocity)],
         )?;
         Ok((model, gauge, curve))
+    }
+
+    /// Each bucket's parameters and its part of the gradient. As in DDP, the last comes first.
+    fn buckets(&self) -> Vec<(Vec<usize>, Range<usize>)> {
+        let by_size = |bytes| bucket_ranges(&self.parameters, bytes);
+        let ranges = self.launch.bucket_bytes.map_or_else(mlp::layers, by_size);
+        let start = |index: usize| self.parameters[..index].iter().map(Parameter::numel).sum();
+        let bucket =
+            |range: Range<usize>| (range.clone().collect(), start(range.start)..start(range.end));
+        ranges.into_iter().rev().map(bucket).collect()
     }
 
     /// A step's epoch, and one rank's images in it.
