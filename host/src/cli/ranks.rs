@@ -9,7 +9,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::output::tell;
 use crate::limits::Usage;
 use crate::{
-    Config, Error, Level, LocalTransport, Parameter, Reducer, Result, Settings, Stats, Transport,
+    Config, Device, Error, Level, LocalTransport, Parameter, Reducer, Result, Settings, Stats,
+    Transport,
 };
 
 /// A hook may warn in new words with every bucket.
@@ -116,7 +117,8 @@ impl Launch<'_> {
     }
 
     fn settings(&self) -> Settings {
-        Settings::default().threads(cores() / self.ranks).seed(self.seed)
+        let device = if self.device == "cuda" { Device::Cuda(0) } else { Device::Cpu };
+        Settings::default().device(device).threads(cores() / self.ranks).seed(self.seed)
     }
 
     fn progress_bar(&self) -> ProgressBar {
