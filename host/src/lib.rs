@@ -52,6 +52,9 @@ mod transport;
 
 #[cfg(test)]
 mod conformance;
+#[cfg(test)]
+#[path = "../../tests/cuda-standin/support.rs"]
+mod standin;
 
 pub use backend::Device;
 pub use checkpoint::Snapshot;
@@ -64,4 +67,4 @@ pub use parameter::Parameter;
 pub use reducer::{Bucket, Reducer, Settings, bucket_ranges};
 pub use sandbox::Claims;
 pub use stats::{Seconds, Stats};
-pub use transport::{LocalTransport, Operator, Transport};
+pub use transport::{LocalTransport, NcclTransport, Operator, Transport};

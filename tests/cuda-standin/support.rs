@@ -100,6 +100,12 @@ pub fn is_real_gpu() -> bool {
     std::env::var_os("GRADHOOK_TEST_GPU").is_some_and(|value| value == "1")
 }
 
+/// The `gradhook` command: the one beside this test, as in the GPU bundle, or else Cargo's.
+pub fn gradhook(built: &str) -> Command {
+    let beside = std::env::current_exe().unwrap().with_file_name("gradhook");
+    Command::new(if beside.is_file() { &beside } else { Path::new(built) })
+}
+
 /// Says why the calling test does nothing, past the test runner's capture.
 pub fn skip(reason: &str) {
     let thread = std::thread::current();

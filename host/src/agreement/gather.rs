@@ -34,6 +34,14 @@ pub fn gather<T: Serialize + DeserializeOwned>(
     all.chunks(json.len()).map(|json| serde_json::from_slice(json).map_err(|_| garbled())).collect()
 }
 
+/// Every rank's value, or the error of those that have none. The outer error is the link's.
+pub fn share<T: Serialize + DeserializeOwned>(
+    transport: &mut dyn Transport,
+    own: Result<T>,
+) -> Result<Result<Vec<T>>> {
+    gather(transport, &own).map(unanimous)
+}
+
 /// Each different value with the ranks that have it, the rarest first.
 pub fn groups<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<(T, Vec<usize>)> {
     let mut groups: Vec<(T, Vec<usize>)> = Vec::new();

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exchange::Offer;
-use super::gather::{gather, groups, unanimous};
+use super::gather::{groups, share};
 use super::header::REFUSED;
 use super::{Lane, Place};
 use crate::transport::Operator;
@@ -31,7 +31,7 @@ impl Lane {
         &mut self,
         own: Result<T>,
     ) -> Result<Result<Vec<T>>> {
-        Ok(unanimous(gather(&mut *self.transport, &own)?))
+        share(&mut *self.transport, own)
     }
 
     /// Turns this rank's marks on a bucket's parameters into whether any rank has marked each.

@@ -7,5 +7,6 @@ mod lane;
 mod meetings;
 mod verify;
 
+pub use gather::share;
 pub use lane::{Lane, Place};
 pub use verify::{Manifest, verify};

@@ -2,10 +2,12 @@
 
 mod combine;
 mod local;
+mod nccl;
 #[cfg(test)]
 mod tests;
 
 pub use local::LocalTransport;
+pub use nccl::{NcclTransport, nccl_version};
 
 use crate::plan::Message;
 use crate::{DType, Result};

@@ -172,6 +172,19 @@ EXPORT Result ncclCommAbort(Communicator* handle) {
     return Ok;
 }
 
+// As slow as NCCL may be: it ends only when every rank has called it.
+EXPORT Result ncclCommFinalize(Communicator* handle) {
+    Call call;
+    Communicator& communicator = live(handle);
+    if (communicator.pending) fault("an NCCL call while the last one is in progress");
+    auto clique = communicator.clique;
+    clique->finalized++;
+    auto rest = [clique] { return clique->finalized < clique->devices.size() ? InProgress : Ok; };
+    if (!communicator.is_blocking) return defer(communicator, rest);
+    call.wait_until([&] { return rest() == Ok; });
+    return Ok;
+}
+
 EXPORT Result ncclCommDestroy(Communicator* handle) {
     Call call;
     if (live(handle).unfinished) synchronize(call, *handle->device);

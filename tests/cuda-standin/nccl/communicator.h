@@ -49,6 +49,7 @@ struct Clique {
     std::vector<Device*> devices;
     // By sequence number.
     std::map<uint64_t, std::shared_ptr<Collective>> collectives;
+    size_t finalized = 0;
 };
 
 struct Communicator {
