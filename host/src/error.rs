@@ -26,6 +26,9 @@ pub enum Error {
     /// A peer is dead or absent, or the link failed.
     #[error("{0}")]
     Transport(String),
+    /// A GPU or its driver failed.
+    #[error("{0}")]
+    Device(String),
 }
 
 impl Error {
@@ -38,7 +41,8 @@ impl Error {
         | Self::Mismatch(message)
         | Self::Hook(message)
         | Self::OutOfMemory(message)
-        | Self::Transport(message)) = &mut self;
+        | Self::Transport(message)
+        | Self::Device(message)) = &mut self;
         *message = reword(message);
         self
     }

@@ -2,12 +2,15 @@
 
 mod arena;
 pub mod cpu;
+pub mod cuda;
+
+use std::sync::Arc;
 
 pub use arena::Arena;
 
-use crate::plan::{Buffers, Message, Op, Pass, Plan, View};
+use crate::Result;
+use crate::plan::{Buffers, Message, Op, Pass, Pattern, Plan, View};
 use crate::transport::Transport;
-use crate::{Error, Result};
 
 /// Where gradients, state and scratch memory live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,14 +28,23 @@ pub enum Device {
 pub struct Options {
     pub device: Device,
     pub threads: usize,
+    /// A `CUstream` to put all work on, which the caller orders against its own and keeps alive.
+    pub stream: Option<usize>,
+    /// Where all device memory comes from, in place of the driver.
+    pub allocator: Option<Arc<dyn Allocator>>,
+}
+
+/// A source of device memory, such as PyTorch's caching allocator.
+pub trait Allocator: Send + Sync {
+    /// Memory aligned to 256 bytes, with any contents. It may be dropped while work that uses
+    /// it is still queued on the backend's stream.
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 }
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
     match options.device {
         Device::Cpu => Ok(Box::new(cpu::Cpu::new(options.threads.max(1), cpu::Level::best())?)),
-        Device::Cuda(_) => {
-            Err(Error::Usage("this version of gradhook has no CUDA backend; use the CPU".into()))
-        }
+        Device::Cuda(ordinal) => Ok(Box::new(cuda::Cuda::new(ordinal, options)?)),
     }
 }
 
@@ -44,8 +56,9 @@ pub enum LossScale {
     At(usize),
 }
 
-/// Zeroed memory on a backend's device, freed on drop.
+/// Memory on a backend's device, freed on drop.
 pub trait Memory: Send + Sync {
+    /// Where it starts.
     fn address(&self) -> usize;
 }
 
@@ -55,12 +68,14 @@ pub trait Memory: Send + Sync {
 /// backend's device, of its stated size, that nothing else uses during the call, and the ops
 /// must come from the recorder, which keeps views inside their buffers.
 pub trait Backend: Send {
+    /// The memory starts as zeros.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
     /// Lowers the flags for a new bucket, and returns the address of the status words.
     unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize>;
 
     /// Takes any working memory that the plan needs, while a shortage can still be agreed on.
+    /// `compute` and `settle` may only be given the last plan, with no `read` in between.
     fn reserve(&mut self, _plan: &Plan, _buffers: &Buffers) -> Result<()> {
         Ok(())
     }
@@ -94,4 +109,21 @@ pub trait Backend: Send {
 
     /// Copies to main memory, after all work so far.
     unsafe fn copy_out(&mut self, address: usize, bytes: &mut [u8]) -> Result<()>;
+}
+
+/// # Safety
+///
+/// The message's addresses must be of main memory that nothing else uses during the call.
+unsafe fn exchange_in_main_memory(message: &Message, transport: &mut dyn Transport) -> Result<()> {
+    let &Message { pattern, dtype, send, send_bytes, receive, receive_bytes, .. } = message;
+    // SAFETY: the caller vouches for both, and `send` is only used where the two are apart.
+    let receive = unsafe { std::slice::from_raw_parts_mut(receive as *mut u8, receive_bytes) };
+    // SAFETY: as above.
+    let send = || unsafe { std::slice::from_raw_parts(send as *const u8, send_bytes) };
+    match pattern {
+        Pattern::AllReduce(operator) => transport.all_reduce(receive, dtype, operator),
+        Pattern::AllGather => transport.all_gather(send(), receive),
+        Pattern::AllToAll => transport.all_to_all(send(), receive),
+        Pattern::Broadcast { root } => transport.broadcast(receive, root),
+    }
 }

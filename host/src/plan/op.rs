@@ -149,7 +149,7 @@ impl Stream {
 
 /// How an op uses a view.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Access {
+pub struct Access {
     pub reads: bool,
     pub writes: bool,
     /// Element i of the view is touched when the op's stream is at i.
@@ -230,7 +230,7 @@ macro_rules! visit {
 }
 
 impl Op {
-    pub(super) fn visit<'a>(&'a self, mut visit: impl FnMut(&'a View, Access)) {
+    pub fn visit<'a>(&'a self, mut visit: impl FnMut(&'a View, Access)) {
         visit!(self, visit, views, &);
     }
 

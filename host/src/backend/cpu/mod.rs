@@ -31,7 +31,7 @@ pub use simd::Level;
 
 use super::{Backend, LossScale, Memory};
 use crate::Result;
-use crate::plan::{Buffers, Flag, Kind, Message, Op, Pass, Pattern, View};
+use crate::plan::{Buffers, Flag, Kind, Message, Op, Pass, View};
 use crate::transport::Transport;
 use memory::{HostMemory, Workspace};
 use pass::Task;
@@ -133,15 +133,7 @@ impl Backend for Cpu {
     }
 
     unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
-        let receive =
-            std::slice::from_raw_parts_mut(message.receive as *mut u8, message.receive_bytes);
-        let send = || std::slice::from_raw_parts(message.send as *const u8, message.send_bytes);
-        match message.pattern {
-            Pattern::AllReduce(operator) => transport.all_reduce(receive, message.dtype, operator),
-            Pattern::AllGather => transport.all_gather(send(), receive),
-            Pattern::AllToAll => transport.all_to_all(send(), receive),
-            Pattern::Broadcast { root } => transport.broadcast(receive, root),
-        }
+        super::exchange_in_main_memory(message, transport)
     }
 
     unsafe fn read(

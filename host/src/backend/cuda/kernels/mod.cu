@@ -2,7 +2,7 @@
 //
 // A launch takes a table of jobs, each with its own run of blocks. Blocks never wait for each
 // other, and share only integer atomics, so results don't depend on their timing.
-// Each job's struct has a twin in the Rust file of the same name.
+// Each job's struct has a twin in the file of the same name in ../lower.
 
 #include "block.cu"
 #include "convert.cu"

@@ -21,14 +21,14 @@ enum Distribution : u8 { UNIFORM, NORMAL, INTEGERS };
 struct RandomJob {
     Tensor target;
     u64 len, stream;
-    // For floats. `most` keeps rounding from reaching a uniform distribution's upper bound.
-    double offset, factor, most;
+    // For floats.
+    double offset, factor;
     // For integers.
     i64 low;
     u64 count;
     Distribution distribution;
 };
-static_assert(sizeof(RandomJob) == 112, "as in random.rs");
+static_assert(sizeof(RandomJob) == 104, "as in random.rs");
 
 KERNEL(fill_random, RandomJob, THREADS) {
     u64 start = (u64)block * THREADS * LANES, end = smaller<u64>(job.len, start + THREADS * LANES);
@@ -41,7 +41,7 @@ KERNEL(fill_random, RandomJob, THREADS) {
         } else if (job.distribution == NORMAL) {
             value = job.offset + job.factor * random_normal(bits);
         } else {
-            value = minimum(job.offset + job.factor * random_unit(bits), job.most);
+            value = job.offset + job.factor * random_unit(bits);
         }
         set(job.target, control, index, value);
     }

@@ -1,0 +1,346 @@
+//! Compiles expressions for the kernels' accumulator machine.
+
+use bytemuck::NoUninit;
+use smallvec::SmallVec;
+
+use super::Tables;
+use super::matmul::{Factors, Parts};
+use super::tensor::{Grid, Operand};
+use crate::Result;
+use crate::error::require;
+use crate::plan::{Binary, Buffers, Expr, Term, Unary};
+
+const SLOTS: u8 = 7;
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(u8)]
+enum Opcode {
+    Negate,
+    Abs,
+    Sign,
+    Sqrt,
+    Round,
+    Floor,
+    IsFinite,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Min,
+    Max,
+    Less,
+    LessOrEqual,
+    Equal,
+    NotEqual,
+    Take,
+    Select,
+    Save,
+    Store,
+    Accumulate,
+}
+
+impl From<Unary> for Opcode {
+    fn from(op: Unary) -> Self {
+        match op {
+            Unary::Negate => Self::Negate,
+            Unary::Abs => Self::Abs,
+            Unary::Sign => Self::Sign,
+            Unary::Sqrt => Self::Sqrt,
+            Unary::Round => Self::Round,
+            Unary::Floor => Self::Floor,
+            Unary::IsFinite => Self::IsFinite,
+        }
+    }
+}
+
+impl From<Binary> for Opcode {
+    fn from(op: Binary) -> Self {
+        match op {
+            Binary::Add => Self::Add,
+            Binary::Subtract => Self::Subtract,
+            Binary::Multiply => Self::Multiply,
+            Binary::Divide => Self::Divide,
+            Binary::Min => Self::Min,
+            Binary::Max => Self::Max,
+            Binary::Less => Self::Less,
+            Binary::LessOrEqual => Self::LessOrEqual,
+            Binary::Equal => Self::Equal,
+            Binary::NotEqual => Self::NotEqual,
+        }
+    }
+}
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(u8)]
+enum Source {
+    Nothing,
+    Tensor,
+    Constant,
+    Slot,
+    Product,
+    Parts,
+}
+
+/// An instruction's second operand.
+#[derive(Clone, Copy)]
+struct Argument(Source, u64);
+
+const NOTHING: Argument = Argument(Source::Nothing, 0);
+
+#[derive(Clone, Copy, NoUninit)]
+#[repr(C)]
+struct Instruction {
+    argument: u64,
+    opcode: Opcode,
+    source: Source,
+    condition: u8,
+    is_swapped: bool,
+    padding: u32,
+}
+const _: () = assert!(size_of::<Instruction>() == 16);
+
+pub enum Leaf {
+    Tensor(Operand),
+    Constant(f64),
+    Product(Box<Factors>),
+    Parts(Parts),
+}
+
+/// Arguments are indices of earlier nodes.
+enum Node {
+    Leaf(Leaf),
+    Unary(Unary, usize),
+    Binary(Binary, [usize; 2]),
+    Select([usize; 3]),
+}
+
+/// An expression's tree, bound to memory. The root comes last.
+pub struct Formula {
+    /// Each with the number of slots that it takes to compute.
+    nodes: Vec<(Node, u8)>,
+    product: Option<usize>,
+}
+
+impl From<Leaf> for Formula {
+    fn from(leaf: Leaf) -> Self {
+        Self { nodes: vec![(Node::Leaf(leaf), 0)], product: None }
+    }
+}
+
+impl Formula {
+    pub fn new(expr: &Expr, buffers: &Buffers) -> Self {
+        let mut formula = Self { nodes: Vec::with_capacity(expr.terms.len()), product: None };
+        let mut stack = SmallVec::<[usize; 8]>::new();
+        for (index, term) in expr.terms.iter().enumerate() {
+            // The recorder has checked that no argument is missing.
+            let mut pop = || stack.pop().unwrap_or(0);
+            let node = match *term {
+                Term::Load(ref view) => Node::Leaf(Leaf::Tensor(Operand::new(view, buffers))),
+                Term::Constant(value) => Node::Leaf(Leaf::Constant(value)),
+                Term::Product => {
+                    formula.product = Some(index);
+                    Node::Leaf(Leaf::Constant(f64::NAN))
+                }
+                Term::Unary(op) => Node::Unary(op, pop()),
+                Term::Binary(op) => {
+                    let [right, left] = [pop(), pop()];
+                    Node::Binary(op, [left, right])
+                }
+                Term::Select => {
+                    let [no, yes, condition] = [pop(), pop(), pop()];
+                    Node::Select([condition, yes, no])
+                }
+            };
+            let slots = formula.slots_for(&node);
+            formula.nodes.push((node, slots));
+            stack.push(index);
+        }
+        formula
+    }
+
+    /// Says where an epilogue gets its product from.
+    pub fn with_product(mut self, product: Leaf) -> Self {
+        if let Some(index) = self.product {
+            self.nodes[index].0 = Node::Leaf(product);
+        }
+        self
+    }
+
+    pub fn is_just_product(&self) -> bool {
+        self.product.is_some() && self.nodes.len() == 1
+    }
+
+    pub fn as_leaf(&self) -> Option<&Leaf> {
+        self.leaf(self.nodes.len() - 1)
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = &Operand> + Clone {
+        self.nodes.iter().filter_map(|(node, _)| match node {
+            Node::Leaf(Leaf::Tensor(operand)) => Some(operand),
+            _ => None,
+        })
+    }
+
+    pub fn is_wide(&self) -> bool {
+        self.operands().any(|operand| operand.format.is_wide())
+    }
+
+    fn leaf(&self, index: usize) -> Option<&Leaf> {
+        if let Node::Leaf(leaf) = &self.nodes[index].0 { Some(leaf) } else { None }
+    }
+
+    /// The arguments that need instructions of their own, and whether each then goes to a slot.
+    /// The one that takes the most slots goes first, while all are free.
+    fn agenda(&self, condition: Option<usize>, pair: [usize; 2]) -> SmallVec<[(usize, bool); 3]> {
+        let computed = pair.into_iter().filter(|&index| self.leaf(index).is_none());
+        let mut agenda: SmallVec<[_; 3]> =
+            condition.into_iter().chain(computed).map(|index| (index, true)).collect();
+        agenda.sort_by_key(|&(index, _)| std::cmp::Reverse(self.nodes[index].1.max(1)));
+        if let Some((last, is_saved)) = agenda.last_mut() {
+            *is_saved = Some(*last) == condition;
+        }
+        agenda
+    }
+
+    fn slots_for(&self, node: &Node) -> u8 {
+        let agenda = match *node {
+            Node::Leaf(_) => return 0,
+            Node::Unary(_, argument) => return self.nodes[argument].1,
+            Node::Binary(_, pair) => self.agenda(None, pair),
+            Node::Select([condition, yes, no]) => self.agenda(Some(condition), [yes, no]),
+        };
+        let peak = |(&(index, is_saved), held): (&(usize, bool), u8)| {
+            held + self.nodes[index].1.max(is_saved.into())
+        };
+        agenda.iter().zip(0..).map(peak).max().unwrap_or(0)
+    }
+}
+
+/// The instructions of one job.
+pub struct Program<'a> {
+    tables: &'a mut Tables,
+    grid: Grid,
+    is_wide: bool,
+    instructions: SmallVec<[Instruction; 16]>,
+    /// A tensor whose values are in the accumulator.
+    held: Option<&'a Operand>,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(tables: &'a mut Tables, grid: Grid, is_wide: bool) -> Self {
+        Self { tables, grid, is_wide, instructions: SmallVec::new(), held: None }
+    }
+
+    /// Leaves the formula's values in the accumulator.
+    pub fn compute(&mut self, formula: &Formula) -> Result<()> {
+        let root = formula.nodes.len() - 1;
+        require!(formula.nodes[root].1 <= SLOTS, "an expression is nested too deeply; split it");
+        self.node(formula, root, 0);
+        Ok(())
+    }
+
+    pub fn store(&mut self, target: &'a Operand) {
+        let argument = self.tensor(target);
+        self.emit(Opcode::Store, argument);
+        self.held = (target.is_plain() && !self.is_wide).then_some(target);
+    }
+
+    pub fn accumulate(&mut self) {
+        let held = self.held;
+        self.emit(Opcode::Accumulate, NOTHING);
+        self.held = held;
+    }
+
+    /// Returns its address and its length.
+    pub fn finish(self) -> (usize, u32) {
+        (self.tables.put(&self.instructions), self.instructions.len() as u32)
+    }
+
+    /// Slots from `free` on may be used.
+    fn node(&mut self, formula: &Formula, index: usize, free: u8) {
+        match formula.nodes[index].0 {
+            Node::Leaf(ref leaf) if self.holds(leaf) => {}
+            Node::Leaf(ref leaf) => {
+                let argument = self.leaf(leaf);
+                self.emit(Opcode::Take, argument);
+            }
+            Node::Unary(op, argument) => {
+                self.node(formula, argument, free);
+                self.emit(op.into(), NOTHING);
+            }
+            Node::Binary(op, pair) => self.combine(formula, op.into(), None, pair, free),
+            Node::Select([condition, yes, no]) => {
+                self.combine(formula, Opcode::Select, Some(condition), [yes, no], free);
+            }
+        }
+    }
+
+    fn combine(
+        &mut self,
+        formula: &Formula,
+        opcode: Opcode,
+        condition: Option<usize>,
+        [left, right]: [usize; 2],
+        free: u8,
+    ) {
+        let agenda = formula.agenda(condition, [left, right]);
+        for (&(index, is_saved), slot) in agenda.iter().zip(free..) {
+            self.node(formula, index, slot);
+            if is_saved {
+                self.emit(Opcode::Save, Argument(Source::Nothing, slot.into()));
+            }
+        }
+        let slot = |index| Some(free + agenda.iter().position(|&(at, _)| at == index)? as u8);
+        let argument = |program: &mut Self, index| match formula.leaf(index) {
+            Some(leaf) => program.leaf(leaf),
+            None => Argument(Source::Slot, slot(index).unwrap_or(0).into()),
+        };
+        let is_in_accumulator = |index| match formula.leaf(index) {
+            Some(leaf) => self.holds(leaf),
+            None => agenda.last() == Some(&(index, false)),
+        };
+        let is_swapped = is_in_accumulator(right);
+        if !is_swapped && !is_in_accumulator(left) {
+            let left = argument(self, left);
+            self.emit(Opcode::Take, left);
+        }
+        let other = argument(self, if is_swapped { left } else { right });
+        let instruction = self.emit(opcode, other);
+        instruction.is_swapped = is_swapped;
+        instruction.condition = condition.and_then(slot).unwrap_or(0);
+    }
+
+    fn holds(&self, leaf: &Leaf) -> bool {
+        matches!(leaf, Leaf::Tensor(operand) if self.held == Some(operand))
+    }
+
+    fn leaf(&mut self, leaf: &Leaf) -> Argument {
+        match leaf {
+            Leaf::Tensor(operand) => self.tensor(operand),
+            Leaf::Constant(value) => Argument(Source::Constant, value.to_bits()),
+            Leaf::Product(factors) => {
+                Argument(Source::Product, self.tables.put(&[**factors]) as u64)
+            }
+            Leaf::Parts(parts) => Argument(Source::Parts, parts.put(self.grid, self.tables) as u64),
+        }
+    }
+
+    fn tensor(&mut self, operand: &Operand) -> Argument {
+        let tensor = operand.describe_on(self.grid, self.tables);
+        Argument(Source::Tensor, self.tables.put(&[tensor]) as u64)
+    }
+
+    fn emit(&mut self, opcode: Opcode, Argument(source, argument): Argument) -> &mut Instruction {
+        let (condition, is_swapped, last) = (0, false, self.instructions.len());
+        self.held = None;
+        self.instructions.push(Instruction {
+            argument,
+            opcode,
+            source,
+            condition,
+            is_swapped,
+            padding: 0,
+        });
+        &mut self.instructions[last]
+    }
+}
