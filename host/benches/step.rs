@@ -1,121 +1,147 @@
 //! Times whole steps through the sandbox on one rank, as a multiple of one copy of the gradient.
 //!
-//!     cargo bench --bench step [-- WORD...]
+//!     cargo bench --bench step -- --help
 //!
-//! runs the rows whose label has all the words. Each timed step follows a timed copy, which
-//! also refills the gradient, so both see the machine in the same state.
+//! Each timed step follows a timed copy, which also refills the gradient, so both see the
+//! machine in the same state. This is the quick loop for tuning; `benchmarks/` has the peers.
 
 use std::time::{Duration, Instant};
 
+use clap::Parser;
+use gradhook::half::{bf16, f16};
 use gradhook::{
-    Bucket, Config, DType, LocalTransport, Parameter, Reducer, Settings, bucket_ranges,
+    Bucket, Config, Float, LocalTransport, Parameter, Reducer, Settings, bucket_ranges,
 };
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-const MODELS: [(&str, &str); 2] = [
-    ("resnet50", include_str!("../../tests/vectors/resnet50.json")),
-    ("gpt2", include_str!("../../tests/vectors/gpt2.json")),
-];
 /// DDP's default.
 const BUCKET_BYTES: usize = 25 << 20;
-const WARM_UP_STEPS: usize = 10;
-const TIMED_STEPS: usize = 21;
-/// Each step's gradient starts somewhere else in a pool of noise that is this much longer.
-const SPARE_NOISE: usize = 1 << 20;
+/// Each step's gradient starts somewhere else in noise that repeats after this many elements.
+const NOISE_PERIOD: usize = 3_000_017;
 
-fn hooks() -> anyhow::Result<Vec<(String, Config)>> {
-    let low_rank = |hook: &str, rank: i32| -> anyhow::Result<_> {
-        let config = Config::new(hook)?.option("start_powerSGD_iter", 0);
-        Ok((format!("{hook} rank={rank}"), config.option("matrix_approximation_rank", rank)))
-    };
-    let mut hooks = vec![
-        low_rank("powersgd", 1)?,
-        low_rank("powersgd", 4)?,
-        low_rank("powersgd", 32)?,
-        low_rank("powersgd-batched", 4)?,
-    ];
-    hooks.push(("dgc ratio=0.001".into(), Config::new("dgc")?));
-    for name in ["dense", "fp16", "bf16"] {
-        hooks.push((name.into(), Config::new(name)?));
-    }
-    Ok(hooks)
+#[derive(Parser)]
+struct Arguments {
+    /// Built-in names or .wasm paths, each with any options: powersgd,warm_start=false
+    #[arg(default_values = ["powersgd,matrix_approximation_rank=4", "dgc"])]
+    hooks: Vec<String>,
+    /// `small` is 10,000 tensors of 32 x 32.
+    #[arg(long, default_value = "resnet50", value_parser = ["resnet50", "gpt2", "small"])]
+    model: String,
+    #[arg(long, default_value = "f32", value_parser = ["f32", "f16", "bf16"])]
+    dtype: String,
+    #[arg(long)]
+    loss_scale: Option<f32>,
+    #[arg(long, default_value_t = 1)]
+    threads: usize,
+    /// Timed steps, which follow a third as many untimed ones.
+    #[arg(long, default_value_t = 21, value_parser = clap::value_parser!(u32).range(1..))]
+    steps: u32,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
 }
 
 fn main() -> anyhow::Result<()> {
-    let words: Vec<String> =
-        std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
-    println!("| model | hook | copy, ms | step, ms | copies | quartiles | guest | planning |");
-    println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
-    for (model, json) in MODELS {
-        let shapes: Vec<(String, Vec<usize>)> = serde_json::from_value(
-            serde_json::from_str::<serde_json::Value>(json)?["parameters"].take(),
-        )?;
-        let parameters: Vec<_> =
-            shapes.iter().map(|(name, shape)| Parameter::new(name, shape, DType::F32)).collect();
-        let mut noise = None;
-        for (hook, config) in hooks()? {
-            if words.iter().all(|word| format!("{model} {hook}").contains(word)) {
-                let noise = noise.get_or_insert_with(|| {
-                    normal_noise(
-                        parameters.iter().map(Parameter::numel).sum::<usize>() + SPARE_NOISE,
-                    )
-                });
-                println!("| {model} | {hook} | {} |", measure(&config, &parameters, noise)?);
-            }
-        }
+    let arguments = Arguments::parse();
+    match &arguments.dtype[..] {
+        "f16" => run(&arguments, f16::from_f32),
+        "bf16" => run(&arguments, bf16::from_f32),
+        _ => run(&arguments, f32::from),
+    }
+}
+
+fn run<T: Float>(arguments: &Arguments, narrow: fn(f32) -> T) -> anyhow::Result<()> {
+    let parameters: Vec<_> = shapes(&arguments.model)?
+        .iter()
+        .map(|(name, shape)| Parameter::new(name, shape, T::DTYPE))
+        .collect();
+    let length = parameters.iter().map(Parameter::numel).sum::<usize>() + NOISE_PERIOD;
+    let period: Vec<T> = normal_noise().take(NOISE_PERIOD).map(narrow).collect();
+    let noise = period.repeat(length.div_ceil(NOISE_PERIOD));
+    println!("| hook | copy, ms | step, ms | copies | quartiles | guest | planning |");
+    println!("| --- | --- | --- | --- | --- | --- | --- |");
+    for hook in &arguments.hooks {
+        println!("| {hook} | {} |", measure(arguments, &config(hook)?, &parameters, &noise)?);
     }
     Ok(())
 }
 
-fn normal_noise(count: usize) -> Vec<f32> {
-    let mut random = ChaCha8Rng::seed_from_u64(0);
-    let normal = |_| {
-        let (radius, angle): (f32, f32) = random.random();
-        1e-3 * (-2.0 * (1.0 - radius).ln()).sqrt() * (std::f32::consts::TAU * angle).cos()
+fn shapes(model: &str) -> anyhow::Result<Vec<(String, Vec<usize>)>> {
+    let json = match model {
+        "resnet50" => include_str!("../../tests/vectors/resnet50.json"),
+        "gpt2" => include_str!("../../tests/vectors/gpt2.json"),
+        _ => return Ok((0..10_000).map(|index| (format!("p{index}"), vec![32, 32])).collect()),
     };
-    (0..count).map(normal).collect()
+    let mut model: serde_json::Value = serde_json::from_str(json)?;
+    Ok(serde_json::from_value(model["parameters"].take())?)
 }
 
-fn measure(config: &Config, parameters: &[Parameter], noise: &[f32]) -> anyhow::Result<String> {
+fn config(hook: &str) -> anyhow::Result<Config> {
+    let (name, options) = hook.split_once(',').unwrap_or((hook, ""));
+    let mut config = Config::new(name)?;
+    if name.starts_with("powersgd") {
+        config = config.option("start_powerSGD_iter", 0);
+    }
+    for option in options.split_terminator(',') {
+        let (key, value) = option.split_once('=').unwrap_or((option, "true"));
+        config = config.option(key, value);
+    }
+    Ok(config)
+}
+
+fn normal_noise() -> impl Iterator<Item = f32> {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    std::iter::repeat_with(move || {
+        let (radius, angle): (f32, f32) = random.random();
+        1e-3 * (-2.0 * (1.0 - radius).ln()).sqrt() * (std::f32::consts::TAU * angle).cos()
+    })
+}
+
+fn measure<T: Float>(
+    arguments: &Arguments,
+    config: &Config,
+    parameters: &[Parameter],
+    noise: &[T],
+) -> anyhow::Result<String> {
     let transport = LocalTransport::group(1, Duration::from_secs(1))?.remove(0);
-    let mut reducer = Reducer::new(config, parameters, transport, Settings::default().threads(1))?;
+    let settings = Settings::default().threads(arguments.threads);
+    let mut reducer = Reducer::new(config, parameters, transport, settings)?;
     let buckets: Vec<Vec<usize>> =
         bucket_ranges(parameters, BUCKET_BYTES).into_iter().map(Iterator::collect).collect();
-    let mut gradient = vec![0.0f32; noise.len() - SPARE_NOISE];
+    let mut gradient = noise[..parameters.iter().map(Parameter::numel).sum()].to_vec();
     let mut random = ChaCha8Rng::seed_from_u64(1);
 
-    let (mut copies, mut steps, mut before) = (Vec::new(), Vec::new(), reducer.stats().seconds);
-    for step in 0..WARM_UP_STEPS + TIMED_STEPS {
-        if step == WARM_UP_STEPS {
-            (copies, steps, before) = (Vec::new(), Vec::new(), reducer.stats().seconds);
-        }
-        let source = &noise[16 * random.random_range(0..SPARE_NOISE / 16)..][..gradient.len()];
+    let mut samples = Vec::new();
+    for _ in 0..arguments.steps + arguments.steps / 3 {
+        let source = &noise[16 * random.random_range(0..NOISE_PERIOD / 16)..][..gradient.len()];
+        let before = reducer.stats().seconds;
         let started = Instant::now();
         gradient.copy_from_slice(source);
-        copies.push(started.elapsed().as_secs_f64());
+        let copy = started.elapsed().as_secs_f64();
 
         let started = Instant::now();
         let mut rest = &mut gradient[..];
-        for bucket in &buckets {
+        for indices in &buckets {
             let (part, after) =
-                rest.split_at_mut(bucket.iter().map(|&index| parameters[index].numel()).sum());
-            reducer.reduce(Bucket::new(bucket, part))?;
+                rest.split_at_mut(indices.iter().map(|&index| parameters[index].numel()).sum());
+            let bucket = Bucket::new(indices, part);
+            reducer.reduce(match arguments.loss_scale {
+                Some(scale) => bucket.with_loss_scale(scale),
+                None => bucket,
+            })?;
             rest = after;
         }
-        steps.push(started.elapsed().as_secs_f64());
+        let (step, after) = (started.elapsed().as_secs_f64(), reducer.stats().seconds);
+        let (guest, plan) = (after.guest - before.guest, after.plan - before.plan);
+        samples.push([1e3 * copy, 1e3 * step, step / copy, 1e2 * guest / step, 1e2 * plan / step]);
     }
 
-    let after = reducer.stats().seconds;
-    let percent = |seconds: f64| 100.0 * seconds / steps.iter().sum::<f64>();
-    let [low, ratio, high] =
-        quartiles(steps.iter().zip(&copies).map(|(step, copy)| step / copy).collect());
+    let timed = &samples[arguments.steps as usize / 3..];
+    let [[_, copy, _], [_, step, _], [low, ratio, high], [_, guest, _], [_, plan, _]] =
+        std::array::from_fn(|column| quartiles(timed.iter().map(|row| row[column]).collect()));
     Ok(format!(
-        "{:.1} | {:.1} | {ratio:.2} | {low:.2} to {high:.2} | {:.1}% | {:.1}%",
-        1e3 * quartiles(copies.clone())[1],
-        1e3 * quartiles(steps.clone())[1],
-        percent(after.guest - before.guest),
-        percent(after.plan - before.plan),
+        "{copy:.1} | {step:.1} | {ratio:.2} | {low:.2} to {high:.2} | {guest:.1}% | {plan:.1}%"
     ))
 }
 

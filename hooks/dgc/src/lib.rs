@@ -110,9 +110,9 @@ impl Hook for Dgc {
                 dense.push(layer);
             }
         }
-        selection::adapt(&self.0, &mut searches);
-        for (layer, search) in layers.iter().zip(&searches) {
-            self.exchange(layer, search);
+        let selected = selection::finish(&self.0, &searches);
+        for ((layer, search), indices) in layers.iter().zip(&searches).zip(selected) {
+            self.exchange(layer, search, indices);
         }
         for layer in &dense {
             self.average_densely(layer);
@@ -178,9 +178,8 @@ impl Dgc {
         v
     }
 
-    fn exchange(&self, layer: &Layer, search: &Search) {
-        let indices = search.indices();
-        let values = search.source().gather(indices);
+    fn exchange(&self, layer: &Layer, search: &Search, indices: Tensor) {
+        let values = search.source.gather(indices);
         let masked = layer.momentum.filter(|_| self.0.momentum_masking);
         for sent in layer.residual.into_iter().chain(masked) {
             sent.scatter(indices, 0.0);
@@ -188,7 +187,7 @@ impl Dgc {
 
         let fits_i32 = i32::try_from(layer.gradient.numel()).is_ok();
         let index_dtype = if self.0.int32_indices && fits_i32 { DType::I32 } else { DType::I64 };
-        let k = search.wanted();
+        let k = search.plan.num_selects;
         let padded = Tensor::zeros(index_dtype, &[k]);
         padded.assign(indices.maximum(0));
         let values = if self.0.fp16_values { values.cast(DType::F16) } else { values };

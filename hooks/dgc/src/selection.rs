@@ -1,4 +1,7 @@
 //! Finds about k of the largest elements, from a threshold that is sampled and then adapted.
+//!
+//! Adaptation only asks whether a threshold selects too many or too few. Two of the tensor's
+//! magnitudes answer that for every threshold, so all of its rounds take one pass and one read.
 
 use gradhook_sdk::*;
 
@@ -7,15 +10,21 @@ use crate::sampling::SamplingPlan;
 
 /// One tensor's search for a threshold.
 pub struct Search {
-    source: Tensor,
-    plan: SamplingPlan,
-    /// What is searched: the source, until that is narrowed to the elements at `pool_indices`.
-    pool: Tensor,
-    pool_indices: Option<Tensor>,
+    pub source: Tensor,
+    pub plan: SamplingPlan,
     threshold: Tensor,
-    selected: Selection,
-    /// Positions in the pool, if resampling has taken the k largest.
-    largest: Option<Tensor>,
+    /// None if every element was sampled, which leaves nothing to adapt.
+    pool: Option<Pool>,
+}
+
+/// The largest elements, one more than may be selected if the tensor has so many.
+struct Pool {
+    values: Tensor,
+    indices: Tensor,
+    /// A threshold up to this selects too many.
+    crowded: Tensor,
+    /// A threshold up to this selects enough.
+    enough: Tensor,
 }
 
 impl Search {
@@ -35,81 +44,67 @@ impl Search {
             positions.fill_integers(key, plan.numel);
             source.gather(positions)
         };
-        let threshold = samples.top_k(plan.top_k_samples).0.abs().min().eval();
-        let selected = source.select_above(threshold, capacity(options, &plan));
-        Self { source, plan, pool: source, pool_indices: None, threshold, selected, largest: None }
-    }
-
-    pub fn source(&self) -> Tensor {
-        self.source
-    }
-
-    pub fn wanted(&self) -> usize {
-        self.plan.num_selects
+        let pool = (!plan.samples_all()).then(|| Pool::new(options, source, &plan));
+        Self { source, plan, threshold: nth_magnitude(samples, plan.top_k_samples), pool }
     }
 
     /// The k indices to send, padded with -1.
-    pub fn indices(&self) -> Tensor {
-        let positions =
-            self.largest.unwrap_or_else(|| self.selected.indices.slice(0, 0..self.wanted()));
-        self.pool_indices.map_or(positions, |indices| indices.gather(positions))
-    }
-
-    /// Acts on how many were selected. Returns whether it selected again.
-    fn adapt(&mut self, options: &Options, count: usize, threshold: f64) -> bool {
-        let most = self.wanted() as f64 * options.compress_upper_bound;
-        let has_too_many = count as f64 > most;
-        let has_too_few = (count as f64) < self.wanted() as f64 * options.compress_lower_bound;
-        let may_narrow = options.resample && self.pool_indices.is_none();
-        if has_too_many && options.resample {
-            if may_narrow && count <= capacity(options, &self.plan) {
-                let indices = self.selected.indices.slice(0, 0..count);
-                (self.pool, self.pool_indices) = (self.source.gather(indices), Some(indices));
+    fn finish(&self, options: &Options, numbers: &mut impl Iterator<Item = f32>) -> Tensor {
+        let k = self.plan.num_selects;
+        let Some(pool) = &self.pool else {
+            return self.source.select_above(self.threshold, k).indices;
+        };
+        let [mut threshold, crowded, enough] = [(); 3].map(|()| numbers.next().unwrap_or(0.0));
+        // Zeros are never selected, so they never count.
+        let reaches = |magnitude: f32, threshold: f32| magnitude >= threshold && magnitude > 0.0;
+        for _ in 0..options.max_adaptation_iters {
+            let has_too_many = reaches(crowded, threshold);
+            if has_too_many && options.resample {
+                return pool.indices.gather(pool.values.top_k(k).1);
             }
-            self.largest = Some(self.pool.top_k(self.wanted()).1);
-            return false;
+            if threshold == 0.0 || !has_too_many && reaches(enough, threshold) {
+                break;
+            }
+            let Options { compress_upper_bound: upper, compress_lower_bound: lower, .. } = *options;
+            threshold *= if has_too_many { upper } else { lower } as f32;
         }
-        if !(has_too_many || has_too_few) || threshold == 0.0 {
-            return false;
+        if reaches(crowded, threshold) {
+            self.source.select_above(threshold, k).indices
+        } else {
+            let positions = pool.values.select_above(threshold, k).indices;
+            positions.assign(positions.lt(0).select(-1, pool.indices.gather(positions)));
+            positions
         }
-        if may_narrow {
-            // Selecting more than `most` ends the search, so no later round needs the others.
-            let (values, indices) =
-                self.source.top_k((most as usize).saturating_add(1).min(self.plan.numel));
-            (self.pool, self.pool_indices) = (values, Some(indices));
-        }
-        self.threshold *=
-            if has_too_many { options.compress_upper_bound } else { options.compress_lower_bound };
-        Expr::from(self.pool).select_above_into(
-            self.threshold,
-            self.selected.indices,
-            self.selected.count,
-        );
-        true
     }
 }
 
-/// With room to spare, resampling can take the k largest from those selected, and needs no
-/// second pass over the tensor.
-fn capacity(options: &Options, plan: &SamplingPlan) -> usize {
-    const SPARE: usize = 4;
-    let may_resample = options.resample && !plan.samples_all();
-    plan.num_selects.saturating_mul(if may_resample { SPARE } else { 1 }).min(plan.numel)
+impl Pool {
+    fn new(options: &Options, source: Tensor, plan: &SamplingPlan) -> Self {
+        let k = plan.num_selects as f64;
+        let most = (k * options.compress_upper_bound) as usize;
+        let fewest = (k * options.compress_lower_bound).ceil() as usize;
+        let (values, indices) = source.top_k(most.saturating_add(1).min(plan.numel));
+        let crowded = if most < plan.numel {
+            values.abs().min().eval()
+        } else {
+            Tensor::zeros(DType::F32, &[])
+        };
+        Self { values, indices, crowded, enough: nth_magnitude(values, fewest) }
+    }
 }
 
-/// Advances all of a bucket's searches together, so that each round is one read.
-pub fn adapt(options: &Options, searches: &mut [Search]) {
-    let mut open: Vec<_> =
-        searches.iter_mut().filter(|search| !search.plan.samples_all()).collect();
-    for _ in 0..options.max_adaptation_iters {
-        if open.is_empty() {
-            break;
-        }
-        let numbers =
-            read(open.iter().flat_map(|search| [search.selected.count, search.threshold]));
-        let mut results = numbers.chunks(2);
-        open.retain_mut(|search| {
-            results.next().is_some_and(|pair| search.adapt(options, pair[0] as usize, pair[1]))
-        });
-    }
+/// The n-th largest magnitude, from 1.
+fn nth_magnitude(values: Tensor, n: usize) -> Tensor {
+    values.top_k(n).0.abs().min().eval()
+}
+
+/// Ends all of a bucket's searches with one read, and returns each one's indices.
+pub fn finish(options: &Options, searches: &[Search]) -> Vec<Tensor> {
+    let numbers_of = |search: &Search| {
+        search.pool.as_ref().map(|pool| [search.threshold, pool.crowded, pool.enough])
+    };
+    let wanted: Vec<Tensor> = searches.iter().filter_map(numbers_of).flatten().collect();
+    let numbers = if wanted.is_empty() { Vec::new() } else { read(wanted) };
+    let mut numbers = numbers.into_iter().map(|number| number as f32);
+    searches.iter().map(|search| search.finish(options, &mut numbers)).collect()
 }

@@ -63,6 +63,8 @@ pub struct Buffer {
     pub written: bool,
     /// For an input: whether a pass has loaded all of it, and so seen any non-finite value.
     pub(super) inspected: bool,
+    /// An earlier buffer whose memory it shares, wherever that comes to be.
+    pub(super) alias_of: Option<BufferId>,
 }
 
 impl Buffer {
@@ -76,6 +78,7 @@ impl Buffer {
             defined: 0,
             written: false,
             inspected: false,
+            alias_of: None,
         }
     }
 

@@ -358,6 +358,9 @@ impl Packer<'_> {
 
     fn finish(mut self) -> Result<Plan> {
         for id in self.buffers.ids() {
+            if let Some(original) = self.buffers[id].alias_of {
+                self.buffers[id].address = self.buffers[original].address;
+            }
             let buffer = &mut self.buffers[id];
             // Scratch that no op has used yet may still move into a later message.
             if buffer.address.is_none() && (buffer.defined > 0 || buffer.len == 0) {

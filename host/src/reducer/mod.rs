@@ -216,7 +216,9 @@ impl Reducer {
     fn finish(&mut self, index: usize, lane: Lane, outcome: Result<()>) -> Result<()> {
         self.lanes.put_back(index, lane);
         self.lanes.remember(outcome)?;
-        if self.lanes.are_all_home() && !self.director.steps.is_under_way {
+        // The step in which the host takes over may send the bucket twice.
+        let is_hooks_traffic = !self.director.has_fallen_back;
+        if is_hooks_traffic && self.lanes.are_all_home() && !self.director.steps.is_under_way {
             let (job, hook) = (self.director.job(), &self.director.hook.identity.name);
             if let Some(warning) =
                 self.traffic.step_ended(&self.lanes.stats(), hook, job.world_size)

@@ -41,8 +41,9 @@ fn adaptation_follows_its_bounds_and_its_number_of_rounds() {
 
 #[test]
 fn the_wire_types_set_the_bytes_and_the_rounding() {
+    // The index and its value are padded to a multiple of the index's size.
     for (fp16_values, int32_indices, bytes) in
-        [(false, false, 12 + 8), (false, true, 8 + 8), (true, false, 10 + 4), (true, true, 6 + 4)]
+        [(false, false, 16 + 8), (false, true, 8 + 8), (true, false, 16 + 4), (true, true, 8 + 4)]
     {
         let config =
             dgc(0.25).option("fp16_values", fp16_values).option("int32_indices", int32_indices);
@@ -119,8 +120,12 @@ fn padding_does_not_clear_the_first_element() {
 #[test]
 fn adapting_a_threshold_needs_no_agreement() {
     let mut group = Group::new(&dgc(0.01), &model(&[&[100, 200], &[300, 50], &[9]]), 3);
+    // The first step also compares the ranks' results.
     group.seeded_step(0);
-    assert_eq!((group.stats().agreements, group.stats().messages), (1, 2));
+    let before = group.stats();
+    group.seeded_step(1);
+    let after = group.stats();
+    assert_eq!((after.agreements - before.agreements, after.messages - before.messages), (1, 2));
 }
 
 #[test]

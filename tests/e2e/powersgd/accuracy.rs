@@ -1,5 +1,8 @@
 use super::*;
 
+/// For f32 sums of up to a few thousand terms near 1.
+const ONE_STEP: f64 = 5e-6;
+
 #[test]
 fn matches_the_float64_reference() {
     let shapes: &[&[usize]] =
@@ -27,10 +30,16 @@ fn matches_the_float64_reference() {
                     assert_close(&output[span], &mean(&own), 2e-7, &case);
                     continue;
                 };
-                assert_close(&output[span.clone()], &layer.step(&own), TOLERANCE, &case);
-                for (found, expected) in residuals.iter().zip(&layer.residuals) {
-                    assert_close(&found[span.clone()], expected, TOLERANCE, &case);
+                assert_close(&output[span.clone()], &layer.step(&own), ONE_STEP, &case);
+                // Power iteration on noise magnifies any rounding from step to step, so the
+                // reference goes on from the state that it has just checked.
+                for (found, expected) in residuals.iter().zip(&mut layer.residuals) {
+                    assert_close(&found[span.clone()], expected, ONE_STEP, &case);
+                    expected.copy_from_slice(&found[span.clone()]);
                 }
+                let q = group.state(&format!("p{index}"), "q").unwrap();
+                assert_close(&q, &layer.q.values, ONE_STEP, &case);
+                layer.q.values = q;
             }
         }
     }

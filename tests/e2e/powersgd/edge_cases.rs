@@ -36,11 +36,25 @@ fn zeros_come_back_as_zeros_and_the_full_rank_returns() {
 fn dependent_columns_do_not_cost_later_steps_their_rank() {
     let mut one_element = vec![0.0; SIDE * SIDE];
     one_element[5] = 1.0;
-    for mut group in square_groups() {
-        assert_passes_whole(&mut group, vec![1.0; SIDE * SIDE]);
-        assert_passes_whole(&mut group, low_rank(1, 1));
-        assert_passes_whole(&mut group, one_element.clone());
-        assert_passes_whole(&mut group, low_rank(3, 2));
+    let mut errors = [const { Vec::new() }; 2];
+    for seed in 0..9 {
+        for (mut group, errors) in square_groups().into_iter().zip(&mut errors) {
+            assert_passes_whole(&mut group, vec![1.0; SIDE * SIDE]);
+            assert_passes_whole(&mut group, low_rank(1, 1));
+            assert_passes_whole(&mut group, one_element.clone());
+            let gradient = low_rank(3, seed);
+            let output = group.step(&[gradient.clone(), gradient.clone()]);
+            errors.push(
+                output.iter().zip(gradient).fold(0f32, |most, (a, b)| most.max((a - b).abs())),
+            );
+        }
+    }
+    // A lost rank would spoil every draw. An unrelated Q magnifies rounding in only a few, by the
+    // condition number of a random matrix.
+    for mut errors in errors {
+        errors.sort_by(f32::total_cmp);
+        assert!(f64::from(errors[errors.len() / 2]) <= TOLERANCE, "{errors:?}");
+        println!("{errors:?}");
     }
 }
 

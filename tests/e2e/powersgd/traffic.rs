@@ -7,10 +7,13 @@ fn a_bucket_takes_two_messages_and_one_agreement() {
     for hook in ["powersgd", "powersgd-batched"] {
         let mut group = Group::new(&builtin(hook), &model(MIXED), 3);
         group.buckets = vec![vec![0, 1, 2], vec![3, 4, 5]];
+        // The first step also compares the ranks' results.
         group.seeded_step(0);
+        let before = group.stats();
         group.seeded_step(1);
-        let stats = group.stats();
-        assert_eq!((stats.steps, stats.agreements, stats.messages), (2, 4, 8), "{hook}");
+        let after = group.stats();
+        let counts = (after.agreements - before.agreements, after.messages - before.messages);
+        assert_eq!(counts, (2, 4), "{hook}");
     }
 }
 

@@ -12,6 +12,24 @@ use crate::plan::{Binary, Expr, Term, Unary};
 /// Long enough to hide the cost of interpreting, and short enough for several to fit in L1.
 pub const TILE: usize = 1024;
 
+/// Gives each op a loop of its own, in which it is a constant.
+macro_rules! each_op {
+    (Unary $op:ident => $body:expr) => {
+        each_op!($op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite] => $body)
+    };
+    (Binary $op:ident => $body:expr) => {
+        each_op!($op in Binary [Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual] => $body)
+    };
+    ($op:ident in $type:ident [$($variant:ident)*] => $body:expr) => {
+        match $op {
+            $($type::$variant => {
+                let $op = $type::$variant;
+                $body
+            })*
+        }
+    };
+}
+
 enum Instruction {
     Load(Tensor),
     Constant(f64),
@@ -146,7 +164,7 @@ impl Evaluator {
                 (start + done, TILE.min(count - done), product.wrapping_add(done));
             if program.is_wide {
                 let values = self.wide_tile(program, start, length, product).as_ptr();
-                (0..length).for_each(|at| target.set(&self.core, start + at, *values.add(at)));
+                target.store_wide(&self.core, start, std::slice::from_raw_parts(values, length));
             } else {
                 let values = self.tile(program, start, length, product, target.direct(start));
                 target.store(&self.core, start, length, values);
@@ -204,7 +222,7 @@ impl Evaluator {
         }
     }
 
-    /// At most a tile, in f64. Such programs mostly handle a few indices, so this is plain code.
+    /// At most a tile, in f64. Such programs mostly handle indices, so this is plain code.
     pub unsafe fn wide_tile(
         &mut self,
         program: &Program,
@@ -217,16 +235,26 @@ impl Evaluator {
         for instruction in &program.instructions {
             height -= instruction.arity();
             let result = tiles.add(height * TILE);
-            let argument = |position: usize, at: usize| *result.add(position * TILE + at);
-            for at in 0..count {
-                *result.add(at) = match *instruction {
-                    Instruction::Load(ref tensor) => tensor.get(&self.core, start + at),
-                    Instruction::Constant(value) => value,
-                    Instruction::Product => (*product.add(at)).into(),
-                    Instruction::Unary(op) => argument(0, at).unary(op),
-                    Instruction::Binary(op) => argument(0, at).binary(op, argument(1, at)),
-                    Instruction::Select => argument(0, at).select(argument(1, at), argument(2, at)),
-                };
+            let argument =
+                |position| std::slice::from_raw_parts(result.add(position * TILE), count);
+            let values = std::slice::from_raw_parts_mut(result, count);
+            match *instruction {
+                Instruction::Load(ref tensor) => tensor.load_wide(&self.core, start, values),
+                Instruction::Constant(value) => values.fill(value),
+                Instruction::Product => {
+                    (0..count).for_each(|at| values[at] = (*product.add(at)).into())
+                }
+                Instruction::Unary(op) => {
+                    each_op!(Unary op => values.iter_mut().for_each(|x| *x = x.unary(op)))
+                }
+                Instruction::Binary(op) => each_op!(Binary op => {
+                    values.iter_mut().zip(argument(1)).for_each(|(x, &y)| *x = x.binary(op, y))
+                }),
+                Instruction::Select => {
+                    for ((x, &yes), &no) in values.iter_mut().zip(argument(1)).zip(argument(2)) {
+                        *x = x.select(yes, no);
+                    }
+                }
             }
             height += 1;
         }
@@ -287,27 +315,16 @@ kernel! {
             };
         }
         let [x, y, z] = sources;
-        // Each op gets a loop of its own, in which it is a constant.
-        macro_rules! each_op {
-            ($op:ident in $type:ident [$($variant:ident)*] => $body:expr) => {
-                match $op {
-                    $($type::$variant => {
-                        let $op = $type::$variant;
-                        $body
-                    })*
-                }
-            };
-        }
         match (instruction, arguments) {
             (Instruction::Binary(Binary::Divide), &[_, Value::Scalar(divisor)]) if has_exact_reciprocal(divisor) => {
                 map!(result, count, |at, lanes| x.load::<L>(at, lanes).times(divisor.recip()));
             }
-            (&Instruction::Unary(op), _) => each_op!(op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite] => {
+            (&Instruction::Unary(op), _) => each_op!(Unary op => {
                 map!(result, count, |at, lanes| x.load::<L>(at, lanes).unary(op))
             }),
-            (&Instruction::Binary(op), _) => each_op!(op in Binary [
-                Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual
-            ] => map!(result, count, |at, lanes| x.load::<L>(at, lanes).binary(op, y.load(at, lanes)))),
+            (&Instruction::Binary(op), _) => each_op!(Binary op => {
+                map!(result, count, |at, lanes| x.load::<L>(at, lanes).binary(op, y.load(at, lanes)))
+            }),
             (Instruction::Select, _) => map!(result, count, |at, lanes| {
                 x.load::<L>(at, lanes).select(y.load(at, lanes), z.load(at, lanes))
             }),

@@ -12,6 +12,7 @@ mod bits;
 mod convert;
 mod elementwise;
 mod gemm;
+mod indexing;
 mod linear;
 mod matmul;
 mod memory;
@@ -24,6 +25,7 @@ mod selection;
 mod simd;
 mod tensor;
 mod threads;
+mod top_k;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 

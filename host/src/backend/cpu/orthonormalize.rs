@@ -6,8 +6,11 @@ use super::tensor::{Core, Tensor};
 use crate::random;
 
 /// A column that keeps less than this share of its norm is dependent. The share is below f32
-/// rounding, and leaves the others orthogonal to about f32 precision after one sweep.
+/// rounding.
 const DEPENDENT: f64 = 1e-8;
+/// A column that keeps less than this share has had the basis's own errors magnified, which
+/// would compound from column to column. A second sweep removes them.
+const CANCELLED: f64 = 0.25;
 
 /// `target` holds each matrix transposed, so that columns are runs of elements.
 pub unsafe fn orthonormalize(
@@ -49,10 +52,12 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
             sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
         }
     }
-    let mut total = 0.0;
-    for sum in sums {
-        total += sum;
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            sums[lane] += sums[lane + half];
+        }
     }
+    let mut total = sums[0];
     for (a, b) in a_rest.iter().zip(b_rest) {
         total = a.mul_add(*b, total);
     }
@@ -63,13 +68,19 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 #[inline(always)]
 fn project_out(basis: &[f64], column: &mut [f64]) -> Option<f64> {
     let before = dot(column, column).sqrt();
-    for unit in basis.chunks(column.len()) {
-        let overlap = dot(unit, column);
-        for (value, unit) in column.iter_mut().zip(unit) {
-            *value = unit.mul_add(-overlap, *value);
+    let mut after = before;
+    for _ in 0..if basis.is_empty() { 0 } else { 2 } {
+        for unit in basis.chunks(column.len()) {
+            let overlap = dot(unit, column);
+            for (value, unit) in column.iter_mut().zip(unit) {
+                *value = unit.mul_add(-overlap, *value);
+            }
+        }
+        after = dot(column, column).sqrt();
+        if after >= CANCELLED * before {
+            break;
         }
     }
-    let after = if basis.is_empty() { before } else { dot(column, column).sqrt() };
     // A non-finite column must stay so, for the overflow to be seen.
     (after > DEPENDENT * before || !after.is_finite()).then_some(after)
 }

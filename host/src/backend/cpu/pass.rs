@@ -9,15 +9,17 @@ use smallvec::SmallVec;
 
 use super::bits::Fields;
 use super::elementwise::{Evaluator, Program, TILE};
+use super::indexing::Indexing;
 use super::linear::{Linear, is_worth_bypassing, zero_around_cache};
 use super::matmul::{Matmul, Panels};
 use super::memory::Workspace;
 use super::orthonormalize::orthonormalize;
 use super::random;
 use super::reduce::Reduce;
-use super::selection::{Indexing, Selector};
+use super::selection::Selector;
 use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
+use super::top_k::TopK;
 use crate::plan::{Distribution, Op, Pass, View};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
@@ -33,6 +35,7 @@ pub struct Worker {
     pub evaluator: Evaluator,
     panels: Vec<Panels>,
     selector: Selector,
+    top_k: TopK,
     columns: Workspace,
 }
 
@@ -42,6 +45,7 @@ impl Worker {
             evaluator: Evaluator::new(Core::new(level)),
             panels: Vec::new(),
             selector: Selector::default(),
+            top_k: TopK::default(),
             columns: Workspace::default(),
         }
     }
@@ -278,7 +282,7 @@ fn bind_reduce(op: &Op, binder: Binder) -> Option<Reduce> {
 
 /// Runs an op that has no stream.
 unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
-    let Worker { evaluator, selector, columns, .. } = worker;
+    let Worker { evaluator, selector, top_k, columns, .. } = worker;
     let tensor = |view| binder.tensor(view);
     let program = |expr| Program::new(expr, binder);
     let last_axis = |view: &View| view.dims.last().map_or(1, |dim| dim.size);
@@ -303,7 +307,7 @@ unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
             );
         }
         Op::TopK { values, indices, source } => {
-            selector.top_k(
+            top_k.run(
                 evaluator,
                 [&tensor(values), &tensor(indices)],
                 &program(source),

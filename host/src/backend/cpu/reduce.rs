@@ -4,9 +4,10 @@
 use std::ops::Range;
 
 use super::elementwise::{Evaluator, Program, TILE};
-use super::simd::{LANES, PREFETCH_BYTES, kernel, prefetch};
+use super::scalar::Real;
+use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use super::tensor::Tensor;
-use crate::plan::Reduction;
+use crate::plan::{Binary, Reduction};
 
 pub struct Reduce {
     pub target: Tensor,
@@ -137,22 +138,53 @@ fn merge(reduction: Reduction, total: f64, part: f64) -> f64 {
     }
 }
 
+/// Twice a vector's lanes of totals, so that one addition need not wait for the last.
 #[inline(always)]
-fn fold_as(reduction: Reduction, values: &[f32]) -> f64 {
-    let mut totals = [identity(reduction); LANES];
-    let (vectors, rest) = values.as_chunks::<LANES>();
-    for vector in vectors {
-        prefetch(vector.as_ptr(), PREFETCH_BYTES);
-        absorb_each_as(reduction, &mut totals, vector);
+fn sum(reduction: Reduction, values: &[f32]) -> f64 {
+    let mut totals = [0.0; 2 * LANES];
+    let (pairs, rest) = values.as_chunks::<{ 2 * LANES }>();
+    for pair in pairs {
+        prefetch(pair.as_ptr(), PREFETCH_BYTES);
+        prefetch(&raw const pair[LANES], PREFETCH_BYTES);
+        absorb_each_as(reduction, &mut totals, pair);
     }
-    let mut total = identity(reduction);
-    for part in totals {
-        total = merge(reduction, total, part);
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            totals[lane] += totals[lane + half];
+        }
     }
+    let mut total = totals[0];
     for &value in rest {
         total = absorb(reduction, total, value.into());
     }
     total
+}
+
+/// `values` must not be empty. Extremes are exact in f32.
+#[inline(always)]
+unsafe fn extreme<L: Lanes>(op: Binary, values: &[f32]) -> f32 {
+    const WIDE: usize = 4;
+    let mut vectors = [L::splat(values[0]); WIDE];
+    let (blocks, rest) = values.as_chunks::<{ WIDE * LANES }>();
+    for block in blocks {
+        for index in 0..WIDE {
+            let source = block.as_ptr().add(index * LANES);
+            prefetch(source, PREFETCH_BYTES);
+            vectors[index] = vectors[index].binary(op, L::load(source));
+        }
+    }
+    let mut lanes =
+        vectors[0].binary(op, vectors[1]).binary(op, vectors[2].binary(op, vectors[3])).to_array();
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = lanes[lane].binary(op, lanes[lane + half]);
+        }
+    }
+    let mut result = lanes[0];
+    for &value in rest {
+        result = result.binary(op, value);
+    }
+    result
 }
 
 #[inline(always)]
@@ -176,7 +208,13 @@ macro_rules! specialise {
 
 kernel! {
     unsafe fn fold<L>(reduction: Reduction, values: *const f32, count: usize) -> f64 {
-        specialise!(fold_as(reduction, std::slice::from_raw_parts(values, count)))
+        let values = std::slice::from_raw_parts(values, count);
+        match reduction {
+            Reduction::Min => extreme::<L>(Binary::Min, values).into(),
+            Reduction::Max => extreme::<L>(Binary::Max, values).into(),
+            Reduction::Sum => sum(Reduction::Sum, values),
+            Reduction::Norm => sum(Reduction::Norm, values),
+        }
     }
 
     unsafe fn absorb_each<L>(reduction: Reduction, totals: &mut [f64], values: *const f32) {

@@ -119,6 +119,16 @@ pub trait Lanes: Copy {
         }))
     }
 
+    /// The larger of each two neighbours, first in `self` and then in `other`. All are magnitudes.
+    #[inline(always)]
+    unsafe fn pair_peaks(self, other: Self) -> Self {
+        let both = [self.to_array(), other.to_array()];
+        let bits = |lane: usize| both.as_flattened()[lane].to_bits();
+        Self::from_array(std::array::from_fn(|lane| {
+            f32::from_bits(bits(2 * lane).max(bits(2 * lane + 1)))
+        }))
+    }
+
     /// Zeroes the lanes that [`Self::at_least`] finds.
     #[inline(always)]
     unsafe fn zero_from(self, bits: u32) -> Self {

@@ -95,6 +95,11 @@ impl Tensor {
         is_plain.then(|| self.pointer(index).cast())
     }
 
+    /// Its first element, if loads from it need no conversion and no check.
+    pub fn plain(&self) -> Option<*mut f32> {
+        self.direct(0).filter(|_| !self.is_input)
+    }
+
     #[inline(always)]
     pub fn pointer(&self, index: usize) -> *mut u8 {
         let mut offset = index * self.inner.stride;
@@ -111,6 +116,9 @@ impl Tensor {
 
     /// Calls `visit(first element, elements before it, count)` for each evenly spaced run.
     fn runs(&self, start: usize, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        if self.outer.is_empty() {
+            return visit(self.pointer(start), 0, count);
+        }
         let mut done = 0;
         while done < count {
             let length = (count - done).min(self.inner.size - (start + done) % self.inner.size);
@@ -221,6 +229,58 @@ impl Tensor {
             *pointer.cast() = index
         } else {
             *pointer.cast() = index as i32
+        }
+    }
+
+    pub unsafe fn get_indices(&self, start: usize, indices: &mut [i64]) {
+        let stride = self.inner.stride;
+        self.runs(start, indices.len(), |run, done, length| {
+            let places = indices[done..][..length].iter_mut().enumerate();
+            if self.dtype == DType::I64 {
+                places.for_each(|(at, index)| *index = *run.cast::<i64>().add(at * stride));
+            } else {
+                places
+                    .for_each(|(at, index)| *index = (*run.cast::<i32>().add(at * stride)).into());
+            }
+        });
+    }
+
+    pub unsafe fn set_indices(&self, start: usize, indices: &[usize]) {
+        let stride = self.inner.stride;
+        self.runs(start, indices.len(), |run, done, length| {
+            let places = indices[done..][..length].iter().enumerate();
+            if self.dtype == DType::I64 {
+                places.for_each(|(at, &index)| *run.cast::<i64>().add(at * stride) = index as i64);
+            } else {
+                places.for_each(|(at, &index)| *run.cast::<i32>().add(at * stride) = index as i32);
+            }
+        });
+    }
+
+    /// Like [`Self::get`] for each of `values`.
+    pub unsafe fn load_wide(&self, core: &Core, start: usize, values: &mut [f64]) {
+        if !self.dtype.is_index() {
+            return values
+                .iter_mut()
+                .zip(start..)
+                .for_each(|(value, at)| *value = self.get(core, at));
+        }
+        let indices: &mut [i64] = bytemuck::cast_slice_mut(values);
+        self.get_indices(start, indices);
+        indices.iter_mut().for_each(|index| *index = (*index as f64).to_bits() as i64);
+    }
+
+    /// Like [`Self::set`] for each of `values`.
+    pub unsafe fn store_wide(&self, core: &Core, start: usize, values: &[f64]) {
+        let (first, places) = (self.pointer(start), values.iter().enumerate());
+        match (self.dtype, self.is_contiguous()) {
+            (DType::I32, true) => {
+                places.for_each(|(at, &x)| *first.cast::<i32>().add(at) = x as i32)
+            }
+            (DType::I64, true) => {
+                places.for_each(|(at, &x)| *first.cast::<i64>().add(at) = x as i64)
+            }
+            _ => places.for_each(|(at, &x)| self.set(core, start + at, x)),
         }
     }
 

@@ -105,6 +105,14 @@ mod ymm {
     }
 
     #[inline(always)]
+    pub unsafe fn pair_peaks(x: __m256, y: __m256) -> __m256 {
+        let (even, odd) =
+            (_mm256_shuffle_ps(x, y, 0b10_00_10_00), _mm256_shuffle_ps(x, y, 0b11_01_11_01));
+        // Shuffles work within 128-bit halves, so the middle quarters come out swapped.
+        as_float(_mm256_permute4x64_epi64(max_int(as_int(even), as_int(odd)), 0b11_01_10_00))
+    }
+
+    #[inline(always)]
     pub unsafe fn first_lanes(count: i32) -> __m256i {
         _mm256_cmpgt_epi32(splat_int(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
     }
@@ -184,6 +192,11 @@ impl Lanes for Avx2 {
     const REGISTERS: usize = 8;
 
     per_register!(ymm, _mm256_fmadd_ps, _mm256_set1_ps, 0 1);
+
+    #[inline(always)]
+    unsafe fn pair_peaks(self, other: Self) -> Self {
+        Self(ymm::pair_peaks(self.0, self.1), ymm::pair_peaks(other.0, other.1))
+    }
 
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {
@@ -266,6 +279,16 @@ impl Lanes for Avx512 {
     const REGISTERS: usize = 32;
 
     per_register!(zmm, _mm512_fmadd_ps, _mm512_set1_ps, 0);
+
+    #[inline(always)]
+    unsafe fn pair_peaks(self, other: Self) -> Self {
+        let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+        let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+        let (x, y) = (_mm512_castps_si512(self.0), _mm512_castps_si512(other.0));
+        let (even, odd) =
+            (_mm512_permutex2var_epi32(x, even, y), _mm512_permutex2var_epi32(x, odd, y));
+        Self(_mm512_castsi512_ps(_mm512_max_epi32(even, odd)))
+    }
 
     #[inline(always)]
     unsafe fn load_first(source: *const f32, count: usize) -> Self {

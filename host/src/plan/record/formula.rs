@@ -2,6 +2,7 @@
 
 use super::Recorder;
 use crate::error::require;
+use crate::limits::Limit;
 use crate::plan::view::common_shape;
 use crate::plan::{
     Binary, Expr, Matmul, Op, Reduction, Shape, Streamed, Term, Unary, View, element_count,
@@ -132,7 +133,9 @@ impl Recorder {
         let is_one_to_one = given.iter().product::<usize>() == target.len();
         let op = match node {
             Node::Product { a, b, epilogue } if epilogue.shape == shape => {
-                Op::Matmul(Box::new(oriented(target, a, b, epilogue)))
+                let matmul = oriented(target, a, b, epilogue);
+                self.meter.charge(Limit::TensorBytes, expansion_bytes(&matmul))?;
+                Op::Matmul(Box::new(matmul))
             }
             Node::Reduced { source, reduction, length, inner, .. } if is_one_to_one => match length
             {
@@ -181,6 +184,16 @@ fn product(a: Expr, b: Expr) -> Result<Node> {
     }
     let (a, b) = (a.broadcast(&batched(n, k))?, b.broadcast(&batched(k, m))?);
     Ok(Node::Product { a, b, epilogue: Expr { shape, terms: vec![Term::Product] } })
+}
+
+/// A backend may expand a matrix of each factor in working space. This is how much more that
+/// takes than the memory that the factors were broadcast from.
+fn expansion_bytes(matmul: &Matmul) -> f64 {
+    let [n, k, m] = matmul.sizes();
+    let excess = |factor: &Expr, len: usize| {
+        len.saturating_sub(factor.views().map(View::distinct_len).max().unwrap_or(0))
+    };
+    (size_of::<f32>() * (excess(&matmul.a, n * k) + excess(&matmul.b, k * m))) as f64
 }
 
 /// Picks the operand to stream, and transposes the whole product if that one is column-major.

@@ -98,9 +98,11 @@ impl Recorder {
         }
         for id in std::mem::take(&mut self.detached) {
             let Kind::Output { input } = self.buffers[id].kind else { continue };
-            let address = self.buffers[input].address;
-            let home = self.buffers.add(Buffer { address, ..self.buffers[id].clone() });
-            self.pending.push(Op::copy(self.buffers.whole(home), self.buffers.whole(id)));
+            // Undoing the loss scale and redoing it would round twice.
+            let raw = Buffer { scaled: false, ..self.buffers[id].clone() };
+            let away = self.buffers.add(Buffer { alias_of: Some(id), ..raw.clone() });
+            let home = self.buffers.add(Buffer { address: self.buffers[input].address, ..raw });
+            self.pending.push(Op::copy(self.buffers.whole(home), self.buffers.whole(away)));
         }
         std::mem::take(&mut self.pending)
     }

@@ -1,10 +1,12 @@
 //! Checks the shapes and dtypes of ops that are not formulas.
 
+use half::{bf16, f16};
+
 use super::{Formula, Recorder};
 use crate::error::require;
 use crate::limits::Limit;
 use crate::plan::{Distribution, Op, View};
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, random};
 
 impl Recorder {
     pub fn orthonormalize(&mut self, target: View, epsilon: f64) -> Result<()> {
@@ -20,6 +22,16 @@ impl Recorder {
     }
 
     pub fn random(&mut self, target: View, distribution: Distribution, stream: u64) -> Result<()> {
+        let distribution = match distribution {
+            // A value just below `high` may round up to it.
+            Distribution::Uniform { low, high } if low < high => {
+                let below = float_below(self.buffers.dtype(&target), high);
+                let largest = low + (high - low) * f64::from(random::unit(u64::MAX));
+                let high = if largest > below { below } else { high };
+                Distribution::Uniform { low: low.min(high), high }
+            }
+            other => other,
+        };
         self.push(Op::Random { target, distribution, stream })
     }
 
@@ -71,10 +83,10 @@ impl Recorder {
         self.check_indexes(&indices, 0)?;
         let values = self.elementwise(values)?.broadcast(&indices.shape())?;
         require!(target.len() > 0 || indices.len() == 0, "it can't scatter into an empty tensor");
-        if !(add && matches!(self.buffers.dtype(&target), DType::F16 | DType::BF16)) {
+        if !(add && self.buffers.dtype(&target).size() < size_of::<f32>()) {
             return self.push(Op::Scatter { target, indices, values, add });
         }
-        // Sums must not round to 16 bits after each term.
+        // Sums must not round or saturate after each term.
         let sums = self.scratch(DType::F32, &target.shape())?;
         if target.span().start < self.buffers[target.buffer].defined {
             self.push(Op::copy(sums.clone(), target.clone()))?;
@@ -133,6 +145,23 @@ impl Recorder {
         );
         Ok(())
     }
+}
+
+/// The largest value of a float dtype that is below `bound`. Integers truncate, and need none.
+fn float_below(dtype: DType, bound: f64) -> f64 {
+    let previous = |bits: u16| match bits {
+        0 => 0x8001,
+        0x8000.. => bits + 1,
+        _ => bits - 1,
+    };
+    let (single, half, brain) = (bound as f32, f16::from_f64(bound), bf16::from_f64(bound));
+    let [nearest, next]: [f64; 2] = match dtype {
+        DType::F32 => [single.into(), single.next_down().into()],
+        DType::F16 => [half.into(), f16::from_bits(previous(half.to_bits())).into()],
+        DType::BF16 => [brain.into(), bf16::from_bits(previous(brain.to_bits())).into()],
+        _ => return bound,
+    };
+    if nearest < bound { nearest } else { next }
 }
 
 /// The last axes of two shapes that must agree on all the others.
