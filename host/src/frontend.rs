@@ -44,19 +44,15 @@ pub fn set_dtype(reducer: &mut Reducer, dtype: DType) {
     reducer.set_dtype(dtype);
 }
 
-/// The running hook's name.
-pub fn hook_name(reducer: &Reducer) -> &str {
-    reducer.hook_name()
-}
-
 /// The collective timeout, if the config sets one.
 pub fn configured_timeout(config: &Config) -> Option<Duration> {
     config.limits.configured(Limit::TimeoutSeconds).map(Duration::from_secs_f64)
 }
 
-/// Has a bare hook's config keep the exclusions, limits and checks of the one that it replaces.
+/// Has a bare hook keep the exclusions, limits and checks of the one that it replaces. A config
+/// file has its own.
 pub fn in_place_of(old: &Config, new: Config) -> Config {
-    old.clone().without_options().with_hook_of(new)
+    if new.is_from_file() { new } else { old.clone().without_options().with_hook_of(new) }
 }
 
 /// A snapshot's header as JSON, and its tensors.

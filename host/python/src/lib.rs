@@ -1,1 +1,26 @@
-//! The native half of the Python package.
+//! `gradhook._native`, which only the Python package calls. It takes memory by address, and
+//! trusts the package to keep that memory alive.
+
+mod arguments;
+mod engine;
+mod errors;
+mod link;
+mod policy;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `gradhook` command, and returns its exit status.
+#[pyfunction]
+fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| gradhook::cli::main(arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<engine::Engine>()?;
+    module.add_class::<policy::Policy>()?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)
+}

@@ -97,6 +97,10 @@ impl Config {
         file::parse(text, Path::new(name))
     }
 
+    pub(crate) fn is_from_file(&self) -> bool {
+        !self.places.is_empty()
+    }
+
     /// Runs another hook under this config's exclusions, limits and run. The options and the
     /// pin stay only if it is the same hook.
     pub(crate) fn with_hook_of(mut self, other: Self) -> Self {

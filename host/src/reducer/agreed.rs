@@ -26,7 +26,11 @@ impl Agreed {
     pub unsafe fn run(self, lane: &mut Lane) -> Result<()> {
         let Self { plan, buffers, check, retired, lease } = self;
         // SAFETY: the lease keeps the state for this plan, and the caller vouches for the rest.
-        unsafe { lane.run(&plan, &buffers) }?;
+        if let Err(error) = unsafe { lane.run(&plan, &buffers) } {
+            // A collective that was given up may still write to them.
+            std::mem::forget(retired);
+            return Err(error);
+        }
         drop((retired, lease));
         // SAFETY: the run has defined the outputs.
         check.map_or(Ok(()), |check| unsafe { check.run(lane, &buffers) })

@@ -145,11 +145,6 @@ impl Reducer {
         self.director.hook.guest.usage()
     }
 
-    /// The hook's name.
-    pub(crate) fn hook_name(&self) -> &str {
-        &self.director.hook.identity.name
-    }
-
     /// For callers that learn the dtype from the first bucket. A rank that differs is caught there.
     pub(crate) fn set_dtype(&mut self, dtype: DType) {
         let model = &mut self.director.job_mut().parameters;

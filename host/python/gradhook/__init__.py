@@ -1,0 +1,54 @@
+"""Gradient compression for data-parallel training, with policies as WebAssembly files.
+
+``gradhook.register(ddp_model, "gradhook.toml")`` is all that a DDP script needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gradhook import _native
+from gradhook._errors import (
+    CheckpointError,
+    ConfigError,
+    Error,
+    HookError,
+    HookFileError,
+    MismatchError,
+    OutOfMemoryError,
+    TransportError,
+    UsageError,
+)
+
+__version__ = _native.VERSION
+
+__all__ = [
+    "DGCSGD",
+    "CheckpointError",
+    "ConfigError",
+    "Error",
+    "Hook",
+    "HookError",
+    "HookFileError",
+    "MismatchError",
+    "OutOfMemoryError",
+    "Reducer",
+    "TransportError",
+    "UsageError",
+    "register",
+]
+
+if TYPE_CHECKING:
+    from gradhook._ddp import Hook, register
+    from gradhook._optimizer import DGCSGD
+    from gradhook._reducer import Reducer
+else:
+    # Importing PyTorch takes seconds, which the `gradhook` command should not pay.
+    _HOMES = {"DGCSGD": "_optimizer", "Hook": "_ddp", "Reducer": "_reducer", "register": "_ddp"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gradhook' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"gradhook.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

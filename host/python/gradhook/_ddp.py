@@ -1,0 +1,193 @@
+"""The communication hook for PyTorch DDP.
+
+DDP compares a hook's annotations with the real classes, so they can't be strings here.
+"""
+
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from gradhook import _ddp_model
+from gradhook._arguments import Options, Path
+from gradhook._errors import UsageError, attempt
+from gradhook._job import Job, Keywords
+from gradhook._momentum import Optimizers
+from gradhook._specs import GRADIENT_DTYPES, BucketSpec
+
+# With two, one bucket's waiting overlaps the next one's work.
+_LANES = 2
+
+
+def register(
+    model: torch.nn.Module,
+    hook: Path,
+    options: Options | None = None,
+    *,
+    optimizer: Optimizers | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    on_failure: str | None = None,
+    exclude: Sequence[str] = (),
+    seed: int = 0,
+) -> "Hook":
+    """Has a DDP model average its gradients through a hook. Called on all of its ranks.
+
+    Args:
+        model: A `DistributedDataParallel` model, which may be compiled.
+        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
+        options: The hook's options, over those of the config file.
+        optimizer: Checked not to apply momentum that the hook has already applied.
+        scaler: With it, the hook sees gradients without the loss scale.
+        on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
+        exclude: Patterns for names of parameters to average exactly, unseen by the hook.
+        seed: Seeds the hook's random numbers. The same on all ranks.
+    """
+    keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed)
+    return Hook(_ddp_model.unwrap(model), hook, keywords)
+
+
+class Hook(Job):
+    """What `register` returns. The model keeps it alive."""
+
+    def __init__(self, ddp: Any, hook: Path, keywords: Keywords) -> None:
+        describe = functools.partial(_ddp_model.describe, ddp)
+        super().__init__(describe, hook, keywords, ddp.process_group, _LANES)
+        # DDP holds this object from C++, where the garbage collector would not find a cycle.
+        self._ddp = weakref.ref(ddp)
+        self._group = ddp.process_group
+        self._indices = self._model.indices or {}
+        self._used = (
+            self._watch_use(ddp) if ddp.find_unused_parameters or ddp.static_graph else None
+        )
+        self._seen: set[int] = set()
+        self._buckets_in_step = 0
+        self._is_first_step = True
+        self._latest: dict[int, threading.Event] = {}
+        self._failures: list[BaseException] = []
+        self._has_warned_of_strangers = False
+        ddp.register_comm_hook(_Attachment(self), gradhook_hook)
+
+    def _watch_use(self, ddp: Any) -> set[int]:
+        """The parameters that have a gradient to send. DDP knows, but only after the last bucket."""
+        used: set[int] = set()
+        for parameter in ddp.module.parameters():
+            if (index := self._indices.get(id(parameter))) is not None:
+                if parameter.grad is not None:
+                    used.add(index)
+                mark = functools.partial(_mark, used, index)
+                weakref.finalize(self, parameter.register_post_accumulate_grad_hook(mark).remove)
+        return used
+
+    def _reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        ddp, gradients = self._ddp(), bucket.buffer()
+        assert ddp is not None
+        # Under `join`, a rank that has run out of data is called outside backward.
+        is_shadow = torch._C._current_graph_task_id() == -1
+        found = [self._indices.get(id(parameter)) for parameter in bucket.parameters()]
+        parameters = [index for index in found if index is not None]
+        if len(parameters) < len(found) or gradients.is_sparse:
+            future = self._average_exactly(gradients, ddp.process_group)
+        else:
+            spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
+            future = self._submit(gradients, parameters, spec)
+
+        # DDP's own wait would ignore Ctrl-C, and lose the error's class.
+        if is_shadow or (bucket.is_last() and ddp.static_graph and self._is_first_step):
+            self._wait()
+        elif bucket.is_last() or ddp.skip_all_reduce_unused_params:
+            torch.autograd.Variable._execution_engine.queue_callback(self._wait)
+        return future
+
+    def _describe(
+        self, ddp: Any, gradients: torch.Tensor, parameters: list[int], is_shadow: bool
+    ) -> BucketSpec:
+        if not getattr(ddp, "_divide_by_initial_world_size", True):
+            raise UsageError(
+                "DDP doesn't tell a hook how many ranks have joined, so "
+                "join(divide_by_initial_world_size=False) can't work; leave it True"
+            )
+        if ddp.process_group is not self._group:
+            raise UsageError("the model's process group has changed; wrap and register it anew")
+        used = None
+        if self._used is not None:
+            used = [index in self._used for index in parameters]
+            self._used.difference_update(parameters)
+        return self._describe_bucket(gradients, parameters, used, is_shadow)
+
+    def _submit(
+        self, gradients: torch.Tensor, parameters: list[int], spec: BucketSpec | Exception
+    ) -> Future[torch.Tensor]:
+        if not self._seen.isdisjoint(parameters):
+            self._seen.clear()
+            self._buckets_in_step = 0
+        self._seen.update(parameters)
+        # A bucket has the same lane in every step, so each lane's scratch memory settles.
+        lane = self._buckets_in_step % _LANES
+        self._buckets_in_step += 1
+
+        result: Future[torch.Tensor] = Future()
+        ended, failures = threading.Event(), self._failures
+        # `set_exception` only stores the error as a value. Raised in a callback, it reaches C++.
+        future = result.then(lambda done: done.value())
+
+        def done(error: BaseException | None) -> None:
+            if error is None:
+                result.set_result(gradients)
+            else:
+                failures.append(error)
+                result.set_exception(RuntimeError(str(error)))
+            ended.set()
+
+        self._lanes.submit(lane, gradients, spec, done)
+        self._latest[lane] = ended
+        return future
+
+    def _wait(self) -> None:
+        for ended in self._latest.values():
+            ended.wait()
+        self._is_first_step = False
+        if self._failures:
+            if (ddp := self._ddp()) is not None:
+                # DDP is left in mid-step, and would blame unused parameters at the next forward.
+                ddp.register_forward_pre_hook(functools.partial(_fail_again, self._failures[0]))
+            raise self._failures[0]
+
+    def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
+        is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse
+        if is_compressible and not self._has_warned_of_strangers:
+            self._has_warned_of_strangers = True
+            logging.getLogger("gradhook").warning(
+                "a bucket is averaged without compression, since one of its parameters was "
+                "frozen or replaced after DDP wrapped the model; do that before wrapping it"
+            )
+        work: Any = dist.all_reduce(gradients.div_(group.size()), group=group, async_op=True)
+        future: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+        return future
+
+
+class _Attachment:
+    """A copy or a pickle of a DDP model has no hook, whoever made it. This lets one be made."""
+
+    def __init__(self, hook: Hook) -> None:
+        self.hook = hook
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return object, ()
+
+
+def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    return state.hook._reduce(bucket)
+
+
+def _mark(used: set[int], index: int, parameter: torch.Tensor) -> None:
+    used.add(index)
+
+
+def _fail_again(error: BaseException, *arguments: object) -> NoReturn:
+    raise error

@@ -1,0 +1,91 @@
+"""Reads what a hook needs to know from a DDP model, and refuses what can't work."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from gradhook._errors import UsageError
+from gradhook._job import Model
+from gradhook._specs import GRADIENT_DTYPES, ParameterSpec
+
+
+def unwrap(model: object) -> Any:
+    """The DDP model, which `torch.compile` may have wrapped."""
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, DistributedDataParallel):
+        return model
+    _refuse_sharding(model)
+    raise UsageError(
+        f"register needs a DistributedDataParallel model, and got {type(model).__name__}; "
+        "wrap the model first, or use gradhook.Reducer in a loop of your own"
+    )
+
+
+def describe(ddp: Any) -> Model:
+    _refuse_sharding(ddp.module)
+    _refuse_settings(ddp)
+    sparse = {
+        id(module.weight)
+        for module in ddp.module.modules()
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse
+    }
+    reduced = {id(parameter) for parameter in ddp._module_parameters} - sparse
+    parameters: list[ParameterSpec] = []
+    indices, devices = {}, set()
+    for name, parameter in ddp.module.named_parameters():
+        if id(parameter) in reduced and parameter.requires_grad:
+            devices.add(parameter.device)
+            if spec := _describe_parameter(name, parameter):
+                indices[id(parameter)] = len(parameters)
+                parameters.append(spec)
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise UsageError(f"the model is on {listed}; give each rank's model one device")
+    return Model(parameters, devices.pop() if devices else ddp.device, indices)
+
+
+def _describe_parameter(name: str, parameter: torch.Tensor) -> ParameterSpec | None:
+    layout = torch.empty_like(parameter, device="meta")
+    # DDP keeps a parameter's memory order in its bucket, unless that has gaps.
+    if layout.stride() != parameter.stride():
+        layout = layout.contiguous()
+    if layout.is_complex():
+        layout = torch.view_as_real(layout)
+    if layout.dtype not in GRADIENT_DTYPES:
+        return None
+    # Without the level that `torch.compile` adds, checkpoints load with and without it.
+    name = ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ParameterSpec(name, tuple(layout.shape), GRADIENT_DTYPES[layout.dtype], layout.stride())
+
+
+def _refuse_sharding(model: object) -> None:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else [model]
+    classes = {kind.__name__ for module in modules for kind in type(module).__mro__}
+    if classes & {"FullyShardedDataParallel", "FSDPModule"}:
+        raise UsageError(
+            "an FSDP model shards its gradients, and gradhook averages whole ones; "
+            "use DistributedDataParallel"
+        )
+
+
+def _refuse_settings(ddp: Any) -> None:
+    if getattr(ddp, "_use_python_reducer", False):
+        raise UsageError(
+            'with optimize_ddp="python_reducer", DDP ignores what a hook returns; '
+            'set torch._dynamo.config.optimize_ddp to "ddp_optimizer" before wrapping the model'
+        )
+    if ddp.mixed_precision is not None:
+        raise UsageError(
+            "DDP's mixed_precision takes the model's one communication hook; use torch.autocast"
+        )
+    if ddp._delay_all_reduce_all_params:
+        raise UsageError(
+            "delay_all_reduce_named_params holds every parameter, so DDP calls no hook; "
+            "leave it out"
+        )
+    if existing := ddp._get_ddp_logging_data().get("comm_hook"):
+        raise UsageError(
+            f"the model already has a communication hook, {existing}, and DDP allows one; "
+            "to change gradhook's policy, call swap on what register returned"
+        )

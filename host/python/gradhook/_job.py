@@ -1,0 +1,173 @@
+"""One rank's part in a job: all that `Hook` and `Reducer` have in common."""
+
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, SupportsFloat
+
+import torch
+
+from gradhook import _arguments, _link, _native, _state
+from gradhook._arguments import Options, Path
+from gradhook._errors import CheckpointError, ConfigError, UsageError, attempt
+from gradhook._lanes import Lanes
+from gradhook._momentum import MomentumGuard, Optimizers
+from gradhook._specs import GRADIENT_DTYPES, BucketSpec, ParameterSpec
+
+
+class Model(NamedTuple):
+    parameters: list[ParameterSpec]
+    device: torch.device
+    indices: dict[int, int] | None = None
+    """Each parameter's place in `parameters`, by the `id` of its tensor, if it has one."""
+
+
+class Keywords(NamedTuple):
+    options: Options | None
+    optimizer: Optimizers | None
+    scaler: torch.amp.GradScaler | None
+    on_failure: str | None
+    exclude: Sequence[str]
+    seed: int
+
+
+class Job:
+    def __init__(
+        self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
+    ) -> None:
+        self._keywords = keywords
+        job = attempt(lambda: self._prepare(describe(), hook))
+        is_ready = not isinstance(job, Exception)
+        links = []
+        if group is not None and group.size() > 1:
+            links = _link.connect(group, lanes, self._policy.timeout_seconds if is_ready else None)
+        self._engine = _native.Engine(
+            job, links or [None] * lanes, torch.get_num_threads(), self._seed if is_ready else 0
+        )
+        self._lanes = Lanes(self._engine, links)
+        weakref.finalize(self, self._lanes.close)
+        self._note_claims()
+        self._engine.all_succeed("its start", attempt(self._check_momentum))
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`."""
+        counts, metrics = self._engine.stats()
+        return {**json.loads(counts), "metrics": metrics}
+
+    def set_epoch(self, epoch: int) -> None:
+        """For schedules such as DGC's warm-up. All ranks must call it at the same step."""
+        self._engine.set_epoch(_arguments.count("the epoch", epoch))
+
+    def set_value(self, name: str, value: SupportsFloat) -> None:
+        """Sets a named number that the hook can read."""
+        try:
+            self._engine.set_value(name, float(value))
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"set_value takes a name and a number, and got {name!r} and {value!r}"
+            ) from error
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's state, with tensors under `"<parameter name>/<slot>"`."""
+        return _state.take(self._engine)
+
+    def load_state_dict(self, state: _state.StateDict | Sequence[_state.StateDict]) -> None:
+        """Called on all ranks, each with its own state, or with a list of all saved ranks'.
+
+        The list may be from another world size. If this fails, the live state is untouched.
+        """
+        self._engine.all_succeed("a load", attempt(self._check_momentum))
+        _state.restore(self._engine, state)
+
+    def save(self, directory: Path) -> None:
+        """Called on all ranks. The directory's last checkpoint stays until this one is whole."""
+        self._all_check("a save", lambda: _arguments.path("the directory", directory))
+        self._engine.save(directory)
+
+    def load(self, directory: Path) -> None:
+        """Called on all ranks. The checkpoint may be from another world size, device or hook."""
+        self._all_check("a load", lambda: _arguments.path("the directory", directory))
+        self._all_check("a load", self._check_momentum)
+        self._engine.load(directory)
+
+    def swap(
+        self, hook: Path, options: Options | None = None, *, on_failure: str | None = None
+    ) -> None:
+        """Called on all ranks between steps. If the new hook fails on any, the old one stays."""
+        on_failure = on_failure or self._keywords.on_failure
+        exclude = self._keywords.exclude
+        policy = attempt(
+            lambda: _arguments.policy(hook, options, on_failure, exclude, self._policy)
+        )
+        self._engine.swap(policy, self._momentum.conflict())
+        if not isinstance(policy, Exception):
+            self._policy = policy
+        self._keywords = self._keywords._replace(on_failure=on_failure)
+        self._note_claims()
+
+    def record(self, path: Path, steps: int = 3) -> None:
+        """Called on all ranks. Rank 0 writes the next steps as a trace for `gradhook run --replay`."""
+        self._all_check(
+            "a recording",
+            lambda: (_arguments.path("the trace", path), _arguments.count("steps", steps)),
+        )
+        self._engine.record(path, int(steps))
+
+    def _prepare(self, model: Model, hook: Path) -> tuple[_native.Policy, list[ParameterSpec]]:
+        options, optimizer, scaler, on_failure, exclude, seed = self._keywords
+        if model.device.type != "cpu":
+            raise UsageError(f"gradients on the device {model.device} are not supported")
+        if not isinstance(scaler, torch.amp.GradScaler | None):
+            raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+        self._model = model
+        self._seed = _arguments.count("the seed", seed)
+        self._momentum = MomentumGuard(optimizer, model.indices)
+        self._policy = _arguments.policy(hook, options, on_failure, exclude)
+        return self._policy, model.parameters
+
+    def _all_check(self, doing: str, check: Callable[[], object]) -> None:
+        outcome = attempt(check)
+        self._engine.all_succeed(doing, outcome if isinstance(outcome, Exception) else None)
+
+    def _holds_anywhere(self, fact: bool) -> bool:
+        try:
+            self._engine.all_succeed("a vote", CheckpointError() if fact else None)
+        except CheckpointError:
+            return True
+        return False
+
+    def _note_claims(self) -> None:
+        self._applies_momentum = self._engine.applies_momentum()
+        if self._applies_momentum:
+            self._momentum.warn_if_unchecked()
+
+    def _check_momentum(self) -> None:
+        if self._applies_momentum and (conflict := self._momentum.conflict()):
+            raise ConfigError(conflict)
+
+    def _describe_bucket(
+        self,
+        gradients: torch.Tensor,
+        parameters: list[int],
+        used: list[bool] | None = None,
+        is_shadow: bool = False,
+    ) -> BucketSpec:
+        if gradients.dtype not in GRADIENT_DTYPES:
+            raise UsageError(
+                f"the gradients are {gradients.dtype}; use float32, float16 or bfloat16"
+            )
+        if gradients.device != self._model.device:
+            raise UsageError(
+                f"the gradients are on {gradients.device}, and the hook's state is on "
+                f"{self._model.device}; keep them on one device"
+            )
+        if gradients.layout != torch.strided or not gradients.is_contiguous():
+            raise UsageError("the gradients are reduced in place; give a dense, contiguous tensor")
+        self._check_momentum()
+        address, dtype = gradients.data_ptr(), GRADIENT_DTYPES[gradients.dtype]
+        scale = _loss_scale(self._keywords.scaler)
+        return BucketSpec(parameters, address, dtype, gradients.numel(), scale, used, is_shadow)
+
+
+def _loss_scale(scaler: torch.amp.GradScaler | None) -> float | None:
+    return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None

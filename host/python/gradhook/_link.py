@@ -1,0 +1,163 @@
+"""The `torch` transport: the host's collectives, on Gloo groups that nothing else uses.
+
+DDP and SyncBatchNorm call collectives on the model's group while a bucket is under way, in no
+fixed order with ours.
+"""
+
+import ctypes
+import datetime
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradhook._errors import TransportError
+from gradhook._specs import DTYPES
+
+Memory = tuple[int, int]
+"""An address, and a size in bytes."""
+
+# How soon a wait notices Ctrl-C, or that the process is ending.
+_POLL = datetime.timedelta(milliseconds=100)
+# Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
+# an interruption, and works in place only on large float sums, whose memory is then leaked.
+_IN_PLACE_BYTES = 1 << 16
+
+
+def leak(*objects: object) -> None:
+    """Keeps them past the interpreter's end, when even a global would be freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link"]:
+    """Makes a link for each lane. Only the group's ranks take part."""
+    timeout = (
+        _timeout_of(group)
+        if timeout_seconds is None
+        else datetime.timedelta(seconds=timeout_seconds)
+    )
+    rank, size, closing = group.rank(), group.size(), threading.Event()
+    try:
+        store = group.get_group_store()
+        serial = store.add(f"gradhook/connections/{rank}", 1)
+        stores = [dist.PrefixStore(f"gradhook/{serial}/{lane}", store) for lane in range(lanes)]
+        return [Link(dist.ProcessGroupGloo(own, rank, size, timeout), closing) for own in stores]
+    except RuntimeError as error:
+        raise TransportError(
+            f"rank {rank} could not connect to the group's other ranks: {error}\n"
+            "Every rank must make this call. On a machine with several networks, "
+            "name one in GLOO_SOCKET_IFNAME."
+        ) from error
+
+
+def _timeout_of(group: Any) -> datetime.timedelta:
+    options = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
+    timeouts = [own._timeout for own in options if hasattr(own, "_timeout") and own is not None]
+    return min(timeouts, default=dist.default_pg_timeout)
+
+
+class Link:
+    """One lane's collectives, which one thread calls at a time."""
+
+    def __init__(self, gloo: Any, closing: threading.Event) -> None:
+        self.rank: int = gloo.rank()
+        self.world_size: int = gloo.size()
+        self.is_abandoned = False
+        """Gloo may still be using the memory of a collective that was given up."""
+        self._gloo = gloo
+        self._closing = closing
+        self._staging = [torch.empty(0, dtype=torch.uint8, device="cpu")] * 2
+        # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
+        # aborts the process while the interpreter is ending.
+        self._latest: object = None
+
+    def all_reduce(self, data: Memory, dtype_name: str, is_max: bool) -> None:
+        (address, size), dtype = data, DTYPES[dtype_name]
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
+        if dtype.is_floating_point and size >= _IN_PLACE_BYTES:
+            borrowed = (ctypes.c_char * size).from_address(address)
+            self._run("allreduce", [torch.frombuffer(borrowed, dtype=dtype)], options)
+        elif size > 0:
+            staged = self._copy_in(data)
+            self._run("allreduce", [staged.view(dtype)], options)
+            _copy_out(staged, data)
+
+    def all_gather(self, send: Memory, receive: Memory) -> None:
+        if send[1] > 0:
+            parts = self._stage(1, receive[1])
+            self._run("allgather", [list(parts.chunk(self.world_size))], [self._copy_in(send)])
+            _copy_out(parts, receive)
+
+    def all_to_all(self, send: Memory, receive: Memory) -> None:
+        if send[1] > 0:
+            parts = self._stage(1, receive[1])
+            self._run("alltoall_base", parts, self._copy_in(send), [], [])
+            _copy_out(parts, receive)
+
+    def broadcast(self, data: Memory, root: int) -> None:
+        if data[1] > 0:
+            staged, options = self._copy_in(data), dist.BroadcastOptions()
+            options.rootRank = root
+            self._run("broadcast", [staged], options)
+            _copy_out(staged, data)
+
+    def interrupt(self) -> None:
+        """Fails every lane's collectives, now and later. Any thread may call it."""
+        self._closing.set()
+
+    def disconnect(self) -> None:
+        """Closes the sockets, which is how peers learn that this rank has gone."""
+        self._gloo = None
+
+    def _stage(self, index: int, size: int) -> torch.Tensor:
+        if len(self._staging[index]) < size:
+            with torch.inference_mode(False):
+                self._staging[index] = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return self._staging[index][:size]
+
+    def _copy_in(self, source: Memory) -> torch.Tensor:
+        staged = self._stage(0, source[1])
+        ctypes.memmove(staged.data_ptr(), *source)
+        return staged
+
+    def _run(self, collective: str, *arguments: object) -> None:
+        work = None
+        try:
+            self._check_open()
+            work = getattr(self._gloo, collective)(*arguments)
+            self._latest = (work, arguments)
+            while not _has_ended(work):
+                self._check_open()
+        except BaseException as error:
+            self.interrupt()
+            if work is not None and not work.is_completed():
+                self.is_abandoned = True
+                leak(self._gloo, self._latest)
+            work = self._latest = None
+            self.disconnect()
+            if isinstance(error, RuntimeError):
+                raise TransportError(
+                    f"rank {self.rank} lost touch with a peer, which has failed, or has not made "
+                    f"the same call in time; see the other ranks' output. The cause: {error}"
+                ) from None
+            raise
+
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise RuntimeError("another collective has failed, or this process is ending")
+
+
+def _has_ended(work: Any) -> bool:
+    try:
+        work.wait(_POLL)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+def _copy_out(staged: torch.Tensor, target: Memory) -> None:
+    ctypes.memmove(target[0], staged.data_ptr(), target[1])

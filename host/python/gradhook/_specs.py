@@ -1,0 +1,36 @@
+"""Tensors as the native module takes them: by address, with the host's names for dtypes."""
+
+from typing import NamedTuple
+
+import torch
+
+GRADIENT_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+DTYPE_NAMES = GRADIENT_DTYPES | {
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+class ParameterSpec(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+
+
+class BucketSpec(NamedTuple):
+    parameters: list[int]
+    address: int
+    dtype: str
+    length: int
+    loss_scale: float | None
+    used: list[bool] | None
+    is_shadow: bool
+
+
+class StateSpec(NamedTuple):
+    header: str
+    tensors: dict[str, tuple[str, tuple[int, ...], int, int]]

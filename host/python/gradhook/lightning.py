@@ -1,0 +1,57 @@
+"""gradhook for Lightning."""
+
+from typing import Any
+
+import torch.distributed as dist
+from lightning.pytorch import Callback as LightningCallback
+
+from gradhook import _frameworks
+from gradhook._arguments import Path
+from gradhook._ddp import Hook
+
+__all__ = ["Callback"]
+
+
+class Callback(LightningCallback):
+    """Goes in the trainer's `callbacks`, with the keywords of `gradhook.register`.
+
+    The optimizers, the scaler and the epoch are the trainer's, and its checkpoints take in every
+    rank's state.
+    """
+
+    hook: Hook | None = None
+    """Set when training starts, unless the job has one process."""
+
+    def __init__(self, hook: Path, **keywords: Any) -> None:
+        self._policy, self._keywords = hook, keywords
+        self._loaded: list[dict[str, Any]] | None = None
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # `DDPStrategy`'s own hook option does nothing except on CUDA.
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        keywords = {"optimizer": trainer.optimizers, "scaler": scaler} | self._keywords
+        self.hook = _frameworks.register_unless_alone(
+            trainer.strategy.model, trainer.world_size, self._policy, keywords
+        )
+        loaded, self._loaded = self._loaded, None
+        if self.hook is not None and trainer.ckpt_path is not None:
+            if loaded is None:
+                _frameworks.warn_of_no_state()
+            else:
+                self.hook.load_state_dict(loaded)
+        self.on_train_epoch_start(trainer, pl_module)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.hook is not None:
+            self.hook.set_epoch(trainer.current_epoch)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # All ranks come here, and only rank 0's checkpoint is written.
+        if self.hook is not None and "optimizer_states" in checkpoint:
+            states = [None] * trainer.world_size if trainer.is_global_zero else None
+            dist.gather_object(self.hook.state_dict(), states, dst=0)
+            checkpoint["gradhook"] = states
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._loaded = checkpoint.get("gradhook")

@@ -1,0 +1,66 @@
+"""gradhook for the Transformers `Trainer`."""
+
+import os
+import weakref
+from typing import Any
+
+from transformers import TrainerCallback
+
+from gradhook import _frameworks
+from gradhook._arguments import Path
+from gradhook._ddp import Hook
+
+__all__ = ["Callback", "register"]
+
+
+def register(trainer: Any, hook: Path, **keywords: Any) -> "Callback":
+    """Call it before `trainer.train`, with the keywords of `gradhook.register`.
+
+    The optimizer, the scaler and the epoch are the trainer's, and its checkpoints take in the
+    hook's state.
+    """
+    callback = Callback(trainer, hook, keywords)
+    trainer.add_callback(callback)
+    return callback
+
+
+class Callback(TrainerCallback):
+    """What `register` returns."""
+
+    hook: Hook | None = None
+    """Set when training begins, unless the job has one process."""
+
+    def __init__(self, trainer: Any, hook: Path, keywords: dict[str, Any]) -> None:
+        self._trainer, self._policy, self._keywords = trainer, hook, keywords
+        self._resumes_from: str | None = None
+        self._wrapped: weakref.ref[Any] | None = None
+        # Callbacks are told neither where a checkpoint is being written, nor which one is read.
+        save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
+
+        def save_with_hook(folder: str) -> None:
+            save(folder)
+            if self.hook is not None:
+                self.hook.save(os.path.join(folder, "gradhook"))
+
+        def load_with_hook(folder: str | None) -> None:
+            load(folder)
+            self._resumes_from = folder
+
+        trainer._save_optimizer_and_scheduler = save_with_hook
+        trainer._load_optimizer_and_scheduler = load_with_hook
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        trainer, model = self._trainer, self._trainer.model_wrapped
+        if self._wrapped is None or self._wrapped() is not model:
+            defaults = {"optimizer": trainer.optimizer, "scaler": trainer.accelerator.scaler}
+            self.hook = _frameworks.register_unless_alone(
+                model, args.world_size, self._policy, defaults | self._keywords
+            )
+            self._wrapped = weakref.ref(model)
+        folder, self._resumes_from = self._resumes_from, None
+        if self.hook is not None and folder is not None:
+            _frameworks.load_if_saved(self.hook, os.path.join(folder, "gradhook"))
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self.hook is not None:
+            self.hook.set_epoch(int(state.epoch or 0))

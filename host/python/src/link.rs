@@ -1,0 +1,83 @@
+//! The `torch` transport, which hands each collective to a `Link` of the package.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gradhook::{DType, Error, Operator, Result, Transport};
+use pyo3::call::PyCallArgs;
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+/// A `KeyboardInterrupt` or the like, on its way out through the host's code.
+#[derive(Clone, Default)]
+pub struct Interruption(Arc<Mutex<Option<PyErr>>>);
+
+impl Interruption {
+    pub fn replace(&self, error: Option<PyErr>) -> Option<PyErr> {
+        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), error)
+    }
+}
+
+pub struct TorchTransport {
+    link: Py<PyAny>,
+    rank: usize,
+    world_size: usize,
+    interruption: Interruption,
+}
+
+impl TorchTransport {
+    pub fn new(link: &Bound<PyAny>, interruption: Interruption) -> PyResult<Self> {
+        Ok(Self {
+            rank: link.getattr("rank")?.extract()?,
+            world_size: link.getattr("world_size")?.extract()?,
+            link: link.clone().unbind(),
+            interruption,
+        })
+    }
+
+    fn call(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
+        Python::attach(|py| match self.link.call_method1(py, method, arguments) {
+            Ok(_) => Ok(()),
+            Err(error) if error.is_instance_of::<PyException>(py) => {
+                Err(Error::Transport(error.value(py).to_string()))
+            }
+            Err(error) => {
+                self.interruption.replace(Some(error));
+                Err(Error::Transport("a collective was interrupted; restart the job".into()))
+            }
+        })
+    }
+}
+
+fn source(bytes: &[u8]) -> (usize, usize) {
+    (bytes.as_ptr() as usize, bytes.len())
+}
+
+fn target(bytes: &mut [u8]) -> (usize, usize) {
+    (bytes.as_mut_ptr() as usize, bytes.len())
+}
+
+impl Transport for TorchTransport {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn all_reduce(&mut self, data: &mut [u8], dtype: DType, operator: Operator) -> Result<()> {
+        self.call("all_reduce", (target(data), dtype.to_string(), operator == Operator::Max))
+    }
+
+    fn all_gather(&mut self, send: &[u8], receive: &mut [u8]) -> Result<()> {
+        self.call("all_gather", (source(send), target(receive)))
+    }
+
+    fn all_to_all(&mut self, send: &[u8], receive: &mut [u8]) -> Result<()> {
+        self.call("all_to_all", (source(send), target(receive)))
+    }
+
+    fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<()> {
+        self.call("broadcast", (target(data), root))
+    }
+}

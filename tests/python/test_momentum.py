@@ -1,0 +1,83 @@
+import gradhook
+import pytest
+import torch
+import torch.distributed as dist
+from models import AT_ONCE, backward, ddp_mlp, mlp
+from ranks import assert_same_on_all_ranks, on_ranks
+
+SHAPES = {"w": (32, 32)}
+
+
+def weights():
+    return mlp().parameters()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        torch.optim.SGD(weights(), lr=0.1, momentum=0.9),
+        torch.optim.AdamW(weights()),
+        torch.optim.RMSprop(weights(), momentum=0.5),
+    ],
+)
+def test_an_optimizer_with_momentum_is_refused_by_name(optimizer):
+    with pytest.raises(gradhook.ConfigError, match=f"{type(optimizer).__name__}.*gradhook.DGCSGD"):
+        gradhook.Reducer(SHAPES, "dgc", optimizer=optimizer)
+    gradhook.Reducer(SHAPES, "dgc", {"momentum": 0}, optimizer=optimizer)
+
+
+def test_without_an_optimizer_it_warns_once(caplog):
+    reducer = gradhook.Reducer(SHAPES, "dgc")
+    reducer.reduce(torch.ones(1024))
+    reducer.swap("dgc")
+    assert caplog.text.count("Pass optimizer=") == 1
+
+
+@on_ranks(2)
+def test_one_ranks_optimizer_is_refused_on_all():
+    model = ddp_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9 * dist.get_rank())
+    with pytest.raises(gradhook.ConfigError, match="rank 1.*momentum=0.9") as raised:
+        gradhook.register(model, "dgc", optimizer=optimizer)
+    assert_same_on_all_ranks(str(raised.value))
+    optimizer.param_groups[0]["momentum"] = 0
+    gradhook.register(model, "dgc", optimizer=optimizer)
+    assert_same_on_all_ranks(backward(model, 0))
+
+
+@on_ranks(2)
+def test_the_check_applies_again_on_swap_load_and_step(tmp_path):
+    model = ddp_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    hook = gradhook.register(model, "dense", optimizer=optimizer)
+    with pytest.raises(gradhook.ConfigError, match="momentum=0.9"):
+        hook.swap("dgc")
+    backward(model, 0)
+    assert hook.stats()["sent_bytes"] == hook.stats()["dense_bytes"]
+
+    optimizer.param_groups[0]["momentum"] = 0
+    hook.swap("dgc", AT_ONCE["dgc"])
+    hook.save(tmp_path)
+    optimizer.param_groups[0]["momentum"] = 0.8
+    for call in [
+        lambda: hook.load(tmp_path),
+        lambda: hook.load_state_dict(hook.state_dict()),
+        lambda: backward(model, 1),
+    ]:
+        with pytest.raises(gradhook.ConfigError, match="momentum=0.8"):
+            call()
+
+
+@pytest.mark.parametrize("momentum, nesterov", [(0.9, False), (0.9, True), (0.0, False)])
+@on_ranks(2)
+def test_dgcsgd_with_dgc_takes_the_steps_of_sgd(momentum, nesterov):
+    both = {"momentum": momentum, "nesterov": nesterov}
+    model, plain = ddp_mlp(), ddp_mlp()
+    ours = gradhook.DGCSGD(model.parameters(), lr=0.1, weight_decay=0.1, **both)
+    theirs = torch.optim.SGD(plain.parameters(), lr=0.1, weight_decay=0.1, **both)
+    gradhook.register(model, "dgc", {"compress_ratio": 1, **both}, optimizer=ours)
+    for step in range(8):
+        for network, optimizer in [(model, ours), (plain, theirs)]:
+            backward(network, step)
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
