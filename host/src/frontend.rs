@@ -3,12 +3,18 @@
 //! ranks get it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use crate::backend::{Allocator, Memory};
 pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
+pub use crate::plan::{Message, Pattern};
 pub use crate::reducer::Overlapped;
-use crate::{Claims, Config, DType, Parameter, Reducer, Result, Settings, Snapshot, Transport};
+pub use crate::transport::DeviceLink;
+use crate::{
+    Claims, Config, DType, NcclTransport, Parameter, Reducer, Result, Settings, Snapshot, Transport,
+};
 
 /// A reducer with a lane for `transport`, and one for each of `more`.
 pub fn join(
@@ -63,4 +69,27 @@ pub fn take_apart(snapshot: Snapshot) -> (String, BTreeMap<String, Tensor>) {
 /// The reverse of [`take_apart`].
 pub fn put_together(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Snapshot> {
     Snapshot::from_parts(header, tensors)
+}
+
+/// Puts all work on a stream of this GPU, and takes all its memory from `allocator`.
+///
+/// # Safety
+///
+/// `stream` must be a `CUstream` that outlives the reducer.
+pub unsafe fn on_stream(
+    settings: Settings,
+    gpu: usize,
+    stream: usize,
+    allocator: Arc<dyn Allocator>,
+) -> Settings {
+    settings.device(crate::Device::Cuda(gpu)).borrow(stream, allocator)
+}
+
+/// [`NcclTransport::connect`], for a transport of any type.
+pub fn connect_nccl(
+    host: Box<dyn Transport>,
+    gpu: usize,
+    timeout: Duration,
+) -> Result<NcclTransport> {
+    NcclTransport::over(host, gpu, timeout)
 }

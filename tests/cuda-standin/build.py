@@ -101,10 +101,12 @@ def build(kernels: Path, is_checked: bool) -> Path:
         objects,
         lambda out: gxx("-shared", "-Wl,--no-undefined", *objects, driver, "-o", out),
     )
-    # cudarc tries libcuda.so first, which must not find a real driver.
-    for name, target in [("libcuda.so", driver), (driver.name, driver), (nccl.name, nccl)]:
-        if not (directory / name).is_symlink():
-            (directory / name).symlink_to(Path("..") / target.name)
+    for target in [driver, nccl]:
+        if not (directory / target.name).is_symlink():
+            (directory / target.name).symlink_to(Path("..") / target.name)
+    # cudarc asks for libcuda.so first. Once this is loaded, that can't find a real driver.
+    alias = ["-shared", "-Wl,-soname,libcuda.so,-rpath,$ORIGIN,--no-as-needed"]
+    cached(directory / "libcuda.so", alias, lambda out: gxx(*alias, driver, "-o", out))
     return directory
 
 

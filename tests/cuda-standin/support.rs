@@ -176,7 +176,7 @@ fn libraries() -> &'static [Library; 2] {
         let inherited = std::env::var_os(DIRECTORY).map(PathBuf::from);
         let directory = inherited.unwrap_or_else(|| build(Mode::Checked).to_owned());
         // SAFETY: their initialisers only reserve memory.
-        ["libcuda.so.1", "libnccl.so.2"]
+        ["libcuda.so", "libnccl.so.2"]
             .map(|name| unsafe { Library::new(directory.join(name)) }.unwrap())
     })
 }

@@ -46,6 +46,7 @@ impl Matmul {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub enum Pattern {
     AllReduce(Operator),
     AllGather,

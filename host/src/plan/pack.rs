@@ -16,6 +16,7 @@ pub trait Allocate {
 
 /// One call to the transport. For all-reduce and broadcast, `send` is `receive`.
 #[derive(Clone, Debug)]
+#[doc(hidden)]
 pub struct Message {
     pub pattern: Pattern,
     pub dtype: DType,

@@ -31,6 +31,11 @@ impl Settings {
         self
     }
 
+    pub(crate) fn borrow(mut self, stream: usize, allocator: Arc<dyn backend::Allocator>) -> Self {
+        (self.backend.stream, self.backend.allocator) = (Some(stream), Some(allocator));
+        self
+    }
+
     /// Seeds the hook's random numbers. It must be the same on all ranks.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }

@@ -118,7 +118,7 @@ pub struct Context {
 pub struct Entered(std::marker::PhantomData<*const ()>);
 
 impl Context {
-    fn get(ordinal: usize) -> Result<Self> {
+    pub fn get(ordinal: usize) -> Result<Self> {
         static LOADED: Mutex<BTreeMap<usize, Context>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let context =
@@ -287,8 +287,16 @@ impl Event {
     }
 
     pub fn record(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: both are live.
-        unsafe { result::event::record(self.0 as _, stream.raw()) }.or_fail_to("record an event")
+        // SAFETY: the stream is live.
+        unsafe { self.record_on(stream.handle) }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` must be a live `CUstream`.
+    pub unsafe fn record_on(&self, stream: usize) -> Result<()> {
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        unsafe { result::event::record(self.0 as _, stream as _) }.or_fail_to("record an event")
     }
 
     pub fn has_passed(&self) -> Result<bool> {

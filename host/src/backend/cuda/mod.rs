@@ -10,7 +10,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use driver::{Gpu, driver_version, gpus, version_text};
+pub use driver::{Context, Event, Gpu, driver_version, gpus, version_text};
 
 use super::{Allocator, Backend, LossScale, Memory, Options, exchange_in_main_memory};
 use crate::plan::{Buffers, Flag, Message, Op, Pass, Pattern, Plan, Stage, View};

@@ -1,13 +1,11 @@
 //! A communicator's life: from joining, through the collectives in flight, to its end or abort.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{CudaContext, CudaEvent, DriverError, result};
-
 use super::api::{Api, Code, IN_PROGRESS, NON_BLOCKING, SUCCESS, UniqueId};
+use crate::backend::cuda::{Context, Event};
 use crate::{Error, Result};
 
 /// How long polling keeps a core before it naps. Most waits are shorter, and a nap overshoots.
@@ -20,7 +18,7 @@ const GOODBYE: Duration = Duration::from_secs(2);
 pub struct Communicator {
     pub api: &'static Api,
     pub size: usize,
-    context: Arc<CudaContext>,
+    context: Context,
     timeout: Duration,
     state: Mutex<State>,
 }
@@ -29,22 +27,21 @@ struct State {
     /// The `ncclComm_t`, or why it was aborted.
     handle: Result<usize>,
     /// An event after each collective that has not been seen to finish, the oldest first.
-    in_flight: VecDeque<CudaEvent>,
+    in_flight: VecDeque<Event>,
     /// When the oldest became the oldest.
     since: Instant,
 }
 
 impl Communicator {
-    /// The calling thread must have `context` as its current one.
     pub fn join(
         api: &'static Api,
-        context: Arc<CudaContext>,
+        context: Context,
         id: UniqueId,
         rank: usize,
         size: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let mut handle = 0;
+        let (_entered, mut handle) = (context.enter()?, 0);
         // SAFETY: NCCL checks the numbers, and copies the id and the config.
         let code = unsafe { (api.init_rank)(&mut handle, size as _, id, rank as _, &NON_BLOCKING) };
         api.check(code, "connecting")?;
@@ -61,12 +58,13 @@ impl Communicator {
     /// `stream` must be a live `CUstream` of this communicator's GPU.
     pub unsafe fn launch(&self, stream: usize, calls: impl FnOnce(usize) -> Code) -> Result<()> {
         let doing = "starting a collective";
-        let launched = self.context.new_event(None).map_err(gpu_failure).and_then(|event| {
+        let launched = self.context.enter().and_then(|_entered| {
+            let event = Event::new()?;
             self.api.check(self.call(calls)?, doing)?;
             // Until then the collective is not in the stream, and later work could pass it.
             self.complete(doing, self.timeout)?;
-            // SAFETY: the event is live, and the caller vouches for the stream.
-            unsafe { result::event::record(event.cu_event(), stream as _) }.map_err(gpu_failure)?;
+            // SAFETY: the caller vouches for the stream.
+            unsafe { event.record_on(stream) }?;
             let mut state = self.lock();
             if state.in_flight.is_empty() {
                 state.since = Instant::now();
@@ -90,10 +88,11 @@ impl Communicator {
     /// Aborts if NCCL has an error, or if the oldest collective has outlasted the timeout.
     pub fn watch(&self) -> Result<()> {
         let doing = "running a collective";
-        let healthy = self.is_idle(doing).and_then(|_| {
+        let healthy = self.context.enter().and_then(|_entered| {
+            self.is_idle(doing)?;
             let mut state = self.lock();
             while let Some(oldest) = state.in_flight.front() {
-                if !has_passed(oldest)? {
+                if !oldest.has_passed()? {
                     return self.within(self.timeout, state.since.elapsed(), doing);
                 }
                 state.in_flight.pop_front();
@@ -117,12 +116,14 @@ impl Communicator {
         };
         state.handle = Err(error.clone());
         drop(state);
+        let _entered = self.context.enter();
         // SAFETY: the handle is live, and no other thread can get it any more.
         unsafe { (self.api.abort)(handle) };
         error
     }
 
     fn close(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
         self.wait(&mut || Ok(self.lock().in_flight.is_empty()))?;
         // SAFETY: the handle is live, and nothing is in flight.
         self.api.check(self.call(|handle| unsafe { (self.api.finalize)(handle) })?, "closing")?;
@@ -174,21 +175,6 @@ impl Drop for Communicator {
             self.fail(error);
         }
     }
-}
-
-fn has_passed(event: &CudaEvent) -> Result<bool> {
-    event.context().bind_to_thread().map_err(gpu_failure)?;
-    // SAFETY: the event is live.
-    match unsafe { result::event::query(event.cu_event()) } {
-        Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => Ok(false),
-        other => other.map(|()| true).map_err(gpu_failure),
-    }
-}
-
-fn gpu_failure(error: DriverError) -> Error {
-    let cause =
-        error.error_string().map_or("an unknown error".into(), |text| text.to_string_lossy());
-    Error::Transport(format!("the GPU failed during a collective: {cause}"))
 }
 
 /// `is_done` is given how long the wait has been.

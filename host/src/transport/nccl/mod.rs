@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::{DeviceLink, Operator, Transport};
 use crate::agreement::share;
+use crate::backend::cuda::Context;
 use crate::{DType, Error, Result};
 use api::{Api, UniqueId};
 use communicator::Communicator;
@@ -31,11 +32,18 @@ impl NcclTransport {
     /// Connects the ranks of `host`, which all call this, each with the ordinal of a GPU of its
     /// own. They all get the same error if any has no driver, no NCCL or no such GPU.
     pub fn connect(host: impl Transport + 'static, gpu: usize, timeout: Duration) -> Result<Self> {
-        let mut host: Box<dyn Transport> = Box::new(host);
+        Self::over(Box::new(host), gpu, timeout)
+    }
+
+    pub(crate) fn over(
+        mut host: Box<dyn Transport>,
+        gpu: usize,
+        timeout: Duration,
+    ) -> Result<Self> {
         let (rank, size) = (host.rank(), host.world_size());
 
         // A rank that can't go on must say so first, or the others would wait inside NCCL.
-        let ready = open_gpu(gpu).and_then(|context| Ok((context, Api::get()?)));
+        let ready = Context::get(gpu).and_then(|context| Ok((context, Api::get()?)));
         let id = ready.as_ref().map_err(Error::clone).and_then(|(_, api)| match rank {
             0 => api.unique_id().map(|id| id.0.to_vec()),
             _ => Ok(Vec::new()),
@@ -58,15 +66,6 @@ impl NcclTransport {
             refusal => refusal,
         })
     }
-}
-
-fn open_gpu(gpu: usize) -> Result<std::sync::Arc<cudarc::driver::CudaContext>> {
-    // SAFETY: the driver has no requirements on being loaded.
-    if !unsafe { cudarc::driver::sys::is_culib_present() } {
-        return Err(Error::Usage("NCCL needs NVIDIA's driver, and libcuda.so.1 is missing".into()));
-    }
-    cudarc::driver::CudaContext::new(gpu)
-        .map_err(|error| Error::Usage(format!("GPU {gpu} can't be opened: {error}")))
 }
 
 impl Transport for NcclTransport {

@@ -254,7 +254,7 @@ fn an_error_of_nccl_or_of_the_gpu_becomes_ours() {
         type Fault = fn(usize);
         let faults: [(Fault, &str); 2] = [
             (standin::break_link, "while running a collective: remote process exited"),
-            (standin::break_device, "the GPU failed during a collective: unspecified launch"),
+            (standin::break_device, "the GPU failed to finish its work: unspecified launch"),
         ];
         for (fault, expected) in faults {
             let given_up = Barrier::new(2);
@@ -273,7 +273,9 @@ fn an_error_of_nccl_or_of_the_gpu_becomes_ours() {
 
 #[test]
 fn a_rank_without_a_gpu_of_its_own_fails_all_ranks_alike() {
-    for (gpus, expected) in [([0, 99], "on rank 1: GPU 99"), ([0, 0], "a GPU of its own")] {
+    for (gpus, expected) in
+        [([0, 99], "on rank 1: there is no GPU 99"), ([0, 0], "a GPU of its own")]
+    {
         standin::load();
         let outcomes = on_threads(2, |host| {
             let gpu = gpus[host.rank()];
