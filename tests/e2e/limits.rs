@@ -60,6 +60,12 @@ fn a_limit_per_bucket_starts_again_with_each_bucket() {
 }
 
 #[test]
+fn reading_nothing_for_ever_is_work() {
+    let mut group = Group::new(&misbehaving("empty_reads"), &model(&[&[8]]), 1);
+    assert_mentions(group.failing_step(0), &["work_per_bucket"]);
+}
+
+#[test]
 fn waiting_for_a_peer_in_a_read_is_not_guest_time() {
     let config = limited(test_hook("misbehaving"), "guest_seconds = 0.5");
     let mut group = Group::new(&config.option("when", "after_read"), &model(&[&[1]]), 2);

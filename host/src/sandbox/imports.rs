@@ -15,6 +15,8 @@ use crate::{DType, Error, Level, Result, random, text};
 
 const MAX_METRICS: usize = 100_000;
 const LONGEST_METRIC_NAME: usize = 256;
+const READ_WORK: usize = 1000;
+const READ_WORK_PER_BUFFER: usize = 8;
 
 type Reply<T> = wasmtime::Result<T>;
 
@@ -334,6 +336,9 @@ impl ops::Host for Session {
                 .iter()
                 .map(|&source| handles.view(source).cloned())
                 .collect::<Result<_>>()?;
+            // A read is not guest time, and even an empty one plans over every buffer.
+            let planning = READ_WORK + READ_WORK_PER_BUFFER * work.recorder.buffers.ids().count();
+            work.recorder.meter.charge(Limit::Work, planning as f64)?;
             sources.iter().try_for_each(|source| work.recorder.prepare_read(source))?;
             let mut values = Vec::new();
             // SAFETY: whoever lends the session a bucket keeps its memory for it; see `Guest::record`.

@@ -2,7 +2,7 @@ use std::hint::black_box;
 
 use gradhook_sdk::*;
 
-pub const NAMES: [&str; 29] = [
+pub const NAMES: [&str; 30] = [
     "none",
     "endless_loop",
     "recursion",
@@ -16,6 +16,7 @@ pub const NAMES: [&str; 29] = [
     "work_hog",
     "send_hog",
     "read_hog",
+    "empty_reads",
     "log_flood",
     "control_characters",
     "bad_handle",
@@ -57,6 +58,10 @@ pub fn commit(fault: &str, repeats: u64, from_an_earlier_call: Option<Tensor>) {
         "work_hog" => repeat(repeats, floats(1_000_000), |tensor| tensor.assign(1.0)),
         "send_hog" => repeat(repeats, floats(MEBIBYTE / 4), Tensor::all_reduce),
         "read_hog" => repeat(repeats, floats(MEBIBYTE / 8), |tensor| _ = read([tensor])),
+        "empty_reads" => {
+            (0..50_000).for_each(|_| _ = floats(0));
+            turns.for_each(|_| _ = bindings::gradhook::hook::ops::read(&[]));
+        }
         "log_flood" => turns.for_each(|_| log(Level::Debug, &"x".repeat(1000))),
         "control_characters" => {
             const TEXT: &str = "one\x1b[2J\ntwo";
