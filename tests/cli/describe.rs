@@ -1,16 +1,12 @@
 use sha2::{Digest, Sha256};
 
-use crate::{Folder, builtin};
+use crate::{Folder, builtin, builtin_names};
 
 #[test]
 fn inspect_lists_every_built_in_with_its_files_digest() {
     let listing = Folder::new().json("inspect");
     let hooks = listing["hooks"].as_array().unwrap();
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/builtins")).unwrap();
-    assert_eq!(
-        hooks.len(),
-        files.filter(|file| file.as_ref().unwrap().path().extension().is_some()).count()
-    );
+    assert_eq!(hooks.len(), builtin_names().len());
     for hook in hooks {
         assert_eq!(
             hook["sha256"],

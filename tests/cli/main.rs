@@ -1,10 +1,17 @@
 //! Tests of the `gradhook` command, as a user runs it.
 
+mod check;
+mod compare;
 mod config;
 mod describe;
+#[path = "../e2e/support/hooks.rs"]
+mod hooks;
+mod misbehaving;
 mod replay;
+mod resume;
 mod training;
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
@@ -24,8 +31,23 @@ impl Folder {
         Self(TempDir::new().unwrap())
     }
 
+    /// With `<name>.wasm`, compiled from tests/hooks.
+    fn with_test_hook(name: &str) -> Self {
+        let folder = Self::new();
+        folder.write(&format!("{name}.wasm"), std::fs::read(hooks::test_hook(name)).unwrap());
+        folder
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        let path = self.0.path().join(name);
+        let path = self.path(name);
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, contents).unwrap();
     }
@@ -45,8 +67,14 @@ impl Folder {
     /// Runs a command that must succeed.
     #[track_caller]
     fn json(&self, arguments: &str) -> Value {
+        self.failing(arguments, 0)
+    }
+
+    /// Runs a command that must end with this exit status, and still print its JSON.
+    #[track_caller]
+    fn failing(&self, arguments: &str, status: i32) -> Value {
         let output = self.run(&format!("{arguments} --json"));
-        assert_eq!(output.status, 0, "{}", output.stderr);
+        assert_eq!(output.status, status, "{arguments}: {}{}", output.stdout, output.stderr);
         serde_json::from_str(&output.stdout).unwrap()
     }
 
@@ -63,6 +91,23 @@ impl Folder {
         for part in parts {
             assert!(output.stderr.contains(part), "{arguments}: no {part:?} in {}", output.stderr);
         }
+    }
+}
+
+fn builtin_names() -> Vec<String> {
+    let files = std::fs::read_dir(hooks::repository().join("host/builtins")).unwrap();
+    let name =
+        |file: std::fs::DirEntry| Some(file.file_name().to_str()?.strip_suffix(".wasm")?.into());
+    let names: Vec<String> = files.flatten().filter_map(name).collect();
+    assert!(!names.is_empty());
+    names
+}
+
+#[track_caller]
+fn assert_mentions(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    for part in parts {
+        assert!(message.contains(part), "{part:?} is not in: {message}");
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{Folder, number};
 
 type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
-fn f32_tensor(
+pub fn f32_tensor(
     shape: &[usize],
     values: impl IntoIterator<Item = f32>,
 ) -> (Dtype, Vec<usize>, Vec<u8>) {
@@ -16,7 +16,7 @@ fn f32_tensor(
 }
 
 /// Three steps on two ranks. The weight's mean over ranks is diag(4, 3, 0, ...).
-fn tensors() -> Tensors {
+pub fn tensors() -> Tensors {
     let mut tensors = Tensors::new();
     for (step, rank) in (0..3).flat_map(|step| [(step, 0), (step, 1)]) {
         let weight = (0..64).map(|at| match (at, rank) {
@@ -33,7 +33,7 @@ fn tensors() -> Tensors {
     tensors
 }
 
-fn folder_with(tensors: &Tensors, metadata: &[(&str, &str)]) -> Folder {
+pub fn folder_with(tensors: &Tensors, metadata: &[(&str, &str)]) -> Folder {
     let views = tensors.iter().map(|(name, (dtype, shape, bytes))| {
         (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
     });
@@ -112,10 +112,7 @@ fn a_trace_that_does_not_fit_is_refused() {
         &["has 2 ranks, and 4 were asked for"],
     );
     folder.refuses("run --replay trace.safetensors --steps 4", &["has 3 steps"]);
-    folder.write(
-        "cut.safetensors",
-        &std::fs::read(folder.0.path().join("trace.safetensors")).unwrap()[..1500],
-    );
+    folder.write("cut.safetensors", &folder.read("trace.safetensors")[..1500]);
     folder.refuses(
         "run --replay cut.safetensors",
         &["cut.safetensors is not a whole safetensors file"],

@@ -227,3 +227,21 @@ impl<'a> Examination<'a> {
         self.report.checks.note(check, Status::Pass, reason);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sandbox gives a hook no way to differ between runs, so this stands in for a host that does.
+    #[test]
+    fn a_first_run_that_cannot_be_repeated_fails() {
+        let config = Config::new("dense").unwrap();
+        let (hook, mut report) = (Inspection::new(&config).unwrap(), Report::default());
+        let mut examination = Examination::new(&config, &hook, "cpu", &mut report);
+        let script = Script::new(1, DType::F32, 0);
+        let mut takes = examination.trial.play(&script, Checkpoint::None).unwrap();
+        takes[0][3].outputs[0][0] ^= 1;
+        examination.judge(&script, &takes, tempfile::tempdir().unwrap().path());
+        assert_eq!(report.checks.failed(), ["repeatability"]);
+    }
+}
