@@ -4,6 +4,7 @@ mod allocation;
 mod averaging;
 mod builtins;
 mod conservation;
+mod damage;
 mod determinism;
 mod dgc;
 mod faults;
