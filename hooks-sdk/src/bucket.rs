@@ -2,7 +2,7 @@ use std::sync::OnceLock;
 
 use crate::bindings::exports::gradhook::hook::policy;
 use crate::host::context;
-use crate::{DType, Scope, Tensor};
+use crate::{DType, Scope, Tensor, world_size};
 
 /// A parameter of the model.
 #[derive(Debug)]
@@ -14,6 +14,11 @@ pub struct Parameter {
 }
 
 impl Parameter {
+    /// Its place in [`parameters`].
+    pub fn index(&self) -> usize {
+        self.index as usize
+    }
+
     /// Its name in the model, which is the same on all ranks and in every run.
     pub fn name(&self) -> &str {
         &self.name
@@ -77,6 +82,14 @@ pub struct Gradient {
     /// What the optimizer will get. It starts as zeros, and the hook must write to it.
     pub output: Tensor,
     parameter: &'static Parameter,
+}
+
+impl Gradient {
+    /// Writes the exact mean over ranks to the output, for a tensor that is not worth compressing.
+    pub fn average(&self) {
+        self.output.assign(self.input / world_size());
+        self.output.all_reduce();
+    }
 }
 
 impl std::ops::Deref for Gradient {

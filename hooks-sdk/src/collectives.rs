@@ -23,6 +23,18 @@ impl Tensor {
         gathered
     }
 
+    /// Joins the entries of the first axis along the last one, so `[W, ..., k]` becomes
+    /// `[..., W k]`. After [`all_gather`](Self::all_gather), each row then holds what all ranks
+    /// sent for it, in rank order. It copies unless each entry is one row.
+    pub fn join_rows(self) -> Tensor {
+        let shape = self.shape();
+        let [entries, rows @ .., length] = &shape[..] else { return self };
+        let last = shape.len() - 1;
+        let moved = self.permute(&(1..last).chain([0, last]).collect::<Vec<_>>());
+        let contiguous = if rows.is_empty() { moved } else { moved.cast(self.dtype()) };
+        contiguous.reshape(&[rows, &[entries * length]].concat())
+    }
+
     /// Sends entry r of the first axis to rank r. Entry r of the result came from rank r.
     pub fn all_to_all(self) -> Tensor {
         let received = Tensor::zeros(self.dtype(), &self.shape());

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::hint::black_box;
 use std::marker::PhantomData;
 
 use crate::bindings::exports::gradhook::hook::policy;
@@ -84,6 +85,8 @@ thread_local! {
     static INSTANCE: RefCell<Option<Box<dyn Any>>> = const { RefCell::new(None) };
 }
 
+// The hook's methods are called through opaque pointers. Inlined here, they would lose their
+// frames, and the host could not name them in an error.
 impl<R: Registration> policy::Guest for Exported<R> {
     fn describe() -> policy::Description {
         report_panics();
@@ -107,11 +110,12 @@ impl<R: Registration> policy::Guest for Exported<R> {
     }
 
     fn begin_step() {
-        with_hook(R::Hook::begin_step);
+        with_hook(black_box(R::Hook::begin_step as fn(&mut R::Hook)));
     }
 
     fn reduce(bucket: Vec<policy::Gradient>) {
-        with_hook(|hook: &mut R::Hook| hook.reduce(&Bucket::new(&bucket)));
+        let reduce = black_box(R::Hook::reduce as fn(&mut R::Hook, &Bucket));
+        with_hook(|hook| reduce(hook, &Bucket::new(&bucket)));
     }
 }
 

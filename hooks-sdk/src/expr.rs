@@ -1,14 +1,17 @@
 use std::ops::{Add, AddAssign, Div, DivAssign, Mul, MulAssign, Neg, Sub, SubAssign};
 
-use crate::Tensor;
 use crate::host::{ops, types::Term};
+use crate::{DType, Tensor};
 
 const TENSOR: u32 = 0;
 const CONSTANT: u32 = 1;
 const NEGATE: u32 = 16;
+const ADD: u32 = 32;
 const LESS: u32 = 38;
 const LESS_OR_EQUAL: u32 = 39;
 const SELECT: u32 = 48;
+const SUM: u32 = 64;
+const MATMUL: u32 = 80;
 
 /// A formula over tensors and numbers, which broadcast as in NumPy.
 ///
@@ -25,6 +28,32 @@ impl Expr {
         Tensor(ops::evaluate(&self.0))
     }
 
+    /// Computes it into new scratch memory. Casts to integers truncate and saturate.
+    pub fn cast(self, dtype: DType) -> Tensor {
+        let result = Tensor::zeros(dtype, &self.shape());
+        result.assign(self);
+        result
+    }
+
+    /// The shape of its result. Arguments that don't fit are reported when it is assigned.
+    pub fn shape(&self) -> Vec<usize> {
+        let mut stack: Vec<Vec<usize>> = Vec::new();
+        for &Term { op, operand } in &self.0 {
+            let mut pop = || stack.pop().unwrap_or_default();
+            let shape = match op {
+                TENSOR => Tensor(operand).shape(),
+                CONSTANT => Vec::new(),
+                ..ADD => pop(),
+                ADD..SELECT => broadcast(pop(), pop()),
+                SELECT..SUM => broadcast(broadcast(pop(), pop()), pop()),
+                SUM..MATMUL => reduced(pop(), operand),
+                MATMUL.. => product(pop(), pop()),
+            };
+            stack.push(shape);
+        }
+        stack.pop().unwrap_or_default()
+    }
+
     fn leaf(op: u32, operand: u64) -> Self {
         Self(Vec::with_capacity(8)).apply(op, operand)
     }
@@ -38,6 +67,29 @@ impl Expr {
         self.0.extend(argument.into().0);
         self
     }
+}
+
+fn broadcast(a: Vec<usize>, b: Vec<usize>) -> Vec<usize> {
+    let (mut longer, shorter) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let pairs = longer.iter_mut().rev().zip(shorter.into_iter().rev());
+    pairs.filter(|(size, _)| **size == 1).for_each(|(size, other)| *size = other);
+    longer
+}
+
+fn reduced(mut shape: Vec<usize>, operand: u64) -> Vec<usize> {
+    match operand.checked_sub(1).and_then(|axis| shape.get_mut(axis as usize)) {
+        Some(size) => *size = 1,
+        None => shape.clear(),
+    }
+    shape
+}
+
+fn product(mut right: Vec<usize>, mut left: Vec<usize>) -> Vec<usize> {
+    // The inner axes are summed away, and the others broadcast.
+    if let ([.., inner], [.., rows, _]) = (&mut left[..], &mut right[..]) {
+        (*inner, *rows) = (1, 1);
+    }
+    broadcast(left, right)
 }
 
 impl From<Tensor> for Expr {
@@ -117,7 +169,7 @@ methods! {
     fn select(x, yes: impl Into<Expr>, no: impl Into<Expr>) => x.then(yes).then(no).apply(SELECT, 0);
 
     /// The sum of all elements, as a scalar.
-    fn sum(x) => x.apply(64, 0);
+    fn sum(x) => x.apply(SUM, 0);
     /// The smallest element, as a scalar.
     fn min(x) => x.apply(65, 0);
     /// The largest element, as a scalar.
@@ -125,7 +177,7 @@ methods! {
     /// The Euclidean norm, as a scalar. It overflows only if the result does.
     fn norm(x) => x.apply(67, 0);
     /// Sums along `axis`, which stays with size 1.
-    fn sum_along(x, axis: usize) => x.apply(64, axis as u64 + 1);
+    fn sum_along(x, axis: usize) => x.apply(SUM, axis as u64 + 1);
     /// The smallest along `axis`, which stays with size 1.
     fn min_along(x, axis: usize) => x.apply(65, axis as u64 + 1);
     /// The largest along `axis`, which stays with size 1.
@@ -135,7 +187,7 @@ methods! {
 
     /// The matrix product over the last two axes, batched over the others, summed in f32.
     /// `c.assign(alpha * a.matmul(b) + beta * c)` is one pass.
-    fn matmul(x, other: impl Into<Expr>) => x.then(other).apply(80, 0);
+    fn matmul(x, other: impl Into<Expr>) => x.then(other).apply(MATMUL, 0);
 }
 
 macro_rules! arithmetic {

@@ -24,6 +24,16 @@ pub enum DType {
 }
 
 impl DType {
+    /// The bytes in one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::I64 => 8,
+        }
+    }
+
     pub(crate) fn from_code(code: u32) -> Self {
         let known = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::I8, Self::U8];
         match known.get(code as usize) {
@@ -113,9 +123,7 @@ impl Tensor {
 
     /// A contiguous copy in scratch memory.
     pub fn cast(self, dtype: DType) -> Self {
-        let copy = Self::zeros(dtype, &self.shape());
-        copy.assign(self);
-        copy
+        Expr::from(self).cast(dtype)
     }
 
     /// Makes the columns of each matrix orthonormal, in place, dividing each by its norm

@@ -1,5 +1,5 @@
-use crate::Tensor;
 use crate::host::ops;
+use crate::{DType, Tensor};
 
 /// Returns the elements of small tensors, one tensor after another.
 ///
@@ -11,6 +11,13 @@ pub fn read(tensors: impl IntoIterator<Item = Tensor>) -> Vec<f64> {
 }
 
 impl Tensor {
+    /// A small scratch tensor that holds `values`, in row-major order.
+    pub fn from_values(dtype: DType, shape: &[usize], values: &[f64]) -> Self {
+        let tensor = Self::zeros(dtype, shape);
+        tensor.upload(values);
+        tensor
+    }
+
     /// Overwrites a small tensor with `values`, in row-major order.
     pub fn upload(self, values: &[f64]) {
         ops::upload(self.0, values);

@@ -2,6 +2,7 @@
 
 mod check;
 mod compare;
+mod compressors;
 mod config;
 mod describe;
 #[path = "../e2e/support/hooks.rs"]

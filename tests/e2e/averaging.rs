@@ -93,11 +93,28 @@ fn an_exclusion_that_matches_nothing_is_warned_about() {
 fn scalar_and_empty_parameters_work_alone_and_together() {
     for hook in BUILTINS {
         let mut group = Group::new(&builtin(hook), &model(&[&[0], &[], &[3, 0], &[0, 3]]), 2);
-        assert_eq!(group.step(&[vec![1.0], vec![3.0]]), [2.0], "{hook}");
+        let [first, second] = match hook {
+            "dgc" => [2.0, 0.9 * 2.0 + 2.0],
+            "demo" => [1.0; 2],
+            _ => [2.0; 2],
+        };
+        assert_eq!(wide(&group.step(&[vec![1.0], vec![3.0]])), [first], "{hook}");
         group.buckets = vec![vec![0], vec![], vec![3, 2], vec![1]];
-        let with_momentum = if hook == "dgc" { 0.9 * 2.0 + 2.0 } else { 2.0 };
-        assert_close(&group.step(&[vec![1.0], vec![3.0]]), &[with_momentum], 1e-6, hook);
+        assert_close(&group.step(&[vec![1.0], vec![3.0]]), &[second], 1e-6, hook);
         assert_eq!(group.stats().steps, 2);
+    }
+}
+
+#[test]
+fn zeros_come_back_as_zeros_in_every_dtype() {
+    for hook in BUILTINS {
+        for dtype in FLOATS {
+            let mut group = Group::new(&builtin(hook), &model_of(dtype, MIXED), 3);
+            let zeros = scaled(&group.gradients(0), 0.0);
+            for _ in 0..3 {
+                assert_eq!(group.step(&zeros), zeros[0], "{hook} in {dtype}");
+            }
+        }
     }
 }
 

@@ -85,3 +85,29 @@ fn dgc_without_momentum_conserves() {
             .option("warmup_coeff", vec![1.0, 0.5, 1.0, 0.1])
     });
 }
+
+#[test]
+fn adaptive_powersgd_conserves_while_ranks_change() {
+    assert_conserves(|seed| {
+        builtin("powersgd-adaptive")
+            .option("start_powerSGD_iter", seed as i64 % 2)
+            .option("period", 1 + seed as i64 % 3)
+    });
+}
+
+#[test]
+fn topk_conserves() {
+    assert_conserves(|seed| builtin("topk").option("compress_ratio", 0.5f64.powi(seed as i32 % 7)));
+}
+
+#[test]
+fn signsgd_conserves() {
+    assert_conserves(|_| builtin("signsgd"));
+}
+
+#[test]
+fn int8_conserves() {
+    assert_conserves(|seed| {
+        builtin("int8").option("block_size", [1, 7, 64, 512, 1 << 30][seed as usize % 5])
+    });
+}

@@ -3,6 +3,7 @@
 mod allocation;
 mod averaging;
 mod builtins;
+mod compressors;
 mod conservation;
 mod damage;
 mod determinism;

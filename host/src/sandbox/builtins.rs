@@ -6,8 +6,19 @@ macro_rules! builtins {
     };
 }
 
-const BUILTINS: &[(&str, &[u8])] =
-    builtins!["dense", "fp16", "bf16", "powersgd", "powersgd-batched", "dgc"];
+const BUILTINS: &[(&str, &[u8])] = builtins![
+    "dense",
+    "fp16",
+    "bf16",
+    "powersgd",
+    "powersgd-batched",
+    "powersgd-adaptive",
+    "dgc",
+    "topk",
+    "signsgd",
+    "int8",
+    "demo"
+];
 
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().map(|&(name, _)| name)

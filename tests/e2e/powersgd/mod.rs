@@ -1,4 +1,5 @@
 mod accuracy;
+mod adaptive;
 mod edge_cases;
 mod options;
 mod reference;

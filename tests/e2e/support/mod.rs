@@ -9,7 +9,19 @@ pub use group::{Group, connect, on_threads, same_error};
 pub use hooks::{repository, test_hook};
 pub use numbers::*;
 
-pub const BUILTINS: [&str; 6] = ["dense", "fp16", "bf16", "powersgd", "powersgd-batched", "dgc"];
+pub const BUILTINS: [&str; 11] = [
+    "dense",
+    "fp16",
+    "bf16",
+    "powersgd",
+    "powersgd-batched",
+    "powersgd-adaptive",
+    "dgc",
+    "topk",
+    "signsgd",
+    "int8",
+    "demo",
+];
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// A built-in, set to compress from the first step.
@@ -19,13 +31,21 @@ pub fn builtin(name: &str) -> Config {
         "powersgd" | "powersgd-batched" => {
             config.option("start_powerSGD_iter", 0).option("matrix_approximation_rank", 2)
         }
-        "dgc" => config.option("compress_ratio", 0.05),
+        "powersgd-adaptive" => config
+            .option("start_powerSGD_iter", 0)
+            .option("target_compression", 2)
+            .option("period", 2),
+        "dgc" | "topk" => config.option("compress_ratio", 0.05),
         _ => config,
     }
 }
 
 pub fn without_momentum(name: &str) -> Config {
-    if name == "dgc" { builtin(name).option("momentum", 0) } else { builtin(name) }
+    match name {
+        "dgc" => builtin(name).option("momentum", 0),
+        "demo" => builtin(name).option("compression_decay", 0),
+        _ => builtin(name),
+    }
 }
 
 pub fn misbehaving(fault: &str) -> Config {

@@ -21,6 +21,7 @@ fn dtypes() {
         (DType::I8, [127.0, -128.0, 1.0, 127.0]),
         (DType::U8, [255.0, 0.0, 1.0, 255.0]),
     ];
+    holds(casts.map(|(dtype, _)| dtype.size()) == [4, 2, 2, 4, 8, 1, 1]);
     for (dtype, expected) in casts {
         has(Tensor::zeros(dtype, &[2]), &[0.0, 0.0]);
         has(x.cast(dtype), &expected);
@@ -38,6 +39,8 @@ fn views() {
     has(x.slice(1, 2..3).broadcast_to(&[2, 2]), &[2.0, 2.0, 5.0, 5.0]);
     x.slice(0, 0..1).assign(9);
     has(x, &[9.0, 9.0, 9.0, 3.0, 4.0, 5.0]);
+    has(x.reshape(&[2, 3, 1]).join_rows(), &[9.0, 3.0, 9.0, 4.0, 9.0, 5.0]);
+    holds(x.join_rows().shape() == [6]);
     holds(read([x.slice(1, 0..1), floats(&[7.0])]) == [9.0, 3.0, 7.0]);
 }
 
@@ -65,11 +68,9 @@ fn selection() {
 }
 
 fn bits() {
-    let (packed, fields) = (Tensor::zeros(DType::U8, &[2]), Tensor::zeros(DType::I32, &[3]));
-    packed.pack(floats(&[1.0, 2.0, 99.0]), 3);
+    let packed = floats(&[1.0, 2.0, 99.0]).pack(3);
     has(packed, &[0b1101_0001.into(), 1.0]);
-    fields.unpack(packed, 3);
-    has(fields, &[1.0, 2.0, 7.0]);
+    has(packed.unpack(3, 3, DType::I32), &[1.0, 2.0, 7.0]);
 }
 
 fn random() {

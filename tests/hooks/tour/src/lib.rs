@@ -67,17 +67,12 @@ impl Hook for Tour {
             data::tour();
             job::tour(bucket);
         }
-        for gradient in bucket {
-            gradient.output.assign(gradient.input / world_size());
-            gradient.output.all_reduce();
-        }
+        bucket.iter().for_each(Gradient::average);
     }
 }
 
 fn tensor(dtype: DType, shape: &[usize], values: &[f64]) -> Tensor {
-    let tensor = Tensor::zeros(dtype, shape);
-    tensor.upload(values);
-    tensor
+    Tensor::from_values(dtype, shape, values)
 }
 
 fn floats(values: &[f64]) -> Tensor {
@@ -98,5 +93,7 @@ fn has(tensor: Tensor, expected: &[f64]) {
 
 #[track_caller]
 fn gives(expression: Expr, expected: &[f64]) {
-    has(expression.eval(), expected);
+    let (shape, result) = (expression.shape(), expression.eval());
+    assert_eq!(shape, result.shape());
+    has(result, expected);
 }

@@ -1,0 +1,188 @@
+//! PowerSGD (Vogels, Karimireddy and Jaggi, NeurIPS 2019) with a rank for each layer. Once a
+//! period it measures each layer's error, and shares out a budget of bytes again.
+
+mod budget;
+
+use gradhook_sdk::*;
+
+use budget::Demand;
+
+hook! {
+    Adaptive,
+    struct Options {
+        /// The highest rank that a layer may get.
+        max_rank: usize = 8,
+        /// Send this many times fewer bytes than the gradients have, uncompressed tensors included.
+        target_compression: f64 = 50.0,
+        /// Choose the ranks again every this many steps.
+        period: u64 = 50,
+        /// Steps before this one are averaged without compression.
+        start_powerSGD_iter: u64 = 1000,
+    }
+}
+
+/// The side of the random sketch that a layer's error is measured from.
+const SKETCH: usize = 16;
+
+struct Adaptive {
+    options: Options,
+    /// A copy of each parameter's slot `rank`, so that most steps read nothing.
+    ranks: Vec<usize>,
+    has_warned: bool,
+}
+
+/// A compressed parameter's state. All but the residual is the same on every rank.
+struct Layer {
+    residual: Tensor,
+    /// Has a column for each rank that the layer may get. The first `rank` are in use.
+    q: Tensor,
+    rank: Tensor,
+    /// The norm of the mean residual, as last measured.
+    error: Tensor,
+}
+
+impl Hook for Adaptive {
+    type Options = Options;
+
+    fn new(options: Options) -> Result<Self, OptionError> {
+        ensure(options.max_rank >= 1, "max_rank", "must be at least 1")?;
+        ensure(options.target_compression >= 1.0, "target_compression", "must be at least 1")?;
+        ensure(options.period >= 1, "period", "must be at least 1")?;
+        Ok(Self { options, ranks: Vec::new(), has_warned: false })
+    }
+
+    fn claims(&self) -> Claims {
+        Claims::default().conserves(true).first_compressed_step(self.options.start_powerSGD_iter)
+    }
+
+    fn trial_options() -> Vec<(&'static str, Value)> {
+        vec![
+            ("start_powerSGD_iter", Value::Integer(0)),
+            ("target_compression", Value::Number(20.0)),
+            ("period", Value::Integer(5)),
+        ]
+    }
+
+    fn begin_step(&mut self) {
+        if self.ranks.is_empty() && step() >= self.options.start_powerSGD_iter {
+            self.recall_ranks();
+        }
+        if step().checked_sub(1).is_some_and(|last| self.measures_at(last)) {
+            self.choose_ranks();
+        }
+    }
+
+    fn reduce(&mut self, bucket: &Bucket) {
+        for gradient in bucket {
+            // State is claimed from step 0, so that memory can't run out when compression starts.
+            match self.claim(gradient) {
+                Some(layer) if step() >= self.options.start_powerSGD_iter => {
+                    compress(gradient, &layer, self.ranks[gradient.index()]);
+                    if self.measures_at(step()) {
+                        measure(gradient, &layer);
+                    }
+                }
+                _ => gradient.average(),
+            }
+        }
+    }
+}
+
+fn compress(gradient: &Gradient, layer: &Layer, rank: usize) {
+    let shape = gradient.matrix_shape();
+    let (mut matrix, output) = (layer.residual, gradient.output.reshape(&shape));
+    let q = layer.q.slice(1, 0..rank);
+
+    matrix += gradient.input.reshape(&shape);
+    q.orthonormalize(0.0);
+    let p = matrix.matmul(q).eval();
+    p.all_reduce();
+    p.orthonormalize(0.0);
+    q.assign(matrix.t().matmul(p) / world_size());
+    q.all_reduce();
+    output.assign(p.matmul(q.t()));
+    matrix -= output;
+}
+
+/// A rank's own residual says little, as most of it cancels against those of the others. But for
+/// normal U and V, each element of U^T R V has the variance |R|^2, and sketches can be averaged.
+fn measure(parameter: &Parameter, layer: &Layer) {
+    let [n, m] = parameter.matrix_shape();
+    let normal = Tensor::zeros(DType::F32, &[n + m, SKETCH]);
+    normal.fill_normal(Key::new(parameter.name()).with(1));
+    let (u, v) = (normal.slice(0, 0..n), normal.slice(0, n..n + m));
+    let sketch = (u.t().matmul(layer.residual.matmul(v)) / (SKETCH * world_size())).eval();
+    sketch.all_reduce();
+    layer.error.assign(sketch.norm());
+}
+
+impl Adaptive {
+    fn measures_at(&self, step: u64) -> bool {
+        let since_start = step.checked_sub(self.options.start_powerSGD_iter);
+        since_start.is_some_and(|steps| steps.is_multiple_of(self.options.period))
+    }
+
+    /// The highest rank that still more than halves the tensor, which is `powersgd`'s test.
+    fn highest_rank(&self, parameter: &Parameter) -> usize {
+        let [n, m] = parameter.matrix_shape();
+        let halving = parameter.numel().saturating_sub(1) / 2 / (n + m).max(1);
+        halving.min(self.options.max_rank)
+    }
+
+    fn claim(&self, parameter: &Parameter) -> Option<Layer> {
+        let highest = Some(self.highest_rank(parameter)).filter(|&rank| rank > 0)?;
+        let ([n, m], state) = (parameter.matrix_shape(), parameter.state());
+        let draw = |q: Tensor| q.fill_normal(Key::new(parameter.name()));
+        Some(Layer {
+            residual: parameter.residual().reshape(&[n, m]),
+            q: state.shared("q", DType::F32, &[m, highest]).or_init(draw),
+            rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
+            error: state.shared("error", DType::F32, &[]).tensor,
+        })
+    }
+
+    fn layers(&self) -> Vec<(&'static Parameter, Layer)> {
+        parameters().iter().filter_map(|p| Some((p, self.claim(p)?))).collect()
+    }
+
+    fn recall_ranks(&mut self) {
+        let layers = self.layers();
+        let saved = read(layers.iter().map(|(_, layer)| layer.rank));
+        self.ranks = vec![0; parameters().len()];
+        for ((parameter, _), rank) in layers.iter().zip(saved) {
+            self.ranks[parameter.index()] = (rank as usize).clamp(1, self.highest_rank(parameter));
+        }
+    }
+
+    fn choose_ranks(&mut self) {
+        let layers = self.layers();
+        let columns = |layer: &Layer| layer.q.norm_along(0).eval();
+        let numbers = read(layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]));
+        let mut numbers = numbers.into_iter();
+        let demand = |(parameter, _): &(&Parameter, Layer)| Demand {
+            bytes_per_rank: 4.0 * parameter.matrix_shape().iter().sum::<usize>() as f64,
+            rank: self.ranks[parameter.index()],
+            error: numbers.next().unwrap_or_default(),
+            columns: numbers.by_ref().take(self.highest_rank(parameter)).collect(),
+        };
+        let demands: Vec<_> = layers.iter().map(demand).collect();
+
+        let bytes = |p: &Parameter| p.numel() as f64 * p.dtype().size() as f64;
+        let dense: f64 = parameters().iter().map(bytes).sum();
+        let exact = dense - layers.iter().map(|(parameter, _)| bytes(parameter)).sum::<f64>();
+        let sketches = (4 * SKETCH * SKETCH * layers.len()) as f64 / self.options.period as f64;
+        let budget = dense / self.options.target_compression - exact - sketches;
+        let (ranks, spent) = budget::share_out(budget, &demands);
+
+        for ((parameter, layer), rank) in layers.iter().zip(ranks) {
+            self.ranks[parameter.index()] = rank;
+            layer.rank.assign(rank);
+        }
+        let rate = dense.max(1.0) / (spent + exact + sketches).max(1.0);
+        set_metric("compression_rate", rate);
+        if spent > budget && !std::mem::replace(&mut self.has_warned, true) {
+            let problem = format!("even rank 1 sends only {rate:.1} times fewer bytes");
+            log(Level::Warning, &format!("{problem}, so target_compression can't be met"));
+        }
+    }
+}
