@@ -10,6 +10,7 @@ from gradhook import _native
 from gradhook._errors import (
     CheckpointError,
     ConfigError,
+    DeviceError,
     Error,
     HookError,
     HookFileError,
@@ -25,6 +26,7 @@ __all__ = [
     "DGCSGD",
     "CheckpointError",
     "ConfigError",
+    "DeviceError",
     "Error",
     "Hook",
     "HookError",

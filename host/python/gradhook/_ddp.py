@@ -16,6 +16,7 @@ from torch.futures import Future
 
 from gradhook import _ddp_model
 from gradhook._arguments import Options, Path
+from gradhook._cuda import Gpu
 from gradhook._errors import UsageError, attempt
 from gradhook._job import Job, Keywords
 from gradhook._momentum import Optimizers
@@ -35,6 +36,7 @@ def register(
     on_failure: str | None = None,
     exclude: Sequence[str] = (),
     seed: int = 0,
+    transport: str = "torch",
 ) -> "Hook":
     """Has a DDP model average its gradients through a hook. Called on all of its ranks.
 
@@ -47,8 +49,10 @@ def register(
         on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
         exclude: Patterns for names of parameters to average exactly, unseen by the hook.
         seed: Seeds the hook's random numbers. The same on all ranks.
+        transport: On GPUs, `"nccl"` gives gradhook a communicator of its own, in place of the
+            model's process group.
     """
-    keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed)
+    keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed, transport)
     return Hook(_ddp_model.unwrap(model), hook, keywords)
 
 
@@ -95,7 +99,10 @@ class Hook(Job):
             future = self._average_exactly(gradients, ddp.process_group)
         else:
             spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
-            future = self._submit(gradients, parameters, spec)
+            if self._gpu is None:
+                future = self._submit(gradients, parameters, spec)
+            else:
+                future = self._enqueue(self._gpu, gradients, spec)
 
         # DDP's own wait would ignore Ctrl-C, and lose the error's class.
         if is_shadow or (bucket.is_last() and ddp.static_graph and self._is_first_step):
@@ -147,6 +154,18 @@ class Hook(Job):
         self._lanes.submit(lane, gradients, spec, done)
         self._latest[lane] = ended
         return future
+
+    def _enqueue(
+        self, gpu: Gpu, gradients: torch.Tensor, spec: BucketSpec | Exception
+    ) -> Future[torch.Tensor]:
+        try:
+            gpu.run(gradients, lambda: self._lanes.reduce(gradients, spec))
+        except BaseException as error:
+            self._failures.append(error)
+            failed: Future[torch.Tensor] = Future()
+            failed.set_exception(RuntimeError(str(error)))
+            return failed.then(lambda done: done.value())
+        return gpu.future(gradients)
 
     def _wait(self) -> None:
         for ended in self._latest.values():

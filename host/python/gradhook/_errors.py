@@ -38,6 +38,10 @@ class OutOfMemoryError(Error):
     """Memory for a hook's tensors could not be had."""
 
 
+class DeviceError(Error):
+    """The GPU or its driver has failed."""
+
+
 class TransportError(Error):
     """A peer is dead or absent, or the link failed."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
-from gradhook import _arguments, _link, _native, _state
+from gradhook import _arguments, _cuda, _link, _native, _state
 from gradhook._arguments import Options, Path
 from gradhook._errors import CheckpointError, ConfigError, UsageError, attempt
 from gradhook._lanes import Lanes
@@ -29,6 +29,7 @@ class Keywords(NamedTuple):
     on_failure: str | None
     exclude: Sequence[str]
     seed: int
+    transport: str
 
 
 class Job:
@@ -36,14 +37,19 @@ class Job:
         self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
     ) -> None:
         self._keywords = keywords
-        job = attempt(lambda: self._prepare(describe(), hook))
+        self._gpu: _cuda.Gpu | None = None
+        job = attempt(lambda: self._prepare(describe(), hook, group))
         is_ready = not isinstance(job, Exception)
         links = []
         if group is not None and group.size() > 1:
             links = _link.connect(group, lanes, self._policy.timeout_seconds if is_ready else None)
-        self._engine = _native.Engine(
-            job, links or [None] * lanes, torch.get_num_threads(), self._seed if is_ready else 0
-        )
+            if not _cuda.all_are_ready(links[0], is_ready, self._gpu):
+                self._gpu = None
+        if self._gpu is not None:
+            # Buckets on a GPU are only enqueued, so there is no waiting to overlap.
+            lanes, links = 1, links[:1]
+        seed, threads = self._seed if is_ready else 0, torch.get_num_threads()
+        self._engine = _native.Engine(job, links or [None] * lanes, threads, seed, self._gpu)
         self._lanes = Lanes(self._engine, links)
         weakref.finalize(self, self._lanes.close)
         self._note_claims()
@@ -113,16 +119,17 @@ class Job:
         )
         self._engine.record(path, int(steps))
 
-    def _prepare(self, model: Model, hook: Path) -> tuple[_native.Policy, list[ParameterSpec]]:
-        options, optimizer, scaler, on_failure, exclude, seed = self._keywords
-        if model.device.type != "cpu":
-            raise UsageError(f"gradients on the device {model.device} are not supported")
+    def _prepare(
+        self, model: Model, hook: Path, group: Any
+    ) -> tuple[_native.Policy, list[ParameterSpec]]:
+        options, optimizer, scaler, on_failure, exclude, seed, transport = self._keywords
         if not isinstance(scaler, torch.amp.GradScaler | None):
             raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         self._model = model
         self._seed = _arguments.count("the seed", seed)
         self._momentum = MomentumGuard(optimizer, model.indices)
         self._policy = _arguments.policy(hook, options, on_failure, exclude)
+        self._gpu = _cuda.open_gpu(model.device, group, transport, self._policy.timeout_seconds)
         return self._policy, model.parameters
 
     def _all_check(self, doing: str, check: Callable[[], object]) -> None:
@@ -159,15 +166,19 @@ class Job:
         if gradients.device != self._model.device:
             raise UsageError(
                 f"the gradients are on {gradients.device}, and the hook's state is on "
-                f"{self._model.device}; keep them on one device"
+                f"{self._model.device}; keep them on one device, which Reducer takes as device="
             )
         if gradients.layout != torch.strided or not gradients.is_contiguous():
             raise UsageError("the gradients are reduced in place; give a dense, contiguous tensor")
         self._check_momentum()
         address, dtype = gradients.data_ptr(), GRADIENT_DTYPES[gradients.dtype]
-        scale = _loss_scale(self._keywords.scaler)
-        return BucketSpec(parameters, address, dtype, gradients.numel(), scale, used, is_shadow)
+        scale = self._loss_scale()
+        return BucketSpec(parameters, address, dtype, gradients.numel(), *scale, used, is_shadow)
 
-
-def _loss_scale(scaler: torch.amp.GradScaler | None) -> float | None:
-    return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+    def _loss_scale(self) -> tuple[float | None, int | None]:
+        """Its value, or else its address on the GPU."""
+        scaler = self._keywords.scaler
+        if scaler is None or not scaler.is_enabled():
+            return None, None
+        address = self._gpu.scale_address(scaler) if self._gpu else None
+        return (None, address) if address else (scaler.get_scale(), None)

@@ -33,7 +33,7 @@ def leak(*objects: object) -> None:
 def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link"]:
     """Makes a link for each lane. Only the group's ranks take part."""
     timeout = (
-        _timeout_of(group)
+        timeout_of(group)
         if timeout_seconds is None
         else datetime.timedelta(seconds=timeout_seconds)
     )
@@ -51,7 +51,7 @@ def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link
         ) from error
 
 
-def _timeout_of(group: Any) -> datetime.timedelta:
+def timeout_of(group: Any) -> datetime.timedelta:
     options = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
     timeouts = [own._timeout for own in options if hasattr(own, "_timeout") and own is not None]
     return min(timeouts, default=dist.default_pg_timeout)

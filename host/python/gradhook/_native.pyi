@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from os import PathLike
 
+from gradhook._cuda import Gpu
 from gradhook._link import Link
 from gradhook._specs import BucketSpec, ParameterSpec, StateSpec
 
@@ -27,6 +28,7 @@ class Engine:
         links: Sequence[Link | None],
         threads: int,
         seed: int,
+        gpu: Gpu | None,
     ) -> None: ...
     def reduce(self, ticket: int, lane: int, bucket: BucketSpec | Exception) -> None: ...
     def all_succeed(self, doing: str, problem: Exception | None) -> None: ...

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from gradhook import _arguments
+from gradhook import _arguments, _cuda
 from gradhook._arguments import Options, Path
 from gradhook._errors import UsageError, attempt
 from gradhook._job import Job, Keywords, Model
@@ -22,7 +22,8 @@ class Reducer(Job):
 
     `shapes` gives each tensor's name and shape, in their order in the flat tensor. Every rank of
     `group` makes one. Without `group`, that is the default group if there is one, and otherwise
-    this process alone. The other arguments are those of `register`.
+    this process alone. `device` is where the tensor will be. The other arguments are those of
+    `register`.
     """
 
     def __init__(
@@ -37,18 +38,27 @@ class Reducer(Job):
         on_failure: str | None = None,
         exclude: Sequence[str] = (),
         seed: int = 0,
+        device: torch.device | str | int = "cpu",
+        transport: str = "torch",
     ) -> None:
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup | None):
             raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
-        keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed)
-        super().__init__(lambda: _describe(shapes), hook, keywords, group, lanes=1)
+        keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed, transport)
+        super().__init__(lambda: _describe(shapes, device), hook, keywords, group, lanes=1)
         self._length, self._buckets = _cut(self._model.parameters)
         self._has_dtype = False
 
     def reduce(self, flat: torch.Tensor) -> None:
         """One step, in place. The first one fixes the dtype: float32, float16 or bfloat16."""
+        if self._gpu is None:
+            self._reduce(flat)
+        else:
+            self._gpu.run(flat, lambda: self._reduce(flat))
+            self._gpu.hand_back()
+
+    def _reduce(self, flat: torch.Tensor) -> None:
         whole = attempt(lambda: self._describe_step(flat))
         for parameters, start, length in self._buckets:
             bucket = whole
@@ -83,7 +93,7 @@ def _cut(parameters: list[ParameterSpec]) -> tuple[int, list[tuple[list[int], in
     return end, buckets or [([], 0, 0)]
 
 
-def _describe(shapes: Mapping[str, Sequence[int]]) -> Model:
+def _describe(shapes: Mapping[str, Sequence[int]], device: object) -> Model:
     if not isinstance(shapes, Mapping):
         raise UsageError(f"shapes must be a dict of names and shapes, not {type(shapes).__name__}")
     parameters = []
@@ -95,4 +105,4 @@ def _describe(shapes: Mapping[str, Sequence[int]]) -> Model:
             )
         sizes = tuple(_arguments.count(f"each size of {name!r}", size) for size in shape)
         parameters.append(ParameterSpec(name, sizes, "f32"))
-    return Model(parameters, torch.device("cpu"))
+    return Model(parameters, _cuda.resolve(device))

@@ -27,6 +27,7 @@ class BucketSpec(NamedTuple):
     dtype: str
     length: int
     loss_scale: float | None
+    loss_scale_address: int | None
     used: list[bool] | None
     is_shadow: bool
 

@@ -47,6 +47,7 @@ pub struct BucketSpec {
     dtype: String,
     length: usize,
     loss_scale: Option<f32>,
+    loss_scale_address: Option<usize>,
     used: Option<Vec<bool>>,
     is_shadow: bool,
 }
@@ -61,6 +62,10 @@ impl BucketSpec {
         let mut bucket = unsafe { Bucket::at(&self.parameters, self.address, dtype, self.length) };
         if let Some(scale) = self.loss_scale {
             bucket = bucket.with_loss_scale(scale);
+        }
+        if let Some(address) = self.loss_scale_address {
+            // SAFETY: as above.
+            bucket = unsafe { bucket.with_loss_scale_at(address) };
         }
         if let Some(used) = &self.used {
             bucket = bucket.with_used(used);

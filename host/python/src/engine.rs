@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
 use crate::arguments::{self, BucketSpec, ParameterSpec, StateSpec, or_error};
+use crate::cuda::Gpu;
 use crate::errors;
 use crate::link::{Interruption, TorchTransport};
 use crate::policy::Policy;
@@ -62,6 +63,7 @@ impl Engine {
         links: Vec<Option<Bound<PyAny>>>,
         threads: usize,
         seed: u64,
+        gpu: Option<Bound<PyAny>>,
     ) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel();
         let outbox = Outbox { messages: receiver.into(), interruption: Interruption::default() };
@@ -77,13 +79,18 @@ impl Engine {
                 None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
             });
         }
+        let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
         let job = or_error::<(Policy, Vec<ParameterSpec>)>(job).and_then(|(policy, specs)| {
             let parameters = specs.iter().map(ParameterSpec::to_parameter);
             Ok((policy.0, parameters.collect::<Result<Vec<_>>>()?))
         });
         let reducer = outbox.call(py, || {
             let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
-            frontend::join(job.map_err(Error::clone), transports.remove(0), transports, settings)
+            let (first, settings) = match gpu {
+                Some(gpu) => (gpu.connect(transports.remove(0))?, gpu.apply(settings)),
+                None => (transports.remove(0), settings),
+            };
+            frontend::join(job.map_err(Error::clone), first, transports, settings)
         })?;
         Ok(Self { reducer: Overlapped::new(reducer), outbox })
     }

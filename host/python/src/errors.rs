@@ -13,6 +13,7 @@ pub fn to_python(py: Python, error: Error) -> PyErr {
         Error::Hook(_) => "HookError",
         Error::OutOfMemory(_) => "OutOfMemoryError",
         Error::Transport(_) => "TransportError",
+        Error::Device(_) => "DeviceError",
         _ => "Error",
     };
     let made = py

@@ -2,6 +2,7 @@
 //! trusts the package to keep that memory alive.
 
 mod arguments;
+mod cuda;
 mod engine;
 mod errors;
 mod link;

@@ -191,4 +191,10 @@ EXPORT Status cuEventElapsedTime(float* milliseconds, Event* start, Event* end) 
     return Success;
 }
 
+// Holds a stream up for as long as the flag is set, as a collective with an absent peer does.
+EXPORT void standin_stall_stream(void* handle, const bool* is_stalled) {
+    Call call;
+    enqueue(*find_stream(handle), [is_stalled] { return !*is_stalled; });
+}
+
 }  // namespace standin

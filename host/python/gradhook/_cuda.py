@@ -1,0 +1,180 @@
+"""Buckets on a GPU: a side stream, PyTorch's allocator, and the model's NCCL group.
+
+NCCL needs one launch order across all its communicators, DDP's included. So a bucket is enqueued
+by the thread that hands it over, and overlaps with backward through the side stream alone.
+"""
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from gradhook import _link
+from gradhook._errors import MismatchError, OutOfMemoryError, TransportError, UsageError
+from gradhook._specs import DTYPES
+
+Region = tuple[torch.Tensor | None, int, int]
+"""A tensor, an offset in it and a size, or else `None`, an address in the bucket and a size."""
+
+_ROUTES = {
+    "cpu": "gradients on the CPU",
+    "gloo": "gradients on a GPU and a group without NCCL",
+    "group": 'gradients on a GPU and transport="torch"',
+    "nccl": 'gradients on a GPU and transport="nccl"',
+}
+_NAP_SECONDS = 1e-4
+
+
+class Gpu:
+    """The native module reads the public attributes, and calls `allocate` and what follows it."""
+
+    def __init__(
+        self, device: torch.device, group: Any, transport: str, timeout_seconds: float | None
+    ) -> None:
+        self._device, self._group = device, group
+        # Compression holds up communication, so it should not queue behind backward.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._bucket: torch.Tensor | None = None
+        self.ordinal = device.index
+        self.stream_handle: int = self._stream.cuda_stream
+        self.route = "nccl" if transport == "nccl" else "group" if _has_nccl(group) else "gloo"
+        usual = dist.default_pg_timeout if group is None else _link.timeout_of(group)
+        self.timeout_seconds = timeout_seconds or usual.total_seconds()
+
+    def run(self, bucket: object, enqueue: Callable[[], None]) -> None:
+        """Calls `enqueue` on the side stream, behind the work that fills `bucket`."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        if isinstance(bucket, torch.Tensor) and self._is_here(bucket):
+            # If backward fails, the bucket may be freed with work on it still queued.
+            bucket.record_stream(self._stream)
+            self._bucket = bucket
+        try:
+            with torch.cuda.stream(self._stream):
+                enqueue()
+        except BaseException:
+            self.hand_back()
+            raise
+        finally:
+            self._bucket = None
+
+    def future(self, result: torch.Tensor) -> Future[torch.Tensor]:
+        """Whoever waits for it has their stream follow the side stream's work so far."""
+        future: Future[torch.Tensor] = Future(devices=[self._device])
+        with torch.cuda.stream(self._stream):
+            future.set_result(result)
+        return future
+
+    def hand_back(self) -> None:
+        """Has the caller's stream follow the side stream's work so far."""
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def scale_address(self, scaler: torch.amp.GradScaler) -> int | None:
+        """Reading the scale through `get_scale` would wait for the GPU."""
+        scale = getattr(scaler, "_scale", None)
+        return scale.data_ptr() if scale is not None and self._is_here(scale) else None
+
+    def allocate(self, size: int) -> torch.Tensor:
+        # PyTorch gives freed memory only to the stream that it was allocated on.
+        try:
+            with torch.cuda.stream(self._stream), torch.inference_mode(False):
+                return torch.empty(size, dtype=torch.uint8, device=self._device)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"the GPU has too little memory for {size} more bytes; free some, or use a hook "
+                f"with less state. PyTorch says: {error}"
+            ) from None
+
+    def all_reduce(self, data: Region, dtype: str, is_max: bool) -> None:
+        operator = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
+        dist.all_reduce(self._bytes(data).view(DTYPES[dtype]), operator, group=self._group)
+
+    def all_gather(self, send: Region, receive: Region) -> None:
+        dist.all_gather_into_tensor(self._bytes(receive), self._bytes(send), group=self._group)
+
+    def all_to_all(self, send: Region, receive: Region) -> None:
+        dist.all_to_all_single(self._bytes(receive), self._bytes(send), group=self._group)
+
+    def broadcast(self, data: Region, root: int) -> None:
+        dist.broadcast(self._bytes(data), group=self._group, group_src=root)
+
+    def wait(self) -> None:
+        """Polls, since a wait inside the driver would notice neither Ctrl-C nor the timeout."""
+        deadline = time.monotonic() + self.timeout_seconds
+        while not self._stream.query():
+            if time.monotonic() > deadline:
+                raise TransportError(
+                    f"the GPU has not finished its collectives in {self.timeout_seconds:g} s, so "
+                    "a peer is dead or absent; see the other ranks' output"
+                )
+            time.sleep(_NAP_SECONDS)
+
+    def _is_here(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self._device and tensor.layout == torch.strided
+
+    def _bytes(self, region: Region) -> torch.Tensor:
+        tensor, offset, size = region
+        if tensor is None:
+            assert self._bucket is not None
+            tensor = self._bucket.detach().view(-1).view(torch.uint8)
+            offset -= tensor.data_ptr()
+        return tensor.narrow(0, offset, size)
+
+
+def resolve(device: object) -> torch.device:
+    """The device that a user names, with the ordinal that its tensors would have."""
+    try:
+        named = torch.device(device)  # type: ignore[call-overload]
+    except (TypeError, RuntimeError):
+        raise UsageError(f'device must be "cpu" or a CUDA device, and is {device!r}') from None
+    if named.type != "cuda":
+        return torch.device(named.type)
+    count = torch.cuda.device_count()
+    if (named.index or 0) >= count:
+        raise UsageError(f"the device is {named}, and PyTorch sees {count} GPUs; see nvidia-smi")
+    return torch.device("cuda", torch.cuda.current_device() if named.index is None else named.index)
+
+
+def open_gpu(
+    device: torch.device, group: Any, transport: object, timeout_seconds: float | None
+) -> Gpu | None:
+    """`None` for the CPU."""
+    if transport not in ("torch", "nccl"):
+        raise UsageError(f'transport must be "torch" or "nccl", and is {transport!r}')
+    if device.type == "cuda" and torch.version.hip is None:
+        return Gpu(device, group, str(transport), timeout_seconds)
+    if device.type != "cpu":
+        raise UsageError(
+            f"gradients on the device {device} are not supported; use the CPU or an NVIDIA GPU"
+        )
+    if transport == "nccl":
+        raise UsageError(
+            'transport="nccl" needs gradients on a GPU, and these are on the CPU; leave it out'
+        )
+    return None
+
+
+def all_are_ready(link: _link.Link, is_ready: bool, gpu: Gpu | None) -> bool:
+    """Ranks on different routes would wait for each other in different places."""
+    own = ctypes.c_int8(list(_ROUTES).index(gpu.route if gpu else "cpu") if is_ready else -1)
+    codes = (ctypes.c_int8 * link.world_size)()
+    link.all_gather((ctypes.addressof(own), 1), (ctypes.addressof(codes), len(codes)))
+    if -1 in codes:
+        return False
+    routes = [list(_ROUTES.values())[code] for code in codes]
+    for rank, route in enumerate(routes):
+        if route != routes[0]:
+            raise MismatchError(
+                f"rank 0 has {routes[0]}, and rank {rank} has {route}; set all ranks up alike"
+            )
+    return True
+
+
+def _has_nccl(group: Any) -> bool:
+    try:
+        return group is not None and "nccl" in group._get_backend(torch.device("cuda")).name()
+    except RuntimeError:
+        return False

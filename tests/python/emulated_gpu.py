@@ -1,0 +1,212 @@
+"""Doubles for the parts of `torch.cuda` that gradhook uses, on the CUDA stand-in.
+
+Streams there run as late as CUDA allows, so work on the wrong stream, or a missing wait, gives a
+wrong answer. The doubles follow PyTorch's source; they can't show that PyTorch does as they do.
+"""
+
+import contextlib
+import ctypes
+import functools
+import subprocess
+import sys
+import threading
+import types
+import weakref
+from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from gradhook import _cuda
+
+COUNTERS = "launches syncs device_syncs queries allocations copies memsets collectives bytes"
+NOT_READY = 600
+
+driver = None
+thread = threading.local()
+
+
+@functools.cache
+def build():
+    script = Path(__file__).parents[1] / "cuda-standin/build.py"
+    return Path(subprocess.check_output([sys.executable, script], text=True).strip())
+
+
+def call(name, *arguments):
+    status = getattr(driver, name)(*arguments)
+    assert status == 0, f"{name} gave {status}"
+
+
+def make(name, *arguments):
+    handle = c_void_p()
+    call(name, byref(handle), *arguments)
+    return handle
+
+
+def counters():
+    values = (ctypes.c_uint64 * len(COUNTERS.split()))()
+    driver.standin_counters(thread.device.index, values)
+    return dict(zip(COUNTERS.split(), values, strict=True))
+
+
+class Stream:
+    def __init__(self, device=None, priority=0):
+        assert device in (None, thread.device)
+        self.handle = make("cuStreamCreate", 1)
+        self.cuda_stream = self.handle.value
+
+    def record_event(self):
+        event = make("cuEventCreate", 2)
+        call("cuEventRecord", event, self.handle)
+        return event
+
+    def wait_event(self, event):
+        call("cuStreamWaitEvent", self.handle, event, 0)
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def query(self):
+        return driver.cuStreamQuery(self.handle) != NOT_READY
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    previous, thread.stream = thread.stream, stream
+    try:
+        yield
+    finally:
+        thread.stream = previous
+
+
+class Allocation:
+    """Freed in its stream's order, as by PyTorch's allocator."""
+
+    def __init__(self, size):
+        if sum(block.size for block in thread.blocks) + size > thread.capacity:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        self.size, self.device, self.stream = size, thread.device, thread.stream
+        start = make("cuMemAlloc_v2", c_size_t(size))
+        self.address = start.value
+        self.users = {self.stream}
+        weakref.finalize(self, _free, start, self.stream, self.users).atexit = False
+        thread.blocks.add(self)
+
+
+def _free(start, stream, users):
+    if driver.cuStreamQuery(stream.handle) in (0, NOT_READY):
+        for user in users - {stream}:
+            stream.wait_stream(user)
+        call("cuMemFreeAsync", start, stream.handle)
+
+
+class Tensor(torch.Tensor):
+    """Takes its shape, and the rules for views, from a meta tensor."""
+
+    @classmethod
+    def __torch_function__(cls, function, kinds, arguments=(), keywords=None):
+        result = super().__torch_function__(function, kinds, arguments, keywords)
+        if isinstance(result, cls):
+            result.allocation = arguments[0].allocation
+        return result
+
+    @property
+    def device(self):
+        return self.allocation.device
+
+    def data_ptr(self):
+        return self.allocation.address + self.storage_offset() * self.element_size()
+
+    def record_stream(self, stream):
+        self.allocation.users.add(stream)
+
+    def write(self, values):
+        values = values.detach().contiguous()
+        self._copy("cuMemcpyHtoDAsync_v2", self, values)
+        return self
+
+    def read(self):
+        values = torch.empty(self.shape, dtype=self.dtype)
+        self._copy("cuMemcpyDtoHAsync_v2", values, self)
+        return values
+
+    def _copy(self, name, *ends):
+        addresses = [c_void_p(end.data_ptr()) for end in ends]
+        call(name, *addresses, c_size_t(self.nbytes), thread.stream.handle)
+
+
+def empty(shape, dtype, device):
+    assert device == thread.device
+    tensor = torch.empty(shape, dtype=dtype, device="meta").as_subclass(Tensor)
+    tensor.allocation = Allocation(tensor.nbytes)
+    return tensor
+
+
+def upload(values):
+    return empty(values.shape, values.dtype, thread.device).write(values)
+
+
+class Future(torch.futures.Future):
+    """Orders streams only if it is told the device."""
+
+    def __init__(self, devices=()):
+        super().__init__()
+        self.devices, self.event = devices, None
+
+    def set_result(self, result):
+        if result.device in self.devices:
+            self.event = thread.stream.record_event()
+        super().set_result(result)
+
+    def wait(self):
+        if self.event:
+            thread.stream.wait_event(self.event)
+        return super().wait()
+
+
+def through_gloo(name):
+    """A collective of an NCCL group, in the current stream's order. Its first tensor is written."""
+
+    def collective(*arguments, **keywords):
+        thread.collectives.append((name, threading.get_ident()))
+        syncs = counters()["syncs"]
+        on_host = [given.read() if isinstance(given, Tensor) else given for given in arguments]
+        getattr(dist, name)(*on_host, **keywords)
+        arguments[0].write(on_host[0])
+        thread.own_syncs += counters()["syncs"] - syncs
+
+    return collective
+
+
+class Overlay:
+    def __init__(self, module, **replaced):
+        self.module = module
+        vars(self).update(replaced)
+
+    def __getattr__(self, name):
+        return getattr(self.module, name)
+
+
+def install(folder, ordinal, group_has_nccl=True):
+    """Gives this thread a GPU, and gradhook the doubles. It lasts until the process ends."""
+    global driver
+    driver = ctypes.CDLL(str(folder / "libcuda.so"))
+    call("cuInit", 0)
+    call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
+    thread.device = torch.device("cuda", ordinal)
+    thread.stream, thread.blocks, thread.capacity = Stream(), weakref.WeakSet(), 1 << 30
+    thread.collectives, thread.own_syncs = [], 0
+    cuda = types.SimpleNamespace(
+        Stream=Stream,
+        stream=on_stream,
+        current_stream=lambda device: thread.stream,
+        current_device=lambda: thread.device.index,
+        device_count=lambda: 8,
+    )
+    names = ["all_reduce", "all_gather_into_tensor", "all_to_all_single", "broadcast"]
+    _cuda.torch = Overlay(torch, cuda=cuda, empty=empty)
+    _cuda.dist = Overlay(dist, **{name: through_gloo(name) for name in names})
+    _cuda.Future = Future
+    if group_has_nccl:
+        _cuda._has_nccl = lambda group: group is not None
+    return thread
