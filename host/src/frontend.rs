@@ -45,6 +45,11 @@ pub fn all_succeed(reducer: &mut Reducer, doing: &str, own: Result<()>) -> Resul
     reducer.all_succeed(doing, own)
 }
 
+/// Ends the step, if some parameters have not come.
+pub fn end_step(reducer: &mut Reducer) {
+    reducer.end_step();
+}
+
 /// Gives all parameters this dtype, before the first bucket.
 pub fn set_dtype(reducer: &mut Reducer, dtype: DType) {
     reducer.set_dtype(dtype);

@@ -3,8 +3,8 @@
 mod allocation;
 mod averaging;
 mod builtins;
-mod compressors;
 mod checkpoints;
+mod compressors;
 mod conservation;
 mod damage;
 mod determinism;

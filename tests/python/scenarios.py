@@ -151,10 +151,11 @@ def channels_last(attach):
 @scenario
 def compiled(attach):
     torch.compiler.reset()
-    model = DistributedDataParallel(mlp(), bucket_cap_mb=MANY_BUCKETS)
+    # Dynamo splits the graph at buckets, which must be of a mebibyte or more.
+    model = DistributedDataParallel(mlp(4, width=512), bucket_cap_mb=1)
     fast = torch.compile(model, backend="aot_eager")
     attach(fast)
-    return run(model, lambda step: fast(batch(step)).square().mean())
+    return run(model, lambda step: fast(batch(step, 8, 512)).square().mean())
 
 
 class Oddities(nn.Module):

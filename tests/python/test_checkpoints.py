@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import gradhook
 import pytest
 import torch
@@ -14,7 +17,7 @@ from models import (
     relative_error,
     total,
 )
-from ranks import assert_same_on_all_ranks, gathered, on_ranks, run
+from ranks import assert_same_on_all_ranks, gathered, on_ranks, processes, run
 
 SHAPES = {"a": (24, 40), "b": (24,), "c": (6, 4, 5, 5)}
 LENGTH = 24 * 40 + 24 + 600
@@ -124,3 +127,28 @@ def test_a_bad_state_is_refused_on_all_ranks_and_changes_nothing(tmp_path):
     after = reducer.state_dict()
     del before["gradhook"], after["gradhook"]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def save_until_killed(folder):
+    reducer = gradhook.Reducer({"w": (1000, 1000)}, "topk")
+    for step in itertools.count():
+        reducer.reduce(batch(step, 1_000_000))
+        reducer.save(folder)
+
+
+@pytest.mark.parametrize("moment", ["rank-0.safetensors.partial", "checkpoint.json.partial"])
+def test_a_kill_during_a_save_leaves_a_whole_checkpoint(moment, tmp_path):
+    saver = processes.Process(target=save_until_killed, args=[tmp_path])
+    saver.start()
+    names = []
+    while "gradhook-checkpoint.json" not in names or not any(moment in name for name in names):
+        assert saver.is_alive()
+        names = os.listdir(tmp_path)
+    saver.kill()
+    saver.join()
+
+    loaded, replayed = (gradhook.Reducer({"w": (1000, 1000)}, "topk") for _ in range(2))
+    loaded.load(tmp_path)
+    for step in range(loaded.stats()["steps"]):
+        replayed.reduce(batch(step, 1_000_000))
+    assert torch.equal(loaded.state_dict()["w/residual"], replayed.state_dict()["w/residual"])

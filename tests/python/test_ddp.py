@@ -104,6 +104,7 @@ def test_backward_goes_on_while_a_bucket_waits_for_a_peer():
 def test_the_next_bucket_runs_while_one_waits():
     model = ddp_mlp(2, find_unused_parameters=True)
     hook = gradhook.register(model, "dense")
+    backward(model, 0)
     all_reduce, both_in_flight, calls = Link.all_reduce, threading.Barrier(2), []
 
     def meet_first(*arguments):
@@ -113,8 +114,8 @@ def test_the_next_bucket_runs_while_one_waits():
         all_reduce(*arguments)
 
     Link.all_reduce = meet_first
-    torch.testing.assert_close(backward(model, 0), exact_mean(0, layers=2))
-    assert len(set(calls)) == 2 and hook.stats()["steps"] == 1
+    torch.testing.assert_close(backward(model, 1), exact_mean(1, layers=2))
+    assert len(set(calls)) == 2 and hook.stats()["steps"] == 2
 
 
 @on_ranks(2)

@@ -30,7 +30,7 @@ def test_a_large_model_goes_in_several_buckets():
     flat = torch.arange(16_000_005.0) * 2 * dist.get_rank()
     reducer.reduce(flat)
     assert torch.equal(flat, torch.arange(16_000_005.0))
-    assert (reducer.stats()["steps"], reducer.stats()["agreements"]) == (1, 3)
+    assert (reducer.stats()["steps"], reducer.stats()["messages"]) == (1, 3)
 
 
 @on_ranks(3)

@@ -54,7 +54,8 @@ def test_a_second_hook():
 @on_ranks(2)
 def test_a_model_whose_gradients_are_all_delayed():
     module = mlp()
-    delayed = {"delay_all_reduce_named_params": list(module.named_parameters())}
+    delayed = {"delay_all_reduce_named_params": list(module.named_parameters())[:-1]}
+    module[-1].bias.requires_grad_(False)
     model = DistributedDataParallel(module, param_to_hook_all_reduce=module[0].weight, **delayed)
     assert_unusable(model, "delay_all_reduce_named_params")
 

@@ -69,7 +69,6 @@ class Hook(Job):
         self._used = (
             self._watch_use(ddp) if ddp.find_unused_parameters or ddp.static_graph else None
         )
-        self._seen: set[int] = set()
         self._buckets_in_step = 0
         self._is_first_step = True
         self._latest: dict[int, threading.Event] = {}
@@ -100,15 +99,15 @@ class Hook(Job):
         else:
             spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
             if self._gpu is None:
-                future = self._submit(gradients, parameters, spec)
+                future = self._submit(gradients, spec)
             else:
                 future = self._enqueue(self._gpu, gradients, spec)
 
         # DDP's own wait would ignore Ctrl-C, and lose the error's class.
-        if is_shadow or (bucket.is_last() and ddp.static_graph and self._is_first_step):
-            self._wait()
-        elif bucket.is_last() or ddp.skip_all_reduce_unused_params:
-            torch.autograd.Variable._execution_engine.queue_callback(self._wait)
+        if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
+            self._end_step()
+        elif not is_shadow and (bucket.is_last() or ddp.skip_all_reduce_unused_params):
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_step)
         return future
 
     def _describe(
@@ -128,12 +127,8 @@ class Hook(Job):
         return self._describe_bucket(gradients, parameters, used, is_shadow)
 
     def _submit(
-        self, gradients: torch.Tensor, parameters: list[int], spec: BucketSpec | Exception
+        self, gradients: torch.Tensor, spec: BucketSpec | Exception
     ) -> Future[torch.Tensor]:
-        if not self._seen.isdisjoint(parameters):
-            self._seen.clear()
-            self._buckets_in_step = 0
-        self._seen.update(parameters)
         # A bucket has the same lane in every step, so each lane's scratch memory settles.
         lane = self._buckets_in_step % _LANES
         self._buckets_in_step += 1
@@ -167,7 +162,7 @@ class Hook(Job):
             return failed.then(lambda done: done.value())
         return gpu.future(gradients)
 
-    def _wait(self) -> None:
+    def _end_step(self) -> None:
         for ended in self._latest.values():
             ended.wait()
         self._is_first_step = False
@@ -176,6 +171,8 @@ class Hook(Job):
                 # DDP is left in mid-step, and would blame unused parameters at the next forward.
                 ddp.register_forward_pre_hook(functools.partial(_fail_again, self._failures[0]))
             raise self._failures[0]
+        self._engine.end_step()
+        self._buckets_in_step = 0
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse

@@ -110,6 +110,13 @@ impl Engine {
         self.outbox.call(py, || frontend::all_succeed(&mut self.reducer.lock(), doing, own))
     }
 
+    fn end_step(&self, py: Python) -> PyResult<()> {
+        self.outbox.call(py, || {
+            frontend::end_step(&mut self.reducer.lock());
+            Ok(())
+        })
+    }
+
     fn set_dtype(&self, py: Python, dtype: &str) -> PyResult<()> {
         self.outbox.call(py, || {
             frontend::set_dtype(&mut self.reducer.lock(), arguments::dtype(dtype)?);

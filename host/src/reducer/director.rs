@@ -95,7 +95,7 @@ impl Director {
             (lane, outcome) = self.attempt(lane, bucket, &used, place);
         }
         if outcome.is_ok() {
-            self.leave();
+            self.leave(false);
         }
         (lane, outcome)
     }
@@ -146,8 +146,8 @@ impl Director {
         Ok((place, used))
     }
 
-    fn leave(&mut self) {
-        self.steps.leave();
+    pub fn leave(&mut self, ends_step: bool) {
+        self.steps.leave(ends_step);
         if self.is_taking_over && !self.steps.is_under_way {
             self.is_taking_over = false;
             handover::drop_unclaimed(self.job_mut());

@@ -145,6 +145,11 @@ impl Reducer {
         self.director.hook.guest.usage()
     }
 
+    /// Ends a step that some parameters had no part in.
+    pub(crate) fn end_step(&mut self) {
+        self.director.leave(true);
+    }
+
     /// For callers that learn the dtype from the first bucket. A rank that differs is caught there.
     pub(crate) fn set_dtype(&mut self, dtype: DType) {
         let model = &mut self.director.job_mut().parameters;

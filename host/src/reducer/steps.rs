@@ -23,8 +23,9 @@ impl Steps {
         !std::mem::replace(&mut self.is_under_way, true)
     }
 
-    pub fn leave(&mut self) {
-        if self.seen_count == self.seen.len() {
+    /// `is_last` is for callers that know when a step ends without some parameters.
+    pub fn leave(&mut self, is_last: bool) {
+        if self.is_under_way && (is_last || self.seen_count == self.seen.len()) {
             self.end();
         }
     }
