@@ -47,6 +47,16 @@ fn link_traffic_follows_the_collective_and_the_world_size() {
 }
 
 #[test]
+fn the_estimate_leaves_out_a_warm_up() {
+    let link_bytes = |start| {
+        let arguments = format!("compare powersgd -o start_powerSGD_iter={start} {SHORT}");
+        number(&row(&Folder::new().json(&arguments), "powersgd")["per_step"], "link_bytes")
+    };
+    assert_eq!(link_bytes(5), link_bytes(0));
+    assert!(link_bytes(0) < DENSE_BYTES / 10.0);
+}
+
+#[test]
 fn both_steps_take_equally_long_at_the_break_even_speed() {
     let comparison = Folder::new().json(&format!("compare powersgd {SHORT}"));
     let cost = |label, key| number(&row(&comparison, label)["per_step"], key);

@@ -26,11 +26,15 @@ pub enum Advantage {
 }
 
 impl Cost {
-    pub fn per_step(stats: &Stats, world_size: usize) -> Self {
-        let (steps, seconds) = (stats.steps.max(1) as f64, stats.seconds);
+    /// The mean over the steps between two moments.
+    pub fn per_step(from: &Stats, to: &Stats, world_size: usize) -> Self {
+        let steps = (to.steps - from.steps).max(1) as f64;
+        let mean = |total: &dyn Fn(&Stats) -> f64| (total(to) - total(from)) / steps;
         Self {
-            local_seconds: (seconds.guest + seconds.plan + seconds.compute) / steps,
-            link_bytes: stats.payload.link_bytes(world_size) / steps,
+            local_seconds: mean(&|Stats { seconds, .. }| {
+                seconds.guest + seconds.plan + seconds.compute
+            }),
+            link_bytes: mean(&|stats| stats.payload.link_bytes(world_size)),
         }
     }
 

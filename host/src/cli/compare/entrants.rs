@@ -79,7 +79,7 @@ impl Entrant {
         });
         let start = self.hook.claims.first_compressed_step;
         let diluted = (1..workload.steps.end).contains(&start).then(|| {
-            format!("its figures include {} before compression", text::count(start, "step"))
+            format!("its bytes and times include {} before compression", text::count(start, "step"))
         });
         hastened.into_iter().chain(diluted).collect()
     }

@@ -96,10 +96,11 @@ impl Row {
             Ok(finished) => {
                 let mut report = Report::new(hook, workload, finished, started.elapsed());
                 report.notes.extend(entrant.notes(workload));
+                let curve = report.outcome.take_curve();
                 Ending::Finished(Box::new(Measured {
-                    per_step: Cost::per_step(&report.stats, world_size),
+                    per_step: Cost::per_step(&curve.warmed_up, &report.stats, world_size),
                     beats: BTreeMap::new(),
-                    curve: report.outcome.take_curve(),
+                    curve,
                     report,
                 }))
             }

@@ -46,7 +46,7 @@ pub fn render(comparison: &Comparison) -> String {
     let (progress, quality) = if is_training { ("Loss", LOSS) } else { ("Error", ERROR) };
     let curves = |across, x: fn(&Sample) -> u64| {
         let point = |sample: &Sample| [x(sample) as f64, sample.value];
-        page.plot(across, quality, |row| row.curve.0.iter().map(point).collect())
+        page.plot(across, quality, |row| row.curve.samples.iter().map(point).collect())
     };
     let times = page.plot(SPEED, TIME, |row| {
         let speeds = (70..=120).map(|tenths| 10f64.powf(f64::from(tenths) / 10.0));
