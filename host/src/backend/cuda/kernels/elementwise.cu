@@ -56,11 +56,13 @@ DEVICE void calculate(Opcode opcode, T (&x)[LANES], const T (&y)[LANES]) {
 
 template <class T, class Accumulate>
 DEVICE void interpret(const Instruction* program, u32 length, Control* control, u32 matrix,
-                      const Patch& patch, Accumulate accumulate) {
+                      Patch& patch, Accumulate accumulate) {
     T slots[SLOTS][LANES];
     T x[LANES] = {};
 #pragma unroll 1
     for (u32 at = 0; at < length; at++) {
+        // Or the compiler works out what any instruction might need of it ahead, and spills that.
+        asm("" : "+l"(patch.row), "+l"(patch.column), "+r"(patch.row_step), "+r"(patch.mask));
         Instruction instruction = program[at];
         u64 argument = instruction.argument;
         if (instruction.opcode == STORE) {

@@ -63,7 +63,7 @@ DEVICE void scatter_batch(const IndexingJob& job, Control* control, u32 count, u
 
 // Equal indices must apply in order, which atomics would not keep. So each index belongs to one
 // block, by its hash. Every block reads all indices, and applies its own in order.
-KERNEL(scatter, IndexingJob, THREADS) {
+KERNEL(scatter, IndexingJob, THREADS, 2) {
     constexpr u32 ROUND_LENGTH = THREADS * LANES;
     __shared__ u16 queue[ROUND_LENGTH];
     u32 owner = block % job.owners;

@@ -45,11 +45,20 @@ struct Place {
     }
 };
 
+// A block's shared memory, which holds one of these at a time.
+union Scratch {
+    // Each thread's sums so far. In registers, they would crowd out the patches.
+    float sums[LANES][THREADS];
+    double totals[SIDE][THREADS];
+    Entries<float, LANES * THREADS> sum_entries;
+    Entries<double, SIDE * THREADS> total_entries;
+};
+
 // Merges the threads' sums, of which each has `MOST` for each line of its patch, and stores them.
 template <u32 MOST, class T, class Merge>
 DEVICE void store_sums(const PassJob& job, u32 block, Control* control, const T (&sums)[SIDE * MOST],
-                       Merge merge) {
-    __shared__ Entries<T, SIDE * MOST * THREADS> entries;
+                       Entries<T, SIDE * MOST * THREADS>& entries, Merge merge) {
+    __syncthreads();
     Place place(job, block);
     bool along_columns = job.axis == ALONG_COLUMNS;
     u64 first_thin = (u64)place.thin_block * SIDE;
@@ -83,6 +92,7 @@ DEVICE void store_sums(const PassJob& job, u32 block, Control* control, const T 
 template <class T>
 DEVICE void run_pass(const PassJob& job, u32 block, Control* control) {
     constexpr bool HAS_PRODUCTS = sizeof(T) == 4;
+    __shared__ Scratch scratch;
     Place place(job, block);
     bool goes_across = job.axis == ALONG_ROWS;
     u64 first_row = (u64)place.row_block * (goes_across ? 1 : job.steps) * SIDE * place.height;
@@ -90,16 +100,26 @@ DEVICE void run_pass(const PassJob& job, u32 block, Control* control) {
     Patch patch = {place.matrix * job.len, job.columns, first_row + place.y,
                    first_column + SIDE * place.x, place.height, 0};
 
-    float sums[LANES] = {};
-    double totals[SIDE];
-    EACH(i, SIDE) totals[i] = identity(job.reduction);
+    if (job.axis != NO_AXIS) {
+        if (job.is_product) {
+            EACH(i, LANES) scratch.sums[i][threadIdx.x] = 0;
+        } else {
+            EACH(i, SIDE) scratch.totals[i][threadIdx.x] = identity(job.reduction);
+        }
+    }
     auto accumulate = [&](const T (&values)[LANES]) {
         bool along_rows = job.axis != ALONG_COLUMNS;
         if (!job.is_product) {
+            double totals[SIDE];
+            EACH(i, SIDE) totals[i] = scratch.totals[i][threadIdx.x];
             absorb(job.reduction, job.squares, along_rows, patch.mask, values, totals);
+            EACH(i, SIDE) scratch.totals[i][threadIdx.x] = totals[i];
         } else if constexpr (HAS_PRODUCTS) {
+            float sums[LANES];
+            EACH(i, LANES) sums[i] = scratch.sums[i][threadIdx.x];
             u64 first = (u64)place.thin_block * SIDE;
             add_terms(job.factor, along_rows, place.matrix, patch, first, job.thin, values, sums);
+            EACH(i, LANES) scratch.sums[i][threadIdx.x] = sums[i];
         }
     };
 #pragma unroll 1
@@ -117,10 +137,15 @@ DEVICE void run_pass(const PassJob& job, u32 block, Control* control) {
     if (job.axis == NO_AXIS) return;
     if (!job.is_product) {
         Reduction reduction = job.reduction;
-        store_sums<1>(job, block, control, totals,
+        double totals[SIDE];
+        EACH(i, SIDE) totals[i] = scratch.totals[i][threadIdx.x];
+        store_sums<1>(job, block, control, totals, scratch.total_entries,
                       [=](double a, double b) { return merge(reduction, a, b); });
     } else if constexpr (HAS_PRODUCTS) {
-        store_sums<SIDE>(job, block, control, sums, [](float a, float b) { return a + b; });
+        float sums[LANES];
+        EACH(i, LANES) sums[i] = scratch.sums[i][threadIdx.x];
+        store_sums<SIDE>(job, block, control, sums, scratch.sum_entries,
+                         [](float a, float b) { return a + b; });
     }
 }
 

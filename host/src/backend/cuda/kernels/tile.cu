@@ -51,6 +51,18 @@ struct Window {
         return across == 1 && is_aligned && (mask & FIRST_COLUMN) * 0xf == mask;
     }
 
+    template <class Visit>
+    DEVICE void each_element(Visit visit) const {
+        Bits* at = first;
+        u64 to_next_row = down - (SIDE - 1) * across;
+        EACH(lane, LANES) {
+            visit(lane, at);
+            at += lane % SIDE == SIDE - 1 ? to_next_row : across;
+            // Or the compiler works out all addresses ahead of a loop, and spills them.
+            asm("" : "+l"(at));
+        }
+    }
+
     // Lanes outside the mask get zeros.
     DEVICE void load(Bits (&bits)[LANES]) const {
         if (has_vectors()) {
@@ -60,9 +72,7 @@ struct Window {
                 EACH(j, SIDE) bits[SIDE * i + j] = vector.lanes[j];
             }
         } else {
-            EACH(lane, LANES) {
-                bits[lane] = mask >> lane & 1 ? first[lane / SIDE * down + lane % SIDE * across] : 0;
-            }
+            each_element([&](u32 lane, Bits* at) { bits[lane] = mask >> lane & 1 ? *at : 0; });
         }
     }
 
@@ -74,9 +84,9 @@ struct Window {
                 if (mask >> SIDE * i & 1) *(Vector<Bits>*)(first + i * down) = vector;
             }
         } else {
-            EACH(lane, LANES) {
-                if (mask >> lane & 1) first[lane / SIDE * down + lane % SIDE * across] = bits[lane];
-            }
+            each_element([&](u32 lane, Bits* at) {
+                if (mask >> lane & 1) *at = bits[lane];
+            });
         }
     }
 };
