@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::output::tell;
+use crate::backend::cuda;
 use crate::limits::Usage;
 use crate::{
-    Config, Device, Error, Level, LocalTransport, Parameter, Reducer, Result, Settings, Stats,
-    Transport,
+    Config, Device, Error, Level, LocalTransport, NcclTransport, Parameter, Reducer, Result,
+    Settings, Stats, Transport,
 };
 
 /// A hook may warn in new words with every bucket.
@@ -78,11 +79,22 @@ impl Launch<'_> {
             quiet: self.quiet,
             warnings: Mutex::default(),
         });
+        let gpus = if self.device == "cuda" { cuda::gpus()?.len() } else { 0 };
+        let timeout = self.config.collective_timeout();
         let one_rank = |transport: LocalTransport| {
             let (number, own_log) = (transport.rank(), Arc::clone(&log));
-            let settings =
-                self.settings().logger(move |level, message| own_log.add(number, level, message));
-            let reducer = Reducer::new(self.config, parameters, transport, settings)?;
+            let settings = Settings::default()
+                .device(number.checked_rem(gpus).map_or(Device::Cpu, Device::Cuda))
+                .threads(cores() / self.ranks)
+                .seed(self.seed)
+                .logger(move |level, message| own_log.add(number, level, message));
+            // NCCL can't put two ranks on one GPU.
+            let reducer = if (2..=gpus).contains(&self.ranks) {
+                let nccl = NcclTransport::connect(transport, number, timeout)?;
+                Reducer::new(self.config, parameters, nccl, settings)?
+            } else {
+                Reducer::new(self.config, parameters, transport, settings)?
+            };
             let progress = if number == 0 { log.progress.clone() } else { ProgressBar::hidden() };
             let mut rank = Rank { number, reducer, progress };
             let result = work(&mut rank)?;
@@ -90,7 +102,7 @@ impl Launch<'_> {
             Ok(result)
         };
 
-        let transports = LocalTransport::group(self.ranks, self.config.collective_timeout())?;
+        let transports = LocalTransport::group(self.ranks, timeout)?;
         let outcomes: Vec<Result<_>> = std::thread::scope(|scope| {
             let spawn =
                 |transport| std::thread::Builder::new().spawn_scoped(scope, || one_rank(transport));
@@ -114,11 +126,6 @@ impl Launch<'_> {
         }
         let warnings = log.warnings.lock().unwrap_or_else(PoisonError::into_inner);
         Ok((outcomes.into_iter().flatten().collect(), warnings.iter().cloned().collect()))
-    }
-
-    fn settings(&self) -> Settings {
-        let device = if self.device == "cuda" { Device::Cuda(0) } else { Device::Cpu };
-        Settings::default().device(device).threads(cores() / self.ranks).seed(self.seed)
     }
 
     fn progress_bar(&self) -> ProgressBar {

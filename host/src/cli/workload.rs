@@ -44,12 +44,11 @@ pub enum Outcome {
 
 /// The device that a flag names, or else a config.
 pub fn device(flag: Option<&str>, file: &RunSection) -> Result<String> {
-    match flag.or(file.device).unwrap_or("cpu") {
-        "cuda" => Err(Error::Usage(
-            "this version of gradhook has no CUDA backend; use --device cpu".into(),
-        )),
-        device => Ok(device.into()),
+    let device = flag.or(file.device).unwrap_or("cpu");
+    if device == "cuda" {
+        crate::backend::cuda::gpus()?;
     }
+    Ok(device.into())
 }
 
 impl Workload {

@@ -70,7 +70,7 @@ pub struct Gpu {
 
 /// At least one, or an error that says what is missing.
 pub fn gpus() -> Result<Vec<Gpu>> {
-    let missing = |what: String| Error::Usage(format!("CUDA needs {what}, or use the CPU"));
+    let missing = |what: String| Error::Usage(format!("CUDA needs {what}"));
     let version = driver_version().ok_or_else(|| {
         missing("NVIDIA's driver, and libcuda.so.1 was not found; install the driver".into())
     })?;

@@ -16,9 +16,10 @@ pub use tree::{BINARY, REDUCTIONS, Tree, UNARY, of};
 pub use twin::Twin;
 
 use crate::agreement::Lane;
-use crate::backend::Backend;
 use crate::backend::cpu::{Cpu, Level};
-use crate::{DType, LocalTransport};
+use crate::backend::cuda::Cuda;
+use crate::backend::{Backend, Options};
+use crate::{DType, LocalTransport, standin};
 use rig::Rig;
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -39,7 +40,14 @@ fn backends() -> Vec<Candidate> {
         family: "cpu",
         open: Box::new(move || Box::new(Cpu::new(threads, level).unwrap())),
     };
-    Level::available().into_iter().flat_map(|level| [cpu(level, 1), cpu(level, 3)]).collect()
+    let cpus = Level::available().into_iter().flat_map(|level| [cpu(level, 1), cpu(level, 3)]);
+    standin::load();
+    let cuda = Candidate {
+        name: if standin::is_real_gpu() { "cuda" } else { "cuda (emulated)" }.into(),
+        family: "cuda",
+        open: Box::new(|| Box::new(Cuda::new(0, &Options::default()).unwrap())),
+    };
+    cpus.chain([cuda]).collect()
 }
 
 /// Runs `test` on each rank of each backend, in a bucket that has begun.

@@ -1,0 +1,121 @@
+//! What a steady step asks of the driver, for ResNet-50 on two GPUs. No kernel runs.
+
+use cudarc::driver::{CudaContext, result};
+use gradhook::{Bucket, bucket_ranges};
+
+use crate::standin::{self, Counters, Mode, Options};
+use crate::support::*;
+use crate::{Link, on_gpus};
+
+/// As in DDP.
+const BUCKET_BYTES: usize = 25 << 20;
+
+fn counting(test: impl FnOnce()) {
+    standin::isolated(Options { mode: Mode::CountOnly, ..Options::default() }, test);
+}
+
+fn resnet50(dtype: DType) -> Vec<Parameter> {
+    let parameters = parameters_in(&vectors("resnet50.json")["parameters"]);
+    parameters.iter().map(|p| Parameter::new(p.name(), p.shape(), dtype)).collect()
+}
+
+/// Rank 0's counts for each bucket of the fourth step.
+fn steady_step(config: &Config, model: &[Parameter], bucket_bytes: usize) -> Vec<Counters> {
+    let dtype = model[0].dtype();
+    let mut group = on_gpus(config, model, 2, Link::Nccl);
+    let mut by_rank = group.each(|rank, reducer| {
+        let _context = CudaContext::new(rank).unwrap();
+        let elements =
+            |indices: &[usize]| indices.iter().map(|&at| model[at].numel()).sum::<usize>();
+        let buckets: Vec<Vec<usize>> =
+            bucket_ranges(model, bucket_bytes).into_iter().map(Iterator::collect).collect();
+        let largest = buckets.iter().map(|indices| elements(indices)).max().unwrap();
+        // SAFETY: no kernel runs, so nothing reads it.
+        let address = unsafe { result::malloc_sync(largest * dtype.size()) }.unwrap();
+        let mut reduce = |indices: &Vec<usize>| {
+            let before = standin::counters(rank);
+            // SAFETY: the memory is large enough for any bucket.
+            let bucket = unsafe { Bucket::at(indices, address as usize, dtype, elements(indices)) };
+            reducer.reduce(bucket).unwrap();
+            standin::counters(rank) - before
+        };
+        let mut step = || buckets.iter().map(&mut reduce).collect::<Vec<_>>();
+        let [.., steady] = [(); 4].map(|()| step());
+        reducer.synchronize().unwrap();
+        // SAFETY: the reducer is done with it.
+        unsafe { result::free_sync(address) }.unwrap();
+        steady
+    });
+    by_rank.swap_remove(0)
+}
+
+fn most(buckets: &[Counters], count: fn(&Counters) -> u64) -> u64 {
+    buckets.iter().map(count).max().unwrap()
+}
+
+#[test]
+fn powersgd_takes_at_most_12_launches_a_bucket_and_never_waits() {
+    counting(|| {
+        for dtype in [DType::F32, DType::BF16] {
+            for rank in [1, 4, 32] {
+                for bucket_bytes in [BUCKET_BYTES, usize::MAX] {
+                    let config = builtin("powersgd").option("matrix_approximation_rank", rank);
+                    let buckets = steady_step(&config, &resnet50(dtype), bucket_bytes);
+                    let launches = most(&buckets, |bucket| bucket.launches);
+                    let case = format!("{dtype}, rank {rank}, {} buckets", buckets.len());
+                    println!("{case}: {launches} launches");
+                    assert!((1..=12).contains(&launches), "{case}: {buckets:#?}");
+                    assert_eq!(most(&buckets, |bucket| bucket.syncs), 0, "{case}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_steady_step_allocates_nothing_and_takes_few_launches_and_waits() {
+    // The most for a bucket: launches, and waits for the stream.
+    const BUDGETS: [(&str, u64, u64); 6] = [
+        ("dense", 4, 0),
+        ("fp16", 4, 0),
+        ("bf16", 4, 0),
+        ("powersgd", 12, 0),
+        ("powersgd-batched", 12, 0),
+        ("dgc", 30, 2),
+    ];
+    counting(|| {
+        for name in BUILTINS {
+            let config = if name == "dgc" { Config::new(name).unwrap() } else { builtin(name) };
+            let buckets = steady_step(&config, &resnet50(DType::F32), BUCKET_BYTES);
+            let launches = most(&buckets, |bucket| bucket.launches);
+            let syncs = most(&buckets, |bucket| bucket.syncs);
+            println!("{name}: {launches} launches, {syncs} waits");
+            let (_, most_launches, most_syncs) = BUDGETS.iter().find(|row| row.0 == name).unwrap();
+            assert!(launches <= *most_launches && syncs <= *most_syncs, "{name}: {buckets:#?}");
+            assert_eq!(most(&buckets, |bucket| bucket.allocations), 0, "{name}");
+            assert_eq!(most(&buckets, |bucket| bucket.device_syncs), 0, "{name}");
+        }
+    });
+}
+
+#[test]
+fn launches_do_not_grow_with_the_number_of_layers() {
+    counting(|| {
+        let block: [&[usize]; 3] = [&[256, 64, 3, 3], &[256], &[64, 64]];
+        for name in BUILTINS {
+            let [few, many] = [2, 40].map(|blocks| {
+                steady_step(&builtin(name), &model(&block.repeat(blocks)), usize::MAX)[0].launches
+            });
+            assert_eq!(few, many, "{name}");
+        }
+    });
+}
+
+#[test]
+fn a_dropped_reducer_gives_all_its_memory_back() {
+    counting(|| {
+        steady_step(&builtin("dgc"), &model(MIXED), usize::MAX);
+        assert!(standin::counters(0).allocations > 0);
+        assert_eq!(standin::counters(0).bytes_in_use, 0);
+    });
+}

@@ -1,0 +1,103 @@
+//! Every built-in hook does on a GPU what it does on the CPU.
+
+use crate::support::*;
+use crate::{Link, on_gpus};
+
+/// Nothing in these sums more than two floats, so the order of additions can't show.
+const EXACT: [&str; 6] = ["dense", "fp16", "bf16", "dgc", "topk", "int8"];
+
+/// Relative to the largest value. The backends add a product's terms in different orders, and
+/// each step's Q carries the difference on to the next.
+fn tolerance(name: &str, dtype: DType) -> f64 {
+    if EXACT.contains(&name) { 0.0 } else { 1e-4 + 2.0 * epsilon(dtype) }
+}
+
+#[track_caller]
+fn assert_alike(found: &[impl Copy + Into<f64>], expected: &[f64], tolerance: f64, case: &str) {
+    let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert_close(found, expected, tolerance * largest, case);
+}
+
+fn compare(name: &str, config: &Config, model: &[Parameter], link: Link, loss_scale: Option<f32>) {
+    let (mut cpu, mut gpu) = (Group::new(config, model, 2), on_gpus(config, model, 2, link));
+    (cpu.loss_scale, gpu.loss_scale) = (loss_scale, loss_scale);
+    let dtype = model[0].dtype();
+    let (tolerance, case) = (tolerance(name, dtype), format!("{name} in {dtype} by {link:?}"));
+    for step in 0..3 {
+        let inputs = scaled(&cpu.gradients(step), loss_scale.unwrap_or(1.0));
+        assert_alike(&gpu.step(&inputs), &wide(&cpu.step(&inputs)), tolerance, &case);
+    }
+    for (found, expected) in gpu.residuals().iter().zip(cpu.residuals()) {
+        assert_alike(found, &expected, tolerance, &case);
+    }
+    assert_eq!(gpu.stats().sent_bytes, cpu.stats().sent_bytes, "{case}");
+}
+
+#[test]
+fn results_and_residuals_match_the_cpu_in_each_dtype() {
+    let link = Link::best_for(2);
+    for name in BUILTINS {
+        for dtype in FLOATS {
+            let loss_scale = (dtype == DType::F16).then_some(64.0);
+            compare(name, &builtin(name), &model_of(dtype, MIXED), link, loss_scale);
+        }
+    }
+}
+
+#[test]
+fn ranks_that_share_a_gpu_match_the_cpu() {
+    for name in ["powersgd", "dgc", "int8"] {
+        compare(name, &builtin(name), &model(MIXED), Link::MainMemory, None);
+    }
+}
+
+#[test]
+fn layers_that_take_many_blocks_match_the_cpu() {
+    let (model, link) = (model(&[&[300, 260], &[5], &[3, 35_000]]), Link::best_for(2));
+    for rank in [1, 4, 6] {
+        let config = builtin("powersgd").option("matrix_approximation_rank", rank);
+        compare("powersgd", &config, &model, link, None);
+    }
+    compare("dgc", &builtin("dgc").option("compress_ratio", 0.01), &model, link, None);
+}
+
+#[test]
+fn three_ranks_agree_and_a_second_run_gives_the_same_bits() {
+    let link = Link::best_for(3);
+    for name in BUILTINS {
+        let run = || {
+            let mut group = on_gpus(&builtin(name), &model(MIXED), 3, link);
+            group.buckets = vec![vec![5, 4, 3], vec![2, 1, 0]];
+            [0, 1].map(|step| group.seeded_step(step)).concat()
+        };
+        assert!(bits(&run()) == bits(&run()), "{name}");
+    }
+}
+
+#[test]
+fn a_non_finite_gradient_voids_its_step_on_all_ranks_and_no_other() {
+    let link = Link::best_for(2);
+    for name in BUILTINS {
+        let mut group = on_gpus(&builtin(name), &model(MIXED), 2, link);
+        let mut inputs = group.gradients(0);
+        inputs[1][100] = f32::INFINITY;
+        assert!(group.step(&inputs).iter().all(|value| !value.is_finite()), "{name}");
+        assert!(group.seeded_step(1).iter().all(|value| value.is_finite()), "{name}");
+        assert!(group.residuals().concat().iter().all(|value| value.is_finite()), "{name}");
+    }
+}
+
+#[test]
+fn a_checkpoint_moves_from_the_cpu_to_a_gpu_and_back() {
+    let (config, model) = (builtin("dgc"), model(MIXED));
+    let [mut steady, mut moved] = [(); 2].map(|()| Group::new(&config, &model, 2));
+    let others = [on_gpus(&config, &model, 2, Link::best_for(2)), Group::new(&config, &model, 2)];
+    assert_eq!(moved.seeded_step(0), steady.seeded_step(0));
+    for (mut next, step) in others.into_iter().zip(1..) {
+        let folder = tempfile::tempdir().unwrap();
+        moved.each(|_, reducer| reducer.save(folder.path()).unwrap());
+        next.each(|_, reducer| reducer.load(folder.path()).unwrap());
+        moved = next;
+        assert_eq!(moved.seeded_step(step), steady.seeded_step(step));
+    }
+}
