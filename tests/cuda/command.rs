@@ -1,7 +1,5 @@
 //! `--device cuda` and `doctor`.
 
-use std::process::Command;
-
 use serde_json::Value;
 
 use crate::standin::{self, Mode, Options};

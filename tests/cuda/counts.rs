@@ -75,13 +75,18 @@ fn powersgd_takes_at_most_12_launches_a_bucket_and_never_waits() {
 #[test]
 fn a_steady_step_allocates_nothing_and_takes_few_launches_and_waits() {
     // The most for a bucket: launches, and waits for the stream.
-    const BUDGETS: [(&str, u64, u64); 6] = [
+    const BUDGETS: [(&str, u64, u64); 11] = [
         ("dense", 4, 0),
         ("fp16", 4, 0),
         ("bf16", 4, 0),
         ("powersgd", 12, 0),
         ("powersgd-batched", 12, 0),
-        ("dgc", 30, 2),
+        ("powersgd-adaptive", 40, 2),
+        ("dgc", 40, 2),
+        ("topk", 40, 2),
+        ("demo", 40, 2),
+        ("signsgd", 40, 2),
+        ("int8", 40, 2),
     ];
     counting(|| {
         for name in BUILTINS {

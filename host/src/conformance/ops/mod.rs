@@ -2,6 +2,7 @@
 
 mod bits;
 mod elementwise;
+mod extents;
 mod indexing;
 mod matmul;
 mod orthonormalize;

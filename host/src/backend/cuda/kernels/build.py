@@ -13,7 +13,12 @@ PTX = HERE / "kernels.ptx"
 OLDEST = "compute_70"
 SPILL_FREE = ["sm_80", "sm_90"]
 # Without contraction, arithmetic rounds as it does on the CPU.
-OPTIONS = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false", f"--include-path={HERE}"]
+OPTIONS = [
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--fmad=false",
+    f"--include-path={HERE}",
+]
 ASSEMBLER = [f"--ptxas-options={option}" for option in ("-v", "-warn-spills", "-Werror")]
 
 

@@ -28,7 +28,8 @@ use pass::Step;
 use tensor::{Format, Operand};
 
 /// Past this much working memory, later jobs wait for the earlier ones and use theirs again.
-const WORKSPACE_WORTH_REUSING: usize = 256 << 20;
+/// The conformance suite's tensors are small, and must get there too.
+const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 256 << 20 };
 
 pub struct Lowering<'a> {
     tables: &'a mut Tables,
