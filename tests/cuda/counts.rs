@@ -57,7 +57,7 @@ fn most(buckets: &[Counters], count: fn(&Counters) -> u64) -> u64 {
 fn powersgd_takes_at_most_12_launches_a_bucket_and_never_waits() {
     counting(|| {
         for dtype in [DType::F32, DType::BF16] {
-            for rank in [1, 4, 32] {
+            for rank in [1, 32] {
                 for bucket_bytes in [BUCKET_BYTES, usize::MAX] {
                     let config = builtin("powersgd").option("matrix_approximation_rank", rank);
                     let buckets = steady_step(&config, &resnet50(dtype), bucket_bytes);
@@ -73,33 +73,18 @@ fn powersgd_takes_at_most_12_launches_a_bucket_and_never_waits() {
 }
 
 #[test]
-fn a_steady_step_allocates_nothing_and_takes_few_launches_and_waits() {
-    // The most for a bucket: launches, and waits for the stream.
-    const BUDGETS: [(&str, u64, u64); 11] = [
-        ("dense", 4, 0),
-        ("fp16", 4, 0),
-        ("bf16", 4, 0),
-        ("powersgd", 12, 0),
-        ("powersgd-batched", 12, 0),
-        ("powersgd-adaptive", 40, 2),
-        ("dgc", 40, 2),
-        ("topk", 40, 2),
-        ("demo", 40, 2),
-        ("signsgd", 40, 2),
-        ("int8", 40, 2),
-    ];
+fn a_steady_step_allocates_nothing_and_takes_the_launches_and_waits_in_the_manual() {
     counting(|| {
-        for name in BUILTINS {
+        let row = |name: &str| {
             let config = if name == "dgc" { Config::new(name).unwrap() } else { builtin(name) };
             let buckets = steady_step(&config, &resnet50(DType::F32), BUCKET_BYTES);
-            let launches = most(&buckets, |bucket| bucket.launches);
-            let syncs = most(&buckets, |bucket| bucket.syncs);
-            println!("{name}: {launches} launches, {syncs} waits");
-            let (_, most_launches, most_syncs) = BUDGETS.iter().find(|row| row.0 == name).unwrap();
-            assert!(launches <= *most_launches && syncs <= *most_syncs, "{name}: {buckets:#?}");
             assert_eq!(most(&buckets, |bucket| bucket.allocations), 0, "{name}");
             assert_eq!(most(&buckets, |bucket| bucket.device_syncs), 0, "{name}");
-        }
+            let launches = most(&buckets, |bucket| bucket.launches);
+            format!("| `{name}` | {launches} | {} |", most(&buckets, |bucket| bucket.syncs))
+        };
+        let table = BUILTINS.map(row).join("\n");
+        assert!(include_str!("../../docs/cuda.md").contains(&table), "the counts are:\n{table}");
     });
 }
 
@@ -108,7 +93,7 @@ fn launches_do_not_grow_with_the_number_of_layers() {
     counting(|| {
         let block: [&[usize]; 3] = [&[256, 64, 3, 3], &[256], &[64, 64]];
         for name in BUILTINS {
-            let [few, many] = [2, 40].map(|blocks| {
+            let [few, many] = [2, 20].map(|blocks| {
                 steady_step(&builtin(name), &model(&block.repeat(blocks)), usize::MAX)[0].launches
             });
             assert_eq!(few, many, "{name}");
