@@ -69,7 +69,8 @@ fn options_of_every_type_arrive_and_claims_come_back() {
         .option("either", 0.5);
     let group = Group::new(&config, &model(MIXED), 1);
     let expected = "tour: Options { flag: true, signed: -5, count: 4, number: 2.0, text: \"é\", \
-                    list: [1.0, 0.25], either: Some(Number(0.5)), draw_below: None }";
+                    list: [1.0, 0.25], either: Some(Number(0.5)), draw_below: None, \
+                    misfit: None }";
     assert_eq!(group.logged(0, Level::Debug), [expected]);
     let claims = group.ranks[0].claims();
     assert!(claims.applies_momentum && claims.conserves);
@@ -77,4 +78,33 @@ fn options_of_every_type_arrive_and_claims_come_back() {
 
     let too_large = Group::refusal(&tour().option("count", 1i64 << 32));
     assert_mentions(too_large, &["`count` must be at most 4294967295"]);
+}
+
+#[test]
+fn a_wrong_shape_is_reported_with_the_op_the_shapes_and_the_hooks_function() {
+    let cases: [(&str, &[&str]); 18] = [
+        ("assign", &["assign:", "[4, 5]", "[2, 3]"]),
+        ("add", &["assign: in an addition", "[2, 3] and [4, 5]"]),
+        ("compare", &["evaluate: in a comparison", "[2, 3] and [4, 5]"]),
+        ("select", &["in a select", "[2, 3] and [4, 5]"]),
+        ("matmul", &["matmul", "[2, 3] and [4, 5]"]),
+        ("reduce", &["[2, 3] has no axis 2 to reduce"]),
+        ("reshape", &["reshape:", "[2, 3]", "[4, 5]"]),
+        ("slice", &["slice:", "2..4", "[2, 3]"]),
+        ("permute", &["permute:", "[0, 0]", "[2, 3]"]),
+        ("broadcast", &["broadcast:", "[2, 3]", "[4, 5]"]),
+        ("orthonormalize", &["orthonormalize:", "[2, 3]"]),
+        ("select_above", &["compact:", "[4, 5]", "[2, 1]"]),
+        ("top_k", &["top-k:", "4 elements from rows of 3"]),
+        ("gather", &["gather:", "[2, 3] and [4, 5]"]),
+        ("scatter", &["scatter:", "[2, 3]", "[4, 5]"]),
+        ("unpack", &["unpack:", "take 4 bytes, not 3"]),
+        ("upload", &["upload:", "[2, 3]"]),
+        ("all_to_all", &["all-to-all:", "2 ranks", "[4, 5]"]),
+    ];
+    for (op, parts) in cases {
+        let error = Group::new(&tour().option("misfit", op), &model(&[&[3]]), 2).failing_step(0);
+        assert_mentions(&error, parts);
+        assert_mentions(&error, &["(in tour::misfits::call)"]);
+    }
 }

@@ -91,7 +91,8 @@ impl Recorder {
     fn combine<const N: usize>(&mut self, arguments: [Node; N], op: Term) -> Result<Node> {
         let shape = arguments
             .iter()
-            .try_fold(Shape::new(), |shape, node| common_shape(&shape, node.shape()))?;
+            .try_fold(Shape::new(), |shape, node| common_shape(&shape, node.shape()))
+            .map_err(|error| error.reworded(|cause| format!("in {}, {cause}", name_of(&op))))?;
         let (mut terms, mut factors) = (Vec::new(), None);
         for argument in arguments {
             let expr = match argument {
@@ -145,6 +146,20 @@ impl Recorder {
             other => Op::Assign { target, source: self.settle(other)?.broadcast(&shape)? },
         };
         self.push(op)
+    }
+}
+
+/// For an op with several arguments.
+fn name_of(op: &Term) -> &'static str {
+    match op {
+        Term::Binary(Binary::Add) => "an addition",
+        Term::Binary(Binary::Subtract) => "a subtraction",
+        Term::Binary(Binary::Multiply) => "a multiplication",
+        Term::Binary(Binary::Divide) => "a division",
+        Term::Binary(Binary::Min) => "a minimum",
+        Term::Binary(Binary::Max) => "a maximum",
+        Term::Binary(_) => "a comparison",
+        _ => "a select",
     }
 }
 

@@ -4,6 +4,7 @@
 mod arithmetic;
 mod data;
 mod job;
+mod misfits;
 
 use gradhook_sdk::*;
 
@@ -26,6 +27,8 @@ hook! {
         either: Option<NumberOrList> = None,
         /// Only report `Key::new(name).per_rank().below(this)`, as a metric for each parameter.
         draw_below: Option<usize> = None,
+        /// Give this op shapes that don't fit.
+        misfit: Option<String> = None,
     }
 }
 
@@ -57,6 +60,9 @@ impl Hook for Tour {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
+        if let Some(op) = &self.0.misfit {
+            misfits::call(op);
+        }
         if let Some(bound) = self.0.draw_below {
             for gradient in bucket {
                 let draw = Key::new(gradient.name()).per_rank().below(bound);
