@@ -11,6 +11,7 @@ mod determinism;
 mod dgc;
 mod drift;
 mod faults;
+mod frozen;
 mod limits;
 mod loading;
 mod lockstep;
