@@ -8,6 +8,7 @@ mod describe;
 #[path = "../e2e/support/hooks.rs"]
 mod hooks;
 mod misbehaving;
+mod new;
 mod replay;
 mod resume;
 mod training;

@@ -32,6 +32,12 @@ pub enum Command {
         /// A built-in's name, a .wasm file or a .toml config
         hook: Option<PathBuf>,
     },
+    /// Start a crate for a hook of your own
+    New {
+        /// A new or empty folder, which also names the hook
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     /// Show what this machine offers: SIMD level, driver, GPUs and NCCL
     Doctor,
 }

@@ -10,6 +10,7 @@ mod digits;
 mod doctor;
 mod flat;
 mod inspect;
+mod new;
 mod output;
 mod ranks;
 mod replay;
@@ -47,6 +48,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Compare(arguments) => compare::compare(&arguments, json).map(status),
         Command::Check(arguments) => check::check(&arguments, json),
         Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
+        Command::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
         Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
     };
     match outcome {
