@@ -168,8 +168,12 @@ fn culprit(backtrace: &WasmBacktrace) -> Option<String> {
         name.contains("::") && !first_crate.starts_with('_') && !LIBRARIES.contains(&first_crate)
     };
     let names = backtrace.frames().iter().filter_map(|frame| frame.func_name());
-    names
-        .map(|name| format!("{:#}", rustc_demangle::demangle(name)))
-        .find(is_own)
-        .map(|name| text::printable(&name))
+    let names: Vec<_> = names.map(|name| format!("{:#}", rustc_demangle::demangle(name))).collect();
+    // C has no paths, and its generated bindings have a prefix.
+    let is_own_in_c = |name: &String| {
+        !name.contains(':') && !name.starts_with('_') && !name.starts_with("gradhook_hook_")
+    };
+    let is_rust = names.iter().any(|name| name.contains("::"));
+    let own = names.iter().find(|name| if is_rust { is_own(name) } else { is_own_in_c(name) });
+    own.map(|name| text::printable(name))
 }
