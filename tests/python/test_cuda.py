@@ -64,7 +64,8 @@ def test_all_four_collectives_go_through_the_group_from_this_thread(standin, tes
 def test_a_large_bucket_is_averaged_where_it_lies(standin, dtype):
     install(standin, dist.get_rank())
     whole = upload(torch.full((301, 1000), 1.0 + dist.get_rank(), dtype=dtype))
-    gradhook.Reducer({"w": (600, 500)}, "dense", device="cuda").reduce(whole[1:])
+    reducer = gradhook.Reducer({"w": (600, 500)}, "dense", device="cuda")
+    reducer.reduce(whole[1:])
     result = whole.read()
     assert (result[0] == 1.0 + dist.get_rank()).all() and (result[1:] == 1.5).all()
 

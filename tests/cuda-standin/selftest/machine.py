@@ -82,7 +82,7 @@ class Machine:
     def counters(self, device: int = 0) -> dict[str, int]:
         values = (ctypes.c_uint64 * len(COUNTERS.split()))()
         self.cuda.standin_counters(device, values)
-        return {name: value for name, value in zip(COUNTERS.split(), values) if value}
+        return {name: n for name, n in zip(COUNTERS.split(), values, strict=True) if n}
 
 
 def run(scenario: Callable[[Machine], object], *flags: str, **settings: int) -> tuple[int, str]:
