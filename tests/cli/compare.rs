@@ -93,6 +93,16 @@ fn the_table_and_the_page_say_that_speeds_are_estimates() {
 }
 
 #[test]
+fn a_trace_is_compared_by_error_which_momentum_would_swamp() {
+    let folder = folder_with(&tensors(), &[]);
+    let comparison = folder.json("compare dgc --replay trace.safetensors --report report.html");
+    assert_eq!(number(row(&comparison, "dense"), "relative_error"), 0.0);
+    let page = page(&folder);
+    assert_mentions(&page, &["Error of the sum of outputs against Steps", "dgc is not drawn"]);
+    assert_eq!(page.matches("<polyline").count(), 2 + 2 + 3);
+}
+
+#[test]
 fn names_stay_text_on_the_page() {
     const NAME: &str = "</th><u>&\"'\x1b";
     let mut tensors = tensors();

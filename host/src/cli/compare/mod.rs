@@ -65,6 +65,8 @@ struct Measured {
     /// By baseline.
     beats: BTreeMap<&'static str, Advantage>,
     curve: Curve,
+    #[serde(skip)]
+    applies_momentum: bool,
 }
 
 /// Returns whether every hook's run succeeded.
@@ -101,6 +103,7 @@ impl Row {
                     per_step: Cost::per_step(&curve.warmed_up, &report.stats, world_size),
                     beats: BTreeMap::new(),
                     curve,
+                    applies_momentum: hook.claims.applies_momentum,
                     report,
                 }))
             }

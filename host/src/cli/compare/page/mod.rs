@@ -44,9 +44,20 @@ pub fn render(comparison: &Comparison) -> String {
     let is_training =
         page.finished().any(|(.., row)| matches!(row.report.outcome, Outcome::Trained(_)));
     let (progress, quality) = if is_training { ("Loss", LOSS) } else { ("Error", ERROR) };
+    // Its distance from the mean can be hundreds of times the others', and would flatten them.
+    let is_left_out = |row: &Measured| !is_training && row.applies_momentum;
+    let left_out = each(page.finished().filter(|(.., row)| is_left_out(row)), |(row, ..)| {
+        let label = Escaped(&row.label);
+        format!(
+            "<p>{label} is not drawn: it applies momentum, so its output is not meant to be the mean.</p>"
+        )
+    });
     let curves = |across, x: fn(&Sample) -> u64| {
         let point = |sample: &Sample| [x(sample) as f64, sample.value];
-        page.plot(across, quality, |row| row.curve.samples.iter().map(point).collect())
+        page.plot(across, quality, |row| match is_left_out(row) {
+            true => Vec::new(),
+            false => row.curve.samples.iter().map(point).collect(),
+        })
     };
     let times = page.plot(SPEED, TIME, |row| {
         let speeds = (70..=120).map(|tenths| 10f64.powf(f64::from(tenths) / 10.0));
@@ -67,6 +78,7 @@ pub fn render(comparison: &Comparison) -> String {
         legend = page.legend(),
         by_steps = curves(STEPS, |sample| sample.step),
         by_bytes = curves(BYTES, |sample| sample.sent_bytes),
+        left_out = left_out,
         caveat = CAVEAT,
         times = times,
         estimate = estimate,
