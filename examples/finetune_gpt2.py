@@ -30,7 +30,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, default=2, help="blocks for each rank and step")
     add("--block", type=int, default=64, help="tokens in a block")
     add("--eval-every", type=int, default=10)
-    add("--record", type=Path, help="write the last three steps' gradients to this trace")
+    add("--record", type=Path, help="write the last steps' gradients to this trace")
+    add("--record-steps", type=int, default=3)
     add("--output", type=Path, help="save the model to this folder")
     return parser.parse_args()
 
@@ -94,7 +95,7 @@ def main() -> None:
     torch.manual_seed(rank)
     report(0)
     for step in range(arguments.steps):
-        if arguments.record and step == max(arguments.steps - 3, 0):
+        if arguments.record and step == max(arguments.steps - arguments.record_steps, 0):
             hook.record(arguments.record, arguments.steps - step)
         first = (step * dist.get_world_size() + rank) * arguments.batch
         hook.set_epoch(step * dist.get_world_size() * arguments.batch // len(training))
