@@ -133,7 +133,7 @@ class Hook(Job):
         lane = self._buckets_in_step % _LANES
         self._buckets_in_step += 1
 
-        result: Future[torch.Tensor] = Future()
+        result: Future[Any] = Future()
         ended, failures = threading.Event(), self._failures
         # `set_exception` only stores the error as a value. Raised in a callback, it reaches C++.
         future = result.then(lambda done: done.value())
@@ -157,7 +157,7 @@ class Hook(Job):
             gpu.run(gradients, lambda: self._lanes.reduce(gradients, spec))
         except BaseException as error:
             self._failures.append(error)
-            failed: Future[torch.Tensor] = Future()
+            failed: Future[Any] = Future()
             failed.set_exception(RuntimeError(str(error)))
             return failed.then(lambda done: done.value())
         return gpu.future(gradients)

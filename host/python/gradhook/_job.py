@@ -33,6 +33,8 @@ class Keywords(NamedTuple):
 
 
 class Job:
+    _policy: _native.Policy
+
     def __init__(
         self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
     ) -> None:

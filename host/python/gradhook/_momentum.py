@@ -20,8 +20,8 @@ _ADVICE = (
 class MomentumGuard:
     def __init__(self, given: Optimizers | None, parameter_ids: Collection[int] | None) -> None:
         """Only groups that hold one of `parameter_ids` count, if those are known."""
-        several = isinstance(given, Sequence)
-        self._optimizers: list[Any] = [] if given is None else [*given] if several else [given]  # type: ignore[misc]
+        listed = given if isinstance(given, Sequence) else [given]
+        self._optimizers: list[Any] = [each for each in listed if each is not None]
         self._parameter_ids = parameter_ids
         self._has_warned = False
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):

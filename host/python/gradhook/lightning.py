@@ -48,7 +48,7 @@ class Callback(LightningCallback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # All ranks come here, and only rank 0's checkpoint is written.
         if self.hook is not None and "optimizer_states" in checkpoint:
-            states = [None] * trainer.world_size if trainer.is_global_zero else None
+            states: Any = [None] * trainer.world_size if trainer.is_global_zero else None
             dist.gather_object(self.hook.state_dict(), states, dst=0)
             checkpoint["gradhook"] = states
 
