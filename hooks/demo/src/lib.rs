@@ -57,9 +57,10 @@ impl Hook for Demo {
             delta.assign(self.options.compression_decay * delta + gradient.input);
             let mut delta = chunks(delta);
 
-            let spectra = left.matmul(delta.matmul(right.t())).eval();
-            let rows = spectra.reshape(&[n / a * (m / b), a * b]);
-            let inverse = || left.t().matmul(spectra.matmul(right));
+            let spectra = product(left, delta, right.t()).eval();
+            let count = n / a * (m / b);
+            let rows = spectra.reshape(&[count, a * b]);
+            let inverse = || product(left.t(), spectra, right);
             let k = self.options.compression_topk.min(a * b);
             let (values, indices) = rows.top_k(k);
             rows.assign(0);
@@ -67,7 +68,8 @@ impl Hook for Demo {
             delta -= inverse();
 
             let bits = (a * b).next_power_of_two().ilog2().max(1);
-            let indices = indices.pack(bits).all_gather().unpack(bits, k, DType::I32).join_rows();
+            let by_chunk = indices.pack(bits).all_gather().permute(&[1, 0, 2]);
+            let indices = by_chunk.unpack(bits, k, DType::I32).reshape(&[count, world_size() * k]);
             average_into(rows, indices, values.all_gather().join_rows());
             chunks(gradient.output).assign(inverse().sign());
         }
@@ -86,6 +88,11 @@ impl Demo {
             self.bases.entry(size).or_insert_with(|| (0..size * size).map(element).collect());
         Tensor::from_values(DType::F32, &[size, size], basis)
     }
+}
+
+/// A vector's chunks have one column, and the basis of that size is 1.
+fn product(left: Tensor, chunks: Tensor, right: Tensor) -> Expr {
+    if right.numel() == 1 { left.matmul(chunks) } else { left.matmul(chunks.matmul(right)) }
 }
 
 /// Sets each coefficient to its mean over the ranks that sent it. The others must be 0 already.
