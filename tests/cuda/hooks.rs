@@ -90,10 +90,10 @@ fn a_non_finite_gradient_voids_its_step_on_all_ranks_and_no_other() {
 #[test]
 fn a_checkpoint_moves_from_the_cpu_to_a_gpu_and_back() {
     let (config, model) = (builtin("dgc"), model(MIXED));
-    let [mut steady, mut moved] = [(); 2].map(|()| Group::new(&config, &model, 2));
-    let others = [on_gpus(&config, &model, 2, Link::best_for(2)), Group::new(&config, &model, 2)];
+    let [mut steady, mut first, mut last] = [(); 3].map(|()| Group::new(&config, &model, 2));
+    let (mut moved, mut gpus) = (&mut first, on_gpus(&config, &model, 2, Link::best_for(2)));
     assert_eq!(moved.seeded_step(0), steady.seeded_step(0));
-    for (mut next, step) in others.into_iter().zip(1..) {
+    for (next, step) in [&mut *gpus, &mut last].into_iter().zip(1..) {
         let folder = tempfile::tempdir().unwrap();
         moved.each(|_, reducer| reducer.save(folder.path()).unwrap());
         next.each(|_, reducer| reducer.load(folder.path()).unwrap());

@@ -11,6 +11,7 @@ mod standin;
 #[path = "../e2e/support/mod.rs"]
 mod support;
 
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
@@ -40,7 +41,30 @@ impl Link {
     }
 }
 
-fn on_gpus(config: &Config, model: &[Parameter], ranks: usize, link: Link) -> Group {
+/// A group whose ranks close together, since NCCL waits for peers when it closes.
+struct Closing(Group);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        on_threads(self.0.ranks.drain(..), |_, reducer| drop(reducer));
+    }
+}
+
+impl Deref for Closing {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.0
+    }
+}
+
+impl DerefMut for Closing {
+    fn deref_mut(&mut self) -> &mut Group {
+        &mut self.0
+    }
+}
+
+fn on_gpus(config: &Config, model: &[Parameter], ranks: usize, link: Link) -> Closing {
     standin::load();
     let mut group = Group::new(config, model, ranks);
     group.ranks = on_threads(LocalTransport::group(ranks, TIMEOUT).unwrap(), |rank, local| {
@@ -53,5 +77,5 @@ fn on_gpus(config: &Config, model: &[Parameter], ranks: usize, link: Link) -> Gr
             Link::MainMemory => Reducer::new(config, model, local, on(0)).unwrap(),
         }
     });
-    group
+    Closing(group)
 }

@@ -174,7 +174,7 @@ impl Drop for Entered {
 /// # Safety
 ///
 /// Device addresses that its unsafe methods get must be valid for the sizes that come with
-/// them until the stream has passed the call. So must pinned host memory.
+/// them until the stream has passed the call. So must host memory.
 pub struct Stream {
     pub context: Context,
     pub handle: usize,
@@ -225,7 +225,7 @@ impl Stream {
             .or_fail_to("copy memory")
     }
 
-    /// Unless `from` is pinned, the driver has taken its contents when this returns.
+    /// This may wait for the stream, unless `from` is pinned.
     pub unsafe fn upload(&self, to: usize, from: &[u8]) -> Result<()> {
         if from.is_empty() {
             return Ok(());
@@ -234,7 +234,7 @@ impl Stream {
         unsafe { result::memcpy_htod_async(to as _, from, self.raw()) }.or_fail_to("take data")
     }
 
-    /// Unless `to` is pinned, this waits for the stream.
+    /// This may wait for the stream, unless `to` is pinned.
     pub unsafe fn download(&self, to: &mut [u8], from: usize) -> Result<()> {
         if to.is_empty() {
             return Ok(());

@@ -45,6 +45,7 @@ pub struct Cuda {
     settling: Range<usize>,
     /// A gather or scatter has been enqueued since the bad index word was fetched.
     may_have_bad_index: bool,
+    has_bad_index: bool,
 }
 
 impl Cuda {
@@ -52,16 +53,20 @@ impl Cuda {
         let stream = Arc::new(Stream::open(ordinal, options.stream)?);
         let allocator =
             options.allocator.clone().unwrap_or_else(|| Arc::new(DriverAllocator(stream.clone())));
+        // Now, because `take_bad_index` could not report a shortage.
+        let (_entered, mut landing) = (stream.context.enter()?, Pinned::new(stream.clone()));
+        landing.fit(size_of::<u32>())?;
         Ok(Self {
             control: zeroed(&stream, &*allocator, size_of::<Control>())?,
             tables: Tables::default(),
             device_tables: Growing::default(),
             workspace: Growing::default(),
             uploads: Uploads::new(stream.clone()),
-            landing: Pinned::new(stream.clone()),
+            landing,
             segments: Vec::new(),
             settling: 0..0,
             may_have_bad_index: false,
+            has_bad_index: false,
             allocator,
             stream,
         })
@@ -124,17 +129,32 @@ impl Cuda {
         }
     }
 
-    fn fetch_bad_index(&mut self) -> Result<bool> {
+    /// Waits for the stream, and returns what is then at these addresses. The bad index word
+    /// comes along, which spares the next agreement a wait of its own.
+    ///
+    /// # Safety
+    ///
+    /// The addresses must be device memory.
+    unsafe fn fetch(&mut self, addresses: Range<usize>) -> Result<&[u8]> {
         let _entered = self.stream.context.enter()?;
-        let (address, mut word) = (self.control.address() + offset_of!(Control, bad_index), [0; 4]);
-        // SAFETY: the word is this backend's own, and the copy is over when `download` returns.
+        let bad_index = self.control.address() + offset_of!(Control, bad_index);
+        let bytes = addresses.len();
+        self.landing.fit(bytes + size_of::<u32>())?;
+        // SAFETY: the stream orders the copies, and is idle while the host uses the memory.
         unsafe {
-            self.stream.download(&mut word, address)?;
-            if word != [0; 4] {
-                self.stream.set_word(address, 0)?;
+            let (data, word) = self.landing.bytes()[..bytes + size_of::<u32>()].split_at_mut(bytes);
+            let has_news = std::mem::take(&mut self.may_have_bad_index);
+            self.stream.download(data, addresses.start)?;
+            if has_news {
+                self.stream.download(word, bad_index)?;
             }
+            self.stream.synchronize()?;
+            if has_news && word != [0; 4] {
+                self.has_bad_index = true;
+                self.stream.set_word(bad_index, 0)?;
+            }
+            Ok(data)
         }
-        Ok(word != [0; 4])
     }
 }
 
@@ -230,13 +250,10 @@ impl Backend for Cuda {
         let _entered = self.stream.context.enter()?;
         let (launches, address) = self.prepare(buffers, |lowering| lowering.read(sources))?;
         let bytes = sources.iter().map(View::len).sum::<usize>() * size_of::<f64>();
-        self.landing.fit(bytes)?;
-        // SAFETY: the launches put this many bytes there, and the stream is idle when they are used.
+        // SAFETY: the caller vouches for the sources, and the launches put this many bytes there.
         unsafe {
             self.launch(launches)?;
-            self.stream.download(&mut self.landing.bytes()[..bytes], address)?;
-            self.stream.synchronize()?;
-            values.extend_from_slice(bytemuck::cast_slice(&self.landing.bytes()[..bytes]));
+            values.extend_from_slice(bytemuck::cast_slice(self.fetch(address..address + bytes)?));
         }
         Ok(())
     }
@@ -248,8 +265,12 @@ impl Backend for Cuda {
     }
 
     fn take_bad_index(&mut self) -> bool {
-        // A GPU that fails here fails the next call too, which can say why.
-        std::mem::take(&mut self.may_have_bad_index) && self.fetch_bad_index().unwrap_or(false)
+        if self.may_have_bad_index {
+            // SAFETY: there are no addresses.
+            // A GPU that fails here fails the next call too, which can say why.
+            let _ = unsafe { self.fetch(0..0) };
+        }
+        std::mem::take(&mut self.has_bad_index)
     }
 
     fn wait(&mut self, transport: &mut dyn Transport) -> Result<()> {
