@@ -20,7 +20,7 @@ impl Hook for SignSgd {
 
     fn reduce(&mut self, bucket: &Bucket) {
         for gradient in bucket.iter().filter(|gradient| gradient.numel() > 0) {
-            let n = gradient.numel();
+            let (n, ranks) = (gradient.numel(), world_size());
             let mut p = gradient.residual().flatten();
             p += gradient.input.flatten();
 
@@ -28,10 +28,9 @@ impl Hook for SignSgd {
             let signs = p.ge(0).pack(1);
             p -= p.ge(0).select(magnitude, -magnitude);
 
-            // The mean over ranks is a row of magnitudes times a matrix of signs.
-            let magnitudes = magnitude.all_gather().reshape(&[1, world_size()]) / world_size();
-            let signs = signs.all_gather().unpack(1, n, DType::U8).select(1, -1);
-            gradient.output.reshape(&[1, n]).assign(magnitudes.matmul(signs));
+            let shares = (magnitude.all_gather().reshape(&[ranks, 1]) / ranks).eval();
+            let signs = signs.all_gather().unpack(1, n, DType::U8);
+            gradient.output.reshape(&[1, n]).assign(signs.select(shares, -shares).sum_along(0));
         }
     }
 }

@@ -99,12 +99,12 @@ impl Buffers {
     pub const STATUS: BufferId = BufferId(0);
     pub const LOSS_SCALE: BufferId = BufferId(1);
 
-    pub(super) fn new(control: usize) -> Self {
+    pub(super) fn new(control: usize, capacity: usize) -> Self {
         let constant = |len| Buffer::new(Kind::Constant, DType::F32, len);
-        Self(vec![
-            constant(Flag::COUNT).at(control),
-            constant(1).at(control + Flag::COUNT * size_of::<f32>()),
-        ])
+        let mut buffers = Vec::with_capacity(capacity);
+        buffers.push(constant(Flag::COUNT).at(control));
+        buffers.push(constant(1).at(control + Flag::COUNT * size_of::<f32>()));
+        Self(buffers)
     }
 
     pub(super) fn add(&mut self, buffer: Buffer) -> BufferId {

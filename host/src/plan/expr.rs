@@ -1,6 +1,6 @@
 //! Elementwise expressions.
 
-use super::view::common_shape;
+use super::view::{broadcasts_to, shape_from};
 use super::{Shape, View};
 use crate::Result;
 use crate::error::require;
@@ -77,12 +77,12 @@ impl Expr {
 
     pub fn broadcast(mut self, shape: &[usize]) -> Result<Self> {
         if self.shape[..] != *shape {
-            let fits = common_shape(&self.shape, shape).is_ok_and(|common| common[..] == *shape);
+            let fits = broadcasts_to(&self.shape, shape);
             require!(fits, "the shape {:?} doesn't broadcast to {shape:?}", self.shape);
             for view in self.views_mut() {
                 *view = view.broadcast(shape)?;
             }
-            self.shape = shape.into();
+            self.shape = shape_from(shape);
         }
         Ok(self)
     }

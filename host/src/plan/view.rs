@@ -15,18 +15,40 @@ const MAX_ELEMENTS: usize = 1 << 48;
 pub type Shape = SmallVec<[usize; 4]>;
 pub type Dims = SmallVec<[Dim; 4]>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Dim {
     pub size: usize,
     pub stride: usize,
 }
 
 /// Offsets and strides count elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct View {
     pub buffer: BufferId,
     pub offset: usize,
     pub dims: Dims,
+}
+
+/// The derived one pushes each axis in turn, and views are cloned for every call of a hook.
+impl Clone for View {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { dims: mapped(&self.dims, |dim| dim), ..*self }
+    }
+}
+
+/// Much quicker than `collect` for the few axes that most tensors have.
+#[inline]
+fn mapped<T: Copy, U: Copy + Default>(items: &[T], map: impl Fn(T) -> U) -> SmallVec<[U; 4]> {
+    if items.len() > 4 {
+        return items.iter().copied().map(map).collect();
+    }
+    let item = |index| items.get(index).map_or_else(U::default, |&item| map(item));
+    SmallVec::from_buf_and_len(std::array::from_fn(item), items.len())
+}
+
+pub fn shape_from(sizes: &[usize]) -> Shape {
+    mapped(sizes, |size| size)
 }
 
 /// Checks a shape that a hook or a user gave.
@@ -40,7 +62,7 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
 /// The shape that both broadcast to.
 pub fn common_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
     let (longer, shorter) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut common = Shape::from_slice(longer);
+    let mut common = shape_from(longer);
     for (size, &other) in common.iter_mut().rev().zip(shorter.iter().rev()) {
         require!(
             *size == other || *size == 1 || other == 1,
@@ -54,9 +76,14 @@ pub fn common_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
     Ok(common)
 }
 
+pub fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
+    let mut pairs = from.iter().rev().zip(to.iter().rev());
+    from.len() <= to.len() && pairs.all(|(from, to)| from == to || *from == 1)
+}
+
 impl View {
     pub fn contiguous(buffer: BufferId, offset: usize, shape: &[usize]) -> Self {
-        let mut dims: Dims = shape.iter().map(|&size| Dim { size, stride: 0 }).collect();
+        let mut dims = mapped(shape, |size| Dim { size, stride: 0 });
         let mut stride = 1;
         for dim in dims.iter_mut().rev() {
             dim.stride = stride;
@@ -66,7 +93,12 @@ impl View {
     }
 
     pub fn shape(&self) -> Shape {
-        self.dims.iter().map(|dim| dim.size).collect()
+        mapped(&self.dims, |dim| dim.size)
+    }
+
+    pub fn has_shape(&self, shape: &[usize]) -> bool {
+        self.dims.len() == shape.len()
+            && self.dims.iter().zip(shape).all(|(dim, &size)| dim.size == size)
     }
 
     pub fn len(&self) -> usize {
@@ -75,11 +107,14 @@ impl View {
 
     /// From its first element in the buffer to just past its last.
     pub fn span(&self) -> Range<usize> {
-        if self.len() == 0 {
-            return self.offset..self.offset;
+        let mut last = self.offset;
+        for dim in &self.dims {
+            if dim.size == 0 {
+                return self.offset..self.offset;
+            }
+            last += (dim.size - 1) * dim.stride;
         }
-        let reach: usize = self.dims.iter().map(|dim| (dim.size - 1) * dim.stride).sum();
-        self.offset..self.offset + reach + 1
+        self.offset..last + 1
     }
 
     /// How many different elements it shows.
@@ -115,7 +150,8 @@ impl View {
 
     /// Whether both visit the same offsets in the same order.
     pub fn same_walk(&self, other: &Self) -> bool {
-        self.offset == other.offset && self.merged_dims() == other.merged_dims()
+        self.offset == other.offset
+            && (self.dims == other.dims || self.merged_dims() == other.merged_dims())
     }
 
     pub fn slice(&self, axis: usize, start: usize, count: usize, step: usize) -> Result<Self> {
@@ -185,9 +221,8 @@ impl View {
     pub fn broadcast(&self, shape: &[usize]) -> Result<Self> {
         element_count(shape)?;
         let own = self.shape();
-        let fits = common_shape(&own, shape).is_ok_and(|common| common[..] == *shape);
-        require!(fits, "the shape {own:?} doesn't broadcast to {shape:?}");
-        let mut dims: Dims = shape.iter().map(|&size| Dim { size, stride: 0 }).collect();
+        require!(broadcasts_to(&own, shape), "the shape {own:?} doesn't broadcast to {shape:?}");
+        let mut dims = mapped(shape, |size| Dim { size, stride: 0 });
         for (dim, own) in dims.iter_mut().rev().zip(self.dims.iter().rev()) {
             if own.size == dim.size {
                 dim.stride = own.stride;

@@ -33,7 +33,11 @@ impl Call<'_> {
     }
 
     fn formula(&self, terms: &[Term]) -> Result<Formula> {
-        terms.iter().map(|term| decode::token(term, |handle| self.view(handle))).collect()
+        let mut formula = Formula::with_capacity(terms.len());
+        for term in terms {
+            formula.push(decode::token(term, |handle| self.view(handle))?);
+        }
+        Ok(formula)
     }
 
     fn collective(&mut self, pattern: Pattern, target: u64, source: u64) -> Result<()> {

@@ -54,7 +54,6 @@ fn dependent_columns_do_not_cost_later_steps_their_rank() {
     for mut errors in errors {
         errors.sort_by(f32::total_cmp);
         assert!(f64::from(errors[errors.len() / 2]) <= TOLERANCE, "{errors:?}");
-        println!("{errors:?}");
     }
 }
 

@@ -113,7 +113,9 @@ unsafe fn convert_vectors<L: Lanes, S: Stored, T: Stored>(
         prefetch(target.add(at), PREFETCH_BYTES);
         T::store(S::load::<L>(source.add(at), LANES), target.add(at), LANES);
     }
-    T::store(S::load::<L>(source.add(whole), count - whole), target.add(whole), count - whole);
+    if whole < count {
+        T::store(S::load::<L>(source.add(whole), count - whole), target.add(whole), count - whole);
+    }
 }
 
 /// An `as` cast that vectorises.

@@ -22,8 +22,6 @@ const STREAMS: usize = 4;
 /// Elements in a stream's turn, so that even 16-bit stores fill a line before the next.
 const TURN: usize = 2 * LANES;
 const PAGE_ELEMENTS: usize = 1024;
-/// Bits that no magnitude reaches.
-const ABOVE_ALL: u32 = 1 << 31;
 
 enum Scalar {
     Constant(f32),
@@ -34,6 +32,14 @@ enum Scalar {
 struct Addend {
     tensor: Tensor,
     steps: Vec<(Binary, Scalar)>,
+}
+
+/// The most common form: f32 throughout, with finite constants for factors, and no loss scale.
+pub struct PlainSum {
+    pub target: Tensor,
+    pub x: Tensor,
+    pub y: Tensor,
+    pub factors: [f32; 2],
 }
 
 pub struct Linear {
@@ -54,19 +60,17 @@ struct Factors {
     second: f32,
 }
 
-/// Where the loop reads and writes. A copy of x goes to `tee`, unless that is null.
+/// Where the loop reads and writes.
 #[derive(Clone, Copy)]
 struct Run {
     x: *const u8,
     y: *const f32,
     target: *mut u8,
-    tee: *mut f32,
     count: usize,
     dtypes: [DType; 2],
     x_factors: Factors,
     y_factors: Factors,
     scale: f32,
-    tee_scale: f32,
     /// An x whose magnitude has at least these bits is loaded as 0.
     x_limit: u32,
     bypasses_cache: bool,
@@ -77,7 +81,6 @@ struct Run {
 struct Checks<T> {
     x: T,
     target: T,
-    tee: T,
 }
 
 impl Linear {
@@ -113,69 +116,33 @@ impl Linear {
         fits.then(|| Self { target: target.clone(), x, y, signs, bypasses_cache })
     }
 
-    /// Whether [`Self::run_with`] can store `tensor` on behalf of the op that computes it.
-    pub fn can_store(&self, tensor: &Tensor) -> bool {
-        let is_tensor = |other: &Tensor| other.pointer(0) == tensor.pointer(0);
-        let is_x_alone =
-            is_tensor(&self.x.tensor) && !self.x.tensor.is_input && !is_tensor(&self.target);
-        let has_other_y = self.y.as_ref().is_some_and(|y| !is_tensor(&y.tensor));
-        is_x_alone
-            && has_other_y
-            && tensor.dtype == DType::F32
-            && tensor.is_contiguous()
-            && is_worth_bypassing(tensor)
+    pub fn as_plain_sum(&self) -> Option<PlainSum> {
+        let (x, y) = (&self.x, self.y.as_ref()?);
+        let factors = [self.signs[0] * x.plain_factor()?, self.signs[1] * y.plain_factor()?];
+        self.target.direct(0)?;
+        let [target, x, y] = [&self.target, &x.tensor, &y.tensor].map(Tensor::clone);
+        Some(PlainSum { target, x, y, factors })
     }
 
     pub unsafe fn run(&self, core: &Core, start: usize, count: usize) {
-        self.launch(core, self.plan(core, start, count));
-    }
-
-    /// Takes x from `values`, in true units, and stores them to x's tensor on the way.
-    pub unsafe fn run_with(&self, core: &Core, start: usize, count: usize, values: *const f32) {
-        let run = self.plan(core, start, count);
-        let tee = self.x.tensor.pointer(start).cast();
-        let overflows = self.launch(
-            core,
-            Run {
-                x: values.cast(),
-                tee,
-                tee_scale: self.x.tensor.scale,
-                bypasses_cache: false,
-                ..run
-            },
-        );
-        if let Some(flag) = self.x.tensor.on_overflow.filter(|_| overflows.tee) {
-            core.raise(flag);
-        }
-    }
-
-    unsafe fn plan(&self, core: &Core, start: usize, count: usize) -> Run {
         let x_factors = self.x.factors(core, self.signs[0]);
-        Run {
+        let run = Run {
             x: self.x.tensor.pointer(start),
             y: self.y.as_ref().map_or(std::ptr::null(), |y| y.tensor.pointer(start).cast()),
             target: self.target.pointer(start),
-            tee: std::ptr::null_mut(),
             count,
             dtypes: [self.x.tensor.dtype, self.target.dtype],
             x_factors,
             y_factors: self.y.as_ref().map_or(x_factors, |y| y.factors(core, self.signs[1])),
             scale: self.target.scale,
-            tee_scale: 1.0,
-            x_limit: if self.x.tensor.is_input { overflow_bits(DType::F32) } else { ABOVE_ALL },
+            x_limit: self.x.tensor.input_limit(),
             bypasses_cache: self.bypasses_cache,
-        }
-    }
-
-    unsafe fn launch(&self, core: &Core, run: Run) -> Checks<bool> {
-        let overflows = linear(core.level, &run);
-        if overflows.x {
+        };
+        let excesses = linear(core.level, &run);
+        if excesses.x {
             core.raise(Flag::BadInput);
         }
-        if let Some(flag) = self.target.on_overflow.filter(|_| overflows.target) {
-            core.raise(flag);
-        }
-        overflows
+        self.target.note_overflow(core, excesses.target);
     }
 }
 
@@ -223,6 +190,15 @@ impl Addend {
             && matches!(self.steps[..], [] | [(Binary::Multiply, _)])
     }
 
+    fn plain_factor(&self) -> Option<f32> {
+        self.tensor.direct(0)?;
+        match self.steps[..] {
+            [] => Some(1.0),
+            [(Binary::Multiply, Scalar::Constant(value))] if value.is_finite() => Some(value),
+            _ => None,
+        }
+    }
+
     unsafe fn factors(&self, core: &Core, sign: f32) -> Factors {
         let value = |index: usize| match self.steps.get(index) {
             Some((_, Scalar::Constant(value))) => *value,
@@ -246,14 +222,7 @@ unsafe fn times<L: Lanes, const PLAIN: bool>(x: L, factor: f32) -> L {
 
 /// `lanes` elements from `at`. If they are 16, they are aligned for a store around the cache.
 #[inline(always)]
-unsafe fn step<
-    L: Lanes,
-    X: Stored,
-    T: Stored,
-    const ADDS: bool,
-    const TEES: bool,
-    const PLAIN: bool,
->(
+unsafe fn step<L: Lanes, X: Stored, T: Stored, const ADDS: bool, const PLAIN: bool>(
     run: &Run,
     at: usize,
     lanes: usize,
@@ -261,21 +230,9 @@ unsafe fn step<
 ) {
     let (source, target, f) =
         (run.x.cast::<X>().add(at), run.target.cast::<T>().add(at), run.x_factors);
-    let mut x = X::load::<L>(source, lanes);
-    if TEES {
-        x = times::<L, PLAIN>(x, run.tee_scale);
-        peaks.tee = peaks.tee.peak(x);
-        if lanes == LANES {
-            L::bypass_cache(x.to_array(), run.tee.add(at).cast())
-        } else {
-            x.store_first(run.tee.add(at), lanes)
-        }
-        x = times::<L, PLAIN>(x, f.unscale);
-    } else {
-        x = times::<L, PLAIN>(x, f.unscale);
-        peaks.x = peaks.x.peak(x);
-        x = x.zero_from(run.x_limit);
-    }
+    let mut x = times::<L, PLAIN>(X::load(source, lanes), f.unscale);
+    peaks.x = peaks.x.peak_anywhere(x);
+    x = x.zero_from(run.x_limit);
     x = if !PLAIN && f.divides_by_first {
         x.binary(Binary::Divide, L::splat(f.first))
     } else {
@@ -294,7 +251,7 @@ unsafe fn step<
         // Lanes past the end hold what the factors made of 0, which may be NaN.
         x = L::load_first(x.to_array().as_ptr(), lanes);
     }
-    peaks.target = peaks.target.peak(x);
+    peaks.target = peaks.target.peak_anywhere(x);
     if lanes == LANES && !ADDS && run.bypasses_cache {
         L::bypass_cache(T::narrow(x), target.cast());
     } else {
@@ -303,24 +260,12 @@ unsafe fn step<
 }
 
 #[inline(always)]
-unsafe fn sweep<
-    L: Lanes,
-    X: Stored,
-    T: Stored,
-    const ADDS: bool,
-    const TEES: bool,
-    const PLAIN: bool,
->(
+unsafe fn sweep<L: Lanes, X: Stored, T: Stored, const ADDS: bool, const PLAIN: bool>(
     run: &Run,
 ) -> Checks<bool> {
     // A copy, which the compiler can see that no store changes.
     let run = &{ *run };
-    let aligned = if TEES {
-        run.tee as usize / size_of::<f32>()
-    } else {
-        run.target as usize / size_of::<T>()
-    };
-    let head = aligned.wrapping_neg() % TURN;
+    let head = (run.target as usize / size_of::<T>()).wrapping_neg() % TURN;
     let (lead, head) = ((head % LANES).min(run.count), head.min(run.count));
     let end = run.count - (run.count - head) % LANES;
     let mut stream = (run.count - head) / (STREAMS * TURN) * TURN;
@@ -331,50 +276,47 @@ unsafe fn sweep<
         stream -= 2 * TURN;
     }
 
-    let mut peaks = Checks { x: L::splat(0.0), target: L::splat(0.0), tee: L::splat(0.0) };
+    let mut peaks = Checks { x: L::splat(0.0), target: L::splat(0.0) };
     for at in (head..head + stream).step_by(TURN) {
         for index in 0..STREAMS {
-            step::<L, X, T, ADDS, TEES, PLAIN>(run, at + index * stream, LANES, &mut peaks);
-            step::<L, X, T, ADDS, TEES, PLAIN>(run, at + index * stream + LANES, LANES, &mut peaks);
+            step::<L, X, T, ADDS, PLAIN>(run, at + index * stream, LANES, &mut peaks);
+            step::<L, X, T, ADDS, PLAIN>(run, at + index * stream + LANES, LANES, &mut peaks);
         }
     }
     for at in (head + STREAMS * stream..end).step_by(LANES) {
-        step::<L, X, T, ADDS, TEES, PLAIN>(run, at, LANES, &mut peaks);
+        step::<L, X, T, ADDS, PLAIN>(run, at, LANES, &mut peaks);
     }
     for (at, lanes) in [(0, lead), (lead, head - lead), (end, run.count - end)] {
         if lanes > 0 {
-            step::<L, X, T, ADDS, TEES, PLAIN>(run, at, lanes, &mut peaks);
+            step::<L, X, T, ADDS, PLAIN>(run, at, lanes, &mut peaks);
         }
     }
     Checks {
         x: peaks.x.at_least(run.x_limit) != 0,
         target: peaks.target.at_least(overflow_bits(run.dtypes[1])) != 0,
-        tee: peaks.tee.at_least(overflow_bits(DType::F32)) != 0,
     }
 }
 
 #[inline(always)]
 unsafe fn sweep_from<L: Lanes, X: Stored>(run: &Run) -> Checks<bool> {
     match run.dtypes[1] {
-        DType::F16 => sweep::<L, X, f16, false, false, false>(run),
-        DType::BF16 => sweep::<L, X, bf16, false, false, false>(run),
-        _ if run.y.is_null() => sweep::<L, X, f32, false, false, false>(run),
-        _ => sweep::<L, X, f32, true, false, false>(run),
+        DType::F16 => sweep::<L, X, f16, false, false>(run),
+        DType::BF16 => sweep::<L, X, bf16, false, false>(run),
+        _ if run.y.is_null() => sweep::<L, X, f32, false, false>(run),
+        _ => sweep::<L, X, f32, true, false>(run),
     }
 }
 
 kernel! {
     unsafe fn linear<L>(run: &Run) -> Checks<bool> {
         let (x, y) = (run.x_factors, run.y_factors);
-        let others = [x.unscale, x.second, y.unscale, run.scale, run.tee_scale];
-        let is_plain_sum = !run.y.is_null() && !x.divides_by_first && others == [1.0; 5];
-        match (run.dtypes[0], run.tee.is_null(), is_plain_sum) {
-            (DType::F16, ..) => sweep_from::<L, f16>(run),
-            (DType::BF16, ..) => sweep_from::<L, bf16>(run),
-            (_, true, false) => sweep_from::<L, f32>(run),
-            (_, true, true) => sweep::<L, f32, f32, true, false, true>(run),
-            (_, false, false) => sweep::<L, f32, f32, true, true, false>(run),
-            (_, false, true) => sweep::<L, f32, f32, true, true, true>(run),
+        let others = [x.unscale, x.second, y.unscale, run.scale];
+        let is_plain_sum = !run.y.is_null() && !x.divides_by_first && others == [1.0; 4];
+        match run.dtypes[0] {
+            DType::F16 => sweep_from::<L, f16>(run),
+            DType::BF16 => sweep_from::<L, bf16>(run),
+            _ if is_plain_sum => sweep::<L, f32, f32, true, true>(run),
+            _ => sweep_from::<L, f32>(run),
         }
     }
 

@@ -11,6 +11,7 @@
 mod bits;
 mod convert;
 mod elementwise;
+mod fused;
 mod gemm;
 mod indexing;
 mod linear;

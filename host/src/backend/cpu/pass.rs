@@ -4,13 +4,14 @@
 //! Chunks depend only on the pass, so the number of threads never changes a result.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
 use super::bits::Fields;
 use super::elementwise::{Evaluator, Program, TILE};
 use super::indexing::Indexing;
-use super::linear::{Linear, is_worth_bypassing, zero_around_cache};
+use super::linear::{Linear, PlainSum, is_worth_bypassing, zero_around_cache};
 use super::matmul::{Matmul, Panels};
 use super::memory::Workspace;
 use super::orthonormalize::orthonormalize;
@@ -34,6 +35,8 @@ const PART_ALIGNMENT: usize = 16;
 pub struct Worker {
     pub evaluator: Evaluator,
     panels: Vec<Panels>,
+    /// The task whose operands the panels hold.
+    last_task: Option<u64>,
     selector: Selector,
     top_k: TopK,
     columns: Workspace,
@@ -44,6 +47,7 @@ impl Worker {
         Self {
             evaluator: Evaluator::new(Core::new(level)),
             panels: Vec::new(),
+            last_task: None,
             selector: Selector::default(),
             top_k: TopK::default(),
             columns: Workspace::default(),
@@ -56,8 +60,8 @@ enum Kernel {
     Assign(Tensor, Program),
     Linear(Linear),
     Zero(Tensor),
-    /// A product that the next op reads, and stores for it.
-    Relay(Box<(Matmul, Linear)>),
+    SumThenProduct(Box<(PlainSum, Matmul)>),
+    ProductThenSum(Box<(Matmul, PlainSum)>),
     Reduce(Reduce),
     Matmul(Matmul),
     Random(Tensor, Distribution, u64),
@@ -118,18 +122,8 @@ impl Kernel {
                 target.pointer(strip.start),
                 strip.len() * target.dtype.size(),
             ),
-            Self::Relay(relay) => {
-                let (matmul, linear) = &**relay;
-                matmul.products(
-                    evaluator,
-                    panels,
-                    strip,
-                    |_| None,
-                    |evaluator, start, count, values| {
-                        linear.run_with(&evaluator.core, start, count, values);
-                    },
-                );
-            }
+            Self::SumThenProduct(pair) => pair.1.rows_of_sum(&pair.0, evaluator, panels, strip),
+            Self::ProductThenSum(pair) => pair.0.rows_into_sum(&pair.1, evaluator, panels, strip),
             Self::Reduce(reduce) if reduce.has_parts() => {
                 let total = if is_first { reduce.identity() } else { *part.cast() };
                 *part.cast() = reduce.fold(evaluator, strip, total);
@@ -159,6 +153,7 @@ impl Kernel {
 
 /// A pass bound to memory.
 pub struct Task<'a> {
+    serial: u64,
     first_op: &'a Op,
     binder: Binder<'a>,
     /// Each with the offset of its part within a chunk's parts. Empty for an op with no stream.
@@ -171,8 +166,10 @@ pub struct Task<'a> {
 
 impl<'a> Task<'a> {
     pub fn new(pass: &Pass, ops: &'a [Op], binder: Binder<'a>) -> Self {
+        static TASKS: AtomicU64 = AtomicU64::new(0);
         let first_op = &ops[pass.ops[0]];
         let mut task = Self {
+            serial: TASKS.fetch_add(1, Ordering::Relaxed),
             first_op,
             binder,
             kernels: SmallVec::new(),
@@ -185,13 +182,11 @@ impl<'a> Task<'a> {
         let mut rows = 1;
         for (position, &index) in pass.ops.iter().enumerate() {
             let is_last = position + 1 == pass.ops.len();
-            let Some(mut kernel) = Kernel::new(&ops[index], binder, is_last) else { continue };
+            let Some(kernel) = Kernel::new(&ops[index], binder, is_last) else { continue };
             if let Kernel::Matmul(matmul) = &kernel {
                 rows = rows.max(matmul.strip_rows());
             }
-            if is_last {
-                kernel = task.relay_to(kernel);
-            }
+            let kernel = task.join(kernel, is_last);
             let offset = task.parts_per_chunk;
             task.parts_per_chunk += kernel.part_len();
             task.kernels.push((kernel, offset));
@@ -199,24 +194,32 @@ impl<'a> Task<'a> {
         task.len = stream.len;
         task.strip = match task.kernels[..] {
             [(Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_), _)] => CHUNK,
+            [(Kernel::ProductThenSum(_), _)] => CHUNK.next_multiple_of(rows * stream.row),
             _ => STRIP.next_multiple_of(rows * stream.row),
         };
         task.chunk = CHUNK.max(32 * task.parts_per_chunk).next_multiple_of(task.strip);
         task
     }
 
-    /// Joins the last kernel to the one before it, if that saves fetching a product's target.
-    fn relay_to(&mut self, last: Kernel) -> Kernel {
-        match (self.kernels.pop(), last) {
-            (Some((Kernel::Matmul(matmul), _)), Kernel::Linear(linear))
-                if matmul.plain_target().is_some_and(|target| linear.can_store(target)) =>
-            {
-                Kernel::Relay(Box::new((matmul, linear)))
+    /// Makes one kernel of `next` and the one before it, where there is a loop for both.
+    fn join(&mut self, next: Kernel, is_last: bool) -> Kernel {
+        let sum = match (self.kernels.last(), &next) {
+            (Some((Kernel::Linear(linear), _)), Kernel::Matmul(matmul)) => {
+                linear.as_plain_sum().filter(|sum| matmul.can_follow(sum))
             }
-            (previous, last) => {
-                self.kernels.extend(previous);
-                last
+            // The product goes around the cache, which would cost an op that reads it next.
+            (Some((Kernel::Matmul(matmul), _)), Kernel::Linear(linear)) if is_last => {
+                linear.as_plain_sum().filter(|sum| matmul.can_precede(sum))
             }
+            _ => None,
+        };
+        let Some(sum) = sum else { return next };
+        match (self.kernels.pop(), next) {
+            (_, Kernel::Matmul(matmul)) => Kernel::SumThenProduct(Box::new((sum, matmul))),
+            (Some((Kernel::Matmul(matmul), _)), _) => {
+                Kernel::ProductThenSum(Box::new((matmul, sum)))
+            }
+            _ => unreachable!("a sum is only found beside a product"),
         }
     }
 
@@ -236,7 +239,9 @@ impl<'a> Task<'a> {
         if worker.panels.len() < self.kernels.len() {
             worker.panels.resize_with(self.kernels.len(), Panels::default);
         }
-        worker.panels.iter_mut().for_each(Panels::forget);
+        if worker.last_task.replace(self.serial) != Some(self.serial) {
+            worker.panels.iter_mut().for_each(Panels::forget);
+        }
         let (start, end) = (chunk * self.chunk, self.len.min((chunk + 1) * self.chunk));
         for strip in (start..end).step_by(self.strip) {
             for ((kernel, offset), panels) in self.kernels.iter().zip(&mut worker.panels) {

@@ -59,9 +59,21 @@ impl Reduce {
 
     /// Reduces whole rows, for `inner` = 1.
     pub unsafe fn rows(&self, evaluator: &mut Evaluator, range: Range<usize>) {
-        for start in range.step_by(self.length) {
-            let total = self.fold(evaluator, start..start + self.length, self.identity());
-            self.store(evaluator, start / self.length, total);
+        if self.source.is_wide || self.length > TILE {
+            for start in range.step_by(self.length) {
+                let total = self.fold(evaluator, start..start + self.length, self.identity());
+                self.store(evaluator, start / self.length, total);
+            }
+            return;
+        }
+        let (level, step) = (evaluator.core.level, TILE - TILE % self.length);
+        for start in range.clone().step_by(step) {
+            let count = step.min(range.end - start);
+            let values = evaluator.tile(&self.source, start, count, std::ptr::null(), None);
+            for (at, row) in (0..count).step_by(self.length).zip(start / self.length..) {
+                let total = fold(level, self.reduction, values.add(at), self.length);
+                self.store(evaluator, row, merge(self.reduction, self.identity(), total));
+            }
         }
     }
 
@@ -90,9 +102,10 @@ impl Reduce {
                         absorb_each(evaluator.core.level, self.reduction, totals, values);
                     }
                 }
-                for (at, &total) in totals.iter().enumerate() {
-                    self.store(evaluator, outer * self.inner + column + at, total);
+                if self.reduction == Reduction::Norm {
+                    totals.iter_mut().for_each(|total| *total = total.sqrt());
                 }
+                self.target.store_wide(&evaluator.core, outer * self.inner + column, totals);
             }
         }
     }

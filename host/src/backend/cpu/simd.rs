@@ -119,6 +119,12 @@ pub trait Lanes: Copy {
         }))
     }
 
+    /// Like [`Self::peak`], but the largest may end up in any lane, which can save a register.
+    #[inline(always)]
+    unsafe fn peak_anywhere(self, other: Self) -> Self {
+        self.peak(other)
+    }
+
     /// The larger of each two neighbours, first in `self` and then in `other`. All are magnitudes.
     #[inline(always)]
     unsafe fn pair_peaks(self, other: Self) -> Self {

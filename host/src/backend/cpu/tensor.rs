@@ -2,13 +2,18 @@
 //! non-finite values, so neither costs a pass of its own.
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 
 use super::convert::{self, any_at_least, overflow_bits};
 use super::elementwise::{self, TILE};
-use super::scalar::magnitude;
+use super::scalar::{MAGNITUDE_BITS, magnitude};
 use super::simd::Level;
 use crate::DType;
 use crate::plan::{Buffers, Dim, Dims, Flag, Kind, View};
+
+/// Runs that cut across memory are visited this many elements at a time, so that the next run
+/// finds their lines still in L1.
+const BAND: usize = 128;
 
 /// What one thread needs to touch tensors.
 pub struct Core {
@@ -114,16 +119,49 @@ impl Tensor {
         (self.address + offset * self.dtype.size()) as *mut u8
     }
 
-    /// Calls `visit(first element, elements before it, count)` for each evenly spaced run.
-    fn runs(&self, start: usize, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
-        if self.outer.is_empty() {
-            return visit(self.pointer(start), 0, count);
+    /// Whether both are the same elements in one piece of memory.
+    pub fn coincides_with(&self, other: &Self) -> bool {
+        let is_alike =
+            (self.address, self.dtype, self.len) == (other.address, other.dtype, other.len);
+        is_alike && self.is_contiguous() && other.is_contiguous()
+    }
+
+    /// An element whose magnitude has at least these bits is loaded as 0.
+    pub fn input_limit(&self) -> u32 {
+        if self.is_input { overflow_bits(DType::F32) } else { MAGNITUDE_BITS + 1 }
+    }
+
+    pub fn note_overflow(&self, core: &Core, has_overflowed: bool) {
+        if let Some(flag) = self.on_overflow.filter(|_| has_overflowed) {
+            core.raise(flag);
         }
-        let mut done = 0;
-        while done < count {
-            let length = (count - done).min(self.inner.size - (start + done) % self.inner.size);
-            visit(self.pointer(start + done), done, length);
-            done += length;
+    }
+
+    /// Calls `visit(first element, elements before it, count)` for evenly spaced runs, in any order.
+    fn runs(&self, start: usize, count: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let Some(&rows) = self.outer.last().filter(|_| count > 0) else {
+            return if count > 0 {
+                visit(self.pointer(start), 0, count)
+            };
+        };
+        let (Dim { size, stride }, bytes, end) = (self.inner, self.dtype.size(), start + count);
+        let band = if stride > rows.stride && count > size { BAND } else { size };
+        for column in (0..size).step_by(band) {
+            let (mut row, mut rows_left, mut pointer) = (start / size, 0, std::ptr::null_mut());
+            while row * size < end {
+                // Dividing is slow, so it is only for when an outer axis wraps around.
+                if rows_left == 0 {
+                    (rows_left, pointer) = (rows.size - row % rows.size, self.pointer(row * size));
+                }
+                let first = start.max(row * size + column);
+                let last = end.min(row * size + size.min(column + band));
+                if first < last {
+                    let run = pointer.wrapping_add((first - row * size) * stride * bytes);
+                    visit(run, first - start, last - first);
+                }
+                (row, rows_left) = (row + 1, rows_left - 1);
+                pointer = pointer.wrapping_add(rows.stride * bytes);
+            }
         }
     }
 
@@ -160,7 +198,7 @@ impl Tensor {
         if self.scale == 1.0 {
             return self.store_scaled(core, start, count, values);
         }
-        let mut tile = std::mem::MaybeUninit::<[f32; TILE]>::uninit();
+        let mut tile = MaybeUninit::<[f32; TILE]>::uninit();
         let tile = tile.as_mut_ptr().cast();
         for done in (0..count).step_by(TILE) {
             let length = TILE.min(count - done);
@@ -270,10 +308,16 @@ impl Tensor {
         indices.iter_mut().for_each(|index| *index = (*index as f64).to_bits() as i64);
     }
 
-    /// Like [`Self::set`] for each of `values`.
+    /// Like [`Self::set`] for each of `values`, which are at most a tile.
     pub unsafe fn store_wide(&self, core: &Core, start: usize, values: &[f64]) {
         let (first, places) = (self.pointer(start), values.iter().enumerate());
         match (self.dtype, self.is_contiguous()) {
+            (dtype, _) if dtype.is_float() => {
+                let mut tile = MaybeUninit::<[f32; TILE]>::uninit();
+                let tile = tile.as_mut_ptr().cast::<f32>();
+                places.for_each(|(at, &x)| tile.add(at).write(x as f32));
+                self.store(core, start, values.len(), tile);
+            }
             (DType::I32, true) => {
                 places.for_each(|(at, &x)| *first.cast::<i32>().add(at) = x as i32)
             }

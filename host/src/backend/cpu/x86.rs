@@ -194,6 +194,11 @@ impl Lanes for Avx2 {
     per_register!(ymm, _mm256_fmadd_ps, _mm256_set1_ps, 0 1);
 
     #[inline(always)]
+    unsafe fn peak_anywhere(self, other: Self) -> Self {
+        Self(ymm::peak(ymm::peak(self.0, other.0), other.1), self.1)
+    }
+
+    #[inline(always)]
     unsafe fn pair_peaks(self, other: Self) -> Self {
         Self(ymm::pair_peaks(self.0, self.1), ymm::pair_peaks(other.0, other.1))
     }

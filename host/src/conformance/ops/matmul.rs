@@ -1,6 +1,6 @@
 use crate::DType;
 use crate::conformance::harness::{Dice, FLOATS, ROUNDOFF, Tensor, Twin, cases, of};
-use crate::plan::{Binary, Op, Reduction, Streamed};
+use crate::plan::{Binary, Kind, Op, Reduction, Streamed};
 
 /// `[n, k, m]`, skinny in some of them, and around the kernels' block sizes in the others.
 fn sizes(dice: &mut Dice) -> [usize; 3] {
@@ -119,5 +119,40 @@ fn a_column_major_factor_is_streamed_in_memory_order() {
         twin.upload(&p, |_| dice.real());
         check_product(twin, &large.transpose(), &p);
         assert_eq!(streamed(twin), [Streamed::B]);
+    });
+}
+
+#[test]
+fn factors_that_are_reused_are_kept_and_rearranged() {
+    const SHAPES: [[&[usize]; 2]; 5] = [
+        [&[50, 300], &[300, 33]],
+        [&[70, 11], &[11, 131]],
+        [&[20, 70], &[70, 100]],
+        [&[29, 29], &[23, 29, 70]],
+        [&[7, 40, 40], &[7, 40, 81]],
+    ];
+    cases(SHAPES.len() as u64, |twin, dice| {
+        let [a, b] = dice.in_turn(&SHAPES).map(|shape| twin.scratch(DType::F32, shape));
+        twin.upload(&a, |_| dice.real());
+        twin.upload(&b, |_| dice.real());
+        check_product(twin, &a, &b);
+    });
+}
+
+#[test]
+fn a_sum_before_a_product_and_one_after_it_are_exact() {
+    const SHAPES: [[usize; 2]; 4] = [[9, 16], [23, 37], [258, 256], [13, 1030]];
+    cases(24, |twin, dice| {
+        let (rank, [n, m]) = (dice.in_turn(&[1, 2, 3, 4, 7, 9]), dice.pick(&SHAPES));
+        let gradients = twin.gradients(DType::F32, &[&[n, m]], |_| dice.integer(4));
+        let [input, output] = &gradients[0];
+        let sum = twin.state(Kind::PerRankState, DType::F32, &[n, m], |_| dice.integer(4));
+        let q = twin.state(Kind::SharedState, DType::F32, &[m, rank], |_| dice.integer(2));
+        let p = twin.state(Kind::SharedState, DType::F32, &[n, rank], |_| 0.0);
+        twin.assign(&sum, of(&sum) * 0.5 + input);
+        twin.assign(&p, of(&sum).matmul(&q));
+        twin.assign(output, of(&p).matmul(&q.transpose()));
+        twin.assign(&sum, of(&sum) - of(output) * 2.0);
+        twin.finish();
     });
 }

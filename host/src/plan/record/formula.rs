@@ -3,7 +3,7 @@
 use super::Recorder;
 use crate::error::require;
 use crate::limits::Limit;
-use crate::plan::view::common_shape;
+use crate::plan::view::{broadcasts_to, common_shape, shape_from};
 use crate::plan::{
     Binary, Expr, Matmul, Op, Reduction, Shape, Streamed, Term, Unary, View, element_count,
 };
@@ -64,8 +64,16 @@ impl Recorder {
     fn lower(&mut self, formula: Formula) -> Result<Node> {
         let count = formula.len();
         require!(count <= MAX_TOKENS, "an expression has {count} terms, and may have {MAX_TOKENS}");
+        let ((leading, shape), mut tokens) = (leading_value(&formula), formula.into_iter());
         let mut stack = Vec::new();
-        for token in formula {
+        if leading > 0 {
+            let first = Node::Elementwise(flat(tokens.by_ref().take(leading), shape)?);
+            if leading == count {
+                return Ok(first);
+            }
+            stack.push(first);
+        }
+        for token in tokens {
             let node = match token {
                 Token::Tensor(view) => Node::Elementwise(view.into()),
                 Token::Constant(value) => Node::Elementwise(Expr::constant(value, Shape::new())),
@@ -129,7 +137,7 @@ impl Recorder {
 
     fn store(&mut self, target: View, node: Node) -> Result<()> {
         let (given, shape) = (node.shape(), target.shape());
-        let fits = common_shape(given, &shape).is_ok_and(|common| common == shape);
+        let fits = broadcasts_to(given, &shape);
         require!(fits, "a value of shape {given:?} doesn't fit a target of shape {shape:?}");
         let is_one_to_one = given.iter().product::<usize>() == target.len();
         let op = match node {
@@ -163,9 +171,52 @@ fn name_of(op: &Term) -> &'static str {
     }
 }
 
+/// How many of the first tokens make one value with elementwise steps alone, and its shape. That
+/// is all of most formulas, which then need no stack. It stops short of any mistake.
+fn leading_value(formula: &[Token]) -> (usize, Shape) {
+    let (mut depth, mut shape, mut found) = (0, Shape::new(), (0, Shape::new()));
+    for (position, token) in formula.iter().enumerate() {
+        if let Token::Tensor(view) = token
+            && !view.has_shape(&shape)
+        {
+            let Ok(common) = common_shape(&shape, &view.shape()) else { break };
+            shape = common;
+        }
+        depth = match (token, depth) {
+            (Token::Tensor(_) | Token::Constant(_), _) => depth + 1,
+            (Token::Unary(_), 1..) => depth,
+            (Token::Binary(_), 2..) => depth - 1,
+            (Token::Select, 3..) => depth - 2,
+            _ => break,
+        };
+        if depth == 1 {
+            found = (position + 1, shape_from(&shape));
+        }
+    }
+    found
+}
+
+/// The expression for the tokens that [`leading_value`] counts.
+fn flat(tokens: impl ExactSizeIterator<Item = Token>, shape: Shape) -> Result<Expr> {
+    let mut terms = Vec::with_capacity(tokens.len());
+    for token in tokens {
+        terms.push(match token {
+            Token::Tensor(view) if view.has_shape(&shape) => Term::Load(view),
+            Token::Tensor(view) => Term::Load(view.broadcast(&shape)?),
+            Token::Constant(value) => Term::Constant(value),
+            Token::Unary(op) => Term::Unary(op),
+            Token::Binary(op) => Term::Binary(op),
+            Token::Select => Term::Select,
+            Token::Reduce(..) | Token::Matmul => unreachable!("these end the leading value"),
+        });
+    }
+    Ok(Expr { shape, terms })
+}
+
 fn pop<const N: usize>(stack: &mut Vec<Node>) -> Result<[Node; N]> {
-    let arguments = stack.split_off(stack.len().saturating_sub(N));
-    arguments.try_into().map_err(|_| Error::Hook("an expression lacks an argument".into()))
+    require!(stack.len() >= N, "an expression lacks an argument");
+    let mut arguments = stack.drain(stack.len() - N..);
+    Ok(std::array::from_fn(|_| arguments.next().unwrap_or_else(|| unreachable!("there are N"))))
 }
 
 fn reduced(source: Expr, reduction: Reduction, axis: Option<usize>) -> Result<Node> {

@@ -15,6 +15,9 @@ use crate::error::require;
 use crate::limits::{Limit, Meter};
 use crate::{DType, Result};
 
+/// Room for this many ops and buffers spares most buckets from moving them as they grow.
+const USUAL_COUNT: usize = 256;
+
 /// One parameter's input and output, which share memory for as long as that is safe.
 #[derive(Clone, Debug)]
 pub struct Gradient {
@@ -33,7 +36,8 @@ pub struct Recorder {
 impl Recorder {
     /// `control` is the address of the status words, which the loss scale follows.
     pub fn new(meter: Meter, control: usize) -> Self {
-        Self { buffers: Buffers::new(control), meter, pending: Vec::new(), detached: Vec::new() }
+        let pending = Vec::with_capacity(USUAL_COUNT);
+        Self { buffers: Buffers::new(control, USUAL_COUNT), meter, pending, detached: Vec::new() }
     }
 
     pub fn gradient(
@@ -193,7 +197,8 @@ impl Recorder {
     }
 
     fn zero_before(&mut self, view: &View, access: Access) {
-        if view.len() > 0 {
+        let buffer = &self.buffers[view.buffer];
+        if buffer.defined < buffer.len && view.len() > 0 {
             let span = view.span();
             let overwrites_span = !access.reads && view.is_dense();
             self.define(view.buffer, if overwrites_span { span.start } else { span.end });
