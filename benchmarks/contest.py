@@ -44,6 +44,7 @@ class Contender:
 
     gradients: Gradients
     reduce: Callable[[torch.Tensor], object]
+    after_step: Callable[[], object] = lambda: None
     copies: list[float] = field(default_factory=list)
     steps: list[float] = field(default_factory=list)
 
@@ -62,6 +63,7 @@ def take_turns(contenders: list[Contender], rounds: int) -> None:
             contender.reduce(flat)
             contender.steps.append(time.perf_counter() - copied)
             contender.copies.append(copied - started)
+            contender.after_step()
             # A step that has gone wrong may well be quick.
             if turn + 1 == rounds and not 0 < flat.abs().max() < torch.inf:
                 raise RuntimeError("a step gave only zeros, or values that are not finite")

@@ -49,7 +49,9 @@ def run(hook: Hook, shapes: Shapes, steps: int) -> Use:
 
 
 def follow(jobs: list[tuple[Hook, Shapes, int]]) -> list[Use]:
-    with multiprocessing.get_context("spawn").Pool(2, maxtasksperchild=1) as pool:
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload([__name__])
+    with processes.Pool(2, maxtasksperchild=1) as pool:
         return pool.starmap(run, jobs, chunksize=1)
 
 

@@ -3,6 +3,10 @@
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
+from operator import itemgetter
+from statistics import median
+from typing import Any
 
 from . import Shapes, gradients, peers
 from .contest import DGC, Contender, Hook, powersgd, take_turns, warm_up
@@ -28,20 +32,21 @@ def measure(
 ) -> tuple[Contender, list[str]]:
     """Returns the hook's times, and its cells under `COLUMNS`."""
     reducer = hook.reducer(model.shapes)
-    ours = Contender(model, reducer.reduce)
+    totals: list[dict[str, Any]] = []
+    ours = Contender(model, reducer.reduce, lambda: totals.append(reducer.stats()))
     warm_up([ours, *rivals])
-    before = reducer.stats()
     take_turns([ours, *rivals], rounds)
-    after = reducer.stats()
-    seconds = (after["seconds"][stage] - before["seconds"][stage] for stage in ("guest", "plan"))
-    counts = (after[count] - before[count] for count in ("agreements", "messages"))
-    return ours, [
-        hook.title,
-        milliseconds(ours.steps),
-        ratio(ours.steps, ours.copies),
-        *(f"{each / sum(ours.steps):.1%}" for each in seconds),
-        *(f"{each / rounds:.3g}" for each in counts),
-    ]
+
+    def per_step(pick: Callable[[dict[str, Any]], float]) -> list[float]:
+        return [pick(after) - pick(before) for before, after in pairwise(totals[-rounds - 1 :])]
+
+    def share(stage: str) -> str:
+        seconds = per_step(lambda stats: stats["seconds"][stage])
+        return f"{median(ratios(seconds, ours.steps)):.1%}"
+
+    counts = [median(per_step(itemgetter(count))) for count in ("agreements", "messages")]
+    times = [milliseconds(ours.steps), ratio(ours.steps, ours.copies)]
+    return ours, [hook.title, *times, share("guest"), share("plan"), *(f"{n:g}" for n in counts)]
 
 
 def beside_peers(arguments: Namespace) -> None:
