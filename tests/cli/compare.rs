@@ -34,7 +34,7 @@ fn each_row_is_what_run_gives() {
 
 #[test]
 fn link_traffic_follows_the_collective_and_the_world_size() {
-    for world_size in [2.0, 1024.0] {
+    for world_size in [2.0, 256.0] {
         let arguments =
             format!("compare dgc -o compress_ratio=0.01 {SHORT} --world-size {world_size}");
         let comparison = Folder::new().json(&arguments);
@@ -43,6 +43,18 @@ fn link_traffic_follows_the_collective_and_the_world_size() {
         assert_eq!(link_bytes("bf16"), link_bytes("dense") / 2.0);
         // An all-gather's traffic grows with the ranks.
         assert_eq!(link_bytes("dgc") > link_bytes("dense"), world_size > 2.0);
+    }
+}
+
+/// `int8` gathers shards, which shrink as the ranks grow, so its traffic can't be extrapolated.
+#[test]
+fn the_estimate_for_more_ranks_is_the_traffic_of_a_run_on_that_many() {
+    let folder = Folder::new();
+    let comparison = folder.json(&format!("compare int8 signsgd {SHORT} --world-size 16"));
+    for hook in ["int8", "signsgd"] {
+        let estimate = number(&row(&comparison, hook)["per_step"], "link_bytes");
+        let real = number(&folder.json(&format!("run {hook} --ranks 16 --steps 1")), "link_bytes");
+        assert_eq!(estimate.floor(), real, "{hook}");
     }
 }
 

@@ -91,7 +91,7 @@ pub struct CompareArguments {
     pub report: Option<PathBuf>,
 
     /// Estimate link traffic and speeds for this many ranks [default: as many as run]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(2..=1 << 20))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(2..=1024))]
     pub world_size: Option<u64>,
 
     #[command(flatten)]

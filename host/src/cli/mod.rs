@@ -10,6 +10,7 @@ mod digits;
 mod doctor;
 mod flat;
 mod inspect;
+mod mirror;
 mod new;
 mod output;
 mod ranks;

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::mirror::Mirror;
 use super::output::tell;
 use crate::backend::cuda;
 use crate::limits::Usage;
@@ -25,6 +26,8 @@ pub fn cores() -> usize {
 pub struct Launch<'a> {
     pub config: &'a Config,
     pub ranks: usize,
+    /// Runs rank 0 alone, as one of this many that all do the same.
+    pub mirrored: Option<usize>,
     pub steps: Range<u64>,
     pub seed: u64,
     pub device: &'a str,
@@ -88,8 +91,10 @@ impl Launch<'_> {
                 .threads(cores() / self.ranks)
                 .seed(self.seed)
                 .logger(move |level, message| own_log.add(number, level, message));
-            // NCCL can't put two ranks on one GPU.
-            let reducer = if (2..=gpus).contains(&self.ranks) {
+            let reducer = if let Some(world_size) = self.mirrored {
+                Reducer::new(self.config, parameters, Mirror { world_size }, settings)?
+            } else if (2..=gpus).contains(&self.ranks) {
+                // NCCL can't put two ranks on one GPU.
                 let nccl = NcclTransport::connect(transport, number, timeout)?;
                 Reducer::new(self.config, parameters, nccl, settings)?
             } else {
@@ -102,7 +107,8 @@ impl Launch<'_> {
             Ok(result)
         };
 
-        let transports = LocalTransport::group(self.ranks, timeout)?;
+        let threads = if self.mirrored.is_some() { 1 } else { self.ranks };
+        let transports = LocalTransport::group(threads, timeout)?;
         let outcomes: Vec<Result<_>> = std::thread::scope(|scope| {
             let spawn =
                 |transport| std::thread::Builder::new().spawn_scoped(scope, || one_rank(transport));

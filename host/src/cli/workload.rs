@@ -81,6 +81,7 @@ impl Workload {
         Launch {
             config,
             ranks,
+            mirrored: None,
             steps: self.steps.clone(),
             seed,
             device: &self.device,

@@ -106,8 +106,16 @@ impl<'a> Examination<'a> {
         (report.hook, report.sha256) = (hook.description.name.clone(), Some(hook.sha256.clone()));
         report.options = hook.settings.clone();
         let (ranks, steps) = (DEFAULT_RANKS as usize, 0..DEFAULT_STEPS);
-        let launch =
-            Launch { config, ranks, steps, seed: 0, device, bucket_bytes: None, quiet: true };
+        let launch = Launch {
+            config,
+            ranks,
+            mirrored: None,
+            steps,
+            seed: 0,
+            device,
+            bucket_bytes: None,
+            quiet: true,
+        };
         let lr = hook.claims.learning_rate.unwrap_or(DEFAULT_LR);
         Self { hook, trial: Trial { launch, lr, peaks: Default::default() }, report }
     }

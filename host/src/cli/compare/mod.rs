@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::arguments::CompareArguments;
 use super::curve::Curve;
 use super::digits::Measure;
+use super::inspect::as_flags;
 use super::output::{print, tell};
 use super::ranks::{Launch, cores};
 use super::run::Report;
@@ -91,26 +92,12 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
 impl Row {
     /// Only the user's mistakes are errors. A hook that fails gets a row that says so.
     fn run(entrant: &Entrant, workload: &Workload, world_size: usize) -> Result<Self> {
-        let Entrant { config, hook, .. } = entrant;
-        let launch = Launch { quiet: true, ..workload.launch(config) };
-        let started = Instant::now();
-        let ending = match workload.run(&launch, hook, Measure::ErrorAndLoss) {
-            Ok(finished) => {
-                let mut report = Report::new(hook, workload, finished, started.elapsed());
-                report.notes.extend(entrant.notes(workload));
-                let curve = report.outcome.take_curve();
-                Ending::Finished(Box::new(Measured {
-                    per_step: Cost::per_step(&curve.warmed_up, &report.stats, world_size),
-                    beats: BTreeMap::new(),
-                    curve,
-                    applies_momentum: hook.claims.applies_momentum,
-                    report,
-                }))
-            }
+        let ending = match Measured::run(entrant, workload, world_size) {
+            Ok(measured) => Ending::Finished(Box::new(measured)),
             Err(error @ (Error::Config(_) | Error::Usage(_))) => return Err(error),
             Err(error) => Ending::Failed { error: error.to_string() },
         };
-        let (label, options) = (entrant.label.clone(), super::inspect::as_flags(&hook.settings));
+        let (label, options) = (entrant.label.clone(), as_flags(&entrant.hook.settings));
         Ok(Self { label, ending, options, baseline: entrant.baseline() })
     }
 
@@ -119,6 +106,35 @@ impl Row {
             Ending::Finished(measured) => Some(measured),
             Ending::Failed { .. } => None,
         }
+    }
+}
+
+impl Measured {
+    fn run(entrant: &Entrant, workload: &Workload, world_size: usize) -> Result<Self> {
+        let Entrant { config, hook, .. } = entrant;
+        let run = |mirrored| {
+            let launch = Launch { mirrored, quiet: true, ..workload.launch(config) };
+            workload.run(&launch, hook, Measure::ErrorAndLoss)
+        };
+        let started = Instant::now();
+        let mut report = Report::new(hook, workload, run(None)?, started.elapsed());
+        report.notes.extend(entrant.notes(workload));
+
+        // Only the hook knows how its messages and its work change with the number of ranks.
+        let mut alone = run(Some(world_size)).map_err(|error| {
+            error.reworded(|cause| format!("in the estimate for {world_size} ranks, {cause}"))
+        })?;
+        Ok(Self {
+            per_step: Cost::per_step(
+                &alone.result.take_curve().warmed_up,
+                &alone.stats,
+                world_size,
+            ),
+            beats: BTreeMap::new(),
+            curve: report.outcome.take_curve(),
+            applies_momentum: hook.claims.applies_momentum,
+            report,
+        })
     }
 }
 
@@ -141,7 +157,7 @@ impl Comparison {
             steps: workload.steps.end,
             seed: workload.seed,
             world_size,
-            notes: notes(&hooks, workload, world_size),
+            notes: notes(&hooks, workload),
             hooks,
             extent: workload.extent(),
         }
@@ -158,7 +174,7 @@ impl Comparison {
     }
 }
 
-fn notes(rows: &[Row], workload: &Workload, world_size: usize) -> Vec<String> {
+fn notes(rows: &[Row], workload: &Workload) -> Vec<String> {
     let mut notes = Vec::new();
     for row in rows {
         let own = row
@@ -169,16 +185,9 @@ fn notes(rows: &[Row], workload: &Workload, world_size: usize) -> Vec<String> {
     }
     if workload.ranks > cores() {
         notes.push(format!(
-            "{} ranks shared {}, which stretches the times; for truer ones, use --ranks {} --world-size {world_size}",
+            "{} ranks shared {}, which stretches the times by stage, but not the estimates",
             workload.ranks,
             text::count(cores() as u64, "core"),
-            cores(),
-        ));
-    }
-    if world_size > workload.ranks {
-        notes.push(format!(
-            "times are those of {}; a hook that all-gathers also computes longer on {world_size}",
-            text::count(workload.ranks as u64, "rank")
         ));
     }
     notes
