@@ -1,6 +1,7 @@
 //! Device memory, and pinned host memory for copies that must not wait.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::result;
@@ -112,41 +113,54 @@ impl Drop for Pinned {
     }
 }
 
-/// Takes tables to the device without waiting for it, through pinned buffers that take turns.
+/// Takes tables to the device without waiting for it, through a ring of pinned memory. The ring's
+/// size depends on the tables alone, not on how far the host is ahead.
 pub struct Uploads {
-    stream: Arc<Stream>,
-    /// The one that was used longest ago comes first. Each event follows its buffer's last copy.
-    buffers: VecDeque<(Pinned, Event)>,
+    ring: Pinned,
+    next: usize,
+    /// The parts of the ring that copies may still read, oldest first, with an event after each.
+    under_way: VecDeque<(Range<usize>, Event)>,
 }
 
 impl Uploads {
-    /// A host that is this many plans ahead of the device loses nothing by waiting.
-    const MOST_UNDER_WAY: usize = 32;
+    /// Many steps' tables. A host that gets so far ahead of the device loses nothing by waiting.
+    /// The conformance suite's tables are small, and must go round the ring too.
+    const LEAST_BYTES: usize = if cfg!(test) { 0 } else { 8 << 20 };
+    const LEAST_TABLES: usize = 4;
 
     pub fn new(stream: Arc<Stream>) -> Self {
-        Self { stream, buffers: VecDeque::new() }
+        Self { ring: Pinned::new(stream), next: 0, under_way: VecDeque::new() }
+    }
+
+    /// Makes room for tables of this size.
+    fn claim(&mut self, bytes: usize) -> Result<Range<usize>> {
+        self.ring.fit(Self::LEAST_BYTES.max(bytes.saturating_mul(Self::LEAST_TABLES)))?;
+        let start = if self.next + bytes <= self.ring.size { self.next } else { 0 };
+        self.next = start + bytes;
+        while self.under_way.front().map_or(Ok(false), |(_, event)| event.has_passed())? {
+            self.under_way.pop_front();
+        }
+        let overlaps = |(part, _): &&(Range<usize>, _)| part.start < self.next && start < part.end;
+        if let Some((_, latest)) = self.under_way.iter().rfind(overlaps) {
+            latest.synchronize()?;
+        }
+        Ok(start..self.next)
     }
 
     /// # Safety
     ///
     /// `address` must be device memory with room for the bytes.
     pub unsafe fn send(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        let is_free = self.buffers.front().map_or(Ok(false), |(_, event)| event.has_passed())?;
-        if !is_free && self.buffers.len() < Self::MOST_UNDER_WAY {
-            self.buffers.push_front((Pinned::new(self.stream.clone()), Event::new()?));
-        } else if !is_free {
-            self.buffers[0].1.synchronize()?;
-        }
-        let (buffer, event) = &mut self.buffers[0];
-        buffer.fit(bytes.len())?;
-        // SAFETY: the buffer's last copy is over, and the event guards it for this one.
+        let (part, event) = (self.claim(bytes.len())?, Event::new()?);
+        // SAFETY: the part is in the ring, its last copy is over, and the event guards it for this one.
         unsafe {
-            let staged = &mut buffer.bytes()[..bytes.len()];
+            let start = (self.ring.address + part.start) as *mut u8;
+            let staged = std::slice::from_raw_parts_mut(start, bytes.len());
             staged.copy_from_slice(bytes);
-            self.stream.upload(address, staged)?;
+            self.ring.stream.upload(address, staged)?;
         }
-        event.record(&self.stream)?;
-        self.buffers.rotate_left(1);
+        event.record(&self.ring.stream)?;
+        self.under_way.push_back((part, event));
         Ok(())
     }
 }
