@@ -107,6 +107,8 @@ def never_waits_for_the_gpu(job: Job) -> None:
     model, _ = job.register("powersgd")
     for step in range(STEPS):
         job.backward(model, step)
+    # Adding to old gradients would load a new kernel, which can wait for the GPU.
+    model.zero_grad()
     loss, busy = model(job.batch(STEPS)).square().mean(), torch.cuda.Event()
     torch.cuda.synchronize()
     for _ in range(40):

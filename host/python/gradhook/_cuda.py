@@ -102,7 +102,7 @@ class Gpu:
         dist.broadcast(self._bytes(data), group=self._group, group_src=root)
 
     def wait(self) -> None:
-        """Polls, since a wait inside the driver would notice neither Ctrl-C nor the timeout."""
+        """Polls, since a wait inside the driver would never time out."""
         deadline = time.monotonic() + self.timeout_seconds
         while not self._stream.query():
             if time.monotonic() > deadline:

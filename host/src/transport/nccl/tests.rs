@@ -3,7 +3,7 @@
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 use half::{bf16, f16};
 
 use super::{Api, NcclTransport};
@@ -61,8 +61,15 @@ struct Rank {
 
 impl Rank {
     fn upload(&mut self, bytes: &[u8]) -> usize {
-        self.memory.push(self.stream.clone_htod(bytes).unwrap());
-        self.memory.last().unwrap().device_ptr(&self.stream).0 as usize
+        // SAFETY: the slice owns the memory, which is written before it is read. As in the backend,
+        // it is not from the driver's pools, which NCCL's peers can't see.
+        let (address, mut memory) = unsafe {
+            let address = result::malloc_sync(bytes.len()).unwrap();
+            (address, self.stream.upgrade_device_ptr(address, bytes.len()))
+        };
+        self.stream.memcpy_htod(bytes, &mut memory).unwrap();
+        self.memory.push(memory);
+        address as usize
     }
 
     fn enqueue(&mut self, pattern: Pattern, dtype: DType, data: &[u8]) -> Result<()> {
@@ -134,6 +141,11 @@ fn all_reduce_takes_every_dtype_and_operator() {
     for size in [1, 2, 3, 8] {
         on_ranks(size, PATIENT, |rank| {
             check_all_reduce(rank, DType::F32, |value| value as f32);
+            let large = vec![1f32 + rank.number as f32; 1 << 20];
+            let sum = Pattern::AllReduce(Operator::Sum);
+            let sum = rank.exchange(sum, DType::F32, bytemuck::cast_slice(&large));
+            let expected = ((size * (size + 1) / 2) as f32).to_ne_bytes();
+            assert!(sum.chunks(4).all(|element| element == expected));
             check_all_reduce(rank, DType::F16, |value| f16::from_f32(value as f32));
             check_all_reduce(rank, DType::BF16, |value| bf16::from_f32(value as f32));
             check_all_reduce(rank, DType::I32, |value| value);
@@ -151,7 +163,8 @@ fn the_other_collectives_move_bytes_to_their_places() {
             let own = rank.number;
             let each =
                 |part: &dyn Fn(usize) -> Vec<u8>| (0..size).flat_map(part).collect::<Vec<_>>();
-            for len in [4, 4100] {
+            // NCCL changes its protocol with the size.
+            for len in [4, 4100, (4 << 20) / size / 4 * 4] {
                 let gathered = rank.exchange(Pattern::AllGather, DType::F32, &noise(own, len));
                 assert_eq!(gathered, each(&|peer| noise(peer, len)));
 
