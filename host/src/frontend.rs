@@ -50,6 +50,11 @@ pub fn end_step(reducer: &mut Reducer) {
     reducer.end_step();
 }
 
+/// The indices of the parameters that the hook sees.
+pub fn visible(reducer: &Reducer) -> Vec<usize> {
+    reducer.visible().to_vec()
+}
+
 /// Gives all parameters this dtype, before the first bucket.
 pub fn set_dtype(reducer: &mut Reducer, dtype: DType) {
     reducer.set_dtype(dtype);

@@ -76,6 +76,14 @@ def unused_parameters_in_bucket_views(attach):
 
 
 @scenario
+def an_output_left_out_of_the_loss(attach):
+    module = Branches()
+    module.forward = lambda inputs: [head(module.trunk(inputs)) for head in module.branches]
+    model = wrap(module, attach, find_unused_parameters=True)
+    return run(model, lambda step: model(batch(step))[unevenly(step)].square().mean())
+
+
+@scenario
 def skip_all_reduce_unused_params(attach):
     keywords = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
     return branches(attach, lambda step: step % 3, **keywords)

@@ -1,8 +1,10 @@
+import logging.handlers
+
 import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from models import AT_ONCE, backward, ddp_mlp, mlp
+from models import AT_ONCE, backward, batch, ddp_mlp, mlp
 from ranks import assert_same_on_all_ranks, on_ranks
 
 SHAPES = {"w": (32, 32)}
@@ -81,3 +83,40 @@ def test_dgcsgd_with_dgc_takes_the_steps_of_sgd(momentum, nesterov):
             backward(network, step)
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def warnings():
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("gradhook").addHandler(handler)
+    return lambda: " ".join(record.getMessage() for record in handler.buffer)
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+@on_ranks(2)
+def test_accumulating_without_no_sync_gets_a_warning(as_views):
+    model, logged = ddp_mlp(gradient_as_bucket_view=as_views), warnings()
+    gradhook.register(model, "dgc")
+    for step in range(4):
+        model.zero_grad(set_to_none=step % 2 == 0)
+        with model.no_sync():
+            model(batch(step)).sum().backward()
+        model(batch(step)).sum().backward()
+    assert "no_sync" not in logged()
+    model(batch(0)).sum().backward()
+    assert "no_sync" in logged()
+
+
+@on_ranks(2)
+def test_excluded_parameters_need_the_optimizers_momentum():
+    logged = warnings()
+    for momentum in [0.9, 0]:
+        model = ddp_mlp()
+        seen, excluded = model.module[:4].parameters(), model.module[4].parameters()
+        optimizer = torch.optim.SGD([{"params": seen}, {"params": excluded, "momentum": momentum}])
+        gradhook.register(model, "dgc", optimizer=optimizer, exclude=["4.*"])
+        assert ("get no momentum" in logged()) == (momentum == 0)
+
+
+def test_dgcsgd_with_a_hook_that_has_no_momentum_gets_a_warning(caplog):
+    gradhook.Reducer(SHAPES, "powersgd", optimizer=gradhook.DGCSGD(weights(), lr=0.1))
+    assert "neither this hook nor DGCSGD" in caplog.text

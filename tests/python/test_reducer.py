@@ -137,3 +137,23 @@ def test_a_recorded_trace_holds_each_ranks_gradients_and_replays(tmp_path):
     torch.testing.assert_close(load_file(trace), expected, rtol=0, atol=0)
     command = [sys.executable, "-m", "gradhook", "run", "--hook=dense", "--json", "--replay", trace]
     assert json.loads(subprocess.check_output(command))["steps"] == 2
+
+
+def test_a_trace_may_begin_before_the_dtype_is_known(tmp_path):
+    reducer, flat = gradhook.Reducer(SHAPES, "dense", exclude=None), batch(0, 650).bfloat16()
+    reducer.record(tmp_path / "trace.safetensors", steps=1)
+    reducer.reduce(flat.clone())
+    assert torch.equal(load_file(tmp_path / "trace.safetensors")["0/0/fc.bias"], flat[640:].float())
+
+
+@on_ranks(2)
+def test_an_attempt_that_one_rank_made_alone_does_not_spoil_the_next(tmp_path):
+    config = tmp_path / "gradhook.toml"
+    for lonely_rank in range(2):
+        if dist.get_rank() == lonely_rank:
+            config.write_text('[hook]\nuse = "dense"\n[limits]\ncollective_timeout_seconds = 0.2')
+            with pytest.raises(gradhook.TransportError, match=f"for rank {1 - lonely_rank}"):
+                gradhook.Reducer(SHAPES, config)
+        dist.barrier()
+        gradhook.Reducer(SHAPES, "dense").reduce(flat := batch(0, 650))
+        assert_same_on_all_ranks(flat)

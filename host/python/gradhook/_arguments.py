@@ -42,6 +42,6 @@ def policy(
         path("the hook", hook),
         [(str(name), value) for name, value in (options or {}).items() if value is not None],
         None if on_failure is None else str(on_failure),
-        [exclude] if isinstance(exclude, str) else [str(pattern) for pattern in exclude],
+        [exclude] if isinstance(exclude, str) else [str(each) for each in exclude or ()],
         replaces,
     )

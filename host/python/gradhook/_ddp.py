@@ -7,7 +7,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -74,6 +74,7 @@ class Hook(Job):
         self._latest: dict[int, threading.Event] = {}
         self._failures: list[BaseException] = []
         self._has_warned_of_strangers = False
+        self._sample = self._watch_accumulation(ddp)
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
 
     def _watch_use(self, ddp: Any) -> set[int]:
@@ -87,11 +88,19 @@ class Hook(Job):
                 weakref.finalize(self, parameter.register_post_accumulate_grad_hook(mark).remove)
         return used
 
+    def _watch_accumulation(self, ddp: Any) -> torch.Tensor | None:
+        """One parameter shows whether gradients are cleared between reductions."""
+        sample = next((p for p in ddp.module.parameters() if id(p) in self._indices), None)
+        if sample is not None:
+            guard = self._momentum
+            weakref.finalize(self, sample.register_hook(lambda _: guard.note_backward()).remove)
+        return sample
+
     def _reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         ddp, gradients = self._ddp(), bucket.buffer()
         assert ddp is not None
         # Under `join`, a rank that has run out of data is called outside backward.
-        is_shadow = torch._C._current_graph_task_id() == -1
+        is_shadow = not _is_in_backward()
         found = [self._indices.get(id(parameter)) for parameter in bucket.parameters()]
         parameters = [index for index in found if index is not None]
         if len(parameters) < len(found) or gradients.is_sparse:
@@ -107,7 +116,7 @@ class Hook(Job):
         if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
             self._end_step()
         elif not is_shadow and (bucket.is_last() or ddp.skip_all_reduce_unused_params):
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_step)
+            _after_backward(self._end_step)
         return future
 
     def _describe(
@@ -173,6 +182,9 @@ class Hook(Job):
             raise self._failures[0]
         self._engine.end_step()
         self._buckets_in_step = 0
+        if self._applies_momentum and self._sample is not None and _is_in_backward():
+            # Queued now, it runs after DDP's own callback has written the gradients.
+            _after_backward(functools.partial(self._momentum.note_result, self._sample))
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse
@@ -201,8 +213,18 @@ def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.T
     return state.hook._reduce(bucket)
 
 
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def _mark(used: set[int], index: int, parameter: torch.Tensor) -> None:
-    used.add(index)
+    # An output that is left out of the loss brings its parameters here with no gradient.
+    if parameter.grad is not None:
+        used.add(index)
 
 
 def _fail_again(error: BaseException, *arguments: object) -> NoReturn:

@@ -147,8 +147,7 @@ class Job:
 
     def _note_claims(self) -> None:
         self._applies_momentum = self._engine.applies_momentum()
-        if self._applies_momentum:
-            self._momentum.warn_if_unchecked()
+        self._momentum.adopt(self._applies_momentum, self._engine.visible())
 
     def _check_momentum(self) -> None:
         if self._applies_momentum and (conflict := self._momentum.conflict()):

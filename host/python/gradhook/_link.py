@@ -7,6 +7,8 @@ fixed order with ours.
 import ctypes
 import datetime
 import threading
+import time
+import uuid
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ Memory = tuple[int, int]
 
 # How soon a wait notices Ctrl-C, or that the process is ending.
 _POLL = datetime.timedelta(milliseconds=100)
+_NAP_SECONDS = 0.01
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
 # an interruption, and works in place only on large float sums, whose memory is then leaked.
 _IN_PLACE_BYTES = 1 << 16
@@ -40,8 +43,8 @@ def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link
     rank, size, closing = group.rank(), group.size(), threading.Event()
     try:
         store = group.get_group_store()
-        serial = store.add(f"gradhook/connections/{rank}", 1)
-        stores = [dist.PrefixStore(f"gradhook/{serial}/{lane}", store) for lane in range(lanes)]
+        name = _agree_on_name(dist.PrefixStore("gradhook", store), rank, size, timeout)
+        stores = [dist.PrefixStore(f"gradhook/{name}/{lane}", store) for lane in range(lanes)]
         return [Link(dist.ProcessGroupGloo(own, rank, size, timeout), closing) for own in stores]
     except RuntimeError as error:
         raise TransportError(
@@ -49,6 +52,30 @@ def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link
             "Every rank must make this call. On a machine with several networks, "
             "name one in GLOO_SOCKET_IFNAME."
         ) from error
+
+
+def _agree_on_name(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """A fresh name for this connection. The store may hold keys from before a restart of the job."""
+    fresh, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+
+    def nap(absent: int) -> None:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"timed out waiting for rank {absent}")
+        time.sleep(_NAP_SECONDS)
+
+    if rank > 0:
+        store.set(f"question/{rank}", fresh)
+        while not store.check([f"answer/{fresh}"]):
+            nap(0)
+        name: str = store.get(f"answer/{fresh}").decode()
+        store.set(f"{name}/heard/{rank}", "1")
+        return name
+    while absent := [peer for peer in range(1, size) if not store.check([f"{fresh}/heard/{peer}"])]:
+        for peer in absent:
+            if store.check([f"question/{peer}"]):
+                store.set(f"answer/{store.get(f'question/{peer}').decode()}", fresh)
+        nap(absent[0])
+    return fresh
 
 
 def timeout_of(group: Any) -> datetime.timedelta:

@@ -1,6 +1,7 @@
 """Keeps an optimizer from applying momentum that the hook has already applied."""
 
 import logging
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -18,22 +19,58 @@ _ADVICE = (
 
 
 class MomentumGuard:
-    def __init__(self, given: Optimizers | None, parameter_ids: Collection[int] | None) -> None:
-        """Only groups that hold one of `parameter_ids` count, if those are known."""
+    def __init__(self, given: Optimizers | None, indices: Mapping[int, int] | None) -> None:
+        """`indices` gives the model's parameters by `id`. Without it, every group counts."""
         listed = given if isinstance(given, Sequence) else [given]
         self._optimizers: list[Any] = [each for each in listed if each is not None]
-        self._parameter_ids = parameter_ids
-        self._has_warned = False
+        self._indices = indices
+        self._visible: set[int] = set()
+        self._warnings: set[str] = set()
+        self._result: tuple[weakref.ref[torch.Tensor], tuple[int, int] | None] | None = None
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):
             raise UsageError(
                 f"optimizer must be an optimizer or a list of them, not {type(given).__name__}"
+            )
+
+    def adopt(self, applies_momentum: bool, visible: Collection[int]) -> None:
+        """Takes note of a new hook, which sees the parameters with these indices."""
+        self._visible = set(visible)
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        if not applies_momentum:
+            if any(group.get(DECAY_ONLY) and group["momentum"] for group in groups):
+                self._warn_once(
+                    "neither this hook nor DGCSGD applies momentum to the gradient; "
+                    "use torch.optim.SGD"
+                )
+        elif not groups:
+            self._warn_once(
+                f"the hook applies momentum, so the optimizer must not: {_ADVICE}. "
+                "Pass optimizer= to have this checked."
+            )
+        elif any(self._holds(group, seen=False) and not _momentum_of(group) for group in groups):
+            self._warn_once(
+                "excluded parameters get no momentum from the hook; "
+                "put them in a group of torch.optim.SGD that has momentum"
+            )
+
+    def note_result(self, parameter: torch.Tensor) -> None:
+        """Call it once DDP has written the parameter's gradient."""
+        self._result = (weakref.ref(parameter), _stamp(parameter))
+
+    def note_backward(self) -> None:
+        """Call it before backward adds to that gradient."""
+        result, self._result = self._result, None
+        if result and result[1] and _stamp(result[0]()) == result[1]:
+            self._warn_once(
+                "backward is adding to gradients that already hold the hook's momentum, which "
+                "makes training diverge; call zero_grad, and accumulate under no_sync"
             )
 
     def conflict(self) -> str | None:
         """Why a hook that applies momentum can't be used now. Schedulers can change that."""
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                if (setting := _momentum_of(group)) and self._concerns(group):
+                if (setting := _momentum_of(group)) and self._holds(group, seen=True):
                     # Accelerate and Lightning wrap the user's optimizer.
                     name = type(getattr(optimizer, "optimizer", optimizer)).__name__
                     return (
@@ -42,18 +79,23 @@ class MomentumGuard:
                     )
         return None
 
-    def warn_if_unchecked(self) -> None:
-        if not self._optimizers and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("gradhook").warning(
-                "the hook applies momentum, so the optimizer must not: %s. "
-                "Pass optimizer= to have this checked.",
-                _ADVICE,
-            )
+    def _holds(self, group: Mapping[str, Any], seen: bool) -> bool:
+        """Whether the group has a parameter of the model that the hook sees, or doesn't."""
+        if self._indices is None:
+            return seen
+        indices = (self._indices.get(id(parameter)) for parameter in group["params"])
+        return any(index is not None and (index in self._visible) == seen for index in indices)
 
-    def _concerns(self, group: Mapping[str, Any]) -> bool:
-        ids = self._parameter_ids
-        return ids is None or any(id(parameter) in ids for parameter in group["params"])
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logging.getLogger("gradhook").warning("%s", message)
+
+
+def _stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
+    """It changes when the gradient is replaced or written to."""
+    gradient = None if parameter is None else parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _momentum_of(group: Mapping[str, Any]) -> str | None:

@@ -136,6 +136,10 @@ impl Engine {
         py.detach(|| self.reducer.lock().claims().applies_momentum)
     }
 
+    fn visible(&self, py: Python) -> Vec<usize> {
+        py.detach(|| frontend::visible(&self.reducer.lock()))
+    }
+
     /// As JSON, and the metrics apart, since they may be infinite.
     fn stats(&self, py: Python) -> (String, BTreeMap<String, f64>) {
         let stats = py.detach(|| self.reducer.lock().stats());

@@ -77,7 +77,7 @@ impl Lane {
             ),
             Verdict::DifferentEpochs => mismatch(
                 each(|header| format!("epoch {}", header.epoch)),
-                "set the epoch on every rank at the same step",
+                "set the epoch on every rank at the same step, which is outside DDP's `join`",
             ),
             Verdict::DifferentBuckets => mismatch(
                 gather(transport, &place.bucket)?,

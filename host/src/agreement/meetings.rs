@@ -53,7 +53,7 @@ impl Lane {
         groups.retain(|&(checksum, _)| checksum != 0);
         let [(_, odd), .., (_, usual)] = &groups[..] else { return Ok(()) };
         Err(Error::Hook(format!(
-            "the hook {} gave {} another result than {} at step {}, so the replicas may have drifted apart since the last check; test it with `gradhook check`",
+            "the hook {} gave {} another result than {} at step {}, so the replicas may have drifted apart since the last check; go on from one rank's weights, and test the hook with `gradhook check`",
             place.hook,
             text::ranks(odd),
             text::ranks(usual),

@@ -145,6 +145,10 @@ impl Reducer {
         self.director.hook.guest.usage()
     }
 
+    pub(crate) fn visible(&self) -> &[usize] {
+        &self.director.job().visible
+    }
+
     /// Ends a step that some parameters had no part in.
     pub(crate) fn end_step(&mut self) {
         self.director.leave(true);

@@ -9,11 +9,13 @@ use crate::agreement::{Lane, Place};
 use crate::backend::LossScale;
 use crate::log::Logger;
 use crate::trace::TraceWriter;
-use crate::{Error, Level, Parameter, Result, text};
+use crate::{DType, Error, Level, Parameter, Result, text};
 
 pub struct Recording {
     steps: Range<u64>,
     path: PathBuf,
+    /// The file's, which stay if the first bucket turns out to have a narrower one.
+    dtypes: Vec<DType>,
     /// Rank 0's. A write that fails spoils the trace, but not the training.
     writer: Option<io::Result<TraceWriter>>,
 }
@@ -34,11 +36,12 @@ impl Reducer {
             }
             None => (job.rank == 0).then(create).transpose(),
         };
+        let dtypes = job.parameters.iter().map(Parameter::dtype).collect();
         let writer = self.all_succeed(&format!("a recording of {steps} steps"), writer)?;
         let first = self.director.steps.next();
         let steps = first..first.saturating_add(steps);
         self.director.recording =
-            Some(Recording { steps, path: path.into(), writer: writer.map(Ok) });
+            Some(Recording { steps, path: path.into(), dtypes, writer: writer.map(Ok) });
         Ok(())
     }
 }
@@ -72,7 +75,7 @@ impl Recording {
         {
             let scaled = copy(address, model[index].numel() * bucket.dtype.size())?;
             let unscaled =
-                bucket.dtype.encode(bucket.dtype.decode(&scaled).map(|value| value / scale));
+                self.dtypes[index].encode(bucket.dtype.decode(&scaled).map(|value| value / scale));
             let own = model[index].to_logical(unscaled);
             let mut all = vec![0; own.len() * lane.transport.world_size()];
             lane.transport.all_gather(&own, &mut all)?;
