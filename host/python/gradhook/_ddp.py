@@ -90,7 +90,8 @@ class Hook(Job):
 
     def _watch_accumulation(self, ddp: Any) -> torch.Tensor | None:
         """One parameter shows whether gradients are cleared between reductions."""
-        sample = next((p for p in ddp.module.parameters() if id(p) in self._indices), None)
+        parameters = reversed(list(ddp.module.parameters()))
+        sample = next((p for p in parameters if id(p) in self._indices), None)
         if sample is not None:
             guard = self._momentum
             weakref.finalize(self, sample.register_hook(lambda _: guard.note_backward()).remove)
