@@ -115,7 +115,10 @@ impl Hook for Dgc {
             self.exchange(layer, search, indices);
         }
         for layer in &dense {
-            self.average_densely(layer);
+            match layer.residual {
+                Some(v) => self.send_whole(layer, v),
+                None => self.average_densely(layer),
+            }
         }
     }
 }
@@ -214,6 +217,25 @@ impl Dgc {
                 output.assign(u);
             }
         }
+    }
+
+    /// `average_densely` for a tensor at ratio 1. Earlier sparse steps leave each rank with a u and
+    /// a v of its own, so both travel with the gradient.
+    fn send_whole(&self, layer: &Layer, v: Tensor) {
+        let (m, nesterov) = (self.0.momentum, self.0.nesterov);
+        let gain = if nesterov { 1.0 + m } else { 1.0 };
+        let own = (self.clipped(layer.input) * gain + v) / self.divisor();
+        let dtype = if self.0.fp16_values { DType::F16 } else { DType::F32 };
+        let result = Tensor::zeros(dtype, layer.gradient.shape());
+        result.assign(layer.momentum.iter().fold(own, |own, &u| own + m * u / world_size()));
+        result.all_reduce();
+        layer.gradient.output.assign(result);
+        if let Some(u) = layer.momentum {
+            // Less its own v, each rank's u is such that their mean is right.
+            let step = result - v * world_size() / self.divisor();
+            u.assign(if nesterov { m * (u + step) / gain } else { step });
+        }
+        v.assign(0.0);
     }
 
     fn divisor(&self) -> usize {

@@ -146,3 +146,28 @@ fn bad_options_are_refused_by_name() {
         assert_mentions(error, &[&format!("the option `{name}` must")]);
     }
 }
+
+#[test]
+fn back_at_ratio_one_the_residual_is_sent_and_momentum_goes_on_from_its_mean() {
+    const MOMENTUM: f64 = 0.5;
+    for nesterov in [false, true] {
+        let config = dgc(0.25).option("momentum", MOMENTUM).option("nesterov", nesterov);
+        let config = config.option("warmup_epochs", 2).option("warmup_coeff", vec![0.25, 1.0]);
+        let mut group = Group::new(&config, &model(&[&[8, 8]]), 2);
+        (0..3).for_each(|step| drop(group.seeded_step(step)));
+        let [mut u, mut v] = ["momentum", "residual"].map(|slot| {
+            let each = group.each(|_, reducer| reducer.state("p0", slot).unwrap());
+            each[0].iter().zip(&each[1]).map(|(a, b)| (a + b) / 2.0).collect::<Vec<_>>()
+        });
+        group.set_epoch(1);
+        for step in 3..6 {
+            let inputs = group.gradients(step);
+            let mut expected = mean(&inputs);
+            for ((g, u), v) in expected.iter_mut().zip(&mut u).zip(&mut v) {
+                *u = if nesterov { MOMENTUM * (*u + *g) } else { MOMENTUM * *u + *g };
+                *g = *u + if nesterov { *g } else { 0.0 } + std::mem::take(v);
+            }
+            assert_close(&group.step(&inputs), &expected, 1e-6, "output");
+        }
+    }
+}
