@@ -4,6 +4,7 @@ mod arena;
 pub mod cpu;
 pub mod cuda;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub use arena::Arena;
@@ -95,6 +96,10 @@ pub trait Backend: Send {
     /// Acts on the flags at the end of a bucket: if any rank saw a non-finite value, every
     /// output becomes NaN, and state that the overflow may have reached becomes zeros.
     unsafe fn settle(&mut self, buffers: &Buffers) -> Result<()>;
+
+    /// A digest of the floats at these addresses, after all work so far. Only backends of one
+    /// kind give the same.
+    unsafe fn checksum(&mut self, regions: &[Range<usize>], buffers: &Buffers) -> Result<u64>;
 
     /// Whether an op has skipped a bad index since the last call.
     fn take_bad_index(&mut self) -> bool;

@@ -1,14 +1,9 @@
 //! A bucket's last plan, which all ranks will run.
 
-use xxhash_rust::xxh3::Xxh3Default;
-
 use crate::Result;
 use crate::agreement::{Lane, Place};
 use crate::plan::{BufferId, Buffers, Gradient, Plan};
 use crate::sandbox::state::{Lease, Slot};
-
-/// A result is hashed in pieces that stay in the cache.
-const PIECE_BYTES: usize = 1 << 18;
 
 pub struct Agreed {
     pub plan: Plan,
@@ -60,16 +55,11 @@ impl ResultCheck {
     /// The outputs must be live and defined, and used by nothing else.
     pub unsafe fn run(self, lane: &mut Lane, buffers: &Buffers) -> Result<()> {
         lane.backend.wait(&mut *lane.transport)?;
-        let (mut digest, mut piece) = (Xxh3Default::new(), Vec::new());
-        for output in self.outputs.iter().map(|&id| &buffers[id]) {
-            let Some(address) = output.address else { continue };
-            for start in (0..output.bytes()).step_by(PIECE_BYTES) {
-                piece.resize(PIECE_BYTES.min(output.bytes() - start), 0);
-                // SAFETY: the piece lies inside the output.
-                unsafe { lane.backend.copy_out(address + start, &mut piece) }?;
-                digest.update(&piece);
-            }
-        }
-        lane.compare_results(&self.place, (!self.abstains).then(|| digest.digest()))
+        let outputs = self.outputs.iter().map(|&id| &buffers[id]);
+        let regions: Vec<_> =
+            outputs.filter_map(|output| output.address.map(|at| at..at + output.bytes())).collect();
+        // SAFETY: the caller vouches for the outputs.
+        let checksum = unsafe { lane.backend.checksum(&regions, buffers) }?;
+        lane.compare_results(&self.place, (!self.abstains).then_some(checksum))
     }
 }

@@ -179,6 +179,14 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    unsafe fn checksum(&mut self, regions: &[std::ops::Range<usize>], _: &Buffers) -> Result<u64> {
+        let mut digest = xxhash_rust::xxh3::Xxh3Default::new();
+        for region in regions.iter().filter(|region| !region.is_empty()) {
+            digest.update(std::slice::from_raw_parts(region.start as *const u8, region.len()));
+        }
+        Ok(digest.digest())
+    }
+
     fn take_bad_index(&mut self) -> bool {
         std::mem::take(&mut self.control()[Flag::BadIndex as usize]) != 0.0
     }

@@ -23,10 +23,11 @@ pub enum Kernel {
     Scatter,
     Bits,
     Settle,
+    Checksum,
 }
 
 impl Kernel {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::PassF32,
         Self::PassF64,
         Self::Orthonormalize,
@@ -36,6 +37,7 @@ impl Kernel {
         Self::Scatter,
         Self::Bits,
         Self::Settle,
+        Self::Checksum,
     ];
 
     pub fn name(self) -> &'static CStr {
@@ -49,6 +51,7 @@ impl Kernel {
             Self::Scatter => c"scatter",
             Self::Bits => c"move_bits",
             Self::Settle => c"settle",
+            Self::Checksum => c"checksum",
         }
     }
 }

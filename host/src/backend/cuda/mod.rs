@@ -10,6 +10,8 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 pub use driver::{Context, Event, Gpu, driver_version, gpus, version_text};
 
 use super::{Allocator, Backend, LossScale, Memory, Options, exchange_in_main_memory};
@@ -262,6 +264,16 @@ impl Backend for Cuda {
         let _entered = self.stream.context.enter()?;
         // SAFETY: the buffers are the reserved plan's.
         unsafe { self.launch(self.settling.clone()) }
+    }
+
+    unsafe fn checksum(&mut self, regions: &[Range<usize>], buffers: &Buffers) -> Result<u64> {
+        let _entered = self.stream.context.enter()?;
+        let (launches, sums) = self.prepare(buffers, |lowering| lowering.checksum(regions))?;
+        // SAFETY: the caller vouches for the regions, and the launches write the sums.
+        unsafe {
+            self.launch(launches)?;
+            Ok(xxh3_64(self.fetch(sums)?))
+        }
     }
 
     fn take_bad_index(&mut self) -> bool {

@@ -40,3 +40,23 @@ fn scratch_starts_as_zeros_in_reused_memory() {
         assert_eq!(twin.read(&tensor), vec![0.0; tensor.len()]);
     });
 }
+
+#[test]
+fn a_checksum_depends_on_every_value_and_its_place() {
+    once(|twin, _| {
+        let rig = &mut twin.rig;
+        let mut checksum = |change: fn(&mut [f64])| {
+            let mut values: Vec<f64> = (0..40_000).map(f64::from).collect();
+            change(&mut values);
+            let start = rig.allocate(DType::F32, values);
+            let regions = [start..start + 12, start..start, start + 12..start + 160_000];
+            // SAFETY: the regions lie in that allocation.
+            unsafe { rig.lane.backend.checksum(&regions, &rig.recorder.buffers) }.unwrap()
+        };
+        let plain = checksum(|_| ());
+        assert_eq!(checksum(|_| ()), plain);
+        assert_ne!(checksum(|values| values[0] = 1e-45), plain);
+        assert_ne!(checksum(|values| values[39_999] += 1.0), plain);
+        assert_ne!(checksum(|values| values.swap(100, 356)), plain);
+    });
+}

@@ -21,11 +21,16 @@ DEVICE u64 resolve(const IndexingJob& job, Control* control, u64 position, i64 i
     return NO_ELEMENT;
 }
 
-KERNEL(gather, IndexingJob, THREADS) {
+KERNEL(gather, IndexingJob, THREADS, 4) {
     u64 position = block * job.span + threadIdx.x;
     if (position >= job.len) return;
     u64 at = resolve(job, control, position, get_index(job.indices, position));
-    set(job.values, control, position, at == NO_ELEMENT ? 0 : get(job.indexed, control, at));
+    if (job.values.format == I64 && job.indexed.format == I64) {
+        // A double would round them.
+        set_index(job.values, position, at == NO_ELEMENT ? 0 : get_index(job.indexed, at));
+    } else {
+        set(job.values, control, position, at == NO_ELEMENT ? 0 : get(job.indexed, control, at));
+    }
 }
 
 // A sum as the target would hold it, or as f32 if that is wider.

@@ -11,6 +11,7 @@
 #include "tile.cu"
 
 #include "bits.cu"
+#include "checksum.cu"
 #include "indexing.cu"
 #include "random.cu"
 #include "selection.cu"

@@ -3,6 +3,7 @@
 //! Each job's struct has a twin in the kernel file of the same name. Nothing here calls the driver.
 
 mod bits;
+mod checksum;
 mod elementwise;
 mod indexing;
 mod levels;
