@@ -68,7 +68,7 @@ pub fn configured_timeout(config: &Config) -> Option<Duration> {
 /// Has a bare hook keep the exclusions, limits and checks of the one that it replaces. A config
 /// file has its own.
 pub fn in_place_of(old: &Config, new: Config) -> Config {
-    if new.is_from_file() { new } else { old.clone().without_options().with_hook_of(new) }
+    old.clone().without_options().with_hook_of(new)
 }
 
 /// A snapshot's header as JSON, and its tensors.

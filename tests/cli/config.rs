@@ -134,3 +134,13 @@ fn bad_flags_and_files_are_refused() {
         serde_json::from_str::<serde_json::Value>(&output.stdout).unwrap()["error"].is_string()
     );
 }
+
+#[test]
+fn a_second_config_brings_all_but_the_run() {
+    let folder = Folder::new();
+    folder.write("a.toml", "[hook]\nuse = 'dense'\n[run]\nsteps = 2\nranks = 2");
+    folder.write("b.toml", "[hook]\nuse = 'topk'\nexclude = ['*']\n[run]\nsteps = 5");
+    let report = folder.json("run a.toml --hook b.toml");
+    assert_eq!((report["hook"].as_str(), number(&report, "steps")), (Some("topk"), 2.0));
+    assert_eq!(report["sent_bytes"], report["dense_bytes"]);
+}

@@ -97,19 +97,23 @@ impl Config {
         file::parse(text, Path::new(name))
     }
 
-    pub(crate) fn is_from_file(&self) -> bool {
+    fn is_from_file(&self) -> bool {
         !self.places.is_empty()
     }
 
     /// Runs another hook under this config's exclusions, limits and run. The options and the
-    /// pin stay only if it is the same hook.
-    pub(crate) fn with_hook_of(mut self, other: Self) -> Self {
+    /// pin stay only if it is the same hook. Of two files, the first gives only the run.
+    pub(crate) fn with_hook_of(mut self, mut other: Self) -> Self {
+        if other.is_from_file() {
+            let is_of_run = |key: &str| key.starts_with("run.");
+            other.places.retain(|key, _| !is_of_run(key));
+            other.places.extend(self.places.into_iter().filter(|(key, _)| is_of_run(key)));
+            return Self { run: self.run, ..other };
+        }
         if other.source != self.source {
             self = Self { source: other.source, ..self.without_options() };
         }
-        self.sha256 = other.sha256.or(self.sha256);
         self.options.extend(other.options);
-        self.places.extend(other.places.into_iter().filter(|(key, _)| !key.starts_with("run.")));
         self
     }
 
