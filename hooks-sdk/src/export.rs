@@ -62,6 +62,8 @@ macro_rules! hook {
             }
 
             // Native builds, which run a hook's unit tests, cannot link the exports.
+            #[allow(dead_code)]
+            fn keep_in_use(_: $hook) {}
             #[cfg(target_family = "wasm")]
             type Export = sdk::Exported<Registered>;
             #[cfg(target_family = "wasm")]

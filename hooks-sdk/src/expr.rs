@@ -41,9 +41,11 @@ impl Expr {
         for &Term { op, operand } in &self.0 {
             let mut pop = || stack.pop().unwrap_or_default();
             let shape = match op {
-                TENSOR => Tensor(operand).shape(),
-                CONSTANT => Vec::new(),
-                ..ADD => pop(),
+                ..ADD => match op {
+                    TENSOR => Tensor(operand).shape(),
+                    CONSTANT => Vec::new(),
+                    _ => pop(),
+                },
                 ADD..SELECT => broadcast(pop(), pop()),
                 SELECT..SUM => broadcast(broadcast(pop(), pop()), pop()),
                 SUM..MATMUL => reduced(pop(), operand),

@@ -110,7 +110,7 @@ pub fn gradhook(built: &str) -> Command {
 pub fn skip(reason: &str) {
     let thread = std::thread::current();
     let name = thread.name().unwrap_or("a test");
-    writeln!(std::io::stderr(), "skipped {name}: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {name}: {reason}");
 }
 
 /// Gives this process the stand-in with the default options, which its tests then share.

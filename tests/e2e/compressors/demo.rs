@@ -24,7 +24,9 @@ impl Demo {
         let (a, b) = (side(n).unwrap(), side(m).unwrap());
 
         let mut update = vec![0.0; n * m];
-        for corner in (0..n * m).filter(|at| at / m % a == 0 && at % m % b == 0) {
+        for corner in
+            (0..n * m).filter(|at| (at / m).is_multiple_of(a) && (at % m).is_multiple_of(b))
+        {
             let places: Vec<usize> = (0..a * b).map(|at| corner + at / b * m + at % b).collect();
             let mut received = vec![Vec::new(); a * b];
             for momentum in &mut *momenta {

@@ -134,7 +134,8 @@ impl Uploads {
 
     /// Makes room for tables of this size.
     fn claim(&mut self, bytes: usize) -> Result<Range<usize>> {
-        self.ring.fit(Self::LEAST_BYTES.max(bytes.saturating_mul(Self::LEAST_TABLES)))?;
+        self.ring.fit(Self::LEAST_BYTES)?;
+        self.ring.fit(bytes.saturating_mul(Self::LEAST_TABLES))?;
         let start = if self.next + bytes <= self.ring.size { self.next } else { 0 };
         self.next = start + bytes;
         while self.under_way.front().map_or(Ok(false), |(_, event)| event.has_passed())? {

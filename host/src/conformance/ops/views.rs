@@ -42,7 +42,7 @@ fn has_strides(offsets: &[usize], shape: &[usize]) -> bool {
     (0..shape.len()).all(|axis| {
         let inner: usize = shape[axis + 1..].iter().product();
         let steps: Vec<_> = (0..offsets.len())
-            .filter(|at| at / inner % shape[axis] > 0)
+            .filter(|at| !(at / inner).is_multiple_of(shape[axis]))
             .map(|at| offsets[at].checked_sub(offsets[at - inner]))
             .collect();
         steps.iter().all(|step| step.is_some() && *step == steps[0])
