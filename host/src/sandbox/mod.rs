@@ -21,6 +21,6 @@ pub use session::{Job, Work};
 mod wit {
     wasmtime::component::bindgen!({ path: "../hooks-sdk/wit", world: "hook", imports: { default: trappable } });
 
+    pub use self::gradhook::hook::{collectives, context, ops, tensors, types};
     pub use exports::gradhook::hook::policy;
-    pub use gradhook::hook::{collectives, context, ops, tensors, types};
 }
