@@ -10,6 +10,8 @@ import gradhook
 import torch
 import torch.distributed as dist
 
+# A job that a shell starts in the background inherits an order to ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 ending, rank, store = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
 layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6)))
