@@ -19,6 +19,7 @@ from gradhook._arguments import Options, Path
 from gradhook._cuda import Gpu
 from gradhook._errors import UsageError, attempt
 from gradhook._job import Job, Keywords
+from gradhook._lanes import Done
 from gradhook._momentum import Optimizers
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
@@ -143,17 +144,11 @@ class Hook(Job):
         lane = self._buckets_in_step % _LANES
         self._buckets_in_step += 1
 
-        result: Future[Any] = Future()
-        ended, failures = threading.Event(), self._failures
-        # `set_exception` only stores the error as a value. Raised in a callback, it reaches C++.
-        future = result.then(lambda done: done.value())
+        future, settle = _promise(gradients, self._failures)
+        ended = threading.Event()
 
         def done(error: BaseException | None) -> None:
-            if error is None:
-                result.set_result(gradients)
-            else:
-                failures.append(error)
-                result.set_exception(RuntimeError(str(error)))
+            settle(error)
             ended.set()
 
         self._lanes.submit(lane, gradients, spec, done)
@@ -166,10 +161,9 @@ class Hook(Job):
         try:
             gpu.run(gradients, lambda: self._lanes.reduce(gradients, spec))
         except BaseException as error:
-            self._failures.append(error)
-            failed: Future[Any] = Future()
-            failed.set_exception(RuntimeError(str(error)))
-            return failed.then(lambda done: done.value())
+            failed, settle = _promise(gradients, self._failures)
+            settle(error)
+            return failed
         return gpu.future(gradients)
 
     def _end_step(self) -> None:
@@ -212,6 +206,23 @@ class _Attachment:
 
 def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.Tensor]:
     return state.hook._reduce(bucket)
+
+
+def _promise(
+    gradients: torch.Tensor, failures: list[BaseException]
+) -> tuple[Future[torch.Tensor], Done]:
+    """A future for DDP, and the function that completes it, with an error or without."""
+    result: Future[Any] = Future()
+
+    def settle(error: BaseException | None) -> None:
+        if error is None:
+            result.set_result(gradients)
+        else:
+            failures.append(error)
+            result.set_exception(RuntimeError(str(error)))
+
+    # `set_exception` only stores the error as a value. Raised in a callback, it reaches C++.
+    return result.then(lambda done: done.value()), settle
 
 
 def _is_in_backward() -> bool:

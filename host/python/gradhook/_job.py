@@ -55,7 +55,7 @@ class Job:
         self._lanes = Lanes(self._engine, links)
         weakref.finalize(self, self._lanes.close)
         self._note_claims()
-        self._engine.all_succeed("its start", attempt(self._check_momentum))
+        self._all_check("its start", self._check_momentum)
 
     def stats(self) -> dict[str, Any]:
         """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`."""
@@ -84,7 +84,7 @@ class Job:
 
         The list may be from another world size. If this fails, the live state is untouched.
         """
-        self._engine.all_succeed("a load", attempt(self._check_momentum))
+        self._all_check("a load", self._check_momentum)
         _state.restore(self._engine, state)
 
     def save(self, directory: Path) -> None:
