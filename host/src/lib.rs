@@ -40,6 +40,7 @@ mod files;
 pub mod frontend;
 mod limits;
 mod log;
+mod nvidia;
 mod parameter;
 mod plan;
 mod random;

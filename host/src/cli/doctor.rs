@@ -6,6 +6,9 @@ use super::output::{print, table};
 use crate::backend::{cpu, cuda};
 use crate::transport::nccl_version;
 
+/// What NVRTC is tried for on a machine with no GPU, such as a login node: an H100.
+const USUAL_CAPABILITY: [i32; 2] = [9, 0];
+
 #[derive(Serialize)]
 struct Findings {
     version: &'static str,
@@ -16,12 +19,15 @@ struct Findings {
     gpus: Vec<cuda::Gpu>,
     /// Why the first GPU can't be used.
     cuda_problem: Option<String>,
+    nvrtc: Option<String>,
+    /// Why kernels can't be compiled for the first GPU.
+    nvrtc_problem: Option<String>,
     nccl: Option<String>,
     nccl_problem: Option<String>,
 }
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
-    let nccl = nccl_version();
+    let (nccl, nvrtc) = (nccl_version(), nvrtc_version());
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
         simd: cpu::Level::best().name(),
@@ -29,10 +35,25 @@ pub fn doctor(json: bool) -> anyhow::Result<()> {
         cuda_driver: cuda::driver_version().map(cuda::version_text),
         gpus: cuda::gpus().unwrap_or_default(),
         cuda_problem: cuda::Cuda::new(0, &Default::default()).err().map(|error| error.to_string()),
+        nvrtc_problem: nvrtc.as_ref().err().cloned(),
+        nvrtc: nvrtc.ok(),
         nccl_problem: nccl.as_ref().err().map(ToString::to_string),
         nccl: nccl.ok(),
     };
     print(&findings, json, |findings| table(findings.rows()))
+}
+
+/// Compiles a kernel, and loads it if there is a GPU.
+fn nvrtc_version() -> Result<String, String> {
+    let context = cuda::Context::get(0).ok();
+    let capability = context.map_or(USUAL_CAPABILITY, |context| context.capability());
+    let nvrtc = cuda::Nvrtc::find(capability)?;
+    let cubin = nvrtc.compile(r#"extern "C" __global__ void nothing() {}"#, capability);
+    let loaded = cubin.and_then(|cubin| match context {
+        Some(context) => context.load(&cubin)?.function(c"nothing").map(drop),
+        None => Ok(()),
+    });
+    loaded.map(|()| nvrtc.version()).map_err(|error| error.to_string())
 }
 
 impl Findings {
@@ -52,6 +73,7 @@ impl Findings {
             rows.push([format!("GPU {ordinal}"), about]);
         }
         rows.push(row("CUDA kernels", self.cuda_problem.as_deref(), "loaded on GPU 0"));
+        rows.push(row("NVRTC", self.nvrtc.as_deref().or(self.nvrtc_problem.as_deref()), ""));
         rows.push(row("NCCL", self.nccl.as_deref().or(self.nccl_problem.as_deref()), ""));
         rows
     }

@@ -1,6 +1,11 @@
 //! The embedded kernels. Each takes a table of jobs, and gives each job a run of blocks.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use super::driver::{Context, Function};
+use crate::Result;
 
 pub const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
 
@@ -39,6 +44,20 @@ impl Kernel {
         Self::Settle,
         Self::Checksum,
     ];
+
+    /// The functions of [`Self::ALL`]. The PTX is loaded once for each context.
+    pub fn functions(context: Context) -> Result<Vec<Function>> {
+        static LOADED: LazyLock<Mutex<HashMap<Context, Vec<Function>>>> =
+            LazyLock::new(Mutex::default);
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let functions = loaded.entry(context).or_default();
+        if functions.is_empty() {
+            let module = context.load(PTX.as_bytes())?;
+            let found = Self::ALL.iter().map(|kernel| module.function(kernel.name()));
+            *functions = found.collect::<Result<_>>()?;
+        }
+        Ok(functions.clone())
+    }
 
     pub fn name(self) -> &'static CStr {
         match self {

@@ -4,9 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::result;
-
-use super::driver::{Event, Explain, Stream};
+use super::driver::{Event, Stream};
 use crate::Result;
 use crate::backend::{Allocator, Memory};
 
@@ -20,9 +18,7 @@ struct DeviceMemory {
 
 impl Allocator for DriverAllocator {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        // SAFETY: the memory is only used by address.
-        let address = unsafe { result::malloc_sync(bytes) };
-        let address = address.or_fail_to(&format!("allocate {bytes} bytes"))? as usize;
+        let address = self.0.context.allocate(bytes)?;
         Ok(Box::new(DeviceMemory { address, stream: self.0.clone() }))
     }
 }
@@ -38,7 +34,7 @@ impl Drop for DeviceMemory {
         if let Ok(_entered) = self.stream.context.enter() {
             let _ = self.stream.synchronize();
             // SAFETY: it is this value's own, and the work that used it is over.
-            let _ = unsafe { result::free_sync(self.address as _) };
+            let _ = unsafe { self.stream.context.free(self.address) };
         }
     }
 }
@@ -84,11 +80,7 @@ impl Pinned {
     pub fn fit(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.size {
             let size = with_slack(bytes);
-            // SAFETY: it is zeroed before anything reads it.
-            let start = unsafe { result::malloc_host(size, 0) }
-                .or_fail_to(&format!("pin {size} bytes of main memory"))?;
-            // SAFETY: it has this size.
-            unsafe { start.write_bytes(0, size) };
+            let start = self.stream.context.allocate_pinned(size)?;
             *self = Self { address: start as usize, size, stream: self.stream.clone() };
         }
         Ok(())
@@ -108,7 +100,7 @@ impl Drop for Pinned {
         if let (1.., Ok(_entered)) = (self.size, self.stream.context.enter()) {
             let _ = self.stream.synchronize();
             // SAFETY: it is this value's own, and the copies that used it are over.
-            let _ = unsafe { result::free_host(self.address as _) };
+            let _ = unsafe { self.stream.context.free_pinned(self.address as _) };
         }
     }
 }

@@ -5,6 +5,7 @@ mod driver;
 mod kernel;
 mod lower;
 mod memory;
+mod nvrtc;
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -13,12 +14,13 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use driver::{Context, Event, Gpu, driver_version, gpus, version_text};
+pub use nvrtc::Nvrtc;
 
 use super::{Allocator, Backend, LossScale, Memory, Options, exchange_in_main_memory};
 use crate::plan::{Buffers, Flag, Message, Op, Pass, Pattern, Plan, Stage, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
-use driver::Stream;
+use driver::{Function, Stream};
 use kernel::{Kernel, Launch};
 use lower::{Lowering, Tables};
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
@@ -33,6 +35,7 @@ struct Control {
 
 pub struct Cuda {
     stream: Arc<Stream>,
+    functions: Vec<Function>,
     allocator: Arc<dyn Allocator>,
     control: Box<dyn Memory>,
     tables: Tables,
@@ -59,6 +62,7 @@ impl Cuda {
         let (_entered, mut landing) = (stream.context.enter()?, Pinned::new(stream.clone()));
         landing.fit(size_of::<u32>())?;
         Ok(Self {
+            functions: Kernel::functions(stream.context)?,
             control: zeroed(&stream, &*allocator, size_of::<Control>())?,
             tables: Tables::default(),
             device_tables: Growing::default(),
@@ -102,10 +106,15 @@ impl Cuda {
     ///
     /// The launches must be of the last tables, and their buffers as [`Backend`] says.
     unsafe fn launch(&mut self, launches: Range<usize>) -> Result<()> {
-        for launch @ Launch { kernel, .. } in &self.tables.launches()[launches] {
+        for &Launch { kernel, jobs, ends, count, blocks, threads } in
+            &self.tables.launches()[launches]
+        {
             self.may_have_bad_index |= matches!(kernel, Kernel::Gather | Kernel::Scatter);
+            let arguments = [jobs, ends, count as usize, self.control.address()];
             // SAFETY: `prepare` has sent the tables, and the caller vouches for the rest.
-            unsafe { self.stream.launch(launch, self.control.address()) }?;
+            unsafe {
+                self.stream.launch(self.functions[kernel as usize], blocks, threads, arguments)
+            }?;
         }
         Ok(())
     }
