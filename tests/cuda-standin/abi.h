@@ -17,7 +17,7 @@ struct Parameter {
 
 struct Kernel {
     const char* name;
-    unsigned parameter_count;
+    unsigned max_threads, parameter_count;
     const Parameter* parameters;
     void (*run)(void** arguments);
 };

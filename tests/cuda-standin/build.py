@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,8 @@ CHECKED = [
     "--param=tsan-distinguish-volatile=1",
     "--param=tsan-instrument-func-entry-exit=0",
 ]
+# A few runs of the whole test suite. Each change to the generator makes a new set.
+MOST_COMPILED = 12_000
 
 
 def gxx(*arguments: str | Path, source: str | None = None) -> str:
@@ -42,16 +45,18 @@ def gxx(*arguments: str | Path, source: str | None = None) -> str:
     ).stdout
 
 
+def digest(inputs: Iterable[str | Path]) -> str:
+    parts = (item.read_bytes() if isinstance(item, Path) else item.encode() for item in inputs)
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
 def cached(path: Path, inputs: Iterable[str | Path], make: Callable[[Path], object]) -> Path:
     """Makes `path` again if its inputs have changed. A process that has it loaded is unharmed."""
-    digest = hashlib.sha256()
-    for item in inputs:
-        digest.update(item.read_bytes() if isinstance(item, Path) else item.encode())
-    stamp, draft = Path(f"{path}.sha256"), Path(f"{path}.new")
-    if not (path.exists() and stamp.exists() and stamp.read_text() == digest.hexdigest()):
+    stamp, draft, wanted = Path(f"{path}.sha256"), Path(f"{path}.new"), digest(inputs)
+    if not (path.exists() and stamp.exists() and stamp.read_text() == wanted):
         make(draft)
         draft.replace(path)
-        stamp.write_text(digest.hexdigest())
+        stamp.write_text(wanted)
     return path
 
 
@@ -87,6 +92,49 @@ def units(kernels: Path) -> list[Path]:
     return [path for path in sources if path.name not in included]
 
 
+def compile_script(flags: list[str], driver: Path) -> str:
+    """What the stand-in's NVRTC runs to turn `$1.cu` into `$1.so`.
+
+    Tests compile thousands of kernels, so the stages overlap in one pipeline, Python starts
+    bare, and the linker reads no system library: the driver's own dependencies supply those.
+    """
+    headers = files(HERE, "*.h", "device/*.h")
+    preprocess = ["g++", *KERNEL, "-E", "-nostdinc", "-include", str(HERE / "device/device.h")]
+    rewrite = [sys.executable, "-I", "-S", "-X", "utf8", str(HERE / "translate.py")]
+    generate = ["g++", *flags, "-pipe", "-c", "-xc++-cpp-output", "-"]
+    link = [shutil.which("ld.gold") or "ld", "-shared", str(driver)]
+    return f"""# {digest([gxx("--version"), *headers, HERE / "translate.py"])}
+set -eo pipefail
+trap 'rm -f "$1.o"' EXIT
+{shlex.join(preprocess)} -xc++ "$1.cu" |
+    {shlex.join(rewrite)} |
+    {shlex.join(generate)} -o "$1.o"
+{shlex.join(link)} "$1.o" -o "$1.new"
+mv "$1.new" "$1.so"
+"""
+
+
+def forget_old_kernels(folder: Path) -> None:
+    if folder.is_dir() and len(os.listdir(folder)) > 2 * MOST_COMPILED:
+        by_last_use = sorted(folder.glob("*.cu"), key=lambda source: source.stat().st_mtime)
+        for source in by_last_use[: -MOST_COMPILED // 2]:
+            source.with_suffix(".so").unlink(missing_ok=True)
+            source.unlink()
+
+
+def gather(directory: Path, libraries: list[Path], others: list[Path]) -> None:
+    """Fills a directory for LD_LIBRARY_PATH. Loading its libcuda.so loads all of `libraries`."""
+    directory.mkdir(exist_ok=True)
+    for target in libraries + others:
+        if not (directory / target.name).is_symlink():
+            (directory / target.name).symlink_to(os.path.relpath(target, directory))
+    # cudarc, which tests use, asks for libcuda.so first. Once this is loaded, that can't find a
+    # real driver.
+    alias = ["-shared", "-Wl,-soname,libcuda.so,-rpath,$ORIGIN,--no-as-needed"]
+    alias += map(str, libraries)
+    cached(directory / "libcuda.so", alias, lambda out: gxx(*alias, "-o", out))
+
+
 def build(kernels: Path, is_checked: bool) -> Path:
     directory = CACHE / f"{kernels.name}-{'checked' if is_checked else 'plain'}"
     directory.mkdir(exist_ok=True)
@@ -95,18 +143,18 @@ def build(kernels: Path, is_checked: bool) -> Path:
         compiling = pool.map(lambda unit: kernel_object(unit, flags, directory), units(kernels))
         driver = library("libcuda.so.1", "driver")
         nccl = library("libnccl.so.2", "nccl", driver)
+        nvrtc = library("libnvrtc.so.12", "nvrtc", driver)
         objects = list(compiling)
-    cached(
+    embedded = cached(
         directory / "kernels.so",
         objects,
         lambda out: gxx("-shared", "-Wl,--no-undefined", *objects, driver, "-o", out),
     )
-    for target in [driver, nccl]:
-        if not (directory / target.name).is_symlink():
-            (directory / target.name).symlink_to(Path("..") / target.name)
-    # cudarc asks for libcuda.so first. Once this is loaded, that can't find a real driver.
-    alias = ["-shared", "-Wl,-soname,libcuda.so,-rpath,$ORIGIN,--no-as-needed"]
-    cached(directory / "libcuda.so", alias, lambda out: gxx(*alias, driver, "-o", out))
+    script = compile_script(flags, driver)
+    cached(directory / "compile", [script], lambda out: out.write_text(script))
+    forget_old_kernels(directory / "compiled")
+    gather(directory, [driver, nvrtc], [nccl])
+    gather(directory / "without-nvrtc", [driver], [nccl, embedded])
     return directory
 
 

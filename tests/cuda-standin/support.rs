@@ -35,26 +35,38 @@ pub struct Options {
     pub devices: usize,
     /// Bytes on each device.
     pub memory: u64,
+    /// Whether there is an NVRTC that compiles for these devices.
+    pub nvrtc: bool,
+    /// The CUDA version of the driver, as 1000 major + 10 minor.
+    pub driver_version: i32,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { mode: Mode::Checked, devices: 8, memory: 16 << 30 }
+        Self {
+            mode: Mode::Checked,
+            devices: 8,
+            memory: 16 << 30,
+            nvrtc: true,
+            driver_version: 12040,
+        }
     }
 }
 
 impl Options {
-    /// Makes a command find the stand-in in place of the driver and NCCL.
+    /// Makes a command find the stand-in in place of the driver, NVRTC and NCCL.
     pub fn apply(self, command: &mut Command) -> &mut Command {
-        let directory = build(self.mode);
+        let mut directory = build(self.mode).to_owned();
+        directory.extend((!self.nvrtc).then_some("without-nvrtc"));
         let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = std::env::split_paths(&others).filter(|path| path.is_absolute());
-        let path = std::env::join_paths([directory.to_owned()].into_iter().chain(others)).unwrap();
+        let path = std::env::join_paths([directory.clone()].into_iter().chain(others)).unwrap();
         command
             .env("LD_LIBRARY_PATH", path)
             .env(DIRECTORY, directory)
             .env("STANDIN_DEVICES", self.devices.to_string())
             .env("STANDIN_MEMORY", self.memory.to_string())
+            .env("STANDIN_DRIVER_VERSION", self.driver_version.to_string())
             .env("STANDIN_EXECUTE", if self.mode == Mode::CountOnly { "0" } else { "1" })
     }
 }
@@ -76,6 +88,8 @@ pub struct Counters {
     pub memsets: u64,
     pub collectives: u64,
     pub bytes_in_use: i64,
+    /// Calls to NVRTC in the whole process, whether or not the result was on disk already.
+    pub compilations: u64,
 }
 
 impl Sub for Counters {
@@ -92,6 +106,7 @@ impl Sub for Counters {
             memsets: self.memsets - earlier.memsets,
             collectives: self.collectives - earlier.collectives,
             bytes_in_use: self.bytes_in_use - earlier.bytes_in_use,
+            compilations: self.compilations - earlier.compilations,
         }
     }
 }
@@ -146,6 +161,18 @@ pub fn counters(device: usize) -> Counters {
     counters
 }
 
+/// The bytes that kernels, memsets and copies within the device have so far read and written, in
+/// allocations of at least this size. It first runs queued work, and needs [`Mode::Checked`].
+pub fn traffic(device: usize, least_allocation_bytes: usize) -> u64 {
+    total("standin_traffic", device, least_allocation_bytes as u64)
+}
+
+/// How much kernels have done so far: each thread's accesses to device and shared memory, its
+/// barriers and its warp-wide operations. It first runs queued work, and needs [`Mode::Checked`].
+pub fn steps(device: usize) -> u64 {
+    total("standin_steps", device, 0)
+}
+
 /// Sets how many bytes a device has in all.
 pub fn set_memory(device: usize, bytes: u64) {
     control(0, "standin_set_memory", device, bytes);
@@ -153,7 +180,13 @@ pub fn set_memory(device: usize, bytes: u64) {
 
 /// Makes every later call on a device fail, as after a crash in a kernel.
 pub fn break_device(device: usize) {
-    control(0, "standin_break_device", device, 0);
+    const LAUNCH_FAILED: u64 = 719;
+    break_device_with(device, LAUNCH_FAILED);
+}
+
+/// The same, with a result code of the caller's choice.
+pub fn break_device_with(device: usize, code: u64) {
+    control(0, "standin_break_device", device, code);
 }
 
 /// Gives a device's NCCL communicators the error of a lost connection.
@@ -169,7 +202,15 @@ fn control(library: usize, name: &str, device: usize, argument: u64) {
     }
 }
 
-/// Once they are loaded, a later search for either name finds them.
+fn total(name: &str, device: usize, argument: u64) -> u64 {
+    // SAFETY: as in `control`, and each total has 64 bits.
+    unsafe {
+        let function = libraries()[0].get::<extern "C" fn(i32, u64) -> u64>(name.as_bytes());
+        function.unwrap()(device as i32, argument)
+    }
+}
+
+/// Once they are loaded, a later search by name finds them. The first brings NVRTC along.
 fn libraries() -> &'static [Library; 2] {
     static LIBRARIES: OnceLock<[Library; 2]> = OnceLock::new();
     LIBRARIES.get_or_init(|| {

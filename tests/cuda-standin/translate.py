@@ -4,8 +4,12 @@ Line numbers stay as they are, so that reports point into the real source.
 """
 
 import re
+import sys
 
-KERNEL = re.compile(r"__standin_kernel__([^(){};]*?)(\w+)\s*\(")
+BOUNDS = r"__standin_bounds__\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
+KERNEL = re.compile(
+    rf"__standin_kernel__([^(){{}};]*?)(?:{BOUNDS}([^(){{}};]*?))?(\w+)\s*\((?<!__\()"
+)
 SHARED = re.compile(r"((?:\b(?:extern|static|volatile)\s+)*)__standin_shared__([^;]*);")
 ASM = re.compile(r"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(")
 STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -18,12 +22,17 @@ class Untranslatable(Exception):
 
 
 def translate(source: str) -> str:
-    kernels = dict.fromkeys(match[2] for match in KERNEL.finditer(source))
-    source = source.replace("__standin_kernel__", "")
+    kernels = {match[4]: match[2] or "1024" for match in KERNEL.finditer(source)}
+    source = KERNEL.sub(without_marks, source)
     source = inline_ptx(SHARED.sub(shared_memory, source))
     return source + "".join(
-        f'\nstatic standin::Registration<{name}> standin_{name}("{name}");' for name in kernels
+        f'\nstatic standin::Registration<{name}> standin_{name}("{name}", {threads});'
+        for name, threads in kernels.items()
     )
+
+
+def without_marks(kernel: re.Match[str]) -> str:
+    return f"{kernel[1]}{line_breaks(kernel[2] or '')}{kernel[3] or ''} {kernel[4]}("
 
 
 def shared_memory(match: re.Match[str]) -> str:
@@ -91,3 +100,10 @@ def split(text: str, at: str, opens: str = "([", closes: str = ")]", limit: int 
 
 def line_breaks(replaced: str) -> str:
     return "\n".join(line if line.startswith("#") else "" for line in replaced.split("\n"))
+
+
+if __name__ == "__main__":
+    try:
+        sys.stdout.write(translate(sys.stdin.read()))
+    except Untranslatable as error:
+        sys.exit(f"the CUDA stand-in can't translate the source: {error}")

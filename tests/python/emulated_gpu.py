@@ -19,7 +19,9 @@ import torch
 import torch.distributed as dist
 from gradhook import _cuda
 
-COUNTERS = "launches syncs device_syncs queries allocations copies memsets collectives bytes"
+COUNTERS = (
+    "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
+)
 NOT_READY = 600
 
 driver = None

@@ -8,9 +8,10 @@
 #include "sync.h"
 #include "vectors.h"
 
-// translate.py finds kernels and shared memory by these two marks, after preprocessing.
+// translate.py finds kernels and shared memory by these marks, after preprocessing.
 #define __global__ __standin_kernel__
 #define __shared__ __standin_shared__
+#define __launch_bounds__(threads, ...) __standin_bounds__(threads)
 
 #define __CUDA_ARCH__ 800
 #define __CUDACC__ 1
@@ -21,7 +22,6 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
-#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __builtin_assume(condition) ((condition) ? void() : ::standin::trap())
 
@@ -62,10 +62,10 @@ template <class T> constexpr bool is_pointer<T*> = true;
 template <auto function> struct Registration;
 
 template <class... Arguments, void (*function)(Arguments...)> struct Registration<function> {
-    explicit Registration(const char* name) {
+    explicit Registration(const char* name, unsigned max_threads) {
         static const Parameter parameters[] = {{sizeof(Arguments), is_pointer<Arguments>}..., {}};
-        register_kernel(
-            {name, sizeof...(Arguments), parameters, run<__integer_pack(sizeof...(Arguments))...>});
+        register_kernel({name, max_threads, sizeof...(Arguments), parameters,
+                         run<__integer_pack(sizeof...(Arguments))...>});
     }
 
     template <Size... position> [[gnu::no_sanitize("thread")]] static void run(void** arguments) {

@@ -119,6 +119,7 @@ char* allocate(Device& device, size_t bytes) {
 
 void release(char* start) {
     Allocation allocation = allocations.extract(start).mapped();
+    collect_traffic(start, allocation);
     allocation.device->counters.bytes_in_use -= allocation.bytes;
     madvise(start, round_up(allocation.bytes, PAGE), MADV_DONTNEED);
     madvise(states + offset_of(start), round_up(allocation.bytes, PAGE), MADV_DONTNEED);
@@ -145,12 +146,30 @@ void set_dynamic_shared(size_t bytes) {
     claim_shared(static_cast<char*>(dynamic_shared()), bytes, "dynamic shared memory");
 }
 
+static SharedVariables* shared_variables;
+
+void set_static_shared(SharedVariables& variables) {
+    if (shared_variables == &variables) return;
+    if (shared_variables) {
+        for (auto& [start, variable] : *shared_variables) {
+            memset(states + offset_of(start), 0, variable.bytes);
+            allocations.erase(start);
+        }
+    }
+    for (auto& [start, variable] : variables) claim_shared(start, variable.bytes, variable.name);
+    shared_variables = &variables;
+}
+
 void* static_shared(Size bytes, Size alignment, const char* name) {
-    static size_t used = round_up(2 * GAP + MAX_DYNAMIC_SHARED, PAGE);
-    char* start = arena + used + alignment;
-    used += round_up(alignment + bytes, PAGE) + 2 * PAGE;
-    if (used > SHARED_BYTES) fault("the kernels declare too much shared memory in all");
-    return claim_shared(start, bytes, std::string("the shared variable `") + name + "`");
+    size_t used = 2 * GAP + MAX_DYNAMIC_SHARED;
+    if (!shared_variables->empty())
+        used = offset_of(shared_variables->back().first) + shared_variables->back().second.bytes;
+    char* start = arena + round_up(used, PAGE) + 2 * PAGE + alignment;
+    if (offset_of(start) + bytes > SHARED_BYTES)
+        fault("the kernels declare too much shared memory in all");
+    Allocation variable = {bytes, nullptr, std::string("the shared variable `") + name + "`"};
+    shared_variables->emplace_back(start, variable);
+    return claim_shared(start, bytes, variable.name);
 }
 
 }  // namespace standin

@@ -26,9 +26,17 @@ struct Allocation {
 
 using Allocations = std::map<const char*, Allocation>;
 
+// The `__shared__` variables of one shared object, in the order of their addresses.
+using SharedVariables = std::vector<std::pair<char*, Allocation>>;
+
 char* reserve(size_t bytes);
 inline char* const arena = reserve(ARENA_BYTES);
 inline uint8_t* const states = reinterpret_cast<uint8_t*>(reserve(ARENA_BYTES));
+// Bytes moved to and from each page. No two allocations share a page.
+inline uint64_t* const page_traffic =
+    reinterpret_cast<uint64_t*>(reserve(ARENA_BYTES / PAGE * sizeof(uint64_t)));
+// Whether the kernels call the hooks in checks.cc.
+inline bool kernels_are_checked = false;
 // Never destroyed, because threads may still call in while the process exits.
 inline Allocations& allocations = *new Allocations;
 inline Allocations& pinned = *new Allocations;
@@ -42,5 +50,13 @@ std::string locate(const void* address);
 char* allocate(Device& device, size_t bytes);
 void release(char* start);
 void set_dynamic_shared(size_t bytes);
+// One kernel runs at a time, so all shared objects keep their variables in the same range.
+void set_static_shared(SharedVariables& variables);
+
+inline void count_traffic(const void* start, size_t bytes) {
+    page_traffic[offset_of(start) / PAGE] += bytes;
+}
+// Moves what an allocation's pages have counted to its device's totals.
+void collect_traffic(const char* start, const Allocation& allocation);
 
 }  // namespace standin

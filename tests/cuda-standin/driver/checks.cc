@@ -164,7 +164,9 @@ template <bool is_write, Stamp atomic>
     uint8_t *state = states + offset, expected = (is_shared ? SHARED : device_code) | WRITTEN;
     if ((state[0] | WRITTEN) != expected || (state[bytes - 1] | WRITTEN) != expected)
         bad_state(offset, bytes, is_write, code);
+    launch_steps++;
     if (!is_shared) {
+        count_traffic(address, bytes);
         if constexpr (is_write) {
             memset(state, expected, bytes);
         } else {
@@ -202,7 +204,7 @@ ACCESS_HOOKS(16)
 
 EXPORT void __tsan_read_range(void* at, size_t bytes) { access<false, 0>(at, bytes, CALLER); }
 EXPORT void __tsan_write_range(void* at, size_t bytes) { access<true, 0>(at, bytes, CALLER); }
-EXPORT void __tsan_init() {}
+EXPORT void __tsan_init() { kernels_are_checked = true; }
 
 EXPORT void __ubsan_handle_type_mismatch_v1(void*, void* at) {
     kernel_fault(CALLER, "a misaligned access to " + locate(at));

@@ -12,6 +12,7 @@ namespace standin {
 
 static std::mutex machine_lock;
 static std::condition_variable& machine_changed = *new std::condition_variable;
+std::atomic<uint64_t> compilations;
 static bool is_initialized = false;
 static thread_local std::vector<Device*> context_stack;
 
@@ -67,6 +68,8 @@ static std::vector<Device>& devices() {
     return all;
 }
 
+int driver_version() { return setting("STANDIN_DRIVER_VERSION", 12040); }
+Device& device_at(int ordinal) { return devices().at(ordinal); }
 Device* current_device() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
 #define WITH_DEVICE(ordinal)                                       \
@@ -87,7 +90,7 @@ EXPORT Status cuInit(unsigned) {
     return is_initialized ? Success : NoDevice;
 }
 
-EXPORT Status cuDriverGetVersion(int* version) { return give(version, 12040); }
+EXPORT Status cuDriverGetVersion(int* version) { return give(version, driver_version()); }
 
 EXPORT Status cuDeviceGetCount(int* count) {
     Call call;
@@ -129,9 +132,9 @@ EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
         case 39:
             return give(value, 2048);  // threads per multiprocessor
         case 75:
-            return give(value, 8);  // compute capability, major
+            return give(value, ARCHITECTURE / 10);  // compute capability, major
         case 76:
-            return give(value, 0);  // and minor
+            return give(value, ARCHITECTURE % 10);  // and minor
         case 97:
             return give(value, MAX_DYNAMIC_SHARED);  // shared memory per block, on request
         case 115:
@@ -190,10 +193,14 @@ static std::pair<const char*, const char*> describe(Status status) {
             return {"CUDA_ERROR_NO_DEVICE", "no CUDA-capable device is detected"};
         case InvalidDevice:
             return {"CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"};
+        case InvalidImage:
+            return {"CUDA_ERROR_INVALID_IMAGE", "device kernel image is invalid"};
         case InvalidContext:
             return {"CUDA_ERROR_INVALID_CONTEXT", "invalid device context"};
         case InvalidPtx:
             return {"CUDA_ERROR_INVALID_PTX", "a PTX JIT compilation failed"};
+        case UnsupportedPtxVersion:
+            return {"CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "the PTX is of an unsupported version"};
         case InvalidHandle:
             return {"CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"};
         case NotFound:
@@ -216,18 +223,19 @@ EXPORT Status cuGetErrorString(Status status, const char** text) {
 
 EXPORT void standin_counters(int ordinal, Counters* counters) {
     Call call;
-    *counters = devices().at(ordinal).counters;
+    *counters = device_at(ordinal).counters;
+    counters->compilations = compilations;
 }
 
 EXPORT void standin_set_memory(int ordinal, uint64_t bytes) {
     Call call;
-    devices().at(ordinal).capacity = bytes;
+    device_at(ordinal).capacity = bytes;
 }
 
-// Makes every later call on the device fail, as after a crash in a kernel.
-EXPORT void standin_break_device(int ordinal) {
+// Makes every later call on the device fail with this code, as after a crash in a kernel.
+EXPORT void standin_break_device(int ordinal, uint64_t code) {
     Call call;
-    devices().at(ordinal).sticky_error = LaunchFailed;
+    device_at(ordinal).sticky_error = Status(code);
 }
 
 }  // namespace standin

@@ -61,13 +61,16 @@ bool is_in_kernel() { return runs_a_kernel; }
 bool is_on_a_fiber_stack(const void* address) {
     return uintptr_t(address) - uintptr_t(stacks) < MAX_THREADS * STACK_BYTES;
 }
+bool is_in_kernel_library(const void* address) {
+    return address >= launch->library->start && address < launch->library->end;
+}
 
 void kernel_fault(const void* code, const std::string& what) {
     fprintf(stderr, "CUDA stand-in: %s\n  in kernel %s, block (%u, %u, %u), thread %u\n",
             what.c_str(), launch->kernel->name, block.x, block.y, block.z, running);
     if (Dl_info library; code && dladdr(code, &library)) {
         char command[128];
-        snprintf(command, sizeof command, "addr2line -Cfips -e \"$STANDIN_LIBRARY\" %zx >&2",
+        snprintf(command, sizeof command, "addr2line -Cfip -e \"$STANDIN_LIBRARY\" %zx >&2",
                  static_cast<const char*>(code) - static_cast<char*>(library.dli_fbase) - 1);
         setenv("STANDIN_LIBRARY", library.dli_fname, 1);
         if (system(command)) fputs("  (addr2line gave no source line)\n", stderr);
@@ -202,6 +205,7 @@ static void fiber_main() {
 
 static inline void hand_over() {
     unsigned self = running;
+    launch_steps++;
     pick_next();
     if (running != self) standin_switch(&fibers[self].stack_pointer, stack_of_running());
 }
@@ -252,6 +256,7 @@ void run_grid(const Launch& next) {
     warp_count = (x * y * z + WARP - 1) / WARP;
     open_device_memory();
     set_dynamic_shared(next.shared_bytes);
+    set_static_shared(next.library->shared_variables);
     order::launch_begins(*next.device);
     runs_a_kernel = true;
     for (block.z = 0; block.z < next.grid.z; block.z++) {
@@ -260,6 +265,7 @@ void run_grid(const Launch& next) {
         }
     }
     runs_a_kernel = false;
+    next.device->steps += std::exchange(launch_steps, 0);
 }
 
 }  // namespace standin

@@ -1,11 +1,22 @@
 // A launch in progress, and what the checks need to know of it.
 #pragma once
 
-#include "machine.h"
+#include "arena.h"
 
 namespace standin {
 
+// A loaded shared object of kernels.
+struct Library {
+    std::map<std::string, Kernel> kernels;
+    const void *start, *end;
+    SharedVariables shared_variables;
+};
+
+// The running launch's memory accesses, barriers and warp-wide operations, over all its threads.
+inline uint64_t launch_steps;
+
 struct Launch {
+    Library* library;
     const Kernel* kernel;
     Device* device;
     uint3 grid, block;

@@ -1,10 +1,12 @@
 // The emulated machine: devices, their memory and their streams. One lock guards all of it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -14,19 +16,26 @@
 
 #define EXPORT extern "C" [[gnu::visibility("default")]]
 
-// libnccl.so.2 is written against this header too.
+// libnccl.so.2 and libnvrtc.so.12 are written against this header too.
 #pragma GCC visibility push(default)
 namespace standin {
 
-enum Status {
+// No real GPU has compute capability 8.1, so a real NVRTC in the same process is passed over.
+constexpr int ARCHITECTURE = 81;
+// A "cubin" is this, and then the path of a shared object if kernels run.
+constexpr char CUBIN_MAGIC[] = "stand-in cubin:";
+
+enum Status : int {
     Success = 0,
     InvalidValue = 1,
     OutOfMemory = 2,
     NotInitialized = 3,
     NoDevice = 100,
     InvalidDevice = 101,
+    InvalidImage = 200,
     InvalidContext = 201,
     InvalidPtx = 218,
+    UnsupportedPtxVersion = 222,
     InvalidHandle = 400,
     NotFound = 500,
     NotReady = 600,
@@ -36,8 +45,10 @@ enum Status {
 // support.rs has the same fields in the same order.
 struct Counters {
     uint64_t launches, syncs, device_syncs, queries, allocations, copies, memsets, collectives,
-        bytes_in_use;
+        bytes_in_use, compilations;
 };
+
+extern std::atomic<uint64_t> compilations;
 
 struct Stream;
 
@@ -52,6 +63,9 @@ struct Device {
     int ordinal = 0;
     uint64_t capacity = 0;
     Counters counters = {};
+    // Bytes moved, by the size of their allocation.
+    std::map<size_t, uint64_t> traffic;
+    uint64_t steps = 0;
     Status sticky_error = Success;
     // The first is the legacy default stream.
     std::vector<std::shared_ptr<Stream>> streams;
@@ -85,6 +99,8 @@ uint64_t setting(const char* name, uint64_t otherwise);
 // False in the mode that only counts.
 bool executes();
 
+int driver_version();
+Device& device_at(int ordinal);
 Device* current_device();
 // Null unless the handle is a live stream, or a default stream of the current device.
 Stream* find_stream(void* handle);

@@ -143,6 +143,7 @@ EXPORT Status cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, voi
     enqueue_access(stream, "a copy", to, bytes, [=, &device] {
         require_device_memory(device, from, bytes, "a copy");
         copy_on_device(to, from, bytes);
+        count_traffic(from, bytes), count_traffic(to, bytes);
     });
     return Success;
 }
@@ -154,6 +155,7 @@ template <class T> static Status fill(char* start, T value, size_t count, void* 
     enqueue_access(stream, "a memset", start, count * sizeof(T), [=, &device] {
         std::fill_n(reinterpret_cast<T*>(start), count, value);
         mark_written(device, start, count * sizeof(T));
+        count_traffic(start, count * sizeof(T));
     });
     return Success;
 }

@@ -1,4 +1,5 @@
 // Modules and launches. PTX is read only for its entry points; the code comes from kernels.so.
+// A cubin names the shared object that the stand-in's NVRTC has compiled.
 
 #include <dlfcn.h>
 
@@ -13,32 +14,48 @@ struct Function {
     Device* device;
     std::vector<unsigned> parameter_sizes;
     unsigned max_threads = 1024, max_dynamic_shared = 48 << 10;
+    Library* library = nullptr;
     const Kernel* kernel = nullptr;
 };
 
-using Module = std::map<std::string, Function>;
+struct Module {
+    // Null for a cubin in the mode that only counts, where nothing is compiled.
+    Library* library;
+    std::map<std::string, Function> functions = {};
+};
 
 // The most that a launch can pass.
 constexpr size_t MAX_ARGUMENT_BYTES = 4096;
 
-static auto& kernels = *new std::map<std::string, Kernel>;
-static dl_find_object kernel_library;
+static Library* loading;
 
 void register_kernel(const Kernel& kernel) {
-    kernels[kernel.name] = kernel;
-    _dl_find_object(const_cast<char*>(kernel.name), &kernel_library);
+    dl_find_object object;
+    _dl_find_object(const_cast<char*>(kernel.name), &object);
+    loading->start = object.dlfo_map_start, loading->end = object.dlfo_map_end;
+    loading->kernels[kernel.name] = kernel;
 }
 
-bool is_in_kernel_library(const void* address) {
-    return address >= kernel_library.dlfo_map_start && address < kernel_library.dlfo_map_end;
+static Library* load_library(const std::string& path) {
+    static auto& libraries = *new std::map<std::string, Library>;
+    auto [entry, is_new] = libraries.try_emplace(path);
+    loading = &entry->second;
+    if (is_new && !dlopen(path.c_str(), RTLD_NOW)) fault("%s", dlerror());
+    return loading;
 }
 
-static void load_kernels() {
+static std::string path_of_embedded_kernels() {
     Dl_info self;
-    dladdr(&kernel_library, &self);
+    dladdr(&loading, &self);
     std::string path = self.dli_fname;
-    path.replace(path.rfind('/'), std::string::npos, "/kernels.so");
-    if (!dlopen(path.c_str(), RTLD_NOW)) fault("%s", dlerror());
+    return path.replace(path.rfind('/'), std::string::npos, "/kernels.so");
+}
+
+static std::vector<unsigned> parameter_sizes(const Kernel& kernel) {
+    std::vector<unsigned> sizes;
+    for (unsigned i = 0; i < kernel.parameter_count; i++)
+        sizes.push_back(kernel.parameters[i].size);
+    return sizes;
 }
 
 // Such as `.param .u32 f_param_0` or `.param .align 8 .b8 f_param_1[24]`.
@@ -56,7 +73,7 @@ static void read_entry(const std::string& head, Device& device, Module& module) 
     size_t open = head.find('('), close = head.find(')');
     char name[256];
     sscanf(head.c_str(), ".entry %255[^( \n]", name);
-    Function& function = module[name] = {&device, {}};
+    Function& function = module.functions[name] = {&device, {}};
     for (size_t at = open; (at = head.find(".param ", at + 1)) < close;) {
         function.parameter_sizes.push_back(
             parameter_size(head.substr(at, head.find_first_of(",)", at) - at)));
@@ -65,12 +82,31 @@ static void read_entry(const std::string& head, Device& device, Module& module) 
         function.max_threads = atoi(&head[at + 8]);
 }
 
+static Module* load_cubin(const std::string& path, Device& device) {
+    if (path.empty()) return new Module{nullptr};
+    Module* module = new Module{load_library(path)};
+    for (auto& [name, kernel] : module->library->kernels)
+        module->functions[name] = {&device, parameter_sizes(kernel), kernel.max_threads};
+    return module;
+}
+
+// CUDA 12.n reads PTX up to version 8.n, and CUDA 13.n up to 9.n.
+static bool driver_reads(int ptx_major, int ptx_minor) {
+    return 1000 * (ptx_major + 4) + 10 * ptx_minor <= driver_version();
+}
+
 EXPORT Status cuModuleLoadData(Module** module, const char* image) {
     WITH_CONTEXT;
     std::string_view ptx = image;
-    if (ptx.find(".version") == ptx.npos) return InvalidPtx;
-    if (kernels.empty()) load_kernels();
-    *module = new Module;
+    if (ptx.rfind(CUBIN_MAGIC, 0) == 0)
+        return *module = load_cubin(image + strlen(CUBIN_MAGIC), device), Success;
+    if (ptx.rfind("\177ELF", 0) == 0) return InvalidImage;
+    size_t version = ptx.find(".version");
+    int major, minor;
+    if (version == ptx.npos || sscanf(image + version, ".version %d.%d", &major, &minor) != 2)
+        return InvalidPtx;
+    if (!driver_reads(major, minor)) return UnsupportedPtxVersion;
+    *module = new Module{load_library(path_of_embedded_kernels())};
     for (size_t at = 0; (at = ptx.find(".entry ", at + 1)) != ptx.npos;) {
         read_entry(std::string(ptx.substr(at, ptx.find('{', at) - at)), device, **module);
     }
@@ -89,15 +125,19 @@ EXPORT Status cuModuleUnload(Module* module) {
 
 EXPORT Status cuModuleGetFunction(Function** out, Module* module, const char* name) {
     WITH_CONTEXT;
-    if (!module->count(name)) return NotFound;
-    if (!kernels.count(name))
+    if (!module->library) {
+        static const Kernel uncompiled = {"an uncompiled kernel", 1024, 0, nullptr, nullptr};
+        *out = &(module->functions[name] = {&device, {}});
+        (*out)->kernel = &uncompiled;
+        return Success;
+    }
+    if (!module->functions.count(name)) return NotFound;
+    if (!module->library->kernels.count(name))
         fault("the PTX has a kernel %s that the source lacks; the PTX is stale", name);
-    Function& function = *(*out = &module->at(name));
-    function.kernel = &kernels[name];
-    std::vector<unsigned> sizes;
-    for (unsigned i = 0; i < function.kernel->parameter_count; i++)
-        sizes.push_back(function.kernel->parameters[i].size);
-    if (sizes != function.parameter_sizes)
+    Function& function = *(*out = &module->functions[name]);
+    function.library = module->library;
+    function.kernel = &module->library->kernels[name];
+    if (parameter_sizes(*function.kernel) != function.parameter_sizes)
         fault("the parameters of %s differ between the PTX and the source; the PTX is stale", name);
     return Success;
 }
@@ -158,7 +198,8 @@ EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
     }
     if (total > MAX_ARGUMENT_BYTES) return InvalidValue;
     device.counters.launches++;
-    Launch launch = {&kernel, &device, {grid_x, grid_y, grid_z}, {x, y, z}, shared_bytes, nullptr};
+    uint3 grid = {grid_x, grid_y, grid_z}, block = {x, y, z};
+    Launch launch = {function->library, &kernel, &device, grid, block, shared_bytes, nullptr};
     enqueue(stream, [launch, values = std::move(values)]() mutable {
         std::vector<void*> pointers;
         for (auto& value : values) pointers.push_back(value.data());

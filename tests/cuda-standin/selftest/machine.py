@@ -17,7 +17,10 @@ COUNT = 128
 BYTES = c_size_t(4 * COUNT)
 RAMP = [float(i) for i in range(COUNT)]
 FAULT = 99
-COUNTERS = "launches syncs device_syncs queries allocations copies memsets collectives bytes"
+COUNTERS = (
+    "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
+)
+OPTIONS = "--std=c++17 --fmad=false --device-as-default-execution-space --gpu-architecture=sm_81"
 
 
 @functools.cache
@@ -30,11 +33,14 @@ class Machine:
     def __init__(self, directory: Path) -> None:
         self.cuda = ctypes.CDLL(str(directory / "libcuda.so.1"))
         self.nccl = ctypes.CDLL(str(directory / "libnccl.so.2"))
+        self.nvrtc = ctypes.CDLL(str(directory / "libnvrtc.so.12"))
+        self.cuda.standin_traffic.restype = self.cuda.standin_steps.restype = ctypes.c_uint64
         self.call("cuInit", 0)
         self.use(0)
 
     def call(self, name: str, *arguments: Any) -> None:
-        status = getattr(self.nccl if name.startswith("nccl") else self.cuda, name)(*arguments)
+        library = {"cu": self.cuda, "nc": self.nccl, "nv": self.nvrtc}[name[:2]]
+        status = getattr(library, name)(*arguments)
         assert status == 0, f"{name} gave {status}"
 
     def make(self, name: str, *arguments: Any) -> c_void_p:
@@ -61,6 +67,19 @@ class Machine:
         self.call("cuMemcpyDtoHAsync_v2", values, memory, BYTES, stream)
         return list(values)
 
+    def compile(self, source: str, options: str = OPTIONS) -> bytes:
+        """Returns the cubin, or fails with the compiler's log."""
+        program = self.make("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, None, None)
+        words = options.encode().split()
+        texts = (ctypes.c_char_p * len(words))(*words)
+        status = self.nvrtc.nvrtcCompileProgram(program, len(words), texts)
+        output, size = "ProgramLog" if status else "CUBIN", c_size_t()
+        self.call(f"nvrtcGet{output}Size", program, byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        self.call(f"nvrtcGet{output}", program, text)
+        assert status == 0, text.value.decode()
+        return text.raw
+
     def launch(
         self,
         name: str,
@@ -70,14 +89,22 @@ class Machine:
         stream: c_void_p | None = None,
         types: str = "u64 u64 u32 u32",
         threads: int = 64,
+        source: str | None = None,
     ) -> None:
+        """Launches a kernel of planted.cu as PTX, or one that NVRTC compiles from `source`."""
         parameters = ",".join(f".param .{kind} p" for kind in types.split())
         ptx = f".version 8.1\n.visible .entry {name}({parameters})\n.maxntid 256, 1, 1\n{{}}"
-        module = self.make("cuModuleLoadData", ptx.encode())
+        module = self.make("cuModuleLoadData", self.compile(source) if source else ptx.encode())
         function = self.make("cuModuleGetFunction", module, name.encode())
         values = [x, y, c_int(COUNT), c_int(bug)]
         arguments = (c_void_p * 4)(*map(ctypes.addressof, values))
         self.call("cuLaunchKernel", function, 2, 1, 1, threads, 1, 1, 256, stream, arguments, None)
+
+    def traffic(self, least_allocation_bytes: int = 0, device: int = 0) -> int:
+        return int(self.cuda.standin_traffic(device, ctypes.c_uint64(least_allocation_bytes)))
+
+    def steps(self, device: int = 0) -> int:
+        return int(self.cuda.standin_steps(device))
 
     def counters(self, device: int = 0) -> dict[str, int]:
         values = (ctypes.c_uint64 * len(COUNTERS.split()))()

@@ -1,10 +1,14 @@
 """Kernels give the right values, and each bug planted in them is reported."""
 
+import re
 import unittest
 from functools import partial
+from itertools import product
+from pathlib import Path
 
-from machine import COUNT, HERE, RAMP, Machine, faults, passes
+from machine import COUNT, HERE, RAMP, Machine, faults, passes, run
 
+SOURCE = (HERE / "planted.cu").read_text()
 REVERSED = [float(i ^ 63) for i in range(COUNT)]
 RIGHT = {
     "copy": RAMP,
@@ -48,9 +52,9 @@ PLANTED = {
 }
 
 
-def compute(name: str, bug: int, machine: Machine) -> None:
+def compute(name: str, bug: int, machine: Machine, source: str | None = None) -> None:
     x, y = machine.ramp(), machine.empty()
-    machine.launch(name, x, y, bug)
+    machine.launch(name, x, y, bug, source=source)
     assert machine.read(y) == RIGHT[name], machine.read(y)
     assert name != "total" or machine.read(x)[0] == COUNT
 
@@ -58,16 +62,18 @@ def compute(name: str, bug: int, machine: Machine) -> None:
 class Kernels(unittest.TestCase):
     def test_right_kernels_give_the_right_values(self) -> None:
         for name in RIGHT:
-            for flags in [(), ("--plain",)]:
-                with self.subTest(kernel=name, flags=flags):
-                    passes(partial(compute, name, 0), *flags)
+            for flags, source in product([(), ("--plain",)], [None, SOURCE]):
+                with self.subTest(kernel=name, flags=flags, is_from_nvrtc=bool(source)):
+                    passes(partial(compute, name, 0, source=source), *flags)
 
     def test_each_planted_bug_is_reported(self) -> None:
-        for (name, bug), report in PLANTED.items():
-            with self.subTest(kernel=name, bug=bug):
-                faults(partial(compute, name, bug), report, f"in kernel {name},")
+        for ((name, bug), report), source in product(PLANTED.items(), [None, SOURCE]):
+            with self.subTest(kernel=name, bug=bug, is_from_nvrtc=bool(source)):
+                faults(partial(compute, name, bug, source=source), report, f"in kernel {name},")
 
     def test_a_report_names_the_source_line(self) -> None:
-        lines = (HERE / "planted.cu").read_text().splitlines()
-        line = 1 + next(i for i, text in enumerate(lines) if "place[threadIdx.x" in text)
+        line = 1 + SOURCE[: SOURCE.index("place[threadIdx.x")].count("\n")
         faults(partial(compute, "reverse", 4), f"planted.cu:{line}")
+        _, report = run(partial(compute, "reverse", 4, source=SOURCE))
+        saved = re.findall(rf" at (/.*\.cu):{line}\b", report)
+        self.assertEqual([Path(path).read_text() for path in saved[:1]], [SOURCE], report)
