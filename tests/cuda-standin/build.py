@@ -33,9 +33,24 @@ CHECKED = [
     "-fsanitize=thread,bounds,alignment,shift-exponent,integer-divide-by-zero",
     "--param=tsan-distinguish-volatile=1",
     "--param=tsan-instrument-func-entry-exit=0",
+    # Without a temporary, a struct that a call takes or returns is moved with no instrumentation.
+    "-fno-elide-constructors",
+]
+# For the kernels that are compiled as tests run. These passes take an eighth of the time, and gain
+# little in code that calls a check at each access. Without tree-pta, kernels run half as fast.
+SLOW_PASSES = """
+    branch-count-reg combine-stack-adjustments compare-elim cprop-registers dse forward-propagate
+    if-conversion if-conversion2 ivopts move-loop-invariants reorder-blocks shrink-wrap
+    split-wide-types thread-jumps tree-bit-ccp tree-reassoc tree-sink tree-slsr
+"""
+QUICK = [
+    *(f"-fno-{name}" for name in SLOW_PASSES.split()),
+    *["-fira-region=one", "-fira-algorithm=priority"],
 ]
 # A few runs of the whole test suite. Each change to the generator makes a new set.
 MOST_COMPILED = 12_000
+# Under the real soname, a real NVRTC that was loaded first would take the place of ours.
+SONAMES = {"libnvrtc.so.12": "libnvrtc.so.12.standin"}
 
 
 def gxx(*arguments: str | Path, source: str | None = None) -> str:
@@ -67,7 +82,8 @@ def files(directory: Path, *patterns: str) -> list[Path]:
 def library(name: str, folder: str, *linked: Path) -> Path:
     # As one unit, which reads the standard headers once.
     unit = "".join(f'#include "{path}"\n' for path in files(HERE / folder, "*.cc"))
-    flags = [*LIBRARY, f"-Wl,-soname,{name}", "-Wl,-rpath,$ORIGIN", "-Wl,-z,nodelete"]
+    soname = SONAMES.get(name, name)
+    flags = [*LIBRARY, f"-Wl,-soname,{soname}", "-Wl,-rpath,$ORIGIN", "-Wl,-z,nodelete"]
     return cached(
         CACHE / name,
         [*flags, *files(HERE, "*.h", "driver/*.h", f"{folder}/*")],
@@ -126,13 +142,14 @@ def gather(directory: Path, libraries: list[Path], others: list[Path]) -> None:
     """Fills a directory for LD_LIBRARY_PATH. Loading its libcuda.so loads all of `libraries`."""
     directory.mkdir(exist_ok=True)
     for target in libraries + others:
-        if not (directory / target.name).is_symlink():
-            (directory / target.name).symlink_to(os.path.relpath(target, directory))
+        for name in {target.name, SONAMES.get(target.name, target.name)}:
+            if not (directory / name).is_symlink():
+                (directory / name).symlink_to(os.path.relpath(target, directory))
     # cudarc, which tests use, asks for libcuda.so first. Once this is loaded, that can't find a
     # real driver.
     alias = ["-shared", "-Wl,-soname,libcuda.so,-rpath,$ORIGIN,--no-as-needed"]
-    alias += map(str, libraries)
-    cached(directory / "libcuda.so", alias, lambda out: gxx(*alias, "-o", out))
+    inputs: list[str | Path] = [*alias, *libraries]
+    cached(directory / "libcuda.so", inputs, lambda out: gxx(*inputs, "-o", out))
 
 
 def build(kernels: Path, is_checked: bool) -> Path:
@@ -150,7 +167,7 @@ def build(kernels: Path, is_checked: bool) -> Path:
         objects,
         lambda out: gxx("-shared", "-Wl,--no-undefined", *objects, driver, "-o", out),
     )
-    script = compile_script(flags, driver)
+    script = compile_script(flags + QUICK if is_checked else flags, driver)
     cached(directory / "compile", [script], lambda out: out.write_text(script))
     forget_old_kernels(directory / "compiled")
     gather(directory, [driver, nvrtc], [nccl])

@@ -54,10 +54,15 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Where this machine's libraries are.
+    pub fn directory(self) -> PathBuf {
+        let directory = build(self.mode);
+        if self.nvrtc { directory.into() } else { directory.join("without-nvrtc") }
+    }
+
     /// Makes a command find the stand-in in place of the driver, NVRTC and NCCL.
     pub fn apply(self, command: &mut Command) -> &mut Command {
-        let mut directory = build(self.mode).to_owned();
-        directory.extend((!self.nvrtc).then_some("without-nvrtc"));
+        let directory = self.directory();
         let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let others = std::env::split_paths(&others).filter(|path| path.is_absolute());
         let path = std::env::join_paths([directory.clone()].into_iter().chain(others)).unwrap();

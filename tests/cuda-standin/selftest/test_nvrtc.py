@@ -1,13 +1,15 @@
 """The stand-in's NVRTC compiles the source that it is given, once."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import unittest
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from machine import COUNT, OPTIONS, Machine, faults, passes, run
+from machine import COUNT, OPTIONS, Machine, build, faults, passes, run
 
 
 def kernel(body: str) -> str:
@@ -46,6 +48,17 @@ class Nvrtc(unittest.TestCase):
                 result(machine, body.format(name, size, name, offset))
 
         faults(scenario, "out-of-bounds write", "byte 256 of the shared variable `small`")
+
+    def test_it_loads_with_the_driver_even_after_another_nvrtc(self) -> None:
+        script = (
+            "import ctypes, sys; ctypes.CDLL(sys.argv[1]); ctypes.CDLL(sys.argv[2]).nvrtcVersion"
+        )
+        with tempfile.NamedTemporaryFile() as other:
+            empty = ["g++", "-shared", "-Wl,-soname,libnvrtc.so.12", "-xc++", os.devnull]
+            subprocess.check_call([*empty, "-o", other.name])
+            subprocess.check_call(
+                [sys.executable, "-c", script, other.name, build() / "libcuda.so"]
+            )
 
     def test_launch_bounds_hold(self) -> None:
         _, report = run(lambda machine: result(machine, "y[i] = 1;", threads=65))

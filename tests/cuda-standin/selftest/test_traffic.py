@@ -20,6 +20,20 @@ class Traffic(unittest.TestCase):
 
         passes(scenario)
 
+    def test_a_struct_that_a_call_takes_or_returns_counts(self) -> None:
+        source = """
+            struct alignas(16) Quad { float at[4]; };
+            [[gnu::noipa]] Quad same(Quad quad) { return quad; }
+            extern "C" __global__ void kernel(const Quad* x, Quad* y, int n, int) {
+                if (!blockIdx.x && threadIdx.x < n / 4) y[threadIdx.x] = same(x[threadIdx.x]);
+            }"""
+
+        def scenario(machine: Machine) -> None:
+            machine.launch("kernel", machine.ramp(), machine.empty(), source=source)
+            assert machine.traffic() == 2 * SIZE, machine.traffic()
+
+        passes(scenario)
+
     def test_each_allocation_counts_by_its_size_even_once_it_is_freed(self) -> None:
         def scenario(machine: Machine) -> None:
             small, large = machine.ramp(), machine.make("cuMemAlloc_v2", c_size_t(10_000))
