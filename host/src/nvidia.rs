@@ -9,10 +9,35 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-/// What to try for a library that goes by these names, best first: the copies that the process
-/// has loaded, the bare names for the loader to look up, and then pip's copies. Each place is
-/// only searched once those before it have been turned down.
-pub fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
+/// Gives `accept` each copy of a library that goes by one of these names, until it takes one. The
+/// error tells of the first copy that was turned down, or that there is none.
+///
+/// # Safety
+///
+/// Libraries of these names must be safe to load.
+pub unsafe fn find<T>(
+    names: &[String],
+    accept: impl Fn(&'static Library, &Path) -> Result<T, String>,
+) -> Result<T, String> {
+    let mut first_problem = None;
+    for path in candidates(names) {
+        let shown = path.display();
+        // SAFETY: the caller vouches for the library.
+        let problem = match unsafe { open(&path) }.and_then(|library| accept(library, &path)) {
+            Ok(accepted) => return Ok(accepted),
+            Err(problem) => problem,
+        };
+        // The loader blames a bare name only if it has found no such file.
+        if path.is_absolute() || !problem.starts_with(&format!("{shown}:")) {
+            first_problem.get_or_insert_with(|| format!("{shown} can't be used ({problem})"));
+        }
+    }
+    Err(first_problem.unwrap_or_else(|| format!("{} was not found", names.join(" or "))))
+}
+
+/// Best first: the copies that the process has loaded, the bare names for the loader to look up,
+/// and then pip's copies. Python is only started once all else has been turned down.
+fn candidates(names: &[String]) -> impl Iterator<Item = PathBuf> {
     let loaded = loaded_libraries();
     let is_wanted = |path: &&PathBuf| names.iter().any(|name| is_named(path, name));
     let copies: Vec<_> = loaded.iter().filter(is_wanted).cloned().collect();
@@ -96,4 +121,23 @@ fn installed(site_packages: &Path, names: &[String]) -> Vec<PathBuf> {
     let folders: BTreeSet<_> = entries.map(|entry| entry.path().join("lib")).collect();
     let paths = names.iter().flat_map(|name| folders.iter().map(move |folder| folder.join(name)));
     paths.filter(|path| path.is_file()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loaded_copy_comes_before_the_loaders_even_of_a_better_name() {
+        let names = ["libc.so.7", "libc.so"].map(String::from);
+        let found: Vec<_> = candidates(&names).take(3).collect();
+        assert!(found[0].is_absolute() && found[0].ends_with("libc.so.6"), "{found:?}");
+        assert_eq!(found[1..], names.map(PathBuf::from));
+    }
+
+    #[test]
+    fn a_longer_number_is_another_library() {
+        assert!(is_named("/lib/libnccl.so.2.21.5".as_ref(), "libnccl.so.2"));
+        assert!(!is_named("/lib/libnccl.so.21".as_ref(), "libnccl.so.2"));
+    }
 }

@@ -45,6 +45,18 @@ fn a_gpu_that_has_crashed_fails_all_ranks() {
     });
 }
 
+/// Each new driver adds codes.
+#[test]
+fn a_result_code_that_is_unknown_is_given_by_number() {
+    standin::isolated(Options::default(), || {
+        let mut group = on_gpus(&builtin("dense"), &model(MIXED), 1, Link::MainMemory);
+        standin::break_device_with(0, 919);
+        let error = group.failing_step(0);
+        assert!(matches!(error, Error::Device(_)), "{error:?}");
+        assert_mentions(&error, &["CUDA error 919"]);
+    });
+}
+
 #[test]
 fn a_gpu_that_is_not_there_is_refused_on_all_ranks() {
     standin::load();

@@ -5,6 +5,7 @@ mod command;
 mod counts;
 mod failures;
 mod hooks;
+mod libraries;
 #[path = "../cuda-standin/support.rs"]
 mod standin;
 #[allow(dead_code, unused_imports)]

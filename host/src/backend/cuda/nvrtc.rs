@@ -67,24 +67,15 @@ impl Nvrtc {
         let newest = newest_major(driver_version(), capability);
         let majors = (OLDEST_MAJOR..=newest).rev();
         let names: Vec<_> = majors.map(|major| format!("libnvrtc.so.{major}")).collect();
-        let mut first_problem = None;
-        for path in nvidia::candidates(&names) {
-            // SAFETY: the library is NVRTC, which has no requirements on being loaded.
-            let opened = unsafe { nvidia::open(&path) };
-            // A bare name that doesn't load is the usual way of being absent.
-            if opened.is_err() && !path.is_absolute() {
-                continue;
-            }
-            match opened.and_then(|library| Self::try_out(library, &path, capability)) {
-                Ok(nvrtc) => return Ok(Box::leak(Box::new(nvrtc))),
-                Err(problem) => first_problem.get_or_insert_with(|| {
-                    format!("the NVRTC in {} can't be used ({problem})", path.display())
-                }),
-            };
+        let accept = |library, path: &Path| Self::try_out(library, path, capability);
+        // SAFETY: NVRTC has no requirements on being loaded.
+        match unsafe { nvidia::find(&names, accept) } {
+            Ok(nvrtc) => Ok(Box::leak(Box::new(nvrtc))),
+            Err(problem) => Err(format!(
+                "{problem}; install NVRTC with `pip install --upgrade {}`",
+                package(newest)
+            )),
         }
-        let absent = || format!("NVRTC ({}) was not found", names.join(" or "));
-        let problem = first_problem.unwrap_or_else(absent);
-        Err(format!("{problem}; install it with `pip install --upgrade {}`", package(newest)))
     }
 
     fn try_out(
@@ -221,5 +212,50 @@ fn package(major: i32) -> String {
     match major {
         12 => "nvidia-cuda-nvrtc-cu12".into(),
         _ => format!("'nvidia-cuda-nvrtc=={major}.*'"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Context;
+    use super::*;
+    use crate::standin;
+
+    #[test]
+    fn the_advice_fits_the_driver_and_the_gpu() {
+        let advice = |driver, capability| package(newest_major(Some(driver), capability));
+        assert_eq!(advice(12080, [9, 0]), "nvidia-cuda-nvrtc-cu12");
+        assert_eq!(advice(13000, [9, 0]), "'nvidia-cuda-nvrtc==13.*'");
+        assert_eq!(advice(13000, [7, 0]), "nvidia-cuda-nvrtc-cu12");
+    }
+
+    #[test]
+    fn threads_compile_at_once_and_each_gets_its_own_kernel_or_log() {
+        standin::load();
+        let context = Context::get(0).unwrap();
+        let nvrtc = Nvrtc::find(context.capability()).unwrap();
+        let compile = |name: &CStr, body: &str| {
+            let name = name.to_str().unwrap();
+            let source = format!(r#"extern "C" __global__ void {name}() {{ {body} }}"#);
+            nvrtc.compile(&source, context.capability())
+        };
+        std::thread::scope(|scope| {
+            for (name, other) in [(c"left", c"right"), (c"right", c"left")] {
+                scope.spawn(move || {
+                    let module = context.load(&compile(name, "").unwrap()).unwrap();
+                    assert!(module.function(name).is_ok() && module.function(other).is_err());
+                    let undeclared = format!("{}_undeclared", name.to_str().unwrap());
+                    let error = compile(name, &format!("{undeclared};")).unwrap_err().to_string();
+                    assert!(error.contains(&undeclared), "{error}");
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn a_gpu_that_no_nvrtc_knows_is_named() {
+        standin::load();
+        let problem = Nvrtc::find([99, 9]).err().unwrap();
+        assert!(problem.contains("has no sm_999") && problem.contains("pip install"), "{problem}");
     }
 }

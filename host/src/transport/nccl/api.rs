@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use crate::transport::Operator;
-use crate::{DType, Error, Result, text};
+use crate::{DType, Error, Result, nvidia, text};
 
 /// 2.14 has the first communicators that don't block, without which nothing can time out.
 const OLDEST: c_int = 2_14_00;
@@ -99,25 +99,25 @@ impl Api {
     }
 
     pub fn load(name: &str) -> Result<Self> {
-        let unusable = |error: libloading::Error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            Error::Usage(format!(
-                "NCCL could not be loaded ({cause}); install it, as with `pip install nvidia-nccl-cu12`, and put the folder of libnccl.so.2 on LD_LIBRARY_PATH"
-            ))
-        };
-        // SAFETY: the library is NCCL. It is never unloaded, as it starts threads of its own.
-        unsafe {
-            let library = Box::leak(Box::new(Library::new(name).map_err(unusable)?));
-            let get_version: unsafe extern "C" fn(*mut c_int) -> Code =
-                *library.get("ncclGetVersion").map_err(unusable)?;
-            let mut version = 0;
-            if get_version(&mut version) != SUCCESS || version < OLDEST {
-                return Err(Error::Usage(format!(
-                    "{name} has the version code {version}; install NCCL 2.14 or later"
-                )));
+        let accept = |library: &Library, _: &_| {
+            let (mut version, cause) = (0, |error| nvidia::cause(&error));
+            // SAFETY: the library is NCCL, and is never unloaded.
+            unsafe {
+                let get_version: unsafe extern "C" fn(*mut c_int) -> Code =
+                    *library.get("ncclGetVersion").map_err(cause)?;
+                if get_version(&mut version) != SUCCESS || version < OLDEST {
+                    return Err(format!("it has the version code {version}"));
+                }
+                Self::bind(library, version).map_err(cause)
             }
-            Self::bind(library, version).map_err(unusable)
-        }
+        };
+        // SAFETY: NCCL has no requirements on being loaded.
+        unsafe { nvidia::find(&[name.into()], accept) }.map_err(|problem| {
+            // No pip package is named, since the wrong one would overwrite PyTorch's copy.
+            Error::Usage(format!(
+                "{problem}; activate a Python environment that has PyTorch for CUDA, or install NCCL 2.14 or later and put its folder on LD_LIBRARY_PATH"
+            ))
+        })
     }
 
     /// Starts NCCL's own listener, whose address the id holds.

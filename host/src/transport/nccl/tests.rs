@@ -319,6 +319,6 @@ fn a_peer_that_dies_while_connecting_times_out() {
 #[test]
 fn a_missing_or_foreign_library_says_how_to_install_nccl() {
     for name in ["libnccl.so.0.absent", "libc.so.6"] {
-        assert_fails(&Api::load(name), "pip install nvidia-nccl-cu12");
+        assert_fails(&Api::load(name), "install NCCL 2.14 or later");
     }
 }

@@ -9,8 +9,9 @@ use crate::{Error, Result};
 
 /// Never `libcuda.so`, which can be the toolkit's stub that fails every call.
 const LIBRARY: &str = "libcuda.so.1";
-/// CUDA 12.1, the first that reads the embedded PTX.
-const OLDEST: c_int = 12010;
+/// CUDA 12.0, or R525: the oldest that PyTorch for CUDA 12 accepts. The embedded PTX must be no
+/// newer.
+const OLDEST: c_int = 12000;
 
 /// An integer, since each new driver may add result codes.
 pub type Code = c_int;
