@@ -28,6 +28,16 @@ struct Group {
 static auto& cliques = *new std::map<std::string, std::shared_ptr<Clique>>;
 static auto& communicators = *new std::map<Communicator*, std::shared_ptr<Communicator>>;
 static thread_local Group group;
+static bool endings_block = false;
+
+struct Launched {
+    std::shared_ptr<Communicator> communicator;
+    std::shared_ptr<Collective> collective;
+};
+// Each device's unfinished collectives, in the order of their launches.
+static auto& launched = *new std::map<Device*, std::vector<Launched>>;
+
+static int version() { return setting("STANDIN_NCCL_VERSION", 22105); }
 
 static Communicator& live(Communicator* handle) {
     if (!communicators.count(handle))
@@ -48,8 +58,26 @@ static Result readiness(const Clique& clique) {
     return shares_a_device ? InvalidUsage : Ok;
 }
 
+// NCCL runs one communicator's collectives in the order of their launches, on whichever streams.
+// Between communicators it does so only when asked, and otherwise they can deadlock.
+static bool has_its_turn(Communicator& communicator, Collective& collective) {
+    static const bool is_checked = setting("STANDIN_NCCL_CHECK_ORDER", 0);
+    static const bool is_implicit = version() >= 22600 && setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0);
+    for (auto& [other, earlier] : launched[communicator.device]) {
+        if (earlier.get() == &collective) break;
+        if (other->is_aborted || earlier->is_done) continue;
+        if (other.get() == &communicator || is_implicit) {
+            if (!advance(earlier->parts[other->rank].mark)) return false;
+        } else if (is_checked) {
+            fault("a collective can start before an earlier one of another NCCL communicator");
+        }
+    }
+    return true;
+}
+
 static bool take_part(Communicator& communicator, Collective& collective) {
     if (communicator.is_aborted) return true;
+    if (!collective.is_done && !has_its_turn(communicator, collective)) return false;
     collective.parts[communicator.rank].has_arrived = true;
     for (Part& part : collective.parts) {
         if (!part.has_arrived) advance(part.mark);
@@ -75,6 +103,12 @@ static Result launch(Communicator& communicator, Stream& stream,
     if (!collective)
         collective =
             std::make_shared<Collective>(Collective{std::vector<Part>(clique.devices.size())});
+    auto& order = launched[communicator.device];
+    auto is_over = [](Launched& old) {
+        return old.communicator->is_aborted || old.collective->is_done;
+    };
+    order.erase(std::remove_if(order.begin(), order.end(), is_over), order.end());
+    order.push_back({communicators[&communicator], collective});
     communicator.unfinished++;
     communicator.device->counters.collectives++;
     Mark mark = enqueue(stream, [owner = communicators[&communicator], collective] {
@@ -118,9 +152,7 @@ static Result add(Operation operation, Communicator* handle, void* stream_handle
     return group.depth ? Ok : submit();
 }
 
-EXPORT Result ncclGetVersion(int* version) {
-    return *version = setting("STANDIN_NCCL_VERSION", 22105), Ok;
-}
+EXPORT Result ncclGetVersion(int* code) { return *code = version(), Ok; }
 
 EXPORT Result ncclGetUniqueId(UniqueId* id) {
     Call call;
@@ -169,6 +201,7 @@ EXPORT Result ncclCommAbort(Communicator* handle) {
     for (auto& [number, collective] : handle->clique->collectives)
         collective->parts[handle->rank].has_arrived = false;
     communicators.erase(handle);
+    call.wait_until([] { return !endings_block; });
     return Ok;
 }
 
@@ -189,6 +222,7 @@ EXPORT Result ncclCommDestroy(Communicator* handle) {
     Call call;
     if (live(handle).unfinished) synchronize(call, *handle->device);
     communicators.erase(handle);
+    call.wait_until([] { return !endings_block; });
     return Ok;
 }
 
@@ -245,6 +279,12 @@ EXPORT const char* ncclGetErrorString(Result result) {
 }
 
 EXPORT const char* ncclGetLastError(Communicator*) { return ""; }
+
+// From now on, an abort or a destroy does its work and never returns, as behind a stuck kernel.
+EXPORT void standin_block_endings() {
+    Call call;
+    endings_block = true;
+}
 
 // Gives a device's communicators the error of a lost connection.
 EXPORT void standin_break_link(int ordinal) {

@@ -1,7 +1,7 @@
 //! A communicator's life: from joining, through the collectives in flight, to its end or abort.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use super::api::{Api, Code, IN_PROGRESS, NON_BLOCKING, SUCCESS, UniqueId};
@@ -13,8 +13,12 @@ const SPIN: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(100);
 /// How long closing waits for peers to close too, which they may do much later.
 const GOODBYE: Duration = Duration::from_secs(2);
+/// How long a caller waits for an abort or a destroy. They free GPU memory, which waits for the
+/// whole device, and so for any other communicator that is stuck on the same dead peer.
+const ENDING: Duration = Duration::from_secs(5);
 
-/// No NCCL call on it blocks, so the lock is never held for long, and any thread can abort it.
+/// Any thread can abort it. The lock is held only for calls that return at once on a non-blocking
+/// communicator. Abort and destroy always block, so they go through [`Self::end`].
 pub struct Communicator {
     pub api: &'static Api,
     pub size: usize,
@@ -116,9 +120,8 @@ impl Communicator {
         };
         state.handle = Err(error.clone());
         drop(state);
-        let _entered = self.context.enter();
         // SAFETY: the handle is live, and no other thread can get it any more.
-        unsafe { (self.api.abort)(handle) };
+        unsafe { self.end(self.api.abort, handle) };
         error
     }
 
@@ -128,8 +131,34 @@ impl Communicator {
         // SAFETY: the handle is live, and nothing is in flight.
         self.api.check(self.call(|handle| unsafe { (self.api.finalize)(handle) })?, "closing")?;
         self.complete("closing", self.timeout.min(GOODBYE))?;
+        let handle = self.lock().handle.clone()?;
         // SAFETY: the handle is live, and this is its last use.
-        self.call(|handle| unsafe { (self.api.destroy)(handle) }).map(drop)
+        unsafe { self.end(self.api.destroy, handle) };
+        Ok(())
+    }
+
+    /// Aborts or destroys on a thread of its own, which is left behind if it takes too long.
+    ///
+    /// # Safety
+    ///
+    /// The handle must be live, and nothing may use it again.
+    unsafe fn end(&self, ending: unsafe extern "C" fn(usize) -> Code, handle: usize) {
+        let (context, (sender, receiver)) = (self.context, mpsc::channel::<()>());
+        let end = move || {
+            let _entered = context.enter();
+            // SAFETY: the caller vouches for the handle, and this runs once.
+            unsafe { ending(handle) };
+        };
+        let spawned =
+            std::thread::Builder::new().name("gradhook-nccl-end".into()).spawn(move || {
+                end();
+                drop(sender);
+            });
+        match spawned {
+            Ok(_) => drop(receiver.recv_timeout(ENDING.min(self.timeout))),
+            // Blocking here is better than leaving the GPU stuck.
+            Err(_) => end(),
+        }
     }
 
     /// Waits for the rest of a call, which NCCL does on a thread of its own.

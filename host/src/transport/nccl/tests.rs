@@ -238,6 +238,26 @@ fn a_peer_that_has_left_aborts_what_is_enqueued_at_once() {
 }
 
 #[test]
+fn an_abort_or_a_destroy_that_blocks_holds_nobody_up() {
+    standin::isolated(Options::default(), || {
+        standin::load();
+        // SAFETY: this is the stand-in, which is loaded already, and the control takes nothing.
+        unsafe {
+            let nccl = libloading::Library::new("libnccl.so.2").unwrap();
+            nccl.get::<extern "C" fn()>(b"standin_block_endings").unwrap()();
+        }
+        let (started, given_up) = (Instant::now(), Barrier::new(2));
+        on_ranks(2, short_timeout(), |rank| {
+            let outcome = (rank.number == 0).then(|| rank.enqueue_any().and_then(|()| rank.wait()));
+            given_up.wait();
+            outcome.iter().for_each(|outcome| assert_fails(outcome, "NCCL timed out"));
+        });
+        on_ranks(2, short_timeout(), |_| {});
+        assert!(started.elapsed() < PATIENT / 2);
+    });
+}
+
+#[test]
 fn idle_time_does_not_count_against_the_next_collective() {
     alone(|| {
         on_ranks(2, short_timeout(), |rank| {
