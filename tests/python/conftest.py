@@ -23,6 +23,14 @@ def test_hooks():
     return folder / target / "hook"
 
 
+@pytest.fixture(scope="session")
+def standin():
+    """The folder that holds the emulated driver and NCCL."""
+    import emulated_gpu
+
+    return emulated_gpu.build()
+
+
 @pytest.fixture
 def environment():
     """For scripts that run as ranks on this machine."""

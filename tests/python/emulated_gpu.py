@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from gradhook import _cuda
+from gradhook import _cuda, _ddp, _ddp_model
 
 COUNTERS = "launches syncs device_syncs queries allocations copies memsets collectives bytes"
 NOT_READY = 600
@@ -83,14 +83,19 @@ class Allocation:
     """Freed in its stream's order, as by PyTorch's allocator."""
 
     def __init__(self, size):
-        if sum(block.size for block in thread.blocks) + size > thread.capacity:
+        if bytes_in_use() + size > thread.capacity:
             raise torch.OutOfMemoryError("CUDA out of memory")
         self.size, self.device, self.stream = size, thread.device, thread.stream
-        start = make("cuMemAlloc_v2", c_size_t(size))
+        start = make("cuMemAlloc_v2", c_size_t(max(size, 1)))
         self.address = start.value
         self.users = {self.stream}
         weakref.finalize(self, _free, start, self.stream, self.users).atexit = False
         thread.blocks.add(self)
+        thread.peak = max(thread.peak, bytes_in_use())
+
+
+def bytes_in_use():
+    return sum(block.size for block in thread.blocks)
 
 
 def _free(start, stream, users):
@@ -119,6 +124,9 @@ class Tensor(torch.Tensor):
 
     def record_stream(self, stream):
         self.allocation.users.add(stream)
+
+    def div_(self, divisor):
+        return self.write(self.read() / divisor)
 
     def write(self, values):
         values = values.detach().contiguous()
@@ -195,7 +203,7 @@ def install(folder, ordinal, group_has_nccl=True):
     call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
     thread.device = torch.device("cuda", ordinal)
     thread.stream, thread.blocks, thread.capacity = Stream(), weakref.WeakSet(), 1 << 30
-    thread.collectives, thread.own_syncs = [], 0
+    thread.collectives, thread.own_syncs, thread.peak = [], 0, 0
     cuda = types.SimpleNamespace(
         Stream=Stream,
         stream=on_stream,
@@ -210,3 +218,32 @@ def install(folder, ordinal, group_has_nccl=True):
     if group_has_nccl:
         _cuda._has_nccl = lambda group: group is not None
     return thread
+
+
+def register(model, *arguments, **keywords):
+    """DDP runs on the CPU, and the hook gets each bucket on the GPU, as its copy is queued.
+
+    As under DDP on a GPU, nothing waits for a result until backward has ended.
+    """
+    register_comm_hook = model.register_comm_hook
+
+    def register_copying(state, hook):
+        def copying(state, bucket):
+            buffer, on_gpu = bucket.buffer(), upload(bucket.buffer())
+            future = hook(state, Overlay(bucket, buffer=lambda: on_gpu))
+            if not isinstance(future, Future):
+                return future
+            result = torch.futures.Future()
+            _ddp._after_backward(lambda: result.set_result(buffer.copy_(future.wait().read())))
+            return result
+
+        register_comm_hook(state, copying)
+
+    model.register_comm_hook, model.emulated_device = register_copying, thread.device
+    _ddp._ddp_model = Overlay(_ddp_model, describe=_describe)
+    return _ddp.register(model, *arguments, **keywords)
+
+
+def _describe(ddp):
+    model = _ddp_model.describe(ddp)
+    return model._replace(device=getattr(ddp, "emulated_device", model.device))

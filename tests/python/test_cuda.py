@@ -14,17 +14,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from emulated_gpu import counters, install, upload
-from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, relative_error
+from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, gradients, mlp, relative_error
 from ranks import assert_same_on_all_ranks, on_ranks
+from torch.nn.parallel import DistributedDataParallel
 
 SHAPES = {"fc.weight": (10, 64), "fc.bias": (10,)}
 # The backends add in different orders.
 ROUNDING = 1e-5
-
-
-@pytest.fixture(scope="session")
-def standin():
-    return emulated_gpu.build()
 
 
 def step(reducer, values):
@@ -180,36 +176,11 @@ def test_a_tensor_on_another_device_is_refused(standin):
         gradhook.Reducer(SHAPES, "dense").reduce(upload(torch.ones(650)))
 
 
-def register_on_gpu(model, *arguments):
-    """DDP runs on the CPU, and the hook gets each bucket on the GPU, as its copy is queued."""
-    from gradhook import _ddp_model
-
-    describe, register = _ddp_model.describe, model.register_comm_hook
-
-    def register_copying(state, hook):
-        def copying(state, bucket):
-            on_gpu = upload(bucket.buffer())
-            future = hook(state, emulated_gpu.Overlay(bucket, buffer=lambda: on_gpu))
-            if not isinstance(future, emulated_gpu.Future):
-                return future
-            result = torch.futures.Future()
-            result.set_result(bucket.buffer().copy_(future.wait().read()))
-            return result
-
-        register(state, copying)
-
-    with pytest.MonkeyPatch.context() as patch:
-        device = emulated_gpu.thread.device
-        patch.setattr(_ddp_model, "describe", lambda ddp: describe(ddp)._replace(device=device))
-        patch.setattr(model, "register_comm_hook", register_copying)
-        return gradhook.register(model, *arguments)
-
-
 @on_ranks(2)
 def test_ddp_matches_the_cpu_with_no_thread_of_its_own(standin):
     install(standin, dist.get_rank())
     on_gpu, on_cpu = ddp_mlp(), ddp_mlp()
-    hook = register_on_gpu(on_gpu, "powersgd", POWERSGD)
+    hook = emulated_gpu.register(on_gpu, "powersgd", POWERSGD)
     results = [backward(on_gpu, number) for number in range(3)]
     assert not [thread for thread in threading.enumerate() if "gradhook" in thread.name]
     assert hook.stats()["steps"] == 3
@@ -220,10 +191,21 @@ def test_ddp_matches_the_cpu_with_no_thread_of_its_own(standin):
 
 
 @on_ranks(2)
+def test_float64_gradients_get_their_exact_mean_through_the_group(standin):
+    gpu = install(standin, dist.get_rank())
+    ours, plain = (DistributedDataParallel(mlp().double()) for _ in range(2))
+    emulated_gpu.register(ours, "powersgd", POWERSGD)
+    for model in [ours, plain]:
+        model(batch(0).double()).square().mean().backward()
+    torch.testing.assert_close(gradients(ours), gradients(plain), rtol=0, atol=0)
+    assert [name for name, _ in gpu.collectives] == ["all_reduce"]
+
+
+@on_ranks(2)
 def test_a_hook_that_traps_under_ddp_fails_backward_on_all_ranks(standin, test_hooks):
     install(standin, dist.get_rank())
     model = ddp_mlp()
-    register_on_gpu(
+    emulated_gpu.register(
         model, test_hooks / "misbehaving.wasm", {"fault": "panic", "rank": 1, "step": 2}
     )
     with pytest.raises(gradhook.HookError, match="rank 1 at step 2") as caught:

@@ -1,10 +1,11 @@
 """Buckets on a GPU: a side stream, PyTorch's allocator, and the model's NCCL group.
 
-NCCL needs one launch order across all its communicators, DDP's included. So a bucket is enqueued
-by the thread that hands it over, and overlaps with backward through the side stream alone.
+Collectives of two NCCL communicators can deadlock unless they run in one order on all GPUs. So a
+bucket is enqueued by the thread that hands it over, which gives all ranks one order of launches,
+and streams wait for each other wherever NCCL would not keep to that order by itself.
 """
 
-import ctypes
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook import _link
+from gradhook import _launch_order, _link
 from gradhook._errors import MismatchError, OutOfMemoryError, TransportError, UsageError
 from gradhook._specs import DTYPES
 
@@ -28,6 +29,9 @@ _ROUTES = {
 }
 _NAP_SECONDS = 1e-4
 
+# For each GPU, the side stream that was last given NCCL collectives, by any hook or reducer.
+_latest_streams: dict[torch.device, torch.cuda.Stream] = {}
+
 
 class Gpu:
     """The native module reads the public attributes, and calls `allocate` and what follows it."""
@@ -41,11 +45,18 @@ class Gpu:
         self._bucket: torch.Tensor | None = None
         self.ordinal = device.index
         self.stream_handle: int = self._stream.cuda_stream
-        self.route = "nccl" if transport == "nccl" else "group" if _has_nccl(group) else "gloo"
+        self.group_has_nccl = _has_nccl(group)
+        self.route = "nccl" if transport == "nccl" else "group" if self.group_has_nccl else "gloo"
         usual = dist.default_pg_timeout if group is None else _link.timeout_of(group)
         self.timeout_seconds = timeout_seconds or usual.total_seconds()
+        # The collectives of a rank that is alone wait for nobody.
+        self._has_nccl_peers = self.route != "gloo" and group is not None and group.size() > 1
+        self.must_order = (
+            self._has_nccl_peers and self.route == "nccl" and not _launch_order.is_implicit()
+        )
+        """gradhook has a communicator of its own, and NCCL may not order it with PyTorch's."""
 
-    def run(self, bucket: object, enqueue: Callable[[], None]) -> None:
+    def run(self, bucket: object, enqueue: Callable[[], object]) -> None:
         """Calls `enqueue` on the side stream, behind the work that fills `bucket`."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         if isinstance(bucket, torch.Tensor) and self._is_here(bucket):
@@ -53,6 +64,7 @@ class Gpu:
             bucket.record_stream(self._stream)
             self._bucket = bucket
         try:
+            self.follow_earlier_collectives()
             with torch.cuda.stream(self._stream):
                 enqueue()
         except BaseException:
@@ -60,6 +72,38 @@ class Gpu:
             raise
         finally:
             self._bucket = None
+        if self.holds_up_caller():
+            self.hand_back()
+
+    def follow_earlier_collectives(self) -> None:
+        """Has the side stream follow other hooks' collectives, and the group's async ones."""
+        if not self._has_nccl_peers:
+            return
+        if (latest := _latest_streams.get(self._device, self._stream)) is not self._stream:
+            self._stream.wait_stream(latest)
+        _latest_streams[self._device] = self._stream
+        if self.must_order and self.group_has_nccl:
+            # Async collectives are on a stream that PyTorch keeps to itself. Waiting for an empty
+            # one follows that stream, and needs no peer, since NCCL drops it. It starts from an
+            # idle stream, or PyTorch's watchdog would time our collectives too.
+            with torch.cuda.stream(self._idle_stream):
+                work: Any = dist.all_reduce(self.allocate(0), group=self._group, async_op=True)
+            with torch.cuda.stream(self._stream):
+                work.wait()
+
+    def holds_up_caller(self) -> bool:
+        """PyTorch's next collective follows only the caller's stream, so that must follow ours."""
+        groups = [self._group, *dist.distributed_c10d._world.pg_map] if self.must_order else []
+        return any(_has_nccl(group) and group.size() > 1 for group in groups)
+
+    def average(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
+        """The exact mean over an NCCL group, in order with the hooks' collectives."""
+        self.run(gradients, lambda: dist.all_reduce(gradients.div_(group.size()), group=group))
+        return self.future(gradients)
+
+    @functools.cached_property
+    def _idle_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
 
     def future(self, result: torch.Tensor) -> Future[torch.Tensor]:
         """Whoever waits for it has their stream follow the side stream's work so far."""
@@ -159,9 +203,7 @@ def open_gpu(
 
 def all_are_ready(link: _link.Link, is_ready: bool, gpu: Gpu | None) -> bool:
     """Ranks on different routes would wait for each other in different places."""
-    own = ctypes.c_int8(list(_ROUTES).index(gpu.route if gpu else "cpu") if is_ready else -1)
-    codes = (ctypes.c_int8 * link.world_size)()
-    link.all_gather((ctypes.addressof(own), 1), (ctypes.addressof(codes), len(codes)))
+    codes = link.gather(list(_ROUTES).index(gpu.route if gpu else "cpu") if is_ready else -1)
     if -1 in codes:
         return False
     routes = [list(_ROUTES.values())[code] for code in codes]
@@ -170,6 +212,11 @@ def all_are_ready(link: _link.Link, is_ready: bool, gpu: Gpu | None) -> bool:
             raise MismatchError(
                 f"rank 0 has {routes[0]}, and rank {rank} has {route}; set all ranks up alike"
             )
+    if gpu is not None:
+        # Ordering makes calls on the group, so all ranks do it or none.
+        gpu.must_order = any(link.gather(gpu.must_order))
+        # PyTorch connects a group at its first call, and all ranks are known to be here now.
+        gpu.follow_earlier_collectives()
     return True
 
 

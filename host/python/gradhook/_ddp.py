@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook import _ddp_model
+from gradhook import _ddp_model, _launch_order
 from gradhook._arguments import Options, Path
 from gradhook._cuda import Gpu
 from gradhook._errors import UsageError, attempt
@@ -76,6 +76,12 @@ class Hook(Job):
         self._failures: list[BaseException] = []
         self._has_warned_of_strangers = False
         self._sample = self._watch_accumulation(ddp)
+        if self._gpu is not None and self._gpu.holds_up_caller() and self._group.rank() == 0:
+            logging.getLogger("gradhook").warning(
+                'with transport="nccl", backward waits for each bucket, since two NCCL '
+                "communicators could otherwise deadlock; to overlap them, start every rank with "
+                f'{_launch_order.SETTING}=1 (NCCL 2.26 or later), or use transport="torch"'
+            )
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
 
     def _watch_use(self, ddp: Any) -> set[int]:
@@ -189,6 +195,8 @@ class Hook(Job):
                 "a bucket is averaged without compression, since one of its parameters was "
                 "frozen or replaced after DDP wrapped the model; do that before wrapping it"
             )
+        if self._gpu is not None and self._gpu.group_has_nccl and not gradients.is_sparse:
+            return self._gpu.average(gradients, group)
         work: Any = dist.all_reduce(gradients.div_(group.size()), group=group, async_op=True)
         future: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future

@@ -130,6 +130,12 @@ class Link:
             self._run("broadcast", [staged], options)
             _copy_out(staged, data)
 
+    def gather(self, number: int) -> list[int]:
+        """Every rank's number."""
+        own, numbers = ctypes.c_int64(number), (ctypes.c_int64 * self.world_size)()
+        self.all_gather(*((ctypes.addressof(end), ctypes.sizeof(end)) for end in (own, numbers)))
+        return list(numbers)
+
     def interrupt(self) -> None:
         """Fails every lane's collectives, now and later. Any thread may call it."""
         self._closing.set()

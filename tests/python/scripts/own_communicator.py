@@ -31,7 +31,7 @@ def main(standin):
     store, reducer_type = dist.HashStore(), gradhook.Reducer
 
     def one_rank(rank):
-        gpu = emulated_gpu.install(standin, rank)
+        gpu = emulated_gpu.install(standin, rank, group_has_nccl=False)
         group = dist.ProcessGroup(store, rank, RANKS)
         on_gpu = reducer_type(SHAPES, "powersgd", OPTIONS, group, device="cuda", transport="nccl")
         on_cpu = reducer_type(SHAPES, "powersgd", OPTIONS, group)
