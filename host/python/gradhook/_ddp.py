@@ -141,7 +141,9 @@ class Hook(Job):
         if self._used is not None:
             used = [index in self._used for index in parameters]
             self._used.difference_update(parameters)
-        return self._describe_bucket(gradients, parameters, used, is_shadow)
+        # In its first step, DDP hands over the whole model as one bucket.
+        spec = self._describe_bucket(gradients, parameters, used, is_shadow)
+        return spec._replace(cap_bytes=self._model.bucket_cap_bytes)
 
     def _submit(
         self, gradients: torch.Tensor, spec: BucketSpec | Exception

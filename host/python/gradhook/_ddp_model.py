@@ -1,5 +1,6 @@
 """Reads what a hook needs to know from a DDP model, and refuses what can't work."""
 
+import sys
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ def describe(ddp: Any) -> Model:
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"the model is on {listed}; give each rank's model one device")
-    return Model(parameters, devices.pop() if devices else ddp.device, indices)
+    cap = min(ddp.bucket_bytes_cap, sys.maxsize)
+    return Model(parameters, devices.pop() if devices else ddp.device, indices, cap)
 
 
 def _describe_parameter(name: str, parameter: torch.Tensor) -> ParameterSpec | None:

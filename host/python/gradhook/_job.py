@@ -20,6 +20,8 @@ class Model(NamedTuple):
     device: torch.device
     indices: dict[int, int] | None = None
     """Each parameter's place in `parameters`, by the `id` of its tensor, if it has one."""
+    bucket_cap_bytes: int = 0
+    """The size at which DDP ends a bucket, once it has rebuilt them."""
 
 
 class Keywords(NamedTuple):
@@ -47,6 +49,10 @@ class Job:
             links = _link.connect(group, lanes, self._policy.timeout_seconds if is_ready else None)
             if not _cuda.all_are_ready(links[0], is_ready, self._gpu):
                 self._gpu = None
+            else:
+                # DDP gives all ranks the buckets of rank 0.
+                cap = links[0].gather(self._model.bucket_cap_bytes)[0]
+                self._model = self._model._replace(bucket_cap_bytes=cap)
         if self._gpu is not None:
             # Buckets on a GPU are only enqueued, so there is no waiting to overlap.
             lanes, links = 1, links[:1]

@@ -50,6 +50,7 @@ pub struct BucketSpec {
     loss_scale_address: Option<usize>,
     used: Option<Vec<bool>>,
     is_shadow: bool,
+    cap_bytes: Option<usize>,
 }
 
 impl BucketSpec {
@@ -69,6 +70,9 @@ impl BucketSpec {
         }
         if let Some(used) = &self.used {
             bucket = bucket.with_used(used);
+        }
+        if let Some(bytes) = self.cap_bytes {
+            bucket = bucket.with_cap(bytes);
         }
         Ok(bucket.shadow(self.is_shadow))
     }

@@ -20,6 +20,8 @@ pub struct Bucket<'a> {
     pub(super) used: Option<&'a [bool]>,
     /// This rank has run out of data, and discards the result.
     pub(super) is_shadow: bool,
+    /// The size at which the caller's usual buckets end.
+    cap_bytes: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -49,6 +51,7 @@ impl<'a> Bucket<'a> {
             is_on_device: true,
             used: None,
             is_shadow: false,
+            cap_bytes: usize::MAX,
             borrow: PhantomData,
         }
     }
@@ -77,6 +80,35 @@ impl<'a> Bucket<'a> {
     #[doc(hidden)]
     pub fn shadow(self, is_shadow: bool) -> Self {
         Self { is_shadow, ..self }
+    }
+
+    /// Says that the caller's usual buckets end once they have `bytes`, which must be the same on
+    /// all ranks. [`Overlapped`](super::Overlapped) reduces a larger one in pieces of that size.
+    #[doc(hidden)]
+    pub fn with_cap(self, bytes: usize) -> Self {
+        Self { cap_bytes: bytes, ..self }
+    }
+
+    /// Runs of whole parameters, each a bucket of its own, so that scratch memory follows the cap
+    /// and not the model. A bucket that could have been filled to the cap in some order stays
+    /// whole. So does a faulty one, to be refused.
+    pub(super) fn pieces(self, model: &[Parameter]) -> Vec<Self> {
+        let size = |&index: &usize| model.get(index).map_or(0, Parameter::numel);
+        let largest = self.parameters.iter().map(size).max().unwrap_or(0);
+        let rest = self.len.saturating_sub(largest).saturating_mul(self.dtype.size());
+        if rest < self.cap_bytes.max(1) || self.check(model).is_err() {
+            return vec![self];
+        }
+        let own: Vec<_> = self.parameters.iter().map(|&index| model[index].clone()).collect();
+        let mut address = self.address;
+        let cut = |range: Range<usize>| {
+            let parameters = &self.parameters[range.clone()];
+            let (len, used) = (parameters.iter().map(size).sum(), self.used.map(|all| &all[range]));
+            let piece = Self { parameters, address, len, used, ..self };
+            address += piece.bytes();
+            piece
+        };
+        bucket_ranges(&own, self.cap_bytes).into_iter().map(cut).collect()
     }
 
     pub(super) fn bytes(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::{Bucket, Reducer};
-use crate::Result;
+use crate::{Error, Result};
 
 /// A reducer with a lane for each thread. Buckets go through the hook and agreement one at a
 /// time, in the order of their tickets; then each runs on its own lane's transport.
@@ -44,10 +44,26 @@ impl Overlapped {
         let next_ticket = self.next_ticket.lock().unwrap_or_else(PoisonError::into_inner);
         drop(self.turn_passed.wait_while(next_ticket, |next| *next < ticket));
         let turn = Turn(self);
-        let (mut taken, agreed) = self.lock().start(lane, bucket.as_ref())?;
+        let mut pieces = match bucket {
+            Ok(bucket) => bucket.pieces(&self.lock().director.job().parameters),
+            Err(error) => return self.reduce_piece(lane, Err(&error), Some(turn)),
+        };
+        let last = pieces.pop();
+        pieces.iter().try_for_each(|piece| self.reduce_piece(lane, Ok(piece), None))?;
+        last.map_or(Ok(()), |last| self.reduce_piece(lane, Ok(&last), Some(turn)))
+    }
+
+    /// A bucket's last piece is given the turn, to pass it on as early as it can.
+    fn reduce_piece(
+        &self,
+        lane: usize,
+        piece: Result<&Bucket, &Error>,
+        turn: Option<Turn>,
+    ) -> Result<()> {
+        let (mut taken, agreed) = self.lock().start(lane, piece)?;
         // A check can fail after the run. All ranks must know of that before any starts the next bucket.
-        let _turn = agreed.check.is_some().then_some(turn);
-        // SAFETY: `bucket` still borrows the gradients, and this lane made the plan.
+        let _turn = turn.filter(|_| agreed.check.is_some());
+        // SAFETY: `piece` still borrows the gradients, and this lane made the plan.
         let outcome = unsafe { agreed.run(&mut taken) };
         self.lock().finish(lane, taken, outcome)
     }
