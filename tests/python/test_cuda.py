@@ -191,6 +191,23 @@ def test_ddp_matches_the_cpu_with_no_thread_of_its_own(standin):
 
 
 @on_ranks(2)
+def test_ddp_trains_on_generated_kernels_and_says_so(standin):
+    install(standin, dist.get_rank())
+    for register, kernels in [(emulated_gpu.register, "generated"), (gradhook.register, "cpu")]:
+        model, inputs, losses = ddp_mlp(), batch(0), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        hook = register(model, "powersgd", POWERSGD, optimizer=optimizer)
+        for _ in range(8):
+            optimizer.zero_grad()
+            losses.append((model(inputs) - 1).square().mean())
+            losses[-1].backward()
+            optimizer.step()
+        assert losses[-1] < losses[0] / 4
+        assert_same_on_all_ranks(model.state_dict())
+        assert hook.stats()["kernels"] == kernels
+
+
+@on_ranks(2)
 def test_float64_gradients_get_their_exact_mean_through_the_group(standin):
     gpu = install(standin, dist.get_rank())
     ours, plain = (DistributedDataParallel(mlp().double()) for _ in range(2))

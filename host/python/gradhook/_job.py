@@ -64,7 +64,10 @@ class Job:
         self._all_check("its start", self._check_momentum)
 
     def stats(self) -> dict[str, Any]:
-        """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`."""
+        """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`.
+
+        `kernels` is `"generated"` or `"interpreted"` on a GPU, and otherwise `"cpu"`.
+        """
         counts, metrics = self._engine.stats()
         return {**json.loads(counts), "metrics": metrics}
 
