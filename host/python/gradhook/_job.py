@@ -35,7 +35,9 @@ class Keywords(NamedTuple):
 
 
 class Job:
+    _model: Model
     _policy: _native.Policy
+    _seed: int
 
     def __init__(
         self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
