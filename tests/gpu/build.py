@@ -15,6 +15,7 @@ ROOT = HERE.parents[1]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 BUNDLE = TARGET / "gradhook-gpu"
 LARGEST_MIB = 64
+SCRIPTS = ["ddp", "language_models", "results", "shared_gpu", "timing", "training"]
 
 # By the kind and the name of Cargo's target, and whether it is built as a test.
 PLACES = {
@@ -49,10 +50,11 @@ def main() -> None:
     (BUNDLE / "bin").mkdir(parents=True)
     generated = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(ROOT / "host/python/gradhook", BUNDLE / "gradhook", ignore=generated)
-    for name in ["gpu/ddp.py", "gpu/timing.py", "vectors/resnet50.json", "vectors/gpt2.json"]:
+    scripts = [f"gpu/{name}.py" for name in SCRIPTS]
+    for name in [*scripts, "vectors/resnet50.json", "vectors/gpt2.json"]:
         (BUNDLE / name).parent.mkdir(exist_ok=True)
         shutil.copy(HERE.parent / name, BUNDLE / name)
-    for path in [HERE / "run.py", ROOT / "LICENSE"]:
+    for path in [HERE / "run.py", HERE / "runner.py", ROOT / "LICENSE"]:
         shutil.copy(path, BUNDLE)
     version = ["git", "describe", "--always", "--dirty"]
     commit = subprocess.run(version, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 import gradhook
+import results
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -32,6 +33,8 @@ class Job:
     device: torch.device
     transport: str
     gloo: dist.ProcessGroup
+    latest: Any = None
+    """The hook that was registered last."""
 
     def network(self) -> nn.Module:
         torch.manual_seed(0)
@@ -42,6 +45,7 @@ class Job:
         model = DistributedDataParallel(self.network(), bucket_cap_mb=0.25)
         options = HOOKS[hook][0]
         handle = gradhook.register(model, hook, options=options, transport=self.transport, **more)
+        self.latest = handle
         return model, handle
 
     def batch(self, step: int) -> torch.Tensor:
@@ -130,26 +134,31 @@ def allocates_through_pytorch(job: Job) -> None:
     assert taken["powersgd"][2] - taken["dense"][2] >= residual, "PyTorch did not count the state"
 
 
-def one_rank(rank: int, devices: list[str], backend: str, folder: str) -> None:
-    device, size = torch.device(devices[rank]), len(devices)
-    checks: list[Callable[[Job], None]] = [
-        matches_the_cpu,
-        follows_the_loss_scale,
-        resumes_from_its_state,
-    ]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+def checks_for(backend: str) -> dict[str, tuple[Callable[[Job], None], str]]:
+    """Each check and its transport, by a name for both."""
+    checks = [matches_the_cpu, follows_the_loss_scale, resumes_from_its_state]
     if backend == "nccl":
         checks += [never_waits_for_the_gpu, allocates_through_pytorch]
+    return {
+        f"{check.__name__} ({backend} group, {transport})": (check, transport)
+        for transport in (["torch", "nccl"] if backend == "nccl" else ["torch"])
+        for check in checks
+    }
+
+
+def one_rank(rank: int, devices: list[str], backend: str, folder: str) -> None:
+    device, size = torch.device(devices[rank]), len(devices)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=120), size, rank)
     gloo = dist.new_group(backend="gloo")
-    for transport in ["torch", "nccl"] if backend == "nccl" else ["torch"]:
-        for check in checks:
-            check(Job(device, transport, gloo))
-            if rank == 0:
-                name = check.__name__.replace("_", " ")
-                cells = [name, ", ".join(devices), backend, transport, "passed"]
-                print("|", " | ".join(cells), "|", flush=True)
+    for name, (check, transport) in checks_for(backend).items():
+        check(job := Job(device, transport, gloo))
+        kernels, job.latest = results.kernels_of(job.latest, device), None
+        if rank == 0:
+            words = check.__name__.replace("_", " ")
+            results.row(words, ", ".join(devices), backend, transport, kernels, "passed")
+            results.finish(name)
     dist.barrier(gloo)
     dist.destroy_process_group()
 
@@ -164,9 +173,8 @@ def main() -> None:
         jobs = [([f"cuda:{rank}" for rank in range(count)], "nccl"), (["cuda:0"] * 2, "gloo")]
     else:
         raise SystemExit(f"PyTorch {torch.__version__} sees no GPU")
-    print(
-        "| check | ranks | group | transport | result |", "| --- " * 5 + "|", sep="\n", flush=True
-    )
+    results.plan(name for _, backend in jobs for name in checks_for(backend))
+    results.header("check", "ranks", "group", "transport", "kernels", "result")
     for devices, backend in jobs:
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(one_rank, (devices, backend, folder), len(devices))

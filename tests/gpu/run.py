@@ -2,147 +2,118 @@
 """Tests and times gradhook on this machine's GPUs. It needs a driver, and PyTorch for CUDA."""
 
 import argparse
-import contextlib
 import importlib.util
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from runner import Step, run_all
 
 HERE = Path(__file__).resolve().parent
 GRADHOOK, LIBRARY_TESTS, CUDA_TESTS = (
     str(HERE / "bin" / name) for name in ["gradhook", "library-tests", "cuda-tests"]
 )
-PARTS = ["tests", "sanitizer", "ddp", "timing"]
+# The tests compile thousands of kernels, so they come last, and get the time that others leave.
+USUAL_PARTS = ["timing", "training", "command", "shared-gpu", "ddp", "tests"]
+PARTS = [*USUAL_PARTS, "sanitizer"]
+# Eight minutes, less the time to start and to stop.
+USUAL_SECONDS = 470
+DOCTOR_SECONDS = 60
 # Communicators of different tests would wait for each other on one GPU.
 ONE_AT_A_TIME = "--test-threads=1"
 RAN_TESTS = r"test result: ok\. [1-9]\d* passed"
 
 
-@dataclass
-class Step:
-    name: str
-    command: list[str]
-    # A step that ends well without printing this has checked nothing.
-    proof: str
-
-
 def steps(part: str, rehearse: bool) -> Iterator[Step]:
-    if part == "tests":
-        yield Step("conformance", [LIBRARY_TESTS, ONE_AT_A_TIME, "conformance::"], RAN_TESTS)
-        yield Step("NCCL", [LIBRARY_TESTS, ONE_AT_A_TIME, "transport::nccl::"], RAN_TESTS)
-        yield Step("hooks on CUDA", [CUDA_TESTS, ONE_AT_A_TIME], RAN_TESTS)
-    elif part == "sanitizer":
+    """The usual parts' shares add up to `USUAL_SECONDS`."""
+    usual = environment(rehearse)
+
+    def script(name: str, share: float, file: str, *arguments: str, **settings: str) -> Step:
+        command = [sys.executable, str(HERE / "gpu" / file), *arguments, *["--rehearse"] * rehearse]
+        return Step(name, command, "^finished: ", share, usual | settings)
+
+    if part == "command":
+        command = [GRADHOOK, "run", "--device=cuda", "--json", *["--steps=2"] * rehearse]
+        yield Step("the command", command, '"kernels": ?"generated"', 15, usual)
+    elif part == "timing":
+        yield script("timing", 75, "timing.py")
+        forced = {"GRADHOOK_KERNELS": "interpreted"}
+        yield script("timing the interpreter", 30, "timing.py", "--brief", **forced)
+    elif part == "training":
+        yield script("training GPT-2", 45, "training.py", "gpt2")
+        yield script("training Llama", 65, "training.py", "llama")
+    elif part == "shared-gpu":
+        yield script("NCCL on a shared GPU", 65, "shared_gpu.py")
+    elif part == "ddp":
+        yield script("DDP", 50, "ddp.py")
+    elif part == "tests":
+        nccl = [LIBRARY_TESTS, ONE_AT_A_TIME, "transport::nccl::"]
+        yield Step("NCCL", nccl, RAN_TESTS, 15, usual)
+        yield Step("hooks on CUDA", [CUDA_TESTS, ONE_AT_A_TIME], RAN_TESTS, 45, usual)
+        # It has no communicators, so it can compile on all cores.
+        yield Step("conformance", [LIBRARY_TESTS, "conformance::"], RAN_TESTS, 65, usual)
+    else:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         sanitizer = shutil.which("compute-sanitizer", path=toolkit) or "compute-sanitizer"
         for tool in ["memcheck", "initcheck", "racecheck", "synccheck"]:
             # Only the kernels are under test, and polling an event is not an error.
             options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-            command = [sanitizer, *options, LIBRARY_TESTS, ONE_AT_A_TIME, "conformance::"]
-            yield Step(tool, command, r"SUMMARY: 0 (errors|hazards)")
-    else:
-        command = [sys.executable, str(HERE / f"gpu/{part}.py"), *(["--rehearse"] * rehearse)]
-        yield Step(part, command, r"(?m)^\| ")
+            command = [sanitizer, *options, LIBRARY_TESTS, "conformance::"]
+            yield Step(tool, command, r"SUMMARY: 0 (?:errors|hazards)", 200, usual)
 
 
-def environment() -> dict[str, str]:
-    """Gives the Rust programs PyTorch's NCCL, if the machine has no other."""
+def environment(rehearse: bool) -> dict[str, str]:
+    """Gives the Rust programs PyTorch's NCCL and NVRTC, if the machine has no others."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    # The emulated driver can't load what the real NVRTC makes.
+    packages = ["nccl"] if rehearse else ["nccl", "cu13", "cuda_nvrtc"]
     if spec := importlib.util.find_spec("nvidia"):
-        folders += [f"{root}/nccl/lib" for root in spec.submodule_search_locations or []]
+        roots = spec.submodule_search_locations or []
+        folders += [f"{root}/{package}/lib" for root in roots for package in packages]
     path = os.pathsep.join(filter(None, folders))
     # All ranks are on this machine, whose name may not resolve.
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     own = {"LD_LIBRARY_PATH": path, "PYTHONPATH": str(HERE), "GRADHOOK_TEST_GPU": "1"}
-    return {**loopback, **os.environ, **own}
-
-
-def run(step: Step, limit: float) -> tuple[str, str]:
-    """Returns "passed" or what went wrong, and the output."""
-    try:
-        process = subprocess.Popen(
-            step.command,
-            env=environment(),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
-    except FileNotFoundError:
-        return f"NOT RUN: {step.command[0]} is not installed", ""
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=limit)
-        status = process.poll()
-    finally:
-        # Its ranks too, which would keep the GPUs.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    output = process.communicate()[0]
-    if status is None:
-        return f"FAILED: stopped after {limit:g} s", output
-    if status != 0:
-        return f"FAILED with status {status}", output
-    return "passed" if re.search(step.proof, output) else "FAILED: it checked nothing", output
-
-
-def notes(verdict: str, output: str) -> list[str]:
-    """The lines of a step's output that belong in the report."""
-    if verdict != "passed":
-        return ["    " + line for line in output.splitlines()[-40:]]
-    results = re.findall(r"(?m)(?:test result: |skipped ).*", output)
-    return [f"- {line}" for line in results] + re.findall(r"(?m)^\| .*", output)
+    # Each step says which kind of kernel it is about.
+    given = {name: value for name, value in os.environ.items() if name != "GRADHOOK_KERNELS"}
+    return loopback | given | own
 
 
 def main() -> int:
+    started = time.monotonic()
+    # Steps have sessions of their own, so only an orderly exit stops them.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="the report's folder")
-    parser.add_argument("--limit", type=float, default=900, help="seconds for each step")
-    parser.add_argument(
-        "--rehearse", action="store_true", help="run ddp and timing small, on the CPU"
-    )
+    parser.add_argument("--limit", type=float, default=USUAL_SECONDS, help="seconds for it all")
+    parser.add_argument("--rehearse", action="store_true", help="run the scripts small, on the CPU")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
+    parts, rehearse = arguments.parts or USUAL_PARTS, arguments.rehearse
+    if unknown := set(parts) - set(PARTS):
         parser.error(f"no part is called {unknown.pop()}; choose from {', '.join(PARTS)}")
 
     doctor = [GRADHOOK, "doctor", "--json"]
-    machine = json.loads(subprocess.check_output(doctor, env=environment()))
-    if not machine["gpus"] and not arguments.rehearse:
+    found = subprocess.check_output(doctor, env=environment(rehearse), timeout=DOCTOR_SECONDS)
+    machine = json.loads(found)
+    if not machine["gpus"] and not rehearse:
         parser.error("this machine has no GPU, or no driver; see `bin/gradhook doctor`")
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    failures = 0
-    with (
-        open(arguments.out / "report.md", "w", buffering=1) as report,
-        open(arguments.out / "output.log", "w", buffering=1) as log,
-    ):
-
-        def say(*lines: str) -> None:
-            for file in [sys.stdout, report]:
-                print(*lines, "", sep="\n", file=file, flush=True)
-
-        kind = "A rehearsal of" if arguments.rehearse else "A GPU run of"
-        say(f"# {kind} gradhook {(HERE / 'COMMIT').read_text()}")
-        say(*(f"- {key}: {value}" for key, value in machine.items()))
-        for part in arguments.parts or PARTS:
-            for step in steps(part, arguments.rehearse):
-                started = time.monotonic()
-                verdict, output = run(step, arguments.limit)
-                failures += verdict != "passed"
-                print("$", *step.command, f"\n{output}", file=log)
-                say(f"## {step.name}: {verdict} ({time.monotonic() - started:.0f} s)")
-                say(*notes(verdict, output))
-        say(f"Steps that did not pass: {failures}.")
-    return 1 if failures else 0
+    kind = "A rehearsal of" if rehearse else "A GPU run of"
+    facts = machine | {"parts not run": ", ".join(p for p in PARTS if p not in parts) or "none"}
+    preface = [
+        [f"# {kind} gradhook {(HERE / 'COMMIT').read_text()}"],
+        [f"- {key}: {value}" for key, value in facts.items()],
+    ]
+    chosen = [step for part in parts for step in steps(part, rehearse)]
+    seconds = arguments.limit - (time.monotonic() - started)
+    return 1 if run_all(chosen, seconds, arguments.out, preface) else 0
 
 
 if __name__ == "__main__":

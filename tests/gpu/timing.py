@@ -6,14 +6,16 @@ import json
 import math
 import random
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gradhook
+import results
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -21,6 +23,8 @@ from torch.profiler import ProfilerActivity, profile
 
 Shapes = dict[str, tuple[int, ...]]
 Step = Callable[[], object]
+Kernels = dict[str, list[float]]
+"""The milliseconds of each launch, by the kernel's name."""
 
 # DDP's default.
 BUCKET_ELEMENTS = 25 * 2**20 // 4
@@ -28,11 +32,15 @@ BUCKET_ELEMENTS = 25 * 2**20 // 4
 SPARE_NOISE = 2**20
 # PyTorch's PowerSGD can't start sooner.
 START = {"start_powerSGD_iter": 2}
-HOOKS: list[tuple[str, dict[str, Any]]] = [
-    *[("powersgd", {"matrix_approximation_rank": rank, **START}) for rank in [1, 4, 32]],
+MAIN_HOOKS: list[tuple[str, dict[str, Any]]] = [
+    *[("powersgd", {"matrix_approximation_rank": rank, **START}) for rank in [4, 32, 128]],
+    *[(name, {}) for name in ["topk", "dgc", "int8", "signsgd", "demo", "dense", "bf16"]],
+]
+OTHER_HOOKS: list[tuple[str, dict[str, Any]]] = [
+    ("powersgd", {"matrix_approximation_rank": 1, **START}),
     ("powersgd-batched", {"matrix_approximation_rank": 4, **START}),
     ("powersgd-adaptive", START),
-    *[(name, {}) for name in ["dgc", "topk", "signsgd", "int8", "demo", "dense", "fp16", "bf16"]],
+    ("fp16", {}),
 ]
 # PyTorch's batched PowerSGD is missing, as it fails an assertion on its first compressed step.
 PEERS: dict[str, Any] = {
@@ -72,6 +80,9 @@ class Times:
     device: float
     host: float
     whole: float
+    slowest: float
+    """Of all steps, so also of the first ones, which compile."""
+    kernels: Kernels
 
 
 class Bench:
@@ -90,13 +101,15 @@ class Bench:
             for number, group in enumerate(groups)
         ]
 
+    @functools.cached_property
     def copy(self) -> Times:
         return self.measure(functools.partial(self.flat.copy_, self.noise[: len(self.flat)]))
 
-    def ours(self, hook: str, options: dict[str, Any]) -> Times:
-        """A reducer cuts the same buckets."""
+    def ours(self, hook: str, options: dict[str, Any]) -> tuple[Times, str]:
+        """With the kind of kernel. A reducer cuts the same buckets."""
         reducer = gradhook.Reducer(self.shapes, hook, options, device=self.flat.device)
-        return self.measure(lambda: reducer.reduce(self.flat))
+        times = self.measure(lambda: reducer.reduce(self.flat))
+        return times, results.kernels_of(reducer, self.flat.device)
 
     def pytorch(self, hook: str, options: dict[str, Any]) -> Times:
         state = powerSGD_hook.PowerSGDState(None, **options) if options else None
@@ -111,21 +124,22 @@ class Bench:
             host.append(1e3 * (time.perf_counter() - started))
             self.synchronize()
             whole.append(1e3 * (time.perf_counter() - started))
-        results = [self.flat, *(bucket.flat for bucket in self.buckets)]
-        if not all(result.isfinite().all() for result in results):
-            raise SystemExit("a hook's result is not finite, so its time means nothing")
-        device = [self.device_time(step) for _ in range(3)] if self.is_gpu else [math.nan]
-        return Times(*(statistics.median(times[-self.steps :]) for times in [device, host, whole]))
+        outputs = [self.flat, *(bucket.flat for bucket in self.buckets)]
+        if not all(output.isfinite().all() for output in outputs):
+            raise AssertionError("a hook's result is not finite, so its time means nothing")
+        profiles = sorted((self.profile(step) for _ in range(min(3, self.steps))), key=total)
+        kernels = profiles[len(profiles) // 2]
+        medians = (statistics.median(times[-self.steps :]) for times in [host, whole])
+        return Times(total(kernels), *medians, max(whole), kernels)
 
-    def device_time(self, step: Step) -> float:
-        """Sums the kernels, copies and fills. Events would count the gaps that the host leaves."""
+    def profile(self, step: Step) -> Kernels:
+        """The kernels, copies and fills. Events would count the gaps that the host leaves."""
         self.refill()
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        activity = ProfilerActivity.CUDA if self.is_gpu else ProfilerActivity.CPU
+        with profile(activities=[activity]) as profiler:
             step()
             self.synchronize()
-        on_gpu = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-        microseconds = sum(e.time_range.elapsed_us() for e in on_gpu if not e.is_user_annotation)
-        return microseconds / 1e3 or math.nan
+        return by_kernel(profiler.events(), "CUDA")
 
     def refill(self) -> None:
         """Also leaves the GPU idle."""
@@ -140,50 +154,82 @@ class Bench:
             torch.cuda.synchronize()
 
 
-def row(*cells: str | float) -> None:
-    texts = [cell if isinstance(cell, str) else f"{cell:.3f}".replace("nan", "") for cell in cells]
-    print("|", " | ".join(texts), "|", flush=True)
+def by_kernel(events: Iterable[Any], device_type: str) -> Kernels:
+    kernels: Kernels = {}
+    for event in events:
+        if event.device_type.name == device_type and not event.is_user_annotation:
+            kernels.setdefault(event.name, []).append(event.time_range.elapsed_us() / 1e3)
+    return kernels
 
 
-def compare(model: str, bench: Bench) -> None:
-    copy = bench.copy()
-    row(model, "a copy", copy.device, copy.host, copy.whole, *[""] * 5)
-    for hook, options in HOOKS:
-        ours = bench.ours(hook, options)
-        peer = bench.pytorch(hook, options) if hook in PEERS else Times(*[math.nan] * 3)
-        rank = options.get("matrix_approximation_rank")
-        row(
-            model,
-            f"{hook}, rank {rank}" if rank else hook,
-            *(ours.device, ours.host, ours.whole, ours.device / copy.device),
-            *(peer.device, peer.host, peer.whole, peer.whole / ours.whole),
-        )
-    if bench.is_gpu and math.isnan(copy.device):
-        row(model, "PyTorch's profiler saw nothing on the GPU, so device times are missing")
+def total(kernels: Kernels) -> float:
+    return sum(map(sum, kernels.values())) or math.nan
 
 
-def main() -> None:
+def describe(kernels: Kernels) -> str:
+    """The slowest first. PyTorch's kernels have very long names."""
+    slowest = sorted(kernels.items(), key=lambda kernel: -sum(kernel[1]))
+    return "; ".join(f"`{name[:48]}` {sum(ms):.3f} ms in {len(ms)}" for name, ms in slowest)
+
+
+def compare(model: str, bench: Bench, hook: str, options: dict[str, Any], has_peers: bool) -> None:
+    (ours, kind), name = bench.ours(hook, options), results.title(hook, options)
+    has_peer = has_peers and hook in PEERS
+    peer = bench.pytorch(hook, options) if has_peer else Times(*[math.nan] * 4, {})
+    results.row(
+        *(model, name, kind, ours.device, ours.host, ours.whole, ours.device / bench.copy.device),
+        *(ours.slowest / 1e3, peer.device, peer.host, peer.whole, peer.whole / ours.whole),
+    )
+    if ours.kernels:
+        results.say(f"- {model}, {name}, by kernel: {describe(ours.kernels)}")
+    elif bench.is_gpu:
+        raise AssertionError("PyTorch's profiler saw nothing on the GPU, so device time is missing")
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="a few layers, on the CPU")
-    rehearse = parser.parse_args().rehearse
+    parser.add_argument(
+        "--brief", action="store_true", help="the main hooks on GPT-2 alone, in fewer steps"
+    )
+    arguments = parser.parse_args()
+    rehearse, is_brief = arguments.rehearse, arguments.brief
     random.seed(0)
     torch.manual_seed(0)
+
+    @functools.lru_cache(1)
+    def bench_for(model: str) -> tuple[str, Bench]:
+        text = (Path(__file__).resolve().parents[1] / f"vectors/{model}.json").read_text()
+        shapes = [(name, tuple(shape)) for name, shape in json.loads(text)["parameters"]]
+        if rehearse:
+            model, bench = f"part of {model} on the CPU", Bench(dict(shapes[2:8]), "cpu", steps=1)
+        else:
+            bench = Bench(dict(shapes), "cuda", steps=3 if is_brief else 21)
+        copy = bench.copy
+        results.row(model, "a copy", "", copy.device, copy.host, copy.whole, *[""] * 6)
+        return model, bench
+
+    def task(model: str, hook: str, options: dict[str, Any]) -> None:
+        compare(*bench_for(model), hook, options, has_peers=not is_brief)
+
+    tasks: dict[str, Callable[[], None]] = {
+        f"{model}, {results.title(hook, options)}": functools.partial(task, model, hook, options)
+        for model in (["gpt2"] if is_brief else ["gpt2", "resnet50"])
+        for hook, options in (MAIN_HOOKS if is_brief else MAIN_HOOKS + OTHER_HOOKS)
+    }
     with tempfile.TemporaryDirectory() as folder:
         backend = "gloo" if rehearse else "nccl"
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
         stages = ["device, ms", "host, ms", "whole step, ms"]
-        theirs = [f"PyTorch's {stage}" for stage in stages]
-        row("model", "hook", *stages, "device time in copies", *theirs, "times faster")
-        row(*["---"] * 10)
-        for model in ["resnet50", "gpt2"]:
-            text = (Path(__file__).resolve().parents[1] / f"vectors/{model}.json").read_text()
-            shapes = [(name, tuple(shape)) for name, shape in json.loads(text)["parameters"]]
-            if rehearse:
-                compare(f"part of {model} on the CPU", Bench(dict(shapes[2:8]), "cpu", steps=1))
-            else:
-                compare(model, Bench(dict(shapes), "cuda", steps=21))
+        results.header(
+            *("model", "hook", "kernels", *stages, "device time in copies", "slowest step, s"),
+            *(f"PyTorch's {stage}" for stage in stages),
+            "times faster",
+        )
+        status = results.run_all(tasks)
         dist.destroy_process_group()
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

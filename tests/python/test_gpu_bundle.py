@@ -1,44 +1,167 @@
 """Rehearses the GPU bundle's scripts on the CPU, so that they still work when a GPU is at hand."""
 
-import runpy
+import importlib
+import re
+import shutil
 import subprocess
 import sys
+import time
 import types
+from pathlib import Path
 
 import pytest
+import torch
 from models import AT_ONCE
 
+FOLDER = Path(__file__).parents[1] / "gpu"
 
-def rehearse(script, environment):
-    command = [sys.executable, script, "--rehearse"]
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module
+
+
+def rehearse(script, environment, *arguments):
+    """Returns the table's rows, each by column."""
+    command = [sys.executable, FOLDER / script, *arguments, "--rehearse"]
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert ended.returncode == 0, ended.stderr
-    return [line[2:-2].split(" | ") for line in ended.stdout.splitlines()[2:]]
-
-
-def test_the_ddp_checks_pass(repository, environment):
-    rows = rehearse(repository / "tests/gpu/ddp.py", environment)
-    assert [row[-1] for row in rows] == ["passed"] * 3
-
-
-def test_every_built_in_is_timed_and_no_device_time_is_made_up(repository, environment):
-    rows = rehearse(repository / "tests/gpu/timing.py", environment)
-    assert {row[1].split(",")[0] for row in rows} == {"a copy", *AT_ONCE}
-    assert all(
-        device == "" and 0 < float(host) <= float(whole) for _, _, device, host, whole, *_ in rows
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    planned, finished = (
+        sorted(re.findall(f"(?m)^{word}: (.*)", ended.stdout)) for word in ["planned", "finished"]
     )
+    assert planned == finished != []
+    titles, _, *rows = (line.split(" | ") for line in re.findall(r"(?m)^\| (.*) \|$", ended.stdout))
+    return [dict(zip(titles, row, strict=True)) for row in rows]
+
+
+def test_the_ddp_checks_pass(environment):
+    rows = rehearse("ddp.py", environment)
+    assert [(row["kernels"], row["result"]) for row in rows] == [("cpu", "passed")] * 3
+
+
+def test_every_built_in_is_timed_and_no_device_time_is_made_up(environment):
+    rows = rehearse("timing.py", environment)
+    assert {row["hook"].split(",")[0] for row in rows} == {"a copy", *AT_ONCE}
+    assert "powersgd, rank 128" in {row["hook"] for row in rows}
+    for row in rows:
+        assert row["device, ms"] == row["device time in copies"] == ""
+        assert 0 < float(row["host, ms"]) <= float(row["whole step, ms"])
+
+
+def test_the_brief_timing_leaves_out_pytorch(environment):
+    rows = rehearse("timing.py", environment, "--brief")
+    assert len(rows) == 11 and not any(row["PyTorch's host, ms"] for row in rows)
+
+
+def test_time_is_added_up_by_kernel(load):
+    timing, square = load("timing"), torch.ones(200, 200)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        square.mm(square).mm(square).neg_()
+    kernels = timing.by_kernel(profiler.events(), "CPU")
+    assert (len(kernels["aten::mm"]), len(kernels["aten::neg_"])) == (2, 1)
+    kernels = {"lines_1f": [0.25], "map_3a": [0.5, 0.125]}
+    assert timing.describe(kernels) == "`map_3a` 0.625 ms in 2; `lines_1f` 0.250 ms in 1"
+    assert timing.total(kernels) == 0.875
+
+
+def test_both_models_train_with_every_hook_and_no_memory_is_made_up(environment):
+    rows = rehearse("training.py", environment, "gpt2", "llama")
+    assert len(rows) == 20
+    for row in rows:
+        assert row["kernels"] == ("cpu" if row["from"] == "gradhook" else "")
+        assert float(row["step, ms"]) > 0 and row["peak memory, GiB"] == ""
+
+
+@pytest.mark.parametrize("name, parameters", [("gpt2", 124_439_808), ("llama", 1_100_048_384)])
+def test_the_models_have_their_real_sizes(name, parameters, load):
+    models = load("language_models")
+    with torch.device("meta"):
+        model = models.LanguageModel(models.CONFIGS[name])
+    assert sum(parameter.numel() for parameter in model.parameters()) == parameters
+
+
+def test_pairs_of_processes_agree_and_a_survivor_raises(environment):
+    found = {row["check"]: row["result"] for row in rehearse("shared_gpu.py", environment)}
+    assert found.pop("a peer killed between steps").startswith("TransportError after")
+    checks = ["collectives during backward", *AT_ONCE]
+    assert found == dict.fromkeys(checks, "replicas are identical")
+
+
+def test_the_wrong_kind_of_kernel_fails_its_row_and_the_rest_still_run(load, monkeypatch, capsys):
+    results, gpu = load("results"), torch.device("cuda")
+    job = types.SimpleNamespace(stats=lambda: {"kernels": "interpreted"})
+    tasks = dict.fromkeys(["a", "b"], lambda: results.row(results.kernels_of(job, gpu)))
+    monkeypatch.delenv("GRADHOOK_KERNELS", raising=False)
+    assert results.run_all(tasks) == 1
+    assert "- FAILED: b: AssertionError: the kernels are interpreted" in capsys.readouterr().out
+    monkeypatch.setenv("GRADHOOK_KERNELS", "interpreted")
+    assert results.run_all(tasks) == 0
 
 
 @pytest.mark.parametrize(
-    "command, verdict",
+    "script, verdict",
     [
-        (["echo", "test result: ok. 3 passed"], "passed"),
-        (["echo", "test result: ok. 0 passed"], "FAILED: it checked nothing"),
-        (["sh", "-c", "echo test result: ok. 3 passed; exit 3"], "FAILED with status 3"),
-        (["sh", "-c", "sleep 100 & sleep 100"], "FAILED: stopped after 2 s"),
-        (["no-such-tool"], "NOT RUN: no-such-tool is not installed"),
+        ("echo test result: ok. 3 passed", "passed"),
+        ("echo test result: ok. 0 passed", "FAILED: it never printed"),
+        ("echo test result: ok. 3 passed; exit 3", "FAILED with status 3"),
+        ("echo test result: ok. 3 passed; echo planned: more", "FAILED: it ended early"),
+        ("echo test result: ok. 3 passed; sleep 100 & sleep 100", "CUT: stopped after 2 s"),
+        ("echo test one ... FAILED; sleep 100", "FAILED, and CUT"),
+        (None, "NOT RUN: no-such-tool is not installed"),
     ],
 )
-def test_a_step_passes_only_if_it_has_checked_something(repository, command, verdict):
-    bundle = types.SimpleNamespace(**runpy.run_path(str(repository / "tests/gpu/run.py")))
-    assert bundle.run(bundle.Step("a step", command, bundle.RAN_TESTS), limit=2)[0] == verdict
+def test_a_step_passes_only_if_it_has_checked_everything(script, verdict, load):
+    runner, command = load("runner"), ["sh", "-c", script] if script else ["no-such-tool"]
+    step = runner.Step("a step", command, load("run").RAN_TESTS, share=1)
+    assert runner.run(step, 2, runner.Outcome(step.name), print).startswith(verdict)
+
+
+def test_a_run_keeps_its_budget_and_reports_as_it_goes(load, tmp_path):
+    runner, report = load("runner"), tmp_path / "report.md"
+    scripts = {
+        "quick": "echo finished: all",
+        "stuck": (
+            "printf 'planned: a\\nplanned: b\\n| a | 1 |\\nfinished: a\\n';"
+            f"until grep -q '^| a | 1 |' {report}; do sleep 0.1; done; echo - seen; sleep 100"
+        ),
+        "slow tests": "printf 'running 3 tests\\ntest a ... ok\\n'; sleep 100",
+    }
+    steps = [runner.Step(name, ["sh", "-c", own], "finished", 1) for name, own in scripts.items()]
+    started = time.monotonic()
+    assert runner.run_all(steps, 6, tmp_path, [["# A run"]]) == 2
+    assert time.monotonic() - started < 10
+    for words in [
+        "## quick: passed",
+        # It has the time that the first step left.
+        "## stuck: CUT: stopped after 4 s",
+        "| a | 1 |\n\n- seen\n- did not finish: b\n",
+        "- 1 of 3 tests passed",
+        "Steps that did not pass: stuck; slow tests.",
+    ]:
+        assert words in report.read_text()
+
+
+@pytest.mark.parametrize("kernels, status", [("generated", 0), ("interpreted", 1)])
+def test_the_command_must_train_on_generated_kernels(kernels, status, tmp_path):
+    for name in ["run.py", "runner.py"]:
+        shutil.copy(FOLDER / name, tmp_path)
+    (tmp_path / "COMMIT").write_text("abc1234")
+    (tmp_path / "bin").mkdir()
+    command = tmp_path / "bin/gradhook"
+    command.write_text(f"""#!/bin/sh\necho '{{"gpus": ["one"], "kernels": "{kernels}"}}'\n""")
+    command.chmod(0o755)
+    ended = subprocess.run([sys.executable, "run.py", "command"], cwd=tmp_path, check=False)
+    assert ended.returncode == status
+    assert "- parts not run: timing, training," in (tmp_path / "gpu-report/report.md").read_text()
+
+
+def test_the_usual_run_takes_under_eight_minutes_and_has_its_files(load, monkeypatch):
+    bundle = load("run")
+    monkeypatch.setenv("GRADHOOK_KERNELS", "interpreted")
+    steps = [step for part in bundle.USUAL_PARTS for step in bundle.steps(part, rehearse=False)]
+    assert sum(step.share for step in steps) == bundle.USUAL_SECONDS < 480
+    forced = [step.name for step in steps if "GRADHOOK_KERNELS" in step.environment]
+    assert forced == ["timing the interpreter"]
+    packed = {*load("build").SCRIPTS, "run", "runner", "build"}
+    assert packed == {path.stem for path in FOLDER.glob("*.py")}
