@@ -20,6 +20,8 @@ class Model(NamedTuple):
     device: torch.device
     indices: dict[int, int] | None = None
     """Each parameter's place in `parameters`, by the `id` of its tensor, if it has one."""
+    bucket_cap_bytes: int = 0
+    """The size at which DDP ends a bucket, once it has rebuilt them."""
 
 
 class Keywords(NamedTuple):
@@ -33,7 +35,9 @@ class Keywords(NamedTuple):
 
 
 class Job:
+    _model: Model
     _policy: _native.Policy
+    _seed: int
 
     def __init__(
         self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
@@ -47,6 +51,10 @@ class Job:
             links = _link.connect(group, lanes, self._policy.timeout_seconds if is_ready else None)
             if not _cuda.all_are_ready(links[0], is_ready, self._gpu):
                 self._gpu = None
+            else:
+                # DDP gives all ranks the buckets of rank 0.
+                cap = links[0].gather(self._model.bucket_cap_bytes)[0]
+                self._model = self._model._replace(bucket_cap_bytes=cap)
         if self._gpu is not None:
             # Buckets on a GPU are only enqueued, so there is no waiting to overlap.
             lanes, links = 1, links[:1]
@@ -58,7 +66,10 @@ class Job:
         self._all_check("its start", self._check_momentum)
 
     def stats(self) -> dict[str, Any]:
-        """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`."""
+        """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`.
+
+        `kernels` is `"generated"` or `"interpreted"` on a GPU, and otherwise `"cpu"`.
+        """
         counts, metrics = self._engine.stats()
         return {**json.loads(counts), "metrics": metrics}
 
