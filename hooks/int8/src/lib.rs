@@ -30,8 +30,9 @@ impl Hook for Int8 {
     fn reduce(&mut self, bucket: &Bucket) {
         let longest = bucket.iter().map(|gradient| gradient.numel()).fold(1, usize::max);
         let (width, ranks) = (self.0.block_size.min(longest), world_size());
-        let runs = cut_into_blocks(bucket, width);
-        let shard = runs.last().map_or(0, |run| run.blocks.end).div_ceil(ranks);
+        let blocks: usize = bucket.iter().map(|gradient| gradient.numel().div_ceil(width)).sum();
+        let shard = blocks.div_ceil(ranks);
+        let runs = cut_into_runs(bucket, width, shard);
 
         let own = Quantized::zeros(ranks * shard, width);
         for run in &runs {
@@ -47,7 +48,10 @@ impl Hook for Int8 {
 
         for run in &runs {
             run.output.assign(all.part(run).values() / ranks);
-            run.keep(sum, rank() * shard..(rank() + 1) * shard);
+            if run.blocks.start / shard == rank() {
+                let rows = run.blocks.start % shard..run.blocks.end - rank() * shard;
+                run.residual.assign(run.residual + sum.slice(0, rows).slice(1, 0..run.width));
+            }
         }
     }
 }
@@ -86,7 +90,8 @@ impl Quantized {
     }
 }
 
-/// A tensor's whole blocks, or its last and shorter one, as the rows of matrices.
+/// A tensor's whole blocks in one shard, or its last and shorter one, as the rows of matrices.
+/// Since no run crosses shards, the host keeps the codes in its messages, and copies none.
 struct Run {
     /// Their places among the bucket's blocks.
     blocks: Range<usize>,
@@ -96,32 +101,19 @@ struct Run {
     residual: Tensor,
 }
 
-impl Run {
-    /// Adds to the residual its part of `error`, whose rows are the blocks `shard`.
-    fn keep(&self, error: Tensor, shard: Range<usize>) {
-        let common = self.blocks.start.max(shard.start)..self.blocks.end.min(shard.end);
-        if !common.is_empty() {
-            let rows = |first: usize| common.start - first..common.end - first;
-            let mut residual = self.residual.slice(0, rows(self.blocks.start));
-            residual += error.slice(0, rows(shard.start)).slice(1, 0..self.width);
-        }
-    }
-}
-
-fn cut_into_blocks(bucket: &Bucket, width: usize) -> Vec<Run> {
-    let mut runs: Vec<Run> = Vec::new();
+fn cut_into_runs(bucket: &Bucket, width: usize, shard: usize) -> Vec<Run> {
+    let (mut runs, mut first) = (Vec::new(), 0);
     for gradient in bucket {
-        let (whole, rest) = (gradient.numel() / width, gradient.numel() % width);
-        for (start, rows, width) in [(0, whole, width), (whole * width, 1, rest)] {
-            if rows * width > 0 {
-                let [input, output, residual] =
-                    [gradient.input, gradient.output, gradient.residual()].map(|tensor| {
-                        let elements = tensor.flatten().slice(0, start..start + rows * width);
-                        elements.reshape(&[rows, width])
-                    });
-                let first = runs.last().map_or(0, |run| run.blocks.end);
-                runs.push(Run { blocks: first..first + rows, width, input, output, residual });
-            }
+        let flat = [gradient.input, gradient.output, gradient.residual()].map(|all| all.flatten());
+        let mut start = 0;
+        while start < gradient.numel() {
+            let left = gradient.numel() - start;
+            let width = width.min(left);
+            let rows = (left / width).min(shard - first % shard);
+            let [input, output, residual] =
+                flat.map(|all| all.slice(0, start..start + rows * width).reshape(&[rows, width]));
+            runs.push(Run { blocks: first..first + rows, width, input, output, residual });
+            (start, first) = (start + rows * width, first + rows);
         }
     }
     runs
