@@ -57,7 +57,7 @@ mod conformance;
 #[path = "../../tests/cuda-standin/support.rs"]
 mod standin;
 
-pub use backend::Device;
+pub use backend::{Device, Kernels};
 pub use checkpoint::Snapshot;
 pub use config::{Config, OnFailure, Value};
 pub use dtype::{DType, Float};

@@ -3,6 +3,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Kernels;
+
 /// What one rank has done so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,6 +28,8 @@ pub struct Stats {
     pub agreements: u64,
     /// Time by stage.
     pub seconds: Seconds,
+    /// What runs the hook's ops now.
+    pub kernels: Kernels,
     /// Numbers that the hook reports.
     pub metrics: BTreeMap<String, f64>,
     #[serde(skip)]
@@ -86,7 +90,7 @@ impl Stats {
 pub struct Seconds {
     /// In the sandbox: the hook's code, and checking and recording its calls.
     pub guest: f64,
-    /// Scheduling, fusing and packing.
+    /// Scheduling, fusing, packing and compiling.
     pub plan: f64,
     /// Exchanging headers.
     pub agree: f64,

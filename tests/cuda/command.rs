@@ -33,6 +33,7 @@ fn training_on_gpus_follows_the_cpu_with_a_gpu_each_or_one_for_all() {
     for devices in [2, 1] {
         let (status, report) = gradhook(machine(devices), &format!("{RUN} --device cuda"));
         assert_eq!((status, &report["replicas_identical"]), (0, &true.into()), "{report}");
+        assert_eq!([&on_cpu["kernels"], &report["kernels"]], ["cpu", "generated"]);
         assert_eq!(report["sent_bytes"], on_cpu["sent_bytes"]);
         let [loss, expected] = [&report, &on_cpu].map(|report| report["loss"].as_f64().unwrap());
         assert!((loss - expected).abs() < 1e-3 * expected, "{loss} is not {expected}");

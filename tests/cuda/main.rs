@@ -5,12 +5,14 @@ mod command;
 mod counts;
 mod failures;
 mod hooks;
+mod kernels;
 mod libraries;
 #[path = "../cuda-standin/support.rs"]
 mod standin;
 #[allow(dead_code, unused_imports)]
 #[path = "../e2e/support/mod.rs"]
 mod support;
+mod traffic;
 
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;

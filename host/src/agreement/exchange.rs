@@ -6,15 +6,15 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::gather::{contrast, gather, merge};
 use super::header::{FAILED, Header, Phase, Verdict, judge};
-use super::{Lane, Place};
-use crate::plan::{Buffers, Collective, Pattern, Plan};
+use super::{Bound, Lane, Place};
+use crate::plan::{Collective, Pattern, Plan};
 use crate::stats::timed;
 use crate::transport::Operator;
-use crate::{Error, Result, text};
+use crate::{Error, Kernels, Result, text};
 
 /// What one rank brings to an agreement.
 pub(super) enum Offer<'a> {
-    Plan(&'a Plan, &'a Buffers),
+    Plan(&'a Bound),
     Number(u64),
     /// With its code for the header.
     Error(Error, u32),
@@ -22,27 +22,30 @@ pub(super) enum Offer<'a> {
 
 impl Offer<'_> {
     fn calls(&self) -> impl Iterator<Item = Call> {
-        let plan = if let Self::Plan(plan, buffers) = *self { Some((plan, buffers)) } else { None };
-        plan.into_iter()
-            .flat_map(|(plan, buffers)| plan.collectives().map(|call| Call::new(call, buffers)))
+        let plan = if let Self::Plan(bound) = self { Some(&bound.executable.plan) } else { None };
+        plan.into_iter().flat_map(|plan| plan.collectives().map(|call| Call::new(call, plan)))
     }
 
     fn header(&self, place: &Place) -> Header {
         let (failed, phase, packing) = match *self {
-            Self::Plan(plan, _) if plan.packing.is_final => (0, Phase::EndOfBucket, plan.digest),
-            Self::Plan(plan, _) => (0, Phase::Read, plan.digest),
+            Self::Plan(bound) => {
+                let Plan { packing, digest, .. } = bound.executable.plan;
+                (0, if packing.is_final { Phase::EndOfBucket } else { Phase::Read }, digest)
+            }
             Self::Number(number) => (0, Phase::BetweenBuckets, number),
             Self::Error(_, code) => (code, Phase::BetweenBuckets, 0),
         };
         let mut digest = Xxh3Default::new();
         self.calls().for_each(|call| call.hash(&mut digest));
         let Place { step, epoch, layout, .. } = *place;
-        Header { failed, phase: phase as u32, step, epoch, layout, calls: digest.finish(), packing }
+        let kernels = if let Self::Plan(bound) = self { bound.kernels } else { Kernels::Cpu };
+        let (phase, kernels) = (phase as u16, kernels as u16);
+        Header { failed, phase, kernels, step, epoch, layout, calls: digest.finish(), packing }
     }
 }
 
 impl Lane {
-    /// Gives `Run`, `Repack` or an error.
+    /// Gives `Run`, `Repack`, `Interpret` or an error.
     pub(super) fn exchange(&mut self, place: &Place, mut offer: Offer) -> Result<Verdict> {
         if self.backend.take_bad_index() {
             let cause = "a gather or scatter that has just run had an index out of range";
@@ -66,7 +69,7 @@ impl Lane {
         };
         let each = |describe: fn(&Header) -> String| headers.iter().map(describe).collect();
         Err(match judge(headers) {
-            verdict @ (Verdict::Run | Verdict::Repack) => return Ok(verdict),
+            verdict @ (Verdict::Run | Verdict::Repack | Verdict::Interpret) => return Ok(verdict),
             Verdict::Failed => {
                 let own = if let Offer::Error(error, _) = offer { Some(error) } else { None };
                 failure(place, headers[0].step, gather(transport, &own)?)
@@ -84,7 +87,7 @@ impl Lane {
                 "every rank must make the same calls, and reduce the same buckets in the same order",
             ),
             Verdict::DifferentCalls => {
-                let reads = header.phase == Phase::Read as u32;
+                let reads = header.phase == Phase::Read as u16;
                 let end = if reads { "a read" } else { "no more collectives" };
                 let own: Vec<String> =
                     offer.calls().map(|call| call.to_string()).chain([end.into()]).collect();
@@ -131,13 +134,13 @@ struct Call {
 }
 
 impl Call {
-    fn new(call: &Collective, buffers: &Buffers) -> Self {
-        let buffer = &buffers[call.source.buffer];
+    fn new(call: &Collective, plan: &Plan) -> Self {
+        let operand = plan.operands[&call.source];
         Self {
             pattern: call.pattern,
-            dtype: buffer.dtype,
+            dtype: operand.dtype,
             count: call.source.len() as u64,
-            scaled: buffer.scaled,
+            scaled: operand.scaled,
         }
     }
 }

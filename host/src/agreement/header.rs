@@ -1,11 +1,15 @@
 //! The header that ranks exchange before any collective runs, and what follows from it.
 
+use crate::Kernels;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Header {
     /// 0, [`FAILED`] or [`REFUSED`].
     pub failed: u32,
-    pub phase: u32,
+    pub phase: u16,
+    /// The [`Kernels`] that its plan was compiled to. With no plan, the CPU's.
+    pub kernels: u16,
     pub step: u64,
     pub epoch: u64,
     /// A digest of the bucket's parameters.
@@ -33,6 +37,8 @@ pub enum Verdict {
     Run,
     /// The collectives match, but local work between them grouped them differently.
     Repack,
+    /// Some ranks have generated kernels, and others can't.
+    Interpret,
     Failed,
     DifferentSteps,
     DifferentEpochs,
@@ -45,6 +51,7 @@ pub fn judge(headers: &[Header]) -> Verdict {
     let differ = |field: fn(&Header) -> u64| {
         headers.iter().any(|header| field(header) != field(&headers[0]))
     };
+    let any_has = |kind: Kernels| headers.iter().any(|header| header.kernels == kind as u16);
     if headers.iter().any(|header| header.failed != 0) {
         Verdict::Failed
     } else if differ(|header| header.step) {
@@ -57,6 +64,8 @@ pub fn judge(headers: &[Header]) -> Verdict {
         Verdict::DifferentCalls
     } else if differ(|header| header.packing) {
         Verdict::Repack
+    } else if any_has(Kernels::Generated) && any_has(Kernels::Interpreted) {
+        Verdict::Interpret
     } else {
         Verdict::Run
     }

@@ -1,9 +1,13 @@
 //! A backend and a transport, which take one bucket at a time through agreement and its run.
 
+use std::time::Instant;
+
 use super::exchange::Offer;
 use super::header::{FAILED, Header, Verdict};
-use crate::backend::{Arena, Backend, LossScale};
-use crate::plan::{Allocate, Buffers, Message, Op, Packing, Pattern, Plan, Stage};
+use crate::backend::{Arena, Backend, Executable, Kernels, LossScale};
+use crate::plan::{
+    Allocate, Binder, Bindings, Buffers, Exchange, Packing, Pattern, Plan, Recorded, View,
+};
 use crate::stats::{Stats, timed};
 use crate::transport::Transport;
 use crate::{Error, Result};
@@ -17,6 +21,14 @@ pub struct Place {
     pub layout: u64,
     /// The layout in words.
     pub bucket: String,
+}
+
+/// An executable, and what to run it on.
+pub struct Bound {
+    pub executable: Executable,
+    pub bindings: Bindings,
+    /// What it was compiled to.
+    pub(super) kernels: Kernels,
 }
 
 pub struct Lane {
@@ -43,7 +55,8 @@ impl Lane {
     }
 
     /// Frees the scratch memory, which another hook may not need.
-    pub fn shrink(&mut self) {
+    pub fn forget_hook(&mut self) {
+        self.backend.forget_hook();
         self.arena = Arena::default();
     }
 
@@ -58,28 +71,35 @@ impl Lane {
         unsafe { self.backend.begin(loss_scale) }
     }
 
-    /// Schedules ops and reserves their memory. This involves no other rank.
-    pub fn plan(&mut self, ops: Vec<Op>, buffers: &mut Buffers, is_final: bool) -> Result<Plan> {
-        self.build(
-            ops,
-            buffers,
-            Packing { world_size: self.transport.world_size(), is_final, one_by_one: false },
-        )
+    /// Schedules ops, reserves their memory and compiles them. This involves no other rank.
+    pub fn plan(&mut self, ops: Recorded, buffers: &mut Buffers, is_final: bool) -> Result<Bound> {
+        let world_size = self.transport.world_size();
+        self.build(ops, buffers, Packing { world_size, is_final, one_by_one: false })
     }
 
     /// Returns a plan that all ranks will run, or an error that all ranks have.
-    pub fn agree(&mut self, place: &Place, plan: Plan, buffers: &mut Buffers) -> Result<Plan> {
-        if self.exchange(place, Offer::Plan(&plan, buffers))? == Verdict::Run {
-            return Ok(plan);
-        }
-        let packing = Packing { one_by_one: true, ..plan.packing };
-        let plan = match self.build(plan.into_recorded(), buffers, packing) {
-            Ok(plan) => plan,
-            Err(error) => return Err(self.fail(place, error)),
-        };
-        match self.exchange(place, Offer::Plan(&plan, buffers))? {
-            Verdict::Run => Ok(plan),
-            _ => Err(Error::Mismatch("ranks pack the same collectives differently; all must run the same gradhook version".into())),
+    pub fn agree(
+        &mut self,
+        place: &Place,
+        mut bound: Bound,
+        buffers: &mut Buffers,
+    ) -> Result<Bound> {
+        loop {
+            let verdict = self.exchange(place, Offer::Plan(&bound))?;
+            let packing = bound.executable.plan.packing;
+            let rebuilt = match verdict {
+                Verdict::Run => return Ok(bound),
+                Verdict::Interpret => {
+                    self.backend.follow_peer_to_interpreter();
+                    self.compile(bound.executable.plan, bound.bindings)
+                }
+                _ if !packing.one_by_one => {
+                    let ops = bound.executable.plan.into_recorded(bound.bindings);
+                    self.build(ops, buffers, Packing { one_by_one: true, ..packing })
+                }
+                _ => return Err(Error::Mismatch("ranks pack the same collectives differently; all must run the same gradhook version".into())),
+            };
+            bound = rebuilt.map_err(|error| self.fail(place, error))?;
         }
     }
 
@@ -90,41 +110,48 @@ impl Lane {
 
     /// # Safety
     ///
-    /// The plan must be the last that this lane made, from these buffers, and the gradients
-    /// and state among them must be live and used by nothing else.
-    pub unsafe fn run(&mut self, plan: &Plan, buffers: &Buffers) -> Result<()> {
-        for stage in &plan.stages {
-            match stage {
-                Stage::Compute(passes) => timed(&mut self.stats.seconds.compute, || {
-                    // SAFETY: the arena's memory is this lane's, and the caller vouches for the rest.
-                    unsafe { self.backend.compute(&plan.ops, passes, buffers) }
-                })?,
-                Stage::Exchange(message) => {
-                    timed(&mut self.stats.seconds.communicate, || {
-                        // SAFETY: as above.
-                        unsafe { self.backend.exchange(message, &mut *self.transport) }
-                    })?;
-                    self.count(message);
-                }
-            }
-        }
-        if plan.packing.is_final {
-            // SAFETY: as above.
-            timed(&mut self.stats.seconds.compute, || unsafe { self.backend.settle(buffers) })?;
-        }
+    /// The plan must be one that this lane made in this bucket, and the gradients and state in
+    /// its bindings must be live and used by nothing else.
+    pub unsafe fn run(&mut self, Bound { executable, bindings, .. }: &Bound) -> Result<()> {
+        let started = Instant::now();
+        // SAFETY: the arena's memory is this lane's, and the caller vouches for the rest.
+        let in_collectives =
+            unsafe { self.backend.run(executable, bindings, &mut *self.transport) }?;
+        self.stats.seconds.communicate += in_collectives.as_secs_f64();
+        self.stats.seconds.compute +=
+            started.elapsed().saturating_sub(in_collectives).as_secs_f64();
+        executable.plan.exchanges().for_each(|exchange| self.count(exchange));
         Ok(())
     }
 
-    fn build(&mut self, ops: Vec<Op>, buffers: &mut Buffers, packing: Packing) -> Result<Plan> {
-        timed(&mut self.stats.seconds.plan, || {
-            let mut scratch = Scratch(&mut self.arena, &*self.backend);
-            let plan = Plan::build(ops, buffers, packing, &mut scratch)?;
-            self.backend.reserve(&plan, buffers)?;
-            Ok(plan)
-        })
+    /// The elements of all the sources, after all work so far.
+    ///
+    /// # Safety
+    ///
+    /// Their buffers must be live and defined, and used by nothing else.
+    pub unsafe fn read(&mut self, mut sources: Vec<View>, buffers: &Buffers) -> Result<Vec<f64>> {
+        let mut binder = Binder::default();
+        for source in &mut sources {
+            binder.begin_pass();
+            binder.bind(source, buffers);
+        }
+        // SAFETY: the caller vouches for the buffers.
+        unsafe { self.backend.read(&sources, &binder.operands, &binder.bindings) }
     }
 
-    fn count(&mut self, message: &Message) {
+    fn build(&mut self, ops: Recorded, buffers: &mut Buffers, packing: Packing) -> Result<Bound> {
+        let mut scratch = Scratch(&mut self.arena, &*self.backend);
+        let build = || Plan::build(ops, buffers, packing, &mut scratch);
+        let (plan, bindings) = timed(&mut self.stats.seconds.plan, build)?;
+        self.compile(plan, bindings)
+    }
+
+    fn compile(&mut self, plan: Plan, bindings: Bindings) -> Result<Bound> {
+        let executable = timed(&mut self.stats.seconds.plan, || self.backend.compile(plan))?;
+        Ok(Bound { executable, bindings, kernels: self.backend.kernels() })
+    }
+
+    fn count(&mut self, message: &Exchange) {
         let (sends, receives) = match message.pattern {
             Pattern::Broadcast { root } => {
                 (root == self.transport.rank(), root != self.transport.rank())

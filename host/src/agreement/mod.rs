@@ -8,5 +8,5 @@ mod meetings;
 mod verify;
 
 pub use gather::share;
-pub use lane::{Lane, Place};
+pub use lane::{Bound, Lane, Place};
 pub use verify::{Manifest, verify};

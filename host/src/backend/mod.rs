@@ -4,14 +4,18 @@ mod arena;
 pub mod cpu;
 pub mod cuda;
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 pub use arena::Arena;
 
-use crate::Result;
-use crate::plan::{Buffers, Message, Op, Pass, Pattern, Plan, View};
+use crate::plan::{Bindings, Message, Operands, Pattern, Plan, View};
 use crate::transport::Transport;
+use crate::{Error, Result};
 
 /// Where gradients, state and scratch memory live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +26,33 @@ pub enum Device {
     Cpu,
     /// The GPU with this ordinal.
     Cuda(usize),
+}
+
+/// What runs a hook's ops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kernels {
+    /// The CPU's.
+    #[default]
+    Cpu,
+    /// GPU kernels that were compiled for the hook's formulas.
+    Generated,
+    /// GPU kernels that interpret them, which is slower and needs no compiler.
+    Interpreted,
+}
+
+/// A plan, with what one backend has compiled from it.
+pub struct Executable {
+    pub plan: Plan,
+    code: Box<dyn Any + Send>,
+}
+
+impl Executable {
+    fn code<Code: 'static>(&self) -> Result<&Code> {
+        let foreign = || Error::Usage("a plan was compiled for another device".into());
+        self.code.downcast_ref().ok_or_else(foreign)
+    }
 }
 
 /// What to open a backend with.
@@ -65,9 +96,9 @@ pub trait Memory: Send + Sync {
 
 /// # Safety
 ///
-/// The unsafe methods take buffers by address. Each buffer must be live memory of this
-/// backend's device, of its stated size, that nothing else uses during the call, and the ops
-/// must come from the recorder, which keeps views inside their buffers.
+/// The unsafe methods take memory by address. It must be live memory of this backend's device,
+/// that nothing else uses during the call. Bindings must come from a plan with the same hash as
+/// the executable's, which keeps its views inside that memory.
 pub trait Backend: Send {
     /// The memory starts as zeros.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
@@ -75,31 +106,42 @@ pub trait Backend: Send {
     /// Lowers the flags for a new bucket, and returns the address of the status words.
     unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize>;
 
-    /// Takes any working memory that the plan needs, while a shortage can still be agreed on.
-    /// `compute` and `settle` may only be given the last plan, with no `read` in between.
-    fn reserve(&mut self, _plan: &Plan, _buffers: &Buffers) -> Result<()> {
-        Ok(())
-    }
+    /// Also takes the working memory that the plan needs, while a shortage can still be agreed on.
+    fn compile(&mut self, plan: Plan) -> Result<Executable>;
 
-    unsafe fn compute(&mut self, ops: &[Op], passes: &[Pass], buffers: &Buffers) -> Result<()>;
+    /// Runs what this backend has compiled, as often as wanted. Returns the time in collectives.
+    unsafe fn run(
+        &mut self,
+        executable: &Executable,
+        bindings: &Bindings,
+        transport: &mut dyn Transport,
+    ) -> Result<Duration>;
 
-    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()>;
-
-    /// Appends the elements of all the sources to `values`.
+    /// The elements of all the sources.
     unsafe fn read(
         &mut self,
         sources: &[View],
-        buffers: &Buffers,
-        values: &mut Vec<f64>,
-    ) -> Result<()>;
-
-    /// Acts on the flags at the end of a bucket: if any rank saw a non-finite value, every
-    /// output becomes NaN, and state that the overflow may have reached becomes zeros.
-    unsafe fn settle(&mut self, buffers: &Buffers) -> Result<()>;
+        operands: &Operands,
+        bindings: &Bindings,
+    ) -> Result<Vec<f64>>;
 
     /// A digest of the floats at these addresses, after all work so far. Only backends of one
     /// kind give the same.
-    unsafe fn checksum(&mut self, regions: &[Range<usize>], buffers: &Buffers) -> Result<u64>;
+    unsafe fn checksum(&mut self, regions: &[Range<usize>]) -> Result<u64>;
+
+    /// What the next plan will be compiled to. A plan can change it to `Interpreted`.
+    fn kernels(&self) -> Kernels;
+
+    /// Stops generating kernels, because a peer has. Their sums may round differently.
+    fn follow_peer_to_interpreter(&mut self) {}
+
+    /// Gives another hook its own allowance of kernels.
+    fn forget_hook(&mut self) {}
+
+    /// Something that the user should hear of once.
+    fn take_warning(&mut self) -> Option<String> {
+        None
+    }
 
     /// Whether an op has skipped a bad index since the last call.
     fn take_bad_index(&mut self) -> bool;

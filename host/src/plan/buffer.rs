@@ -2,50 +2,25 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::View;
+use super::{Flag, View};
 use crate::DType;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BufferId(usize);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId(pub(super) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Scratch,
     /// The host's own, which a hook can at most read.
     Constant,
-    /// Backends load a non-finite element as 0, and raise [`Flag::BadInput`].
     Input {
         output: BufferId,
     },
-    /// Storing a non-finite element raises [`Flag::Overflow`].
     Output {
         input: BufferId,
     },
-    /// Storing a non-finite element raises [`Flag::Overflow`].
     SharedState,
-    /// Storing a non-finite element raises [`Flag::LocalOverflow`].
     PerRankState,
-}
-
-/// The f32 words of the status buffer. Any value but 0 means raised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flag {
-    BadInput,
-    Overflow,
-    /// Unlike `Overflow`, peers may not see this for themselves.
-    LocalOverflow,
-    BadIndex,
-    /// What came back with the bucket's last message.
-    AnyBadInput,
-    AnyOverflow,
-}
-
-impl Flag {
-    pub const COUNT: usize = 6;
-
-    pub fn view(self) -> View {
-        View::contiguous(Buffers::STATUS, self as usize, &[])
-    }
 }
 
 #[derive(Clone, Debug)]

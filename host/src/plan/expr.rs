@@ -1,11 +1,13 @@
 //! Elementwise expressions.
 
+use std::hash::{Hash, Hasher};
+
 use super::view::{broadcasts_to, shape_from};
 use super::{Shape, View};
 use crate::Result;
 use crate::error::require;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unary {
     Negate,
     Abs,
@@ -16,7 +18,7 @@ pub enum Unary {
     IsFinite,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Binary {
     Add,
     Subtract,
@@ -33,7 +35,10 @@ pub enum Binary {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {
     Load(View),
+    /// One of the host's own, which is part of the plan.
     Constant(f64),
+    /// One of the hook's, by its position among the arguments' numbers.
+    Number(usize),
     /// In a matmul's epilogue, the product.
     Product,
     Unary(Unary),
@@ -41,8 +46,22 @@ pub enum Term {
     Select,
 }
 
+impl Hash for Term {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::mem::discriminant(self).hash(state);
+        match self {
+            Self::Load(view) => view.hash(state),
+            Self::Constant(value) => value.to_bits().hash(state),
+            Self::Number(position) => position.hash(state),
+            Self::Unary(op) => op.hash(state),
+            Self::Binary(op) => op.hash(state),
+            Self::Product | Self::Select => {}
+        }
+    }
+}
+
 /// Well-formed postfix terms, in which every view has the expression's shape.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Expr {
     pub shape: Shape,
     pub terms: Vec<Term>,

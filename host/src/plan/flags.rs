@@ -1,7 +1,110 @@
-//! Ops that tell all ranks about non-finite values, on the back of the bucket's last message.
+//! The rule for non-finite values: what raises a flag, how the flags reach all ranks on the back
+//! of the bucket's last message, and what they then do to memory.
 
-use super::{Binary, Buffers, Expr, Flag, Op, Pattern, Reduction, Shape, Unary, View};
+use super::{
+    Binary, Binder, Buffer, Buffers, Expr, Kind, Op, Pattern, Reduction, Shape, Slot, Unary, View,
+};
 use crate::{DType, Result};
+
+/// The f32 words of the status buffer. Any value but 0 means raised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Flag {
+    BadInput,
+    Overflow,
+    /// Unlike `Overflow`, peers may not see this for themselves.
+    LocalOverflow,
+    BadIndex,
+    /// What came back with the bucket's last message.
+    AnyBadInput,
+    AnyOverflow,
+}
+
+impl Flag {
+    pub const COUNT: usize = 6;
+
+    pub const fn bit(self) -> u8 {
+        1 << self as u8
+    }
+
+    fn view(self) -> View {
+        View::contiguous(Buffers::STATUS, self as usize, &[])
+    }
+}
+
+/// What a backend looks out for in an operand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Watch {
+    #[default]
+    Nothing,
+    /// A non-finite element is loaded as 0, and raises [`Flag::BadInput`].
+    Loads,
+    /// Storing an element that reaches [`overflow_bits`] raises this.
+    Stores(Flag),
+}
+
+impl Watch {
+    pub(super) fn over(buffer: &Buffer) -> Self {
+        match buffer.kind {
+            _ if !buffer.dtype.is_float() => Self::Nothing,
+            Kind::Input { .. } => Self::Loads,
+            Kind::Output { .. } | Kind::SharedState => Self::Stores(Flag::Overflow),
+            Kind::PerRankState => Self::Stores(Flag::LocalOverflow),
+            Kind::Scratch | Kind::Constant => Self::Nothing,
+        }
+    }
+
+    pub fn on_overflow(self) -> Option<Flag> {
+        if let Self::Stores(flag) = self { Some(flag) } else { None }
+    }
+}
+
+/// The magnitude bits of the smallest f32 that `dtype` stores as non-finite.
+pub fn overflow_bits(dtype: DType) -> u32 {
+    match dtype {
+        DType::F16 => 65520f32.to_bits(),
+        DType::BF16 => 0x7f7f_8000,
+        _ => f32::INFINITY.to_bits(),
+    }
+}
+
+/// Floats to fill with a byte at the end of a bucket, if any of some flags is raised.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Overwrite {
+    pub slot: Slot,
+    pub bytes: usize,
+    /// A bit for each flag.
+    pub flags: u8,
+    pub byte: u8,
+}
+
+/// If any rank saw a non-finite value, every output becomes NaN, and state that an overflow may
+/// have reached becomes zeros.
+pub(super) fn overwrites(buffers: &Buffers, binder: &mut Binder) -> Vec<Overwrite> {
+    const OVERFLOW: u8 = Flag::Overflow.bit() | Flag::AnyOverflow.bit();
+    const BAD_INPUT: u8 = Flag::BadInput.bit() | Flag::AnyBadInput.bit();
+    // All bits set is a NaN in each float dtype.
+    const NAN: u8 = 0xff;
+    let mut all: Vec<Overwrite> = Vec::new();
+    for buffer in buffers.ids().map(|id| &buffers[id]) {
+        let (flags, byte) = match buffer.kind {
+            _ if !buffer.dtype.is_float() || buffer.len == 0 => continue,
+            Kind::Output { .. } => (OVERFLOW | BAD_INPUT, NAN),
+            Kind::SharedState if buffer.written => (OVERFLOW, 0),
+            Kind::PerRankState if buffer.written => (OVERFLOW | Flag::LocalOverflow.bit(), 0),
+            _ => continue,
+        };
+        let (Some(address), bytes) = (buffer.address, buffer.bytes()) else { continue };
+        let continues = |last: &&mut Overwrite| {
+            [last.byte, byte] == [NAN; 2]
+                && binder.bindings.address(last.slot) + last.bytes == address
+        };
+        match all.last_mut().filter(continues) {
+            Some(last) => last.bytes += bytes,
+            None => all.push(Overwrite { slot: binder.slot(address), bytes, flags, byte }),
+        }
+    }
+    all
+}
 
 /// One for a bad input, and one for an overflow.
 pub const COUNT: usize = 2;

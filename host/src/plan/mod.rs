@@ -1,20 +1,29 @@
 //! A bucket's work as data: recorded and checked, then scheduled into fused passes, then
 //! packed into messages. Nothing here touches tensor memory.
 
+mod bindings;
 mod buffer;
 mod expr;
 mod flags;
+mod fusion;
 mod hazards;
 mod op;
 mod pack;
 mod record;
 mod schedule;
+mod spread;
+mod stages;
 mod view;
 
-pub use buffer::{Buffer, BufferId, Buffers, Flag, Kind};
+pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};
+pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
-pub use op::{Collective, Distribution, Matmul, Op, Pattern, Reduction, Stream, Streamed};
-pub use pack::{Allocate, Message, Packing, Plan, Stage};
-pub use record::{Formula, Gradient, Recorder, Token};
-pub use schedule::Pass;
-pub use view::{Dim, Dims, Shape, View, element_count};
+pub use flags::{Flag, Overwrite, Watch, overflow_bits};
+pub use op::{
+    Collective, Distribution, LONGEST_FUSED_ROW, Matmul, Op, Pattern, Reduction, Streamed, Walk,
+};
+pub use pack::Allocate;
+pub use record::{Formula, Gradient, Recorded, Recorder, Token};
+pub use schedule::{Pass, waves};
+pub use stages::{Exchange, Message, Packing, Plan, Stage};
+pub use view::{Dim, Dims, Shape, View, element_count, merged_dims};

@@ -1,9 +1,16 @@
 //! The ops of a plan, and the memory that each touches.
 
+use std::hash::{Hash, Hasher};
+use std::ops::Range;
+
 use super::{Expr, View};
 use crate::transport::Operator;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A row of up to this many elements fits in a GPU block's registers, and in a CPU's first cache.
+/// So its reduction and the ops that use the result take one walk.
+pub const LONGEST_FUSED_ROW: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
     Sum,
     Min,
@@ -18,8 +25,20 @@ pub enum Distribution {
     Integers { low: i64, count: u64 },
 }
 
+impl Hash for Distribution {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::mem::discriminant(self).hash(state);
+        match *self {
+            Self::Uniform { low: a, high: b } | Self::Normal { mean: a, deviation: b } => {
+                [a, b].map(f64::to_bits).hash(state)
+            }
+            Self::Integers { low, count } => (low, count).hash(state),
+        }
+    }
+}
+
 /// The operand of a matmul that is walked once, row by row. It is the largest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Streamed {
     A,
     /// Only without batch axes.
@@ -28,7 +47,7 @@ pub enum Streamed {
 }
 
 /// `target = epilogue(a b)`. All four have the same batch axes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Matmul {
     pub target: View,
     pub a: Expr,
@@ -55,7 +74,7 @@ pub enum Pattern {
 }
 
 /// For all-reduce and broadcast, `source` and `target` are the same view.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Collective {
     pub pattern: Pattern,
     pub target: View,
@@ -64,8 +83,9 @@ pub struct Collective {
     pub by_host: bool,
 }
 
-/// Shapes are already checked. The hook interface defines what each op computes.
-#[derive(Clone, Debug)]
+/// Shapes are already checked. The hook interface defines what each op computes. An epsilon, a
+/// random stream and an upload's values are positions in the [`Arguments`](super::Arguments).
+#[derive(Clone, Debug, Hash)]
 pub enum Op {
     Assign {
         target: View,
@@ -82,12 +102,12 @@ pub enum Op {
     Matmul(Box<Matmul>),
     Orthonormalize {
         target: View,
-        epsilon: f64,
+        epsilon: usize,
     },
     Random {
         target: View,
         distribution: Distribution,
-        stream: u64,
+        stream: usize,
     },
     Compact {
         indices: View,
@@ -123,7 +143,7 @@ pub enum Op {
     },
     Upload {
         target: View,
-        values: Vec<f64>,
+        values: Range<usize>,
     },
     /// Loads an input only to find non-finite values.
     Inspect {
@@ -132,15 +152,15 @@ pub enum Op {
     Collective(Collective),
 }
 
-/// An op that walks `len` elements in order, and can stop after any multiple of `row`.
-/// Ops with matching streams can take turns on a piece while it is in the cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stream {
+/// An op goes through `len` elements in order, and can stop after any multiple of `row`.
+/// Ops with matching walks can take turns on a piece while it is in the cache, or in registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Walk {
     pub len: usize,
     pub row: usize,
 }
 
-impl Stream {
+impl Walk {
     pub fn merge(self, other: Self) -> Option<Self> {
         let fits =
             self.len == other.len && (self.row == other.row || self.row == 1 || other.row == 1);
@@ -153,7 +173,7 @@ impl Stream {
 pub struct Access {
     pub reads: bool,
     pub writes: bool,
-    /// Element i of the view is touched when the op's stream is at i.
+    /// Element i of the view is touched when the op's walk is at i.
     pub streamed: bool,
     /// Element i is read only to compute the target's element i.
     pub elementwise: bool,
@@ -180,7 +200,7 @@ macro_rules! visit {
             }
             Op::Reduce { target, source, inner, .. } => {
                 source.$views().for_each(|view| $visit(view, READ.streamed(*inner == 1)));
-                $visit(target, WRITE);
+                $visit(target, WRITE.streamed(*inner > 1));
             }
             Op::Matmul(matmul) => {
                 let Matmul { target, a, b, epilogue, streamed } = $($borrow)+ **matmul;
@@ -199,7 +219,7 @@ macro_rules! visit {
                 $visit(count, WRITE);
             }
             Op::TopK { values, indices, source } => {
-                source.$views().for_each(|view| $visit(view, READ));
+                source.$views().for_each(|view| $visit(view, READ.streamed(true)));
                 $visit(values, WRITE);
                 $visit(indices, WRITE);
             }
@@ -214,12 +234,12 @@ macro_rules! visit {
                 $visit(target, UPDATE);
             }
             Op::Pack { target, source, .. } => {
-                source.$views().for_each(|view| $visit(view, READ));
+                source.$views().for_each(|view| $visit(view, READ.streamed(true)));
                 $visit(target, WRITE);
             }
             Op::Unpack { target, source, .. } => {
                 $visit(source, READ);
-                $visit(target, WRITE);
+                $visit(target, WRITE.streamed(true));
             }
             Op::Inspect { source } => $visit(source, READ.streamed(true)),
             Op::Collective(Collective { target, source, .. }) => {
@@ -247,14 +267,32 @@ impl Op {
         Self::Assign { source: Expr::constant(value, target.shape()), target }
     }
 
-    pub fn stream(&self) -> Option<Stream> {
+    /// The length of the rows that it reduces, if ops that use the results may share its walk.
+    pub fn reduced_row(&self) -> Option<usize> {
+        match *self {
+            Self::Reduce { length: length @ 2..=LONGEST_FUSED_ROW, inner: 1, .. } => Some(length),
+            _ => None,
+        }
+    }
+
+    pub fn walk(&self) -> Option<Walk> {
+        let in_rows = |len: usize, shape: &[usize]| {
+            (len, shape.last().copied().filter(|&row| row < len).unwrap_or(1))
+        };
         let (len, row) = match self {
             Self::Assign { target: view, .. }
             | Self::Random { target: view, .. }
+            | Self::Reduce { target: view, inner: 2.., .. }
             | Self::Inspect { source: view } => (view.len(), 1),
-            Self::Reduce { target, source, length, inner: 1, .. } => {
-                (source.len(), if target.len() == 1 { 1 } else { *length })
+            Self::Reduce { target, source, length, .. } => {
+                let is_one_long_row = target.len() == 1 && *length > LONGEST_FUSED_ROW;
+                (source.len(), if is_one_long_row { 1 } else { *length })
             }
+            // Only its first look at the source is shared, so it is the last op of its pass.
+            Self::TopK { source, .. } => (source.len(), 1),
+            // In a lone row, these can stop after any multiple of 8 fields.
+            Self::Pack { source, .. } => in_rows(source.len(), &source.shape),
+            Self::Unpack { target, .. } => in_rows(target.len(), &target.shape()),
             Self::Matmul(matmul) => {
                 let [_, k, m] = matmul.sizes();
                 match matmul.streamed {
@@ -265,7 +303,7 @@ impl Op {
             }
             _ => return None,
         };
-        Some(Stream { len, row })
+        Some(Walk { len, row })
     }
 
     /// Roughly the multiply-adds that it takes, for the limit on work.

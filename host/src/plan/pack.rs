@@ -4,8 +4,13 @@ use std::hash::{Hash, Hasher};
 
 use xxhash_rust::xxh3::Xxh3Default;
 
+use super::bindings::alignment;
 use super::schedule::{Round, schedule};
-use super::{Buffer, Buffers, Collective, Dim, Kind, Op, Pass, Pattern, View, flags};
+use super::spread::{Spread, can_move};
+use super::{
+    Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Message, Op, Packing, Pass, Pattern,
+    Plan, Recorded, Stage, View, flags,
+};
 use crate::transport::Operator;
 use crate::{DType, Result};
 
@@ -14,60 +19,34 @@ pub trait Allocate {
     fn allocate(&mut self, bytes: usize) -> Result<usize>;
 }
 
-/// One call to the transport. For all-reduce and broadcast, `send` is `receive`.
-#[derive(Clone, Debug)]
-#[doc(hidden)]
-pub struct Message {
-    pub pattern: Pattern,
-    pub dtype: DType,
-    pub send: usize,
-    pub send_bytes: usize,
-    pub receive: usize,
-    pub receive_bytes: usize,
-    /// The parts of those two that carry the host's flags.
-    pub control_bytes: [usize; 2],
-}
-
-#[derive(Debug)]
-pub enum Stage {
-    Compute(Vec<Pass>),
-    Exchange(Message),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Packing {
-    pub world_size: usize,
-    /// Whether these are the bucket's last ops, whose last message carries the flags.
-    pub is_final: bool,
-    /// A message per collective. This depends on nothing but the order of the calls, so it
-    /// works when ranks do different local work between the same collectives.
-    pub one_by_one: bool,
-}
-
-#[derive(Debug)]
-pub struct Plan {
-    pub ops: Vec<Op>,
-    pub stages: Vec<Stage>,
-    pub packing: Packing,
-    /// How many of the ops were recorded. The rest move data in and out of messages.
-    recorded: usize,
-    /// Equal on two ranks if their messages have the same contents in the same places.
-    pub digest: u64,
-}
-
 impl Plan {
     pub fn build(
-        ops: Vec<Op>,
+        Recorded { ops, arguments }: Recorded,
         buffers: &mut Buffers,
         packing: Packing,
         memory: &mut dyn Allocate,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Bindings)> {
         let mut rounds = schedule(&ops, buffers, packing.one_by_one);
         let last_exchange = rounds.iter().rposition(|round| !round.collectives.is_empty());
         let ordinals =
             (0..ops.len()).filter(|&index| matches!(ops[index], Op::Collective(_))).collect();
-        let plan = Self { recorded: ops.len(), ops, stages: Vec::new(), packing, digest: 0 };
-        let mut packer = Packer { plan, buffers, memory, ordinals, digest: Xxh3Default::new() };
+        let spread = match packing.is_final && packing.world_size > 1 {
+            true => Spread::survey(&ops, buffers, packing.world_size),
+            false => Spread::default(),
+        };
+        let mut binder = Binder::with_capacity(3 * ops.len());
+        binder.bindings.arguments = arguments;
+        let plan = Self {
+            recorded: ops.len(),
+            ops,
+            operands: Default::default(),
+            stages: Vec::new(),
+            overwrites: Vec::new(),
+            packing,
+            digest: 0,
+        };
+        let digest = Xxh3Default::new();
+        let mut packer = Packer { plan, binder, buffers, memory, spread, ordinals, digest };
 
         packer.inspect_inputs(&rounds[..last_exchange.map_or(rounds.len(), |last| last + 1)]);
         for (index, round) in rounds.iter_mut().enumerate() {
@@ -78,18 +57,6 @@ impl Plan {
             packer.exchange(&Round::default(), true)?;
         }
         packer.finish()
-    }
-
-    pub fn into_recorded(mut self) -> Vec<Op> {
-        self.ops.truncate(self.recorded);
-        self.ops
-    }
-
-    /// The hook's collectives, in program order.
-    pub fn collectives(&self) -> impl Iterator<Item = &Collective> {
-        self.ops
-            .iter()
-            .filter_map(|op| if let Op::Collective(call) = op { Some(call) } else { None })
     }
 }
 
@@ -102,8 +69,10 @@ struct Staging {
 
 struct Packer<'a> {
     plan: Plan,
+    binder: Binder,
     buffers: &'a mut Buffers,
     memory: &'a mut dyn Allocate,
+    spread: Spread,
     /// The ops that are collectives. Ranks agree on their order, but not on their indices.
     ordinals: Vec<usize>,
     digest: Xxh3Default,
@@ -113,26 +82,26 @@ impl Packer<'_> {
     /// The flags that go with the last message must cover every input. Usually the hook's own
     /// passes have loaded them all by then, and this adds nothing.
     fn inspect_inputs(&mut self, rounds: &[Round]) {
-        let mut loaded = vec![false; self.buffers.len()];
+        // How far from its start each input has been loaded without a gap.
+        let mut loaded = vec![0; self.buffers.len()];
         for &index in rounds.iter().flat_map(|round| &round.passes).flat_map(|pass| &pass.ops) {
             self.plan.ops[index].visit(|view, access| {
-                let buffer = &self.buffers[view.buffer];
-                if matches!(buffer.kind, Kind::Input { .. })
+                if matches!(self.buffers[view.buffer].kind, Kind::Input { .. })
                     && access.streamed
-                    && view.distinct_len() == buffer.len
+                    && view.is_dense()
+                    && view.offset <= loaded[view.buffer.0]
                 {
-                    loaded[self.buffers.memory(view.buffer)] = true;
+                    loaded[view.buffer.0] = loaded[view.buffer.0].max(view.span().end);
                 }
             });
         }
         let mut inspections = Vec::new();
         for (id, loaded) in self.buffers.ids().zip(loaded) {
             let buffer = &mut self.buffers[id];
+            let loaded = loaded == buffer.len;
             if !self.plan.packing.is_final {
                 buffer.inspected |= loaded;
-            } else if matches!(buffer.kind, Kind::Input { .. })
-                && !(loaded || buffer.inspected || buffer.len == 0)
-            {
+            } else if matches!(buffer.kind, Kind::Input { .. }) && !(loaded || buffer.inspected) {
                 inspections.push(Op::Inspect { source: self.buffers.whole(id) });
             }
         }
@@ -146,12 +115,8 @@ impl Packer<'_> {
     }
 
     fn compute_independent(&mut self, ops: Vec<Op>) {
-        let pass = |(op, index): (&Op, usize)| Pass {
-            ops: [index].into_iter().collect(),
-            stream: op.stream(),
-            wave: 0,
-        };
-        let passes = ops.iter().zip(self.plan.ops.len()..).map(pass).collect();
+        let indices = self.plan.ops.len()..;
+        let passes = ops.iter().zip(indices).map(|(op, index)| Pass::of(index, op, 0)).collect();
         self.plan.ops.extend(ops);
         self.compute(passes);
     }
@@ -189,7 +154,8 @@ impl Packer<'_> {
             };
             (pattern, dtype, staging.message.send_bytes as u64).hash(&mut self.digest);
             self.compute_independent(staging.before);
-            self.plan.stages.push(Stage::Exchange(staging.message));
+            let exchange = staging.message.map(|address| self.binder.slot(address));
+            self.plan.stages.push(Stage::Exchange(exchange));
             staging.after.into_iter().for_each(|ops| self.compute_independent(ops));
         }
         Ok(())
@@ -254,13 +220,13 @@ impl Packer<'_> {
         let size_of = |call: &Collective| self.buffers.dtype(&call.source).size();
         let bytes_of =
             |call: &Collective| call.source.len() * size_of(call) / sent_blocks.unwrap_or(1);
-        // The widest first, so that every call is aligned with no padding between.
-        calls.sort_by_key(|call| std::cmp::Reverse(size_of(call)));
+        // The roundest sizes first, so that each call is as aligned as its size, with no padding.
+        calls.sort_by_key(|call| std::cmp::Reverse(alignment(bytes_of(call))));
         let sizes: Vec<usize> = calls.iter().map(bytes_of).collect();
         let payload: usize = sizes.iter().sum();
         let flag_bytes = if with_flags { flags::COUNT * dtype.size() } else { 0 };
-        let alignment = calls.first().filter(|_| received_blocks.is_some()).map_or(1, size_of);
-        let block = (payload + flag_bytes).next_multiple_of(alignment);
+        let widest = calls.iter().map(size_of).max().filter(|_| received_blocks.is_some());
+        let block = (payload + flag_bytes).next_multiple_of(widest.unwrap_or(1));
 
         let (sent, received) = (sent_blocks.unwrap_or(1), received_blocks.unwrap_or(1));
         let send = self.memory.allocate(block * sent)?;
@@ -282,15 +248,21 @@ impl Packer<'_> {
         let (mut before, mut after, mut offset) = (Vec::new(), Vec::new(), 0);
         for (Collective { source, target, .. }, bytes) in calls.into_iter().zip(sizes) {
             let Buffer { dtype, scaled, .. } = self.buffers[source.buffer];
-            let lives_in_message =
-                sent_blocks.is_none() && self.move_into_message(&source, send + offset);
-            if !lives_in_message {
+            let is_sent_in_place = self.move_into_message(&source, send + offset, sent_blocks);
+            let is_received_in_place = match received_blocks {
+                None => is_sent_in_place,
+                Some(_) => {
+                    self.buffers[target.buffer].scaled == scaled
+                        && self.move_into_message(&target, receive + offset, received_blocks)
+                }
+            };
+            if !is_sent_in_place {
                 before.push(Op::copy(
                     self.window(send + offset, dtype, &source.shape(), sent_blocks, scaled),
                     source,
                 ));
             }
-            if !lives_in_message || received_blocks.is_some() {
+            if !is_received_in_place {
                 let window =
                     self.window(receive + offset, dtype, &target.shape(), received_blocks, scaled);
                 after.push(Op::copy(target, window));
@@ -327,15 +299,18 @@ impl Packer<'_> {
         Ok(Staging { message, before, after: [after, Vec::new()] })
     }
 
-    /// Scratch that has no memory yet can be computed right where it is sent from.
-    fn move_into_message(&mut self, source: &View, address: usize) -> bool {
-        let buffer = &mut self.buffers[source.buffer];
-        let is_whole = source.is_contiguous() && source.len() == buffer.len;
-        let can_move = is_whole && buffer.kind == Kind::Scratch && buffer.address.is_none();
-        if can_move {
-            buffer.address = Some(address);
+    /// Scratch that has no memory yet can be computed where it is sent from, and used where it
+    /// arrives. With `block`, its first axis must then step that many bytes.
+    fn move_into_message(&mut self, view: &View, address: usize, block: Option<usize>) -> bool {
+        let ranks = self.plan.packing.world_size;
+        let stride = block.map(|block| block / self.buffers.dtype(view).size());
+        let gapped = stride.filter(|&stride| ranks > 1 && stride * ranks != view.len());
+        let moves = can_move(view, self.buffers)
+            && gapped.is_none_or(|stride| self.spread.claim(view, stride));
+        if moves {
+            self.buffers[view.buffer].address = Some(address);
         }
-        can_move
+        moves
     }
 
     /// A view of part of a message. With `block`, its first axis steps that many bytes.
@@ -357,7 +332,8 @@ impl Packer<'_> {
         view
     }
 
-    fn finish(mut self) -> Result<Plan> {
+    fn finish(mut self) -> Result<(Plan, Bindings)> {
+        self.spread.apply(&mut self.plan.ops, self.buffers);
         for id in self.buffers.ids() {
             if let Some(original) = self.buffers[id].alias_of {
                 self.buffers[id].address = self.buffers[original].address;
@@ -369,6 +345,7 @@ impl Packer<'_> {
             }
         }
         self.plan.digest = self.digest.finish();
-        Ok(self.plan)
+        self.plan.bind(self.buffers, &mut self.binder);
+        Ok((self.plan, self.binder.bindings))
     }
 }

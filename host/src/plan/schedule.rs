@@ -8,19 +8,32 @@ use std::collections::BTreeSet;
 
 use smallvec::SmallVec;
 
+use super::fusion::{MAX_FUSED_OPS, fused_walk};
 use super::hazards::Hazards;
-use super::{Buffers, Op, Stream};
+use super::{Buffers, Op, Walk};
 
-/// More would not stay in the cache, and checking for conflicts is quadratic in this.
-const MAX_FUSED_OPS: usize = 8;
-
-/// Ops that take turns on each piece of a common stream, or one op on its own.
-#[derive(Clone, Debug)]
+/// Ops that take turns on each piece of a common walk, or one op on its own. After a reduction
+/// of its rows, it may have assignments with one element for each row.
+#[derive(Clone, Debug, Hash)]
 pub struct Pass {
     pub ops: SmallVec<[usize; 4]>,
-    pub stream: Option<Stream>,
-    /// Passes may run in their order in a stage, or wave by wave, all of a wave at once.
+    pub walk: Option<Walk>,
+    /// It depends only on passes that are of an earlier wave, and that come earlier in its stage.
     pub wave: u32,
+}
+
+impl Pass {
+    pub(super) fn of(index: usize, op: &Op, wave: u32) -> Self {
+        Self { ops: [index].into_iter().collect(), walk: op.walk(), wave }
+    }
+}
+
+/// A stage's passes, in groups that run one after the other. Those in a group may run at once.
+pub fn waves(passes: &[Pass]) -> Vec<Vec<&Pass>> {
+    let count = passes.iter().map(|pass| pass.wave as usize + 1).max().unwrap_or(0);
+    let mut waves = vec![Vec::new(); count];
+    passes.iter().for_each(|pass| waves[pass.wave as usize].push(pass));
+    waves
 }
 
 /// Passes, and then the collectives that wait for them.
@@ -139,10 +152,14 @@ impl Scheduler<'_> {
             let others = awaited.iter().filter(|&&unit| Some(unit) != host);
             others.map(|&unit| self.units[unit].done()).fold(ready, Time::max)
         };
-        let host = neighbours.iter().copied().take(MAX_FUSED_OPS).find(|&unit| {
-            self.can_fuse(op, &self.units[unit])
-                && ready_without(Some(unit)).round <= self.units[unit].round
+        let fused = neighbours.iter().take(MAX_FUSED_OPS).find_map(|&unit| {
+            let Scheduled { pass, round, is_open: true, .. } = &self.units[unit] else {
+                return None;
+            };
+            let walk = fused_walk(pass, op, self.ops, self.buffers)?;
+            (ready_without(Some(unit)).round <= *round).then_some((unit, walk))
         });
+        let host = fused.map(|(unit, _)| unit);
         let ready = ready_without(host);
         for &unit in awaited.iter().filter(|&&unit| Some(unit) != host) {
             self.units[unit].is_open = false;
@@ -152,10 +169,10 @@ impl Scheduler<'_> {
             self.fixed_rounds.insert(readers_done.round);
         }
 
-        if let Some(host) = host {
+        if let Some((host, walk)) = fused {
             let unit = &mut self.units[host];
             unit.pass.ops.push(index);
-            unit.pass.stream = unit.pass.stream.zip(op.stream()).and_then(|(a, b)| a.merge(b));
+            unit.pass.walk = Some(walk);
             unit.last_op = index;
             if ready.round == unit.round {
                 unit.pass.wave = unit.pass.wave.max(ready.wave);
@@ -164,11 +181,7 @@ impl Scheduler<'_> {
             return host;
         }
         self.units.push(Scheduled {
-            pass: Pass {
-                ops: [index].into_iter().collect(),
-                stream: op.stream(),
-                wave: ready.wave,
-            },
+            pass: Pass::of(index, op, ready.wave),
             round: ready.round,
             is_collective: matches!(op, Op::Collective(_)),
             last_op: index,
@@ -194,28 +207,6 @@ impl Scheduler<'_> {
             unit = self.units[unit].link;
         }
         unit
-    }
-
-    fn can_fuse(&self, op: &Op, unit: &Scheduled) -> bool {
-        let streams_match =
-            unit.pass.stream.zip(op.stream()).is_some_and(|(a, b)| a.merge(b).is_some());
-        if !unit.is_open || !streams_match || unit.pass.ops.len() == MAX_FUSED_OPS {
-            return false;
-        }
-        let mut in_step = true;
-        for &earlier in &unit.pass.ops {
-            self.ops[earlier].visit(|first, first_use| {
-                op.visit(|second, second_use| {
-                    if (first_use.writes || second_use.writes)
-                        && self.buffers.may_overlap(first, second)
-                    {
-                        in_step &=
-                            first_use.streamed && second_use.streamed && first.same_walk(second);
-                    }
-                });
-            });
-        }
-        in_step
     }
 
     fn note_uses(&mut self, op: &Op, unit: Unit) {

@@ -15,14 +15,14 @@ const MAX_ELEMENTS: usize = 1 << 48;
 pub type Shape = SmallVec<[usize; 4]>;
 pub type Dims = SmallVec<[Dim; 4]>;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Dim {
     pub size: usize,
     pub stride: usize,
 }
 
 /// Offsets and strides count elements.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct View {
     pub buffer: BufferId,
     pub offset: usize,
@@ -81,6 +81,20 @@ pub fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
     from.len() <= to.len() && pairs.all(|(from, to)| from == to || *from == 1)
 }
 
+/// The fewest axes that visit the same elements in the same order.
+pub fn merged_dims(dims: &[Dim]) -> Dims {
+    let mut merged = Dims::new();
+    for &dim in dims.iter().filter(|dim| dim.size != 1) {
+        match merged.last_mut() {
+            Some(outer) if outer.stride == dim.stride * dim.size => {
+                *outer = Dim { size: outer.size * dim.size, stride: dim.stride };
+            }
+            _ => merged.push(dim),
+        }
+    }
+    merged
+}
+
 impl View {
     pub fn contiguous(buffer: BufferId, offset: usize, shape: &[usize]) -> Self {
         let mut dims = mapped(shape, |size| Dim { size, stride: 0 });
@@ -134,18 +148,8 @@ impl View {
         matches!(self.merged_dims()[..], [] | [Dim { stride: 1, .. }])
     }
 
-    /// The fewest axes that visit the same elements in the same order.
     pub fn merged_dims(&self) -> Dims {
-        let mut merged = Dims::new();
-        for &dim in self.dims.iter().filter(|dim| dim.size != 1) {
-            match merged.last_mut() {
-                Some(outer) if outer.stride == dim.stride * dim.size => {
-                    *outer = Dim { size: outer.size * dim.size, stride: dim.stride };
-                }
-                _ => merged.push(dim),
-            }
-        }
-        merged
+        merged_dims(&self.dims)
     }
 
     /// Whether both visit the same offsets in the same order.

@@ -1,12 +1,12 @@
 //! A bucket's last plan, which all ranks will run.
 
 use crate::Result;
-use crate::agreement::{Lane, Place};
-use crate::plan::{BufferId, Buffers, Gradient, Plan};
+use crate::agreement::{Bound, Lane, Place};
+use crate::plan::{BufferId, Buffers, Gradient};
 use crate::sandbox::state::{Lease, Slot};
 
 pub struct Agreed {
-    pub plan: Plan,
+    pub plan: Bound,
     pub buffers: Buffers,
     pub check: Option<ResultCheck>,
     /// State that this plan is the last to use.
@@ -21,7 +21,7 @@ impl Agreed {
     pub unsafe fn run(self, lane: &mut Lane) -> Result<()> {
         let Self { plan, buffers, check, retired, lease } = self;
         // SAFETY: the lease keeps the state for this plan, and the caller vouches for the rest.
-        if let Err(error) = unsafe { lane.run(&plan, &buffers) } {
+        if let Err(error) = unsafe { lane.run(&plan) } {
             // A collective that was given up may still write to them.
             std::mem::forget(retired);
             return Err(error);
@@ -59,7 +59,7 @@ impl ResultCheck {
         let regions: Vec<_> =
             outputs.filter_map(|output| output.address.map(|at| at..at + output.bytes())).collect();
         // SAFETY: the caller vouches for the outputs.
-        let checksum = unsafe { lane.backend.checksum(&regions, buffers) }?;
+        let checksum = unsafe { lane.backend.checksum(&regions) }?;
         lane.compare_results(&self.place, (!self.abstains).then_some(checksum))
     }
 }

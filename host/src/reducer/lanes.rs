@@ -63,7 +63,8 @@ impl Lanes {
     pub fn stats(&self) -> Stats {
         let mut total = self.earlier.clone();
         self.lanes.iter().flatten().for_each(|lane| total.absorb(&lane.stats));
-        total
+        let kinds = self.lanes.iter().flatten().map(|lane| lane.backend.kernels());
+        Stats { kernels: kinds.max().unwrap_or_default(), ..total }
     }
 
     pub fn restart_stats(&mut self, earlier: Stats) {

@@ -25,7 +25,9 @@ pub use settings::Settings;
 use crate::agreement::{Lane, verify};
 use crate::backend::{self, Device};
 use crate::limits::Usage;
-use crate::{Claims, Config, DType, Error, Float, Level, Parameter, Result, Stats, Transport};
+use crate::{
+    Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats, Transport,
+};
 use agreed::Agreed;
 use director::Director;
 use lanes::Lanes;
@@ -43,6 +45,7 @@ pub struct Reducer {
     settings: Settings,
     staging: Staging,
     traffic: TrafficWatch,
+    warnings: Vec<String>,
 }
 
 impl Reducer {
@@ -72,13 +75,39 @@ impl Reducer {
         verify(&mut *transport, manifest.map_err(Error::clone))?;
         let ((hook, _), backends) = ready?;
         let lanes = backends.into_iter().zip([transport].into_iter().chain(more));
-        Ok(Self {
+        let mut reducer = Self {
             director: Director::new(hook),
             lanes: Lanes::new(lanes.map(|(backend, transport)| Lane::new(backend, transport))),
             settings,
             staging: Staging::default(),
             traffic: TrafficWatch::from_start(),
-        })
+            warnings: Vec::new(),
+        };
+        reducer.agree_on_kernels()?;
+        Ok(reducer)
+    }
+
+    /// Before a hook's first bucket, which may compute before ranks agree on anything else.
+    fn agree_on_kernels(&mut self) -> Result<()> {
+        let lane = self.lanes.first()?;
+        let (own, mut all) = (lane.backend.kernels(), vec![0; lane.transport.world_size()]);
+        let gathered = lane.transport.all_gather(&[own as u8], &mut all);
+        self.lanes.remember(gathered)?;
+        if all.contains(&(Kernels::Interpreted as u8)) {
+            self.lanes.at_home().for_each(|lane| lane.backend.follow_peer_to_interpreter());
+        }
+        self.pass_on_warnings();
+        Ok(())
+    }
+
+    /// Lanes have the same things to say, and the user hears each once.
+    fn pass_on_warnings(&mut self) {
+        for warning in self.lanes.at_home().filter_map(|lane| lane.backend.take_warning()) {
+            if !self.warnings.contains(&warning) {
+                (self.settings.logger)(Level::Warning, &warning);
+                self.warnings.push(warning);
+            }
+        }
     }
 
     /// Replaces a bucket's gradients with the hook's estimate of their mean over ranks.
@@ -220,6 +249,7 @@ impl Reducer {
     fn finish(&mut self, index: usize, lane: Lane, outcome: Result<()>) -> Result<()> {
         self.lanes.put_back(index, lane);
         self.lanes.remember(outcome)?;
+        self.pass_on_warnings();
         // The step in which the host takes over may send the bucket twice.
         let is_hooks_traffic = !self.director.has_fallen_back;
         if is_hooks_traffic && self.lanes.are_all_home() && !self.director.steps.is_under_way {

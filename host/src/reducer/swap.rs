@@ -45,7 +45,7 @@ impl Reducer {
         director.is_taking_over = handover::begin(to, &old.identity, &director.hook.identity)
             || to.state.may_hold_inherited;
         self.traffic = TrafficWatch::default();
-        self.lanes.at_home().for_each(|lane| lane.shrink());
-        Ok(())
+        self.lanes.at_home().for_each(|lane| lane.forget_hook());
+        self.agree_on_kernels()
     }
 }

@@ -344,13 +344,11 @@ impl ops::Host for Session {
             let planning = READ_WORK + READ_WORK_PER_BUFFER * work.recorder.buffers.ids().count();
             work.recorder.meter.charge(Limit::Work, planning as f64)?;
             sources.iter().try_for_each(|source| work.recorder.prepare_read(source))?;
-            let mut values = Vec::new();
             // SAFETY: whoever lends the session a bucket keeps its memory for it; see `Guest::record`.
             unsafe {
                 work.flush()?;
-                work.lane.backend.read(&sources, &work.recorder.buffers, &mut values)?;
+                work.lane.read(sources, &work.recorder.buffers)
             }
-            Ok(values)
         });
         self.clock.waited += started.elapsed();
         values

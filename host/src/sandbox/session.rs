@@ -76,14 +76,14 @@ impl Work {
         let buffers = &mut self.recorder.buffers;
         let mut plan = self.lane.plan(ops, buffers, false)?;
         let keep = |verdict: &mut Option<Error>, error: Error| verdict.insert(error).clone();
-        if plan.collectives().next().is_some() {
+        if plan.executable.plan.collectives().next().is_some() {
             plan = self
                 .lane
                 .agree(&self.place, plan, buffers)
                 .map_err(|error| keep(&mut self.verdict, error))?;
         }
         // SAFETY: the plan is fresh, and the caller vouches for the memory.
-        unsafe { self.lane.run(&plan, buffers) }.map_err(|error| keep(&mut self.verdict, error))
+        unsafe { self.lane.run(&plan) }.map_err(|error| keep(&mut self.verdict, error))
     }
 }
 

@@ -18,4 +18,12 @@ inline void cvt_rn_bf16x2_f32(unsigned& to, float high, float low) {
     to = unsigned(to_bf16(high)) << 16 | to_bf16(low);
 }
 
+// These spread NaN, and put -0 below 0.
+inline void max_NaN_f32(float& to, float x, float y) {
+    to = x != x || x > y || (x == y && __builtin_signbit(y)) ? x : y;
+}
+inline void min_NaN_f32(float& to, float x, float y) {
+    to = x != x || x < y || (x == y && __builtin_signbit(x)) ? x : y;
+}
+
 }  // namespace standin::ptx

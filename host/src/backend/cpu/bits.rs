@@ -2,12 +2,14 @@
 //!
 //! Eight fields always fill a whole number of bytes, so each group of eight stands alone.
 
+use std::ops::Range;
+
 use super::elementwise::{Evaluator, Program, TILE};
 use super::simd::{LANES, kernel};
 use super::tensor::{Core, Tensor};
 use crate::plan::Binary;
 
-const GROUP: usize = 8;
+pub const GROUP: usize = 8;
 
 /// Rows of `fields` fields, each `bits` wide.
 #[derive(Clone, Copy)]
@@ -17,26 +19,28 @@ pub struct Fields {
 }
 
 impl Fields {
-    /// Calls `visit(first field, field count, first byte, byte count)` for each tile of each row.
-    fn tiles(self, total: usize, mut visit: impl FnMut(usize, usize, usize, usize)) {
-        let row_bytes = (self.fields * self.bits).div_ceil(8);
-        for row in 0..total / self.fields {
-            for start in (0..self.fields).step_by(TILE) {
-                let count = TILE.min(self.fields - start);
-                let first_byte = row * row_bytes + start * self.bits / 8;
-                visit(
-                    row * self.fields + start,
-                    count,
-                    first_byte,
-                    (count * self.bits).div_ceil(8),
-                );
-            }
+    /// Calls `visit(first field, field count, first byte, byte count)` for each tile of the range,
+    /// which must start at a group.
+    fn tiles(self, range: Range<usize>, mut visit: impl FnMut(usize, usize, usize, usize)) {
+        let (row_bytes, mut first) = ((self.fields * self.bits).div_ceil(8), range.start);
+        while first < range.end {
+            let (row, start) = (first / self.fields, first % self.fields);
+            let count = TILE.min(self.fields - start).min(range.end - first);
+            let first_byte = row * row_bytes + start * self.bits / 8;
+            visit(first, count, first_byte, (count * self.bits).div_ceil(8));
+            first += count;
         }
     }
 
-    pub unsafe fn pack(self, evaluator: &mut Evaluator, target: &Tensor, source: &Program) {
+    pub unsafe fn pack(
+        self,
+        evaluator: &mut Evaluator,
+        target: &Tensor,
+        source: &Program,
+        range: Range<usize>,
+    ) {
         let (mut spare, mut bytes) = ([0.0; TILE], [0; 2 * TILE + 16]);
-        self.tiles(source.len, |start, count, first_byte, byte_count| {
+        self.tiles(range, |start, count, first_byte, byte_count| {
             let values = std::slice::from_raw_parts(
                 evaluator.values(source, start, count, spare.as_mut_ptr()),
                 count,
@@ -50,9 +54,9 @@ impl Fields {
         });
     }
 
-    pub unsafe fn unpack(self, core: &Core, target: &Tensor, source: &Tensor) {
+    pub unsafe fn unpack(self, core: &Core, target: &Tensor, source: &Tensor, range: Range<usize>) {
         let (mut values, mut bytes) = ([0.0; TILE], [0; 2 * TILE + 16]);
-        self.tiles(target.len, |start, count, first_byte, byte_count| {
+        self.tiles(range, |start, count, first_byte, byte_count| {
             if source.is_contiguous() {
                 source.pointer(first_byte).copy_to_nonoverlapping(bytes.as_mut_ptr(), byte_count);
             } else {

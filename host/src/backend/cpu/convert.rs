@@ -5,15 +5,6 @@ use half::{bf16, f16};
 use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use crate::DType;
 
-/// The magnitude bits of the smallest f32 that `dtype` stores as non-finite.
-pub fn overflow_bits(dtype: DType) -> u32 {
-    match dtype {
-        DType::F16 => 65520f32.to_bits(),
-        DType::BF16 => 0x7f7f_8000,
-        _ => f32::INFINITY.to_bits(),
-    }
-}
-
 /// A float type in memory, 16 at a time.
 pub trait Stored: Copy + Default {
     unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L;

@@ -64,12 +64,13 @@ impl Program {
         let bind = |term: &Term| match *term {
             Term::Load(ref view) => Instruction::Load(binder.tensor(view)),
             Term::Constant(value) => Instruction::Constant(value),
+            Term::Number(position) => Instruction::Constant(binder.number(position)),
             Term::Product => Instruction::Product,
             Term::Unary(op) => Instruction::Unary(op),
             Term::Binary(op) => Instruction::Binary(op),
             Term::Select => Instruction::Select,
         };
-        let is_wide = expr.views().any(|view| binder.buffers.dtype(view).is_index());
+        let is_wide = expr.views().any(|view| binder.operands[view].dtype.is_index());
         Self { instructions: expr.terms.iter().map(bind).collect(), len: expr.len(), is_wide }
     }
 

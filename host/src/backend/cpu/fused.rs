@@ -3,13 +3,13 @@
 //! Taking turns on a strip would give the same bits, but memory would then idle during the
 //! product, which is a quarter of the time.
 
-use super::convert::{Stored, any_at_least, overflow_bits};
+use super::convert::{Stored, any_at_least};
 use super::gemm::{self, Left, Operands};
 use super::linear::{PlainSum, is_worth_bypassing};
 use super::simd::{LANES, Lanes, kernel};
 use super::tensor::{Core, Tensor};
 use crate::DType;
-use crate::plan::{Binary, Flag};
+use crate::plan::{Binary, Flag, overflow_bits};
 
 /// Rows that are far apart, and so each a stream that the processor fetches ahead in.
 const STREAMS: usize = 4;

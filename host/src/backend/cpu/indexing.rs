@@ -1,6 +1,5 @@
 //! Moves elements by index.
 
-use super::convert::overflow_bits;
 use super::elementwise::{Evaluator, Program};
 use super::scalar::magnitude;
 use super::selection::NONE;
@@ -8,6 +7,7 @@ use super::simd::prefetch;
 use super::tensor::Tensor;
 use crate::DType;
 use crate::plan::Flag;
+use crate::plan::overflow_bits;
 
 /// Indices that are resolved, and their elements fetched, before any is used.
 const BATCH: usize = 256;

@@ -5,11 +5,12 @@
 
 use half::{bf16, f16};
 
-use super::convert::{Stored, overflow_bits};
+use super::convert::Stored;
 use super::scalar::has_exact_reciprocal;
 use super::simd::{LANES, Lanes, kernel};
 use super::tensor::{Binder, Core, Tensor};
 use crate::DType;
+use crate::plan::overflow_bits;
 use crate::plan::{Binary, Expr, Flag, Term};
 
 /// Stores to a tensor with this many bytes go around the cache. They would not stay in it
@@ -154,13 +155,12 @@ impl Addend {
     /// Takes one from the front of postfix terms, and returns the rest.
     fn parse<'a>(terms: &'a [Term], binder: Binder) -> Option<(Self, &'a [Term])> {
         let scalar = |term: &Term| match term {
-            Term::Constant(value) => Some(Scalar::Constant(*value as f32)),
             Term::Load(view)
-                if view.distinct_len() == 1 && !binder.buffers.dtype(view).is_index() =>
+                if view.distinct_len() == 1 && !binder.operands[view].dtype.is_index() =>
             {
                 Some(Scalar::Element(binder.tensor(view)))
             }
-            _ => None,
+            _ => Some(Scalar::Constant(binder.constant(term)? as f32)),
         };
         let (view, mut steps, mut rest) = match terms {
             [factor, Term::Load(view), Term::Binary(Binary::Multiply), rest @ ..]

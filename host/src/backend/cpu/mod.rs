@@ -32,9 +32,11 @@ mod x86;
 
 pub use simd::Level;
 
-use super::{Backend, LossScale, Memory};
+use std::time::{Duration, Instant};
+
+use super::{Backend, Executable, Kernels, LossScale, Memory};
 use crate::Result;
-use crate::plan::{Buffers, Flag, Kind, Message, Op, Pass, View};
+use crate::plan::{Bindings, Flag, Operands, Overwrite, Pass, Plan, Stage, View, waves};
 use crate::transport::Transport;
 use memory::{HostMemory, Workspace};
 use pass::Task;
@@ -43,6 +45,9 @@ use threads::Threads;
 
 /// Waking other threads costs about as much as this many multiply-adds.
 const WORTH_THREADS: f64 = 200_000.0;
+
+/// For each stage of a plan, whether its work is shared between threads.
+struct Code(Vec<bool>);
 
 pub struct Cpu {
     threads: Threads,
@@ -62,8 +67,8 @@ impl Cpu {
         unsafe { &mut *(self.control.address() as *mut _) }
     }
 
-    fn binder<'a>(&mut self, buffers: &'a Buffers) -> Binder<'a> {
-        Binder { buffers, loss_scale: self.control()[Flag::COUNT] }
+    fn binder<'a>(&mut self, operands: &'a Operands, bindings: &'a Bindings) -> Binder<'a> {
+        Binder { operands, bindings, loss_scale: self.control()[Flag::COUNT] }
     }
 
     fn collect_flags(&mut self) {
@@ -86,7 +91,7 @@ impl Cpu {
         let (mut chunks, mut merges) = (Vec::new(), Vec::new());
         for task in tasks {
             chunks.extend((0..task.chunks()).map(|chunk| (task, chunk, next as usize)));
-            merges.extend((task.parts_len() > 0).then_some((task, next as usize)));
+            merges.extend(task.needs_finish().then_some((task, next as usize)));
             next = next.add(task.parts_len());
         }
         self.threads.for_each(&chunks, |worker, &(task, chunk, parts)| {
@@ -94,6 +99,28 @@ impl Cpu {
         });
         self.threads
             .for_each(&merges, |worker, &(task, parts)| task.finish(worker, parts as *mut f32));
+    }
+
+    unsafe fn compute(&mut self, plan: &Plan, passes: &[Pass], binder: Binder, is_shared: bool) {
+        let task = |pass| Task::new(pass, &plan.ops, binder);
+        if is_shared {
+            for wave in waves(passes) {
+                self.run_together(&wave.into_iter().map(task).collect::<Vec<_>>());
+            }
+        } else {
+            // Program order keeps each tensor's passes together, and so the tensor in the cache.
+            passes.iter().for_each(|pass| self.run_alone(&task(pass)));
+        }
+        self.collect_flags();
+    }
+
+    unsafe fn overwrite(&mut self, overwrites: &[Overwrite], bindings: &Bindings) {
+        let words = self.control()[..Flag::COUNT].iter().enumerate();
+        let raised: u8 = words.map(|(flag, &word)| u8::from(word != 0.0) << flag).sum();
+        for overwrite in overwrites.iter().filter(|overwrite| overwrite.flags & raised != 0) {
+            let start = bindings.address(overwrite.slot) as *mut u8;
+            start.write_bytes(overwrite.byte, overwrite.bytes);
+        }
     }
 }
 
@@ -114,72 +141,60 @@ impl Backend for Cpu {
         Ok(self.control.address())
     }
 
-    unsafe fn compute(&mut self, ops: &[Op], passes: &[Pass], buffers: &Buffers) -> Result<()> {
-        let binder = self.binder(buffers);
-        let work = || {
-            passes.iter().flat_map(|pass| &pass.ops).map(|&index| ops[index].work()).sum::<f64>()
-        };
-        if self.threads.count() == 1 || work() < WORTH_THREADS {
-            // Program order keeps each tensor's passes together, and so the tensor in the cache.
-            passes.iter().for_each(|pass| self.run_alone(&Task::new(pass, ops, binder)));
-        } else {
-            let mut passes: Vec<&Pass> = passes.iter().collect();
-            passes.sort_by_key(|pass| pass.wave);
-            for wave in passes.chunk_by(|a, b| a.wave == b.wave) {
-                self.run_together(
-                    &wave.iter().map(|pass| Task::new(pass, ops, binder)).collect::<Vec<_>>(),
-                );
+    fn compile(&mut self, plan: Plan) -> Result<Executable> {
+        let is_shared = |stage: &Stage| match stage {
+            Stage::Compute(passes) if self.threads.count() > 1 => {
+                let ops = passes.iter().flat_map(|pass| &pass.ops);
+                ops.map(|&index| plan.ops[index].work()).sum::<f64>() >= WORTH_THREADS
             }
-        }
-        self.collect_flags();
-        Ok(())
+            _ => false,
+        };
+        Ok(Executable { code: Box::new(Code(plan.stages.iter().map(is_shared).collect())), plan })
     }
 
-    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
-        super::exchange_in_main_memory(message, transport)
+    unsafe fn run(
+        &mut self,
+        executable: &Executable,
+        bindings: &Bindings,
+        transport: &mut dyn Transport,
+    ) -> Result<Duration> {
+        let (plan, Code(are_shared)) = (&executable.plan, executable.code()?);
+        let (binder, mut in_collectives) = (self.binder(&plan.operands, bindings), Duration::ZERO);
+        for (stage, &is_shared) in plan.stages.iter().zip(are_shared) {
+            match stage {
+                Stage::Compute(passes) => self.compute(plan, passes, binder, is_shared),
+                Stage::Exchange(exchange) => {
+                    let (message, started) =
+                        (exchange.map(|slot| bindings.address(slot)), Instant::now());
+                    super::exchange_in_main_memory(&message, transport)?;
+                    in_collectives += started.elapsed();
+                }
+            }
+        }
+        self.overwrite(&plan.overwrites, bindings);
+        Ok(in_collectives)
     }
 
     unsafe fn read(
         &mut self,
         sources: &[View],
-        buffers: &Buffers,
-        values: &mut Vec<f64>,
-    ) -> Result<()> {
-        let binder = self.binder(buffers);
+        operands: &Operands,
+        bindings: &Bindings,
+    ) -> Result<Vec<f64>> {
+        let (binder, mut values) = (self.binder(operands, bindings), Vec::new());
         let core = &self.threads.own().evaluator.core;
         for source in sources.iter().map(|source| binder.tensor(source)) {
             values.extend((0..source.len).map(|index| source.get(core, index)));
         }
         self.collect_flags();
-        Ok(())
+        Ok(values)
     }
 
-    unsafe fn settle(&mut self, buffers: &Buffers) -> Result<()> {
-        let control = *self.control();
-        let raised = |flag: Flag| control[flag as usize] != 0.0;
-        let overflowed = raised(Flag::Overflow) || raised(Flag::AnyOverflow);
-        let is_void = overflowed || raised(Flag::BadInput) || raised(Flag::AnyBadInput);
-        for buffer in buffers.ids().map(|id| &buffers[id]).filter(|buffer| buffer.dtype.is_float())
-        {
-            // All bits set is a NaN in each float dtype.
-            let byte = match buffer.kind {
-                Kind::Output { .. } if is_void => 0xff,
-                Kind::SharedState if buffer.written && overflowed => 0,
-                Kind::PerRankState
-                    if buffer.written && (overflowed || raised(Flag::LocalOverflow)) =>
-                {
-                    0
-                }
-                _ => continue,
-            };
-            if let Some(address) = buffer.address {
-                (address as *mut u8).write_bytes(byte, buffer.bytes());
-            }
-        }
-        Ok(())
+    fn kernels(&self) -> Kernels {
+        Kernels::Cpu
     }
 
-    unsafe fn checksum(&mut self, regions: &[std::ops::Range<usize>], _: &Buffers) -> Result<u64> {
+    unsafe fn checksum(&mut self, regions: &[std::ops::Range<usize>]) -> Result<u64> {
         let mut digest = xxhash_rust::xxh3::Xxh3Default::new();
         for region in regions.iter().filter(|region| !region.is_empty()) {
             digest.update(std::slice::from_raw_parts(region.start as *const u8, region.len()));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::bits::Fields;
+use super::bits::{Fields, GROUP};
 use super::elementwise::{Evaluator, Program, TILE};
 use super::indexing::Indexing;
 use super::linear::{Linear, PlainSum, is_worth_bypassing, zero_around_cache};
@@ -21,7 +21,7 @@ use super::selection::Selector;
 use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
 use super::top_k::TopK;
-use crate::plan::{Distribution, Op, Pass, View};
+use crate::plan::{Distribution, Op, Pass, View, Walk};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
 const CHUNK: usize = 1 << 19;
@@ -55,7 +55,7 @@ impl Worker {
     }
 }
 
-/// An op with a stream, bound to memory.
+/// An op with a walk, bound to memory.
 enum Kernel {
     Assign(Tensor, Program),
     Linear(Linear),
@@ -66,6 +66,8 @@ enum Kernel {
     Matmul(Matmul),
     Random(Tensor, Distribution, u64),
     Inspect(Program),
+    Pack(Fields, Tensor, Program),
+    Unpack(Fields, Tensor, Tensor),
 }
 
 impl Kernel {
@@ -85,12 +87,25 @@ impl Kernel {
                     Self::Assign(target, source)
                 }
             }
-            Op::Reduce { .. } => Self::Reduce(bind_reduce(op, binder)?),
+            &Op::Reduce { ref target, ref source, reduction, length, inner } => {
+                let (target, source) = (binder.tensor(target), Program::new(source, binder));
+                Self::Reduce(Reduce { target, source, reduction, length, inner })
+            }
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
             &Op::Random { ref target, distribution, stream } => {
+                let stream = binder.bindings.arguments.random_streams[stream];
                 Self::Random(binder.tensor(target), distribution, stream)
             }
             Op::Inspect { source } => Self::Inspect(Program::new(&source.clone().into(), binder)),
+            Op::Pack { target, source, bits } => {
+                let fields = source.shape.last().copied().unwrap_or(1);
+                let fields = Fields { fields, bits: *bits as usize };
+                Self::Pack(fields, binder.tensor(target), Program::new(source, binder))
+            }
+            Op::Unpack { target, source, bits } => {
+                let fields = Fields { fields: last_axis(target), bits: *bits as usize };
+                Self::Unpack(fields, binder.tensor(target), binder.tensor(source))
+            }
             _ => return None,
         })
     }
@@ -128,6 +143,7 @@ impl Kernel {
                 let total = if is_first { reduce.identity() } else { *part.cast() };
                 *part.cast() = reduce.fold(evaluator, strip, total);
             }
+            Self::Reduce(reduce) if reduce.inner > 1 => reduce.columns(evaluator, strip),
             Self::Reduce(reduce) => reduce.rows(evaluator, strip),
             Self::Matmul(matmul) if matmul.part_len() > 0 => {
                 matmul.accumulate(evaluator, panels, strip, part, !is_first)
@@ -135,6 +151,10 @@ impl Kernel {
             Self::Matmul(matmul) => matmul.rows(evaluator, panels, strip),
             Self::Random(target, distribution, stream) => {
                 random::fill(&evaluator.core, target, *distribution, *stream, strip)
+            }
+            Self::Pack(fields, target, source) => fields.pack(evaluator, target, source, strip),
+            Self::Unpack(fields, target, source) => {
+                fields.unpack(&evaluator.core, target, source, strip)
             }
             Self::Inspect(source) => {
                 for start in strip.clone().step_by(TILE) {
@@ -151,13 +171,22 @@ impl Kernel {
     }
 }
 
+/// One kernel's part in a pass.
+struct Turn {
+    kernel: Kernel,
+    /// The offset of its part within a chunk's parts.
+    part: usize,
+    /// How many of the walk's elements there are for each of its own.
+    span: usize,
+}
+
 /// A pass bound to memory.
 pub struct Task<'a> {
     serial: u64,
-    first_op: &'a Op,
     binder: Binder<'a>,
-    /// Each with the offset of its part within a chunk's parts. Empty for an op with no stream.
-    kernels: SmallVec<[(Kernel, usize); 2]>,
+    turns: SmallVec<[Turn; 2]>,
+    /// An op that can't go strip by strip, and so runs after the others.
+    whole: Option<&'a Op>,
     len: usize,
     strip: usize,
     chunk: usize,
@@ -167,58 +196,66 @@ pub struct Task<'a> {
 impl<'a> Task<'a> {
     pub fn new(pass: &Pass, ops: &'a [Op], binder: Binder<'a>) -> Self {
         static TASKS: AtomicU64 = AtomicU64::new(0);
-        let first_op = &ops[pass.ops[0]];
         let mut task = Self {
             serial: TASKS.fetch_add(1, Ordering::Relaxed),
-            first_op,
             binder,
-            kernels: SmallVec::new(),
-            len: 1,
+            turns: SmallVec::new(),
+            whole: None,
+            len: 0,
             strip: 1,
             chunk: 1,
             parts_per_chunk: 0,
         };
-        let Some(stream) = pass.stream else { return task };
-        let mut rows = 1;
-        for (position, &index) in pass.ops.iter().enumerate() {
+        let (Walk { len, row }, mut rows) = (pass.walk.unwrap_or(Walk { len: 0, row: 1 }), 1);
+        let mut has_fields = false;
+        for (position, op) in pass.ops.iter().map(|&index| &ops[index]).enumerate() {
             let is_last = position + 1 == pass.ops.len();
-            let Some(kernel) = Kernel::new(&ops[index], binder, is_last) else { continue };
-            if let Kernel::Matmul(matmul) = &kernel {
-                rows = rows.max(matmul.strip_rows());
+            let Some(kernel) = Kernel::new(op, binder, is_last) else {
+                task.whole = Some(op);
+                continue;
+            };
+            match &kernel {
+                Kernel::Matmul(matmul) => rows = rows.max(matmul.strip_rows()),
+                Kernel::Pack(..) | Kernel::Unpack(..) => has_fields = true,
+                _ => {}
             }
-            let kernel = task.join(kernel, is_last);
-            let offset = task.parts_per_chunk;
+            let is_for_each_row = matches!(op, Op::Assign { target, .. } if target.len() < len);
+            let kernel = if is_for_each_row { kernel } else { task.join(kernel, is_last) };
+            let (part, span) = (task.parts_per_chunk, if is_for_each_row { row } else { 1 });
             task.parts_per_chunk += kernel.part_len();
-            task.kernels.push((kernel, offset));
+            task.turns.push(Turn { kernel, part, span });
         }
-        task.len = stream.len;
-        task.strip = match task.kernels[..] {
-            [(Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_), _)] => CHUNK,
-            [(Kernel::ProductThenSum(_), _)] => CHUNK.next_multiple_of(rows * stream.row),
-            _ => STRIP.next_multiple_of(rows * stream.row),
+        let granule = rows * row * if has_fields { GROUP } else { 1 };
+        task.strip = match &task.turns[..] {
+            [] => return task,
+            [only] => match only.kernel {
+                Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_) => CHUNK,
+                Kernel::ProductThenSum(_) => CHUNK.next_multiple_of(granule),
+                _ => STRIP.next_multiple_of(granule),
+            },
+            _ => STRIP.next_multiple_of(granule),
         };
+        task.len = len;
         task.chunk = CHUNK.max(32 * task.parts_per_chunk).next_multiple_of(task.strip);
         task
     }
 
     /// Makes one kernel of `next` and the one before it, where there is a loop for both.
     fn join(&mut self, next: Kernel, is_last: bool) -> Kernel {
-        let sum = match (self.kernels.last(), &next) {
-            (Some((Kernel::Linear(linear), _)), Kernel::Matmul(matmul)) => {
+        let sum = match (self.turns.last().map(|turn| &turn.kernel), &next) {
+            (Some(Kernel::Linear(linear)), Kernel::Matmul(matmul)) => {
                 linear.as_plain_sum().filter(|sum| matmul.can_follow(sum))
             }
             // The product goes around the cache, which would cost an op that reads it next.
-            (Some((Kernel::Matmul(matmul), _)), Kernel::Linear(linear)) if is_last => {
+            (Some(Kernel::Matmul(matmul)), Kernel::Linear(linear)) if is_last => {
                 linear.as_plain_sum().filter(|sum| matmul.can_precede(sum))
             }
             _ => None,
         };
         let Some(sum) = sum else { return next };
-        match (self.kernels.pop(), next) {
+        match (self.turns.pop().map(|turn| turn.kernel), next) {
             (_, Kernel::Matmul(matmul)) => Kernel::SumThenProduct(Box::new((sum, matmul))),
-            (Some((Kernel::Matmul(matmul), _)), _) => {
-                Kernel::ProductThenSum(Box::new((matmul, sum)))
-            }
+            (Some(Kernel::Matmul(matmul)), _) => Kernel::ProductThenSum(Box::new((matmul, sum))),
             _ => unreachable!("a sum is only found beside a product"),
         }
     }
@@ -233,36 +270,35 @@ impl<'a> Task<'a> {
     }
 
     pub unsafe fn run_chunk(&self, worker: &mut Worker, chunk: usize, parts: *mut f32) {
-        if self.kernels.is_empty() {
-            return run_whole(self.first_op, self.binder, worker);
-        }
-        if worker.panels.len() < self.kernels.len() {
-            worker.panels.resize_with(self.kernels.len(), Panels::default);
+        if worker.panels.len() < self.turns.len() {
+            worker.panels.resize_with(self.turns.len(), Panels::default);
         }
         if worker.last_task.replace(self.serial) != Some(self.serial) {
             worker.panels.iter_mut().for_each(Panels::forget);
         }
         let (start, end) = (chunk * self.chunk, self.len.min((chunk + 1) * self.chunk));
         for strip in (start..end).step_by(self.strip) {
-            for ((kernel, offset), panels) in self.kernels.iter().zip(&mut worker.panels) {
-                let part = parts.add(chunk * self.parts_per_chunk + offset);
-                kernel.strip(
-                    &mut worker.evaluator,
-                    panels,
-                    strip..end.min(strip + self.strip),
-                    part,
-                    strip == start,
-                );
+            let strip_end = end.min(strip + self.strip);
+            for (Turn { kernel, part, span }, panels) in self.turns.iter().zip(&mut worker.panels) {
+                let part = parts.add(chunk * self.parts_per_chunk + part);
+                let own =
+                    if *span == 1 { strip..strip_end } else { strip / span..strip_end / span };
+                kernel.strip(&mut worker.evaluator, panels, own, part, strip == start);
             }
         }
         fence();
     }
 
-    /// Merges the parts, once every chunk has run.
+    pub fn needs_finish(&self) -> bool {
+        self.parts_per_chunk > 0 || self.whole.is_some()
+    }
+
+    /// Does what is left once every chunk has run.
     pub unsafe fn finish(&self, worker: &mut Worker, parts: *mut f32) {
-        for (kernel, offset) in self.kernels.iter().filter(|(kernel, _)| kernel.part_len() > 0) {
+        for Turn { kernel, part, .. } in self.turns.iter().filter(|turn| turn.kernel.part_len() > 0)
+        {
             let parts =
-                (0..self.chunks()).map(|chunk| parts.add(chunk * self.parts_per_chunk + offset));
+                (0..self.chunks()).map(|chunk| parts.add(chunk * self.parts_per_chunk + part));
             match kernel {
                 Kernel::Reduce(reduce) => {
                     reduce.finish(&worker.evaluator, parts.map(|part| *part.cast()))
@@ -271,26 +307,20 @@ impl<'a> Task<'a> {
                 _ => {}
             }
         }
+        if let Some(op) = self.whole {
+            run_whole(op, self.binder, worker);
+        }
     }
 }
 
-fn bind_reduce(op: &Op, binder: Binder) -> Option<Reduce> {
-    let &Op::Reduce { ref target, ref source, reduction, length, inner } = op else { return None };
-    Some(Reduce {
-        target: binder.tensor(target),
-        source: Program::new(source, binder),
-        reduction,
-        length,
-        inner,
-    })
+fn last_axis(view: &View) -> usize {
+    view.dims.last().map_or(1, |dim| dim.size)
 }
 
-/// Runs an op that has no stream.
 unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
     let Worker { evaluator, selector, top_k, columns, .. } = worker;
     let tensor = |view| binder.tensor(view);
     let program = |expr| Program::new(expr, binder);
-    let last_axis = |view: &View| view.dims.last().map_or(1, |dim| dim.size);
     let indexing = |indices, of| Indexing {
         indices: tensor(indices),
         per_row: last_axis(indices),
@@ -301,7 +331,8 @@ unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
             let mut transposed = target.clone();
             transposed.transpose();
             let shape = [last_axis(&transposed), last_axis(target)];
-            orthonormalize(&evaluator.core, columns, &binder.tensor(&transposed), shape, *epsilon);
+            let (target, epsilon) = (binder.tensor(&transposed), binder.number(*epsilon));
+            orthonormalize(&evaluator.core, columns, &target, shape, epsilon);
         }
         Op::Compact { indices, count, source, threshold } => {
             selector.compact(
@@ -331,26 +362,12 @@ unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
                 *add,
             );
         }
-        Op::Pack { target, source, bits } => {
-            let fields =
-                Fields { fields: source.shape.last().copied().unwrap_or(1), bits: *bits as usize };
-            fields.pack(evaluator, &tensor(target), &program(source));
-        }
-        Op::Unpack { target, source, bits } => {
-            let fields = Fields { fields: last_axis(target), bits: *bits as usize };
-            fields.unpack(&evaluator.core, &tensor(target), &tensor(source));
-        }
         Op::Upload { target, values } => {
-            let target = tensor(target);
-            values
-                .iter()
-                .enumerate()
-                .for_each(|(index, &value)| target.set(&evaluator.core, index, value));
-        }
-        other => {
-            if let Some(reduce) = bind_reduce(other, binder) {
-                reduce.columns(evaluator);
+            let (target, values) = (tensor(target), values.clone());
+            for (index, &value) in binder.bindings.arguments.numbers[values].iter().enumerate() {
+                target.set(&evaluator.core, index, value);
             }
         }
+        _ => {}
     }
 }

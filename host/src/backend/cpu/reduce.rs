@@ -7,7 +7,7 @@ use super::elementwise::{Evaluator, Program, TILE};
 use super::scalar::Real;
 use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use super::tensor::Tensor;
-use crate::plan::{Binary, Reduction};
+use crate::plan::{Binary, LONGEST_FUSED_ROW, Reduction};
 
 pub struct Reduce {
     pub target: Tensor,
@@ -20,7 +20,7 @@ pub struct Reduce {
 impl Reduce {
     /// Whether chunks each give a part of one result, and not results of their own.
     pub fn has_parts(&self) -> bool {
-        self.target.len == 1 && self.inner == 1
+        self.target.len == 1 && self.length > LONGEST_FUSED_ROW
     }
 
     pub fn identity(&self) -> f64 {
@@ -77,36 +77,31 @@ impl Reduce {
         }
     }
 
-    /// Reduces an axis that is not the last, a tile of results at a time.
-    pub unsafe fn columns(&self, evaluator: &mut Evaluator) {
-        let mut totals = [0.0; TILE];
-        for outer in 0..self.target.len / self.inner {
-            for column in (0..self.inner).step_by(TILE) {
-                let totals = &mut totals[..TILE.min(self.inner - column)];
-                totals.fill(self.identity());
-                for row in 0..self.length {
-                    let start = (outer * self.length + row) * self.inner + column;
-                    if self.source.is_wide {
-                        evaluator.for_each(&self.source, start, totals.len(), |_, index, value| {
-                            totals[index - start] =
-                                absorb(self.reduction, totals[index - start], value);
-                        });
-                    } else {
-                        let values = evaluator.tile(
-                            &self.source,
-                            start,
-                            totals.len(),
-                            std::ptr::null(),
-                            None,
-                        );
-                        absorb_each(evaluator.core.level, self.reduction, totals, values);
-                    }
+    /// Reduces an axis that is not the last, for these results, a tile of them at a time.
+    pub unsafe fn columns(&self, evaluator: &mut Evaluator, results: Range<usize>) {
+        let (mut totals, mut first) = ([0.0; TILE], results.start);
+        while first < results.end {
+            let (outer, column) = (first / self.inner, first % self.inner);
+            let totals = &mut totals[..TILE.min(self.inner - column).min(results.end - first)];
+            totals.fill(self.identity());
+            for row in 0..self.length {
+                let start = (outer * self.length + row) * self.inner + column;
+                if self.source.is_wide {
+                    evaluator.for_each(&self.source, start, totals.len(), |_, index, value| {
+                        totals[index - start] =
+                            absorb(self.reduction, totals[index - start], value);
+                    });
+                } else {
+                    let values =
+                        evaluator.tile(&self.source, start, totals.len(), std::ptr::null(), None);
+                    absorb_each(evaluator.core.level, self.reduction, totals, values);
                 }
-                if self.reduction == Reduction::Norm {
-                    totals.iter_mut().for_each(|total| *total = total.sqrt());
-                }
-                self.target.store_wide(&evaluator.core, outer * self.inner + column, totals);
             }
+            if self.reduction == Reduction::Norm {
+                totals.iter_mut().for_each(|total| *total = total.sqrt());
+            }
+            self.target.store_wide(&evaluator.core, first, totals);
+            first += totals.len();
         }
     }
 

@@ -4,12 +4,12 @@
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 
-use super::convert::{self, any_at_least, overflow_bits};
+use super::convert::{self, any_at_least};
 use super::elementwise::{self, TILE};
 use super::scalar::{MAGNITUDE_BITS, magnitude};
 use super::simd::Level;
 use crate::DType;
-use crate::plan::{Buffers, Dim, Dims, Flag, Kind, View};
+use crate::plan::{Bindings, Dim, Dims, Flag, Operands, Term, View, Watch, overflow_bits};
 
 /// Runs that cut across memory are visited this many elements at a time, so that the next run
 /// finds their lines still in L1.
@@ -27,7 +27,7 @@ impl Core {
     }
 
     pub fn raise(&self, flag: Flag) {
-        self.raised.set(self.raised.get() | 1 << flag as u8);
+        self.raised.set(self.raised.get() | flag.bit());
     }
 
     /// A bit for each flag that was raised since the last call.
@@ -38,30 +38,35 @@ impl Core {
 
 #[derive(Clone, Copy)]
 pub struct Binder<'a> {
-    pub buffers: &'a Buffers,
+    pub operands: &'a Operands,
+    pub bindings: &'a Bindings,
     pub loss_scale: f32,
 }
 
 impl Binder<'_> {
     pub fn tensor(self, view: &View) -> Tensor {
-        let buffer = &self.buffers[view.buffer];
-        let on_overflow = match buffer.kind {
-            _ if !buffer.dtype.is_float() => None,
-            Kind::Output { .. } | Kind::SharedState => Some(Flag::Overflow),
-            Kind::PerRankState => Some(Flag::LocalOverflow),
-            _ => None,
-        };
-        let mut outer = view.merged_dims();
+        let (operand, mut outer) = (self.operands[view], view.merged_dims());
         Tensor {
-            // Only a view with no elements can lack memory.
-            address: self.buffers.address(view).unwrap_or(0),
-            dtype: buffer.dtype,
+            address: self.bindings.address(operand.slot),
+            dtype: operand.dtype,
             len: view.len(),
             inner: outer.pop().unwrap_or(Dim { size: 1, stride: 1 }),
             outer,
-            scale: if buffer.scaled { self.loss_scale } else { 1.0 },
-            is_input: matches!(buffer.kind, Kind::Input { .. }),
-            on_overflow,
+            scale: if operand.scaled { self.loss_scale } else { 1.0 },
+            is_input: operand.watch == Watch::Loads,
+            on_overflow: operand.watch.on_overflow(),
+        }
+    }
+
+    pub fn number(self, position: usize) -> f64 {
+        self.bindings.arguments.numbers[position]
+    }
+
+    pub fn constant(self, term: &Term) -> Option<f64> {
+        match *term {
+            Term::Constant(value) => Some(value),
+            Term::Number(position) => Some(self.number(position)),
+            _ => None,
         }
     }
 }

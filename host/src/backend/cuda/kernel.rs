@@ -1,89 +1,75 @@
-//! The embedded kernels. Each takes a table of jobs, and gives each job a run of blocks.
+//! The kernels: those that are embedded as PTX, and those generated for a plan.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use super::driver::{Context, Function};
 use crate::Result;
 
-pub const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
+const PTX: &str = concat!(include_str!("kernels/kernels.ptx"), "\0");
 
-/// These are as in kernels/block.cu and kernels/tile.cu.
+/// These are as in kernels/block.cu.
 pub const THREADS: usize = 256;
 pub const WARP: usize = 32;
-/// A thread's patch has this many rows and columns.
-pub const SIDE: usize = 4;
-/// The elements that a block takes at a time.
-pub const TILE: usize = THREADS * SIDE * SIDE;
+pub const WARPS: usize = THREADS / WARP;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kernel {
     PassF32,
     PassF64,
-    Orthonormalize,
+    OrthonormalizeThin,
+    GramParts,
+    GramSum,
+    InvertGram,
+    ApplyInverse,
     Random,
-    Select,
+    SelectInWarp,
+    SelectInBlock,
+    SelectWalk,
+    SelectMarked,
     Gather,
     Scatter,
     Bits,
     Settle,
     Checksum,
+    /// By its position among the plan's keys.
+    Generated(usize),
 }
 
-impl Kernel {
-    pub const ALL: [Self; 10] = [
-        Self::PassF32,
-        Self::PassF64,
-        Self::Orthonormalize,
-        Self::Random,
-        Self::Select,
-        Self::Gather,
-        Self::Scatter,
-        Self::Bits,
-        Self::Settle,
-        Self::Checksum,
-    ];
+const EMBEDDED: [(Kernel, &CStr); 17] = [
+    (Kernel::PassF32, c"pass_f32"),
+    (Kernel::PassF64, c"pass_f64"),
+    (Kernel::OrthonormalizeThin, c"orthonormalize_thin"),
+    (Kernel::GramParts, c"gram_parts"),
+    (Kernel::GramSum, c"gram_sum"),
+    (Kernel::InvertGram, c"invert_gram"),
+    (Kernel::ApplyInverse, c"apply_inverse"),
+    (Kernel::Random, c"fill_random"),
+    (Kernel::SelectInWarp, c"select_in_warp"),
+    (Kernel::SelectInBlock, c"select_in_block"),
+    (Kernel::SelectWalk, c"select_walk"),
+    (Kernel::SelectMarked, c"select_marked"),
+    (Kernel::Gather, c"gather"),
+    (Kernel::Scatter, c"scatter"),
+    (Kernel::Bits, c"move_bits"),
+    (Kernel::Settle, c"settle"),
+    (Kernel::Checksum, c"checksum"),
+];
 
-    /// The functions of [`Self::ALL`]. The PTX is loaded once for each context.
-    pub fn functions(context: Context) -> Result<Vec<Function>> {
-        static LOADED: LazyLock<Mutex<HashMap<Context, Vec<Function>>>> =
-            LazyLock::new(Mutex::default);
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        let functions = loaded.entry(context).or_default();
-        if functions.is_empty() {
-            let module = context.load(PTX.as_bytes())?;
-            let found = Self::ALL.iter().map(|kernel| module.function(kernel.name()));
-            *functions = found.collect::<Result<_>>()?;
-        }
-        Ok(functions.clone())
+pub type Embedded = Arc<HashMap<Kernel, Function>>;
+
+/// The PTX is loaded once for each context.
+pub fn embedded(context: Context) -> Result<Embedded> {
+    static LOADED: LazyLock<Mutex<HashMap<Context, Embedded>>> = LazyLock::new(Mutex::default);
+    let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(functions) = loaded.get(&context) {
+        return Ok(functions.clone());
     }
-
-    pub fn name(self) -> &'static CStr {
-        match self {
-            Self::PassF32 => c"pass_f32",
-            Self::PassF64 => c"pass_f64",
-            Self::Orthonormalize => c"orthonormalize",
-            Self::Random => c"fill_random",
-            Self::Select => c"select_large",
-            Self::Gather => c"gather",
-            Self::Scatter => c"scatter",
-            Self::Bits => c"move_bits",
-            Self::Settle => c"settle",
-            Self::Checksum => c"checksum",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Launch {
-    pub kernel: Kernel,
-    /// The device addresses of the jobs, and of the number of blocks up to the end of each.
-    pub jobs: usize,
-    pub ends: usize,
-    pub count: u32,
-    pub blocks: u32,
-    pub threads: u32,
+    let module = context.load(PTX.as_bytes())?;
+    let found = EMBEDDED.iter().map(|&(kernel, name)| Ok((kernel, module.function(name)?)));
+    let functions = Arc::new(found.collect::<Result<_>>()?);
+    Ok(loaded.entry(context).or_insert(functions).clone())
 }
 
 #[cfg(test)]
@@ -99,10 +85,10 @@ mod tests {
             let parameters = rest.split_once(')').unwrap().0.split(',');
             let types: Vec<_> =
                 parameters.map(|parameter| parameter.split_whitespace().nth(1).unwrap()).collect();
-            assert_eq!(types, [".u64", ".u64", ".u32", ".u64"], "{name}");
+            assert_eq!(types, [".u64"; 4], "{name}");
             found.push(name);
         }
-        let mut expected = Kernel::ALL.map(|kernel| kernel.name().to_str().unwrap());
+        let mut expected = EMBEDDED.map(|(_, name)| name.to_str().unwrap());
         found.sort_unstable();
         expected.sort_unstable();
         assert_eq!(found, expected);

@@ -48,15 +48,13 @@ impl Growing {
         self.0.as_ref().map_or(0, |(memory, _)| memory.address())
     }
 
-    /// Returns whether it has moved.
-    pub fn fit(&mut self, allocator: &dyn Allocator, bytes: usize) -> Result<bool> {
-        if bytes <= self.0.as_ref().map_or(0, |&(_, size)| size) {
-            return Ok(false);
+    pub fn fit(&mut self, allocator: &dyn Allocator, bytes: usize) -> Result<()> {
+        if bytes > self.0.as_ref().map_or(0, |&(_, size)| size) {
+            self.0 = None;
+            let size = with_slack(bytes);
+            self.0 = Some((allocator.allocate(size)?, size));
         }
-        self.0 = None;
-        let size = with_slack(bytes);
-        self.0 = Some((allocator.allocate(size)?, size));
-        Ok(true)
+        Ok(())
     }
 }
 
@@ -125,9 +123,13 @@ impl Uploads {
     }
 
     /// Makes room for tables of this size.
-    fn claim(&mut self, bytes: usize) -> Result<Range<usize>> {
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         self.ring.fit(Self::LEAST_BYTES)?;
-        self.ring.fit(bytes.saturating_mul(Self::LEAST_TABLES))?;
+        self.ring.fit(bytes.saturating_mul(Self::LEAST_TABLES))
+    }
+
+    fn claim(&mut self, bytes: usize) -> Result<Range<usize>> {
+        self.reserve(bytes)?;
         let start = if self.next + bytes <= self.ring.size { self.next } else { 0 };
         self.next = start + bytes;
         while self.under_way.front().map_or(Ok(false), |(_, event)| event.has_passed())? {
@@ -140,16 +142,23 @@ impl Uploads {
         Ok(start..self.next)
     }
 
+    /// Sends the bytes that `fill` writes.
+    ///
     /// # Safety
     ///
-    /// `address` must be device memory with room for the bytes.
-    pub unsafe fn send(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
-        let (part, event) = (self.claim(bytes.len())?, Event::new()?);
+    /// `address` must be device memory with room for them.
+    pub unsafe fn send(
+        &mut self,
+        address: usize,
+        bytes: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<()> {
+        let (part, event) = (self.claim(bytes)?, Event::new()?);
         // SAFETY: the part is in the ring, its last copy is over, and the event guards it for this one.
         unsafe {
             let start = (self.ring.address + part.start) as *mut u8;
-            let staged = std::slice::from_raw_parts_mut(start, bytes.len());
-            staged.copy_from_slice(bytes);
+            let staged = std::slice::from_raw_parts_mut(start, bytes);
+            fill(staged);
             self.ring.stream.upload(address, staged)?;
         }
         event.record(&self.ring.stream)?;

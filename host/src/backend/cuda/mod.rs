@@ -1,7 +1,10 @@
-//! The CUDA backend. It lowers a plan to tables of jobs, sends those in one copy, and enqueues
-//! a few launches between each two collectives. Only reads and bad indices make it wait.
+//! The CUDA backend. It compiles a plan to tables of jobs and to launches. A run fills in the
+//! tables, sends them in one copy, and enqueues the rest. Only reads and bad indices make it wait.
 
+mod code;
+mod compiler;
 mod driver;
+mod generate;
 mod kernel;
 mod lower;
 mod memory;
@@ -10,19 +13,23 @@ mod nvrtc;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use driver::{Context, Event, Gpu, driver_version, gpus, version_text};
 pub use nvrtc::Nvrtc;
 
-use super::{Allocator, Backend, LossScale, Memory, Options, exchange_in_main_memory};
-use crate::plan::{Buffers, Flag, Message, Op, Pass, Pattern, Plan, Stage, View};
+use super::{
+    Allocator, Backend, Executable, Kernels, LossScale, Memory, Options, exchange_in_main_memory,
+};
+use crate::plan::{Bindings, Flag, Message, Operands, Pattern, Plan, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
+use code::{Bases, Code, Command, Launch};
+use compiler::Compiler;
 use driver::{Function, Stream};
-use kernel::{Kernel, Launch};
-use lower::{Lowering, Tables};
+use kernel::{Embedded, Kernel};
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
 
 /// As in kernels/block.cu.
@@ -33,21 +40,24 @@ struct Control {
     bad_index: u32,
 }
 
+/// A plan's code, and the kernels that were generated for it.
+struct Compiled {
+    code: Code,
+    generated: Vec<Function>,
+}
+
 pub struct Cuda {
     stream: Arc<Stream>,
-    functions: Vec<Function>,
+    embedded: Embedded,
+    compiler: Compiler,
     allocator: Arc<dyn Allocator>,
     control: Box<dyn Memory>,
-    tables: Tables,
-    device_tables: Growing,
+    tables: Growing,
     workspace: Growing,
+    zeros: Growing,
     uploads: Uploads,
     /// For reads, and for messages that go through main memory.
     landing: Pinned,
-    /// The reserved plan's launches from one collective to the next, by the address of the last
-    /// passes before that.
-    segments: Vec<(usize, Range<usize>)>,
-    settling: Range<usize>,
     /// A gather or scatter has been enqueued since the bad index word was fetched.
     may_have_bad_index: bool,
     has_bad_index: bool,
@@ -62,15 +72,14 @@ impl Cuda {
         let (_entered, mut landing) = (stream.context.enter()?, Pinned::new(stream.clone()));
         landing.fit(size_of::<u32>())?;
         Ok(Self {
-            functions: Kernel::functions(stream.context)?,
+            embedded: kernel::embedded(stream.context)?,
+            compiler: Compiler::new(stream.context)?,
             control: zeroed(&stream, &*allocator, size_of::<Control>())?,
-            tables: Tables::default(),
-            device_tables: Growing::default(),
+            tables: Growing::default(),
             workspace: Growing::default(),
+            zeros: Growing::default(),
             uploads: Uploads::new(stream.clone()),
             landing,
-            segments: Vec::new(),
-            settling: 0..0,
             may_have_bad_index: false,
             has_bad_index: false,
             allocator,
@@ -78,45 +87,91 @@ impl Cuda {
         })
     }
 
-    /// Builds tables and sends them to the device. They hold addresses, so they are built again
-    /// if they or their working memory had to move.
-    fn prepare<T>(
+    /// None of this memory ever shrinks, so earlier code can still run.
+    fn reserve(&mut self, code: &Code) -> Result<()> {
+        self.tables.fit(&*self.allocator, code.tables.len())?;
+        self.workspace.fit(&*self.allocator, code.workspace_bytes)?;
+        self.zeros.fit(&*self.allocator, code.zeros_bytes)?;
+        self.uploads.reserve(code.tables.len())
+    }
+
+    /// Enqueues the commands, and hands their messages to `exchange`.
+    ///
+    /// # Safety
+    ///
+    /// The bindings must be as [`Backend`] says.
+    unsafe fn enqueue(
         &mut self,
-        buffers: &Buffers,
-        lower: impl Fn(&mut Lowering) -> Result<T>,
-    ) -> Result<T> {
-        (self.segments, self.settling) = Default::default();
-        loop {
-            self.tables.restart(self.device_tables.address(), self.workspace.address());
-            let lowered = lower(&mut Lowering::new(&mut self.tables, buffers))?;
-            let (bytes, allocator) = (self.tables.bytes(), &*self.allocator);
-            let have_moved = self.device_tables.fit(allocator, bytes.len())?
-                | self.workspace.fit(allocator, self.tables.workspace_bytes())?;
-            if !have_moved {
-                if !bytes.is_empty() {
-                    // SAFETY: they fit.
-                    unsafe { self.uploads.send(self.device_tables.address(), bytes) }?;
+        Compiled { code, generated }: &Compiled,
+        bindings: &Bindings,
+        mut exchange: impl FnMut(&mut Self, &Message) -> Result<()>,
+    ) -> Result<()> {
+        self.reserve(code)?;
+        let (tables, zeros) = (self.tables.address(), self.zeros.address());
+        let bases = Bases { tables, workspace: self.workspace.address(), zeros };
+        if !code.tables.is_empty() {
+            let bind = |bound: &mut [u8]| code.bind(bases, bindings, bound);
+            // SAFETY: they fit.
+            unsafe { self.uploads.send(tables, code.tables.len(), bind) }?;
+        }
+        for command in &code.commands {
+            match *command {
+                // SAFETY: it has been reserved.
+                Command::Clear(bytes) => unsafe { self.stream.zero(zeros, bytes) }?,
+                Command::Launch(Launch { kernel, tables: offsets, blocks, threads }) => {
+                    self.may_have_bad_index |= matches!(kernel, Kernel::Gather | Kernel::Scatter);
+                    let function = match kernel {
+                        Kernel::Generated(position) => generated[position],
+                        _ => self.embedded[&kernel],
+                    };
+                    let [jobs, owners, firsts] = offsets.map(|offset| tables + offset);
+                    let arguments = [jobs, owners, firsts, self.control.address()];
+                    // SAFETY: the tables have been sent, and the caller vouches for the rest.
+                    unsafe { self.stream.launch(function, blocks, threads, arguments) }?;
                 }
-                return Ok(lowered);
+                Command::Exchange(ref sent) => {
+                    exchange(self, &sent.map(|slot| bindings.address(slot)))?
+                }
             }
+        }
+        Ok(())
+    }
+
+    /// Runs code that needs no other rank, and returns what it leaves in the working memory.
+    ///
+    /// # Safety
+    ///
+    /// The bindings must be as [`Backend`] says.
+    unsafe fn evaluate(
+        &mut self,
+        (code, result): (Code, Range<usize>),
+        bindings: &Bindings,
+    ) -> Result<&[u8]> {
+        let _entered = self.stream.context.enter()?;
+        // SAFETY: the caller vouches for the bindings, and the working memory has been reserved.
+        unsafe {
+            self.enqueue(&Compiled { code, generated: Vec::new() }, bindings, |_, _| Ok(()))?;
+            let start = self.workspace.address();
+            self.fetch(start + result.start..start + result.end)
         }
     }
 
     /// # Safety
     ///
-    /// The launches must be of the last tables, and their buffers as [`Backend`] says.
-    unsafe fn launch(&mut self, launches: Range<usize>) -> Result<()> {
-        for &Launch { kernel, jobs, ends, count, blocks, threads } in
-            &self.tables.launches()[launches]
-        {
-            self.may_have_bad_index |= matches!(kernel, Kernel::Gather | Kernel::Scatter);
-            let arguments = [jobs, ends, count as usize, self.control.address()];
-            // SAFETY: `prepare` has sent the tables, and the caller vouches for the rest.
-            unsafe {
-                self.stream.launch(self.functions[kernel as usize], blocks, threads, arguments)
-            }?;
+    /// The message's memory must be live, and the stream must order its freeing.
+    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
+        let is_alone = transport.world_size() == 1;
+        // SAFETY: the caller vouches for the message's memory.
+        unsafe {
+            match transport.device_link() {
+                Some(link) => link.enqueue(message, self.stream.handle),
+                None if is_alone && message.send == message.receive => Ok(()),
+                None if is_alone => {
+                    self.stream.copy(message.receive, message.send, message.send_bytes)
+                }
+                None => self.exchange_by_way_of_host(message, transport),
+            }
         }
-        Ok(())
     }
 
     /// For a transport that can't reach device memory.
@@ -185,10 +240,6 @@ fn receive_offset(message: &Message) -> usize {
     }
 }
 
-fn passes_of(stage: &Stage) -> Option<&[Pass]> {
-    if let Stage::Compute(passes) = stage { Some(passes) } else { None }
-}
-
 impl Backend for Cuda {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         zeroed(&self.stream, &*self.allocator, bytes)
@@ -209,80 +260,68 @@ impl Backend for Cuda {
         Ok(control)
     }
 
-    fn reserve(&mut self, plan: &Plan, buffers: &Buffers) -> Result<()> {
+    fn compile(&mut self, plan: Plan) -> Result<Executable> {
         let _entered = self.stream.context.enter()?;
-        (self.segments, self.settling) = self.prepare(buffers, |lowering| {
-            let mut segments = Vec::new();
-            for stages in plan.stages.split(|stage| passes_of(stage).is_none()) {
-                if let Some(last) = stages.last().and_then(passes_of) {
-                    let launches =
-                        lowering.stages(&plan.ops, stages.iter().filter_map(passes_of))?;
-                    segments.push((last.as_ptr() as usize, launches));
-                }
-            }
-            Ok((segments, if plan.packing.is_final { lowering.settle()? } else { 0..0 }))
-        })?;
-        Ok(())
-    }
-
-    unsafe fn compute(&mut self, _: &[Op], passes: &[Pass], _: &Buffers) -> Result<()> {
-        // Stages with no collective between them share launches, and so all go with the last.
-        let ends_here = |(last, _): &&(usize, _)| *last == passes.as_ptr() as usize;
-        let Some((_, launches)) = self.segments.iter().find(ends_here).cloned() else {
-            return Ok(());
-        };
-        let _entered = self.stream.context.enter()?;
-        // SAFETY: the passes are the reserved plan's.
-        unsafe { self.launch(launches) }
-    }
-
-    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
-        let _entered = self.stream.context.enter()?;
-        let is_alone = transport.world_size() == 1;
-        // SAFETY: the caller vouches for the message's memory, whose freeing the stream orders.
-        unsafe {
-            match transport.device_link() {
-                Some(link) => link.enqueue(message, self.stream.handle),
-                None if is_alone && message.send == message.receive => Ok(()),
-                None if is_alone => {
-                    self.stream.copy(message.receive, message.send, message.send_bytes)
-                }
-                None => self.exchange_by_way_of_host(message, transport),
-            }
+        let (mut code, keys) = lower::plan(&plan, self.compiler.is_on())?;
+        let is_agreed_on = plan.exchanges().next().is_some();
+        let generated = self.compiler.functions(keys, is_agreed_on)?;
+        if generated.is_none() {
+            (code, _) = lower::plan(&plan, false)?;
         }
+        self.reserve(&code)?;
+        let compiled = Compiled { code, generated: generated.unwrap_or_default() };
+        Ok(Executable { plan, code: Box::new(compiled) })
+    }
+
+    unsafe fn run(
+        &mut self,
+        executable: &Executable,
+        bindings: &Bindings,
+        transport: &mut dyn Transport,
+    ) -> Result<Duration> {
+        let (_entered, mut in_collectives) = (self.stream.context.enter()?, Duration::ZERO);
+        let exchange = |backend: &mut Self, message: &Message| {
+            let started = Instant::now();
+            // SAFETY: the caller vouches for the bindings, and so for the message.
+            unsafe { backend.exchange(message, transport) }?;
+            in_collectives += started.elapsed();
+            Ok(())
+        };
+        // SAFETY: the caller vouches for the bindings.
+        unsafe { self.enqueue(executable.code()?, bindings, exchange) }?;
+        Ok(in_collectives)
     }
 
     unsafe fn read(
         &mut self,
         sources: &[View],
-        buffers: &Buffers,
-        values: &mut Vec<f64>,
-    ) -> Result<()> {
-        let _entered = self.stream.context.enter()?;
-        let (launches, address) = self.prepare(buffers, |lowering| lowering.read(sources))?;
-        let bytes = sources.iter().map(View::len).sum::<usize>() * size_of::<f64>();
-        // SAFETY: the caller vouches for the sources, and the launches put this many bytes there.
-        unsafe {
-            self.launch(launches)?;
-            values.extend_from_slice(bytemuck::cast_slice(self.fetch(address..address + bytes)?));
-        }
-        Ok(())
+        operands: &Operands,
+        bindings: &Bindings,
+    ) -> Result<Vec<f64>> {
+        // SAFETY: the caller vouches for the bindings.
+        let bytes = unsafe { self.evaluate(lower::read(sources, operands)?, bindings) }?;
+        Ok(bytemuck::pod_collect_to_vec(bytes))
     }
 
-    unsafe fn settle(&mut self, _: &Buffers) -> Result<()> {
-        let _entered = self.stream.context.enter()?;
-        // SAFETY: the buffers are the reserved plan's.
-        unsafe { self.launch(self.settling.clone()) }
+    unsafe fn checksum(&mut self, regions: &[Range<usize>]) -> Result<u64> {
+        // SAFETY: the caller vouches for the regions, and the code has no bindings.
+        Ok(xxh3_64(unsafe { self.evaluate(lower::checksum(regions)?, &Bindings::default()) }?))
     }
 
-    unsafe fn checksum(&mut self, regions: &[Range<usize>], buffers: &Buffers) -> Result<u64> {
-        let _entered = self.stream.context.enter()?;
-        let (launches, sums) = self.prepare(buffers, |lowering| lowering.checksum(regions))?;
-        // SAFETY: the caller vouches for the regions, and the launches write the sums.
-        unsafe {
-            self.launch(launches)?;
-            Ok(xxh3_64(self.fetch(sums)?))
-        }
+    fn kernels(&self) -> Kernels {
+        if self.compiler.is_on() { Kernels::Generated } else { Kernels::Interpreted }
+    }
+
+    fn follow_peer_to_interpreter(&mut self) {
+        self.compiler.give_up("another rank can't generate its own, and says why in its log");
+    }
+
+    fn forget_hook(&mut self) {
+        self.compiler.forget_hook();
+    }
+
+    fn take_warning(&mut self) -> Option<String> {
+        self.compiler.take_warning()
     }
 
     fn take_bad_index(&mut self) -> bool {

@@ -11,7 +11,7 @@ use crate::cli::output::{short, table};
 use crate::cli::ranks::Finished;
 use crate::cli::replay::Replayed;
 use crate::cli::workload::{Outcome, Workload};
-use crate::{Stats, Value, text};
+use crate::{Kernels, Stats, Value, text};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -109,6 +109,11 @@ impl Report {
             ("control", text::bytes(self.stats.control_bytes as f64)),
             ("time", self.times()),
         ]);
+        rows.extend(match self.stats.kernels {
+            Kernels::Cpu => None,
+            Kernels::Generated => Some(("GPU kernels", "generated".into())),
+            Kernels::Interpreted => Some(("GPU kernels", "interpreted".into())),
+        });
         let metrics =
             self.stats.metrics.iter().map(|(name, value)| format!("{name} = {}", short(*value)));
         rows.extend(

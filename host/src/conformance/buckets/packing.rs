@@ -1,29 +1,31 @@
 //! Which passes and messages a bucket turns into.
 
+use crate::agreement::Bound;
 use crate::conformance::harness::{FLOATS, cases_on_ranks, of, on_ranks};
-use crate::plan::{Gradient, Kind, Message, Op, Pattern, Plan, Stage};
+use crate::plan::{Gradient, Kind, Message, Op, Pattern, Stage};
 use crate::{DType, Error, Operator};
 
-pub fn messages(plan: &Plan) -> Vec<&Message> {
-    let stages = plan.stages.iter();
-    stages
-        .filter_map(|stage| if let Stage::Exchange(sent) = stage { Some(sent) } else { None })
-        .collect()
+pub fn messages(Bound { executable, bindings, .. }: &Bound) -> Vec<Message> {
+    executable.plan.exchanges().map(|sent| sent.map(|slot| bindings.address(slot))).collect()
 }
 
 /// The messages, and the passes over at least `len` elements, in order.
-fn outline(plan: &Plan, len: usize) -> Vec<String> {
+pub fn outline(bound: &Bound, len: usize) -> Vec<String> {
+    let plan = &bound.executable.plan;
     let name = |&index: &usize| match plan.ops[index] {
         Op::Assign { .. } => "assign",
         Op::Matmul(_) => "matmul",
         Op::Inspect { .. } => "inspect",
+        Op::Reduce { .. } => "reduce",
+        Op::Pack { .. } => "pack",
+        Op::TopK { .. } => "top-k",
         _ => "other",
     };
     let describe = |stage: &Stage| match stage {
         Stage::Exchange(_) => vec!["message".into()],
         Stage::Compute(passes) => passes
             .iter()
-            .filter(|pass| pass.stream.is_some_and(|stream| stream.len >= len))
+            .filter(|pass| pass.walk.is_some_and(|walk| walk.len >= len))
             .map(|pass| pass.ops.iter().map(name).collect::<Vec<_>>().join(" + "))
             .collect(),
     };
@@ -69,7 +71,7 @@ fn adjacent_outputs_are_summed_in_the_bucket() {
             twin.sum_over_ranks(output);
         }
         let bucket = twin.rig.recorder.buffers.address(&gradients[0][0].view).unwrap();
-        let [message] = messages(twin.finish())[..] else { panic!("expected one message") };
+        let [ref message] = messages(twin.finish())[..] else { panic!("expected one message") };
         assert_eq!((message.send, message.send_bytes), (bucket, 33 * dtype.size()));
     });
 }
@@ -130,7 +132,7 @@ fn ranks_that_group_collectives_differently_send_them_one_by_one() {
         twin.only_on(1, |twin| twin.assign(&b, of(&b) + &a));
         twin.sum_over_ranks(&b);
         let plan = twin.finish();
-        assert!(plan.packing.one_by_one);
+        assert!(plan.executable.plan.packing.one_by_one);
         assert_eq!(messages(plan).len(), 2);
     });
 }

@@ -222,7 +222,7 @@ fn run_programs(ranks: usize, count: u64, shapes: &[[usize; 2]]) {
         let (shape, steps) = (dice.pick(shapes), dice.size(1..=24));
         Program::new(twin, dice, shape).run(steps);
         twin.finish();
-        for plan in &twin.rig.plans {
+        for plan in twin.rig.plans.iter().map(|bound| &bound.executable.plan) {
             let fuses = |stage: &Stage| matches!(stage, Stage::Compute(passes) if passes.iter().any(|pass| pass.ops.len() > 1));
             fused.fetch_add(plan.stages.iter().any(fuses).into(), Ordering::Relaxed);
             repacked.fetch_add(plan.packing.one_by_one.into(), Ordering::Relaxed);

@@ -19,13 +19,15 @@ use crate::agreement::Lane;
 use crate::backend::cpu::{Cpu, Level};
 use crate::backend::cuda::Cuda;
 use crate::backend::{Backend, Options};
-use crate::{DType, LocalTransport, standin};
+use crate::{DType, Kernels, LocalTransport, standin};
 use rig::Rig;
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const INDEXES: [DType; 2] = [DType::I32, DType::I64];
 /// The most that one rounding to f32 changes a value by, relative to it.
 pub const ROUNDOFF: f64 = f32::EPSILON as f64 / 2.0;
+
+const USUAL_GENERATED_CASES: u64 = 12;
 
 struct Candidate {
     name: String,
@@ -42,12 +44,20 @@ fn backends() -> Vec<Candidate> {
     };
     let cpus = Level::available().into_iter().flat_map(|level| [cpu(level, 1), cpu(level, 3)]);
     standin::load();
-    let cuda = Candidate {
-        name: if standin::is_real_gpu() { "cuda" } else { "cuda (emulated)" }.into(),
-        family: "cuda",
-        open: Box::new(|| Box::new(Cuda::new(0, &Options::default()).unwrap())),
+    let cuda = |family, kernels| Candidate {
+        name: format!("{family}{}", if standin::is_real_gpu() { "" } else { ", emulated" }),
+        family,
+        open: Box::new(move || {
+            let mut cuda = Cuda::new(0, &Options::default()).unwrap();
+            if kernels == Kernels::Interpreted {
+                cuda.follow_peer_to_interpreter();
+            }
+            Box::new(cuda)
+        }),
     };
-    cpus.chain([cuda]).collect()
+    let kinds =
+        [("interpreted cuda", Kernels::Interpreted), ("generated cuda", Kernels::Generated)];
+    cpus.chain(kinds.map(|(family, kernels)| cuda(family, kernels))).collect()
 }
 
 /// Runs `test` on each rank of each backend, in a bucket that has begun.
@@ -80,6 +90,12 @@ pub fn cases_on_ranks(ranks: usize, count: u64, test: impl Fn(&mut Twin, &mut Di
     }
 }
 
+/// Nearly every case has kernels of its own to compile, so by default only a test's first ones run.
+fn most_generated_cases() -> u64 {
+    std::env::var("GRADHOOK_TEST_CASES")
+        .map_or(USUAL_GENERATED_CASES, |count| count.parse().unwrap())
+}
+
 /// Returns a digest of what was read, for each rank and case.
 fn run_cases(
     backend: &Candidate,
@@ -87,15 +103,23 @@ fn run_cases(
     count: u64,
     test: &(impl Fn(&mut Twin, &mut Dice) + Sync),
 ) -> Vec<Vec<u64>> {
+    let count =
+        if backend.family == "generated cuda" { count.min(most_generated_cases()) } else { count };
     std::thread::scope(|scope| {
         let spawn = |transport: LocalTransport| {
             let lane = Lane::new((backend.open)(), Box::new(transport));
             let name = format!("{}, rank {}", backend.name, lane.transport.rank());
+            let generates = backend.family == "generated cuda";
             let run = move || {
                 let mut twin = Twin::new(Rig::new(lane));
                 let case = |seed| {
                     twin.begin(None);
                     test(&mut twin, &mut Dice::new(seed));
+                    let backend = &mut twin.rig.lane.backend;
+                    if generates {
+                        assert_eq!(backend.take_warning(), None);
+                        backend.forget_hook();
+                    }
                     twin.rig.take_digest()
                 };
                 (0..count).map(case).collect()

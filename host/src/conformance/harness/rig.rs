@@ -5,10 +5,10 @@ use std::hash::Hasher;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::agreement::{Lane, Place};
+use crate::agreement::{Bound, Lane, Place};
 use crate::backend::{LossScale, Memory};
 use crate::limits::Meter;
-use crate::plan::{Buffer, Kind, Plan, Recorder, Token, View};
+use crate::plan::{Buffer, Kind, Recorder, Token, View};
 use crate::{DType, Result};
 
 /// Covers the scratch of all but the largest tests.
@@ -18,7 +18,7 @@ pub struct Rig {
     pub lane: Lane,
     pub recorder: Recorder,
     /// What has run in this bucket.
-    pub plans: Vec<Plan>,
+    pub plans: Vec<Bound>,
     control: usize,
     allocations: Vec<Box<dyn Memory>>,
     digest: Xxh3Default,
@@ -65,24 +65,17 @@ impl Rig {
     /// What such memory holds, with the loss scale and non-finite values left as they are.
     pub fn contents(&mut self, address: usize, dtype: DType, len: usize) -> Vec<f64> {
         let mut recorder = Recorder::new(Meter::unlimited(), self.control);
-        let (view, mut values) = (plain_view(&mut recorder, address, dtype, len), Vec::new());
+        let view = plain_view(&mut recorder, address, dtype, len);
         // SAFETY: callers pass part of an allocation that lasts until the next bucket.
-        unsafe { self.lane.backend.read(&[view], &recorder.buffers, &mut values) }.unwrap();
+        let values = unsafe { self.lane.read(vec![view], &recorder.buffers) }.unwrap();
         self.note(values)
     }
 
     pub fn read(&mut self, source: &View) -> Result<Vec<f64>> {
         self.recorder.prepare_read(source)?;
         self.run(false)?;
-        let mut values = Vec::new();
         // SAFETY: the view's buffer is in the arena or in this rig's allocations.
-        unsafe {
-            self.lane.backend.read(
-                std::slice::from_ref(source),
-                &self.recorder.buffers,
-                &mut values,
-            )
-        }?;
+        let values = unsafe { self.lane.read(vec![source.clone()], &self.recorder.buffers) }?;
         Ok(self.note(values))
     }
 
@@ -90,11 +83,11 @@ impl Rig {
         let ops = if is_final { self.recorder.take_final() } else { self.recorder.take_partial() };
         let buffers = &mut self.recorder.buffers;
         let mut plan = self.lane.plan(ops, buffers, is_final)?;
-        if is_final || plan.collectives().next().is_some() {
+        if is_final || plan.executable.plan.collectives().next().is_some() {
             plan = self.lane.agree(&Place::default(), plan, buffers)?;
         }
         // SAFETY: the plan is fresh, and this rig owns the gradients and the state.
-        unsafe { self.lane.run(&plan, buffers) }?;
+        unsafe { self.lane.run(&plan) }?;
         self.plans.push(plan);
         Ok(())
     }
@@ -117,7 +110,7 @@ impl Rig {
         record(&mut recorder).unwrap();
         let plan = self.lane.plan(recorder.take_partial(), &mut recorder.buffers, false).unwrap();
         // SAFETY: the plan is fresh, and uses only the arena and this rig's allocations.
-        unsafe { self.lane.run(&plan, &recorder.buffers) }.unwrap();
+        unsafe { self.lane.run(&plan) }.unwrap();
     }
 }
 

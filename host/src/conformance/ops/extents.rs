@@ -91,3 +91,53 @@ fn the_bushiest_formulas_fit() {
         twin.check_all();
     });
 }
+
+#[test]
+fn selection_from_rows_around_a_warps_and_a_blocks_share() {
+    const SHAPES: [[usize; 2]; 6] =
+        [[70, 9], [9, 512], [3, 513], [2, 4096], [2, 4097], [1, 32_768]];
+    cases(SHAPES.len() as u64, |twin, dice| {
+        let shape @ [rows, length] = dice.in_turn(&SHAPES);
+        let source = dice.filled(twin, DType::F32, &shape, Dice::any_value);
+        for k in [1, length / 2, length] {
+            let [values, indices] =
+                [DType::F32, DType::I32].map(|dtype| twin.scratch(dtype, &[rows, k]));
+            twin.top_k(&values, &indices, of(&source));
+            let [indices, count] = [k, 1].map(|last| twin.scratch(DType::I32, &[rows, last]));
+            twin.compact(&indices, &count, of(&source), 2.0.into());
+        }
+        twin.check_all();
+    });
+}
+
+/// Blocks find how many are kept before them by way of groups of 256.
+#[test]
+fn selection_from_a_row_of_several_groups_of_blocks() {
+    once(|twin, dice| {
+        let period = dice.filled(twin, DType::F32, &[1, 10_007], |dice| dice.integer(400));
+        let source = twin.evaluate(of(&period.broadcast(&[215, 10_007]))).reshape(&[215 * 10_007]);
+        let [values, indices] =
+            [DType::F32, DType::I32].map(|dtype| twin.scratch(dtype, &[15_000]));
+        twin.top_k(&values, &indices, of(&source));
+        let [kept, count] = [15_000, 1].map(|len| twin.scratch(DType::I32, &[len]));
+        twin.compact(&kept, &count, of(&source), 399.0.into());
+        [values, indices, kept, count].iter().for_each(|result| twin.check(result));
+    });
+}
+
+#[test]
+fn a_scatter_of_many_chunks_keeps_its_order_through_runs_of_padding() {
+    cases(2, |twin, dice| {
+        let target = dice.filled(twin, DType::F32, &[5000], Dice::real);
+        let (mut indices, mut values) = (Vec::new(), Vec::new());
+        while indices.len() < 70_000 {
+            let run = if dice.one_in(500) { 700 } else { dice.size(1..=2) };
+            indices.resize(indices.len() + run, dice.size(0..=4999) as f64);
+            values.resize(indices.len(), if dice.one_in(2) { 0.0 } else { dice.real() });
+        }
+        let values = twin.constant(DType::F32, &[values.len()], &values);
+        let indices = twin.constant(DType::I64, &[indices.len()], &indices);
+        twin.scatter(&target, &indices, of(&values), dice.in_turn(&[true, false]));
+        twin.check(&target);
+    });
+}

@@ -32,7 +32,7 @@ fn factors(
 }
 
 fn streamed(twin: &Twin) -> Vec<Streamed> {
-    let ops = twin.rig.plans.iter().flat_map(|plan| &plan.ops);
+    let ops = twin.rig.plans.iter().flat_map(|plan| &plan.executable.plan.ops);
     ops.filter_map(|op| if let Op::Matmul(matmul) = op { Some(matmul.streamed) } else { None })
         .collect()
 }
@@ -153,6 +153,43 @@ fn a_sum_before_a_product_and_one_after_it_are_exact() {
         twin.assign(&p, of(&sum).matmul(&q));
         twin.assign(output, of(&p).matmul(&q.transpose()));
         twin.assign(&sum, of(&sum) - of(output) * 2.0);
+        twin.finish();
+    });
+}
+
+/// Widths on both sides of each tile's, over matrices that are aligned or not and have ragged tiles.
+#[test]
+fn a_low_rank_update_is_exact_at_every_thin_width() {
+    const RANKS: [usize; 10] = [4, 5, 32, 33, 64, 68, 128, 131, 256, 260];
+    cases(RANKS.len() as u64, |twin, dice| {
+        let rank = dice.in_turn(&RANKS);
+        let [n, m] = [rank + 9, if rank.is_multiple_of(4) { 324 } else { 277 }];
+        let [input, output] = twin.gradients(DType::F32, &[&[n, m]], |_| dice.integer(1)).remove(0);
+        let mut state = |shape: &[usize]| {
+            twin.state(Kind::PerRankState, DType::F32, shape, |_| dice.integer(1))
+        };
+        let (sum, p, q) = (state(&[n, m]), state(&[n, rank]), state(&[m, rank]));
+        let (left, right) = (state(&[n, rank]), state(&[m, rank]));
+        twin.assign(&sum, of(&sum) + &input);
+        twin.assign(&p, of(&sum).matmul(&q));
+        twin.assign(&q, of(&sum.transpose()).matmul(&left) / 2.0);
+        twin.assign(&output, of(&left).matmul(&right.transpose()));
+        twin.assign(&sum, of(&sum) - &output);
+        twin.finish();
+    });
+}
+
+#[test]
+fn the_chunks_of_a_matrix_are_multiplied_where_they_are() {
+    cases(3, |twin, dice| {
+        let [a, b] = dice.in_turn(&[[64, 64], [29, 64], [16, 7]]);
+        let mut state = |shape: &[usize]| {
+            twin.state(Kind::PerRankState, DType::F32, shape, |_| dice.integer(2))
+        };
+        let (matrix, left, right) = (state(&[2, a, 3, b]), state(&[a, a]), state(&[b, b]));
+        let chunks = matrix.permute(&[0, 2, 1, 3]);
+        let spectra = twin.evaluate(of(&left).matmul(of(&chunks).matmul(&right.transpose())));
+        twin.assign(&chunks, of(&chunks) - of(&left.transpose()).matmul(&spectra));
         twin.finish();
     });
 }

@@ -3,6 +3,7 @@
 mod bits;
 mod elementwise;
 mod extents;
+mod growth;
 mod indexing;
 mod matmul;
 mod orthonormalize;

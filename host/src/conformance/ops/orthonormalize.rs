@@ -1,5 +1,5 @@
-use crate::DType;
 use crate::conformance::harness::{Dice, FLOATS, ROUNDOFF, Tensor, Twin, cases, of, once};
+use crate::{DType, random};
 
 type Columns = Vec<Vec<f64>>;
 
@@ -136,5 +136,79 @@ fn a_non_finite_column_stays_so_and_spares_the_rest_of_the_batch() {
         let results = orthonormalize(twin, &batch, 0.0);
         assert!(results[0].1[1].iter().any(|value| !value.is_finite()));
         assert_orthonormal(&results[1].1);
+    });
+}
+
+#[track_caller]
+fn assert_near(found: &Columns, expected: &Columns) {
+    for (found, expected) in found.concat().into_iter().zip(expected.concat()) {
+        assert!((found - expected).abs() <= 2.0 * ROUNDOFF, "{found} is not {expected}");
+    }
+}
+
+#[test]
+fn wide_matrices_match_gram_schmidt() {
+    const SHAPES: [[usize; 3]; 6] =
+        [[3, 300, 5], [2, 32, 32], [1, 530, 33], [1, 200, 65], [1, 140, 128], [1, 160, 131]];
+    cases(SHAPES.len() as u64, |twin, dice| {
+        let shape = dice.in_turn(&SHAPES);
+        let target = dice.filled(twin, DType::F32, &shape, Dice::real);
+        // Blocks then share a Gram matrix with some that see only zeros.
+        twin.assign(&target.slice(1, 0, (shape[1] - shape[2]) / 2, 1), 0.0);
+        for (before, after) in orthonormalize(twin, &target, 0.0) {
+            assert_near(&after, &reference(&before));
+        }
+    });
+}
+
+#[test]
+fn zeros_become_the_same_columns_alone_or_beside_a_dependent_one() {
+    cases(4, |twin, dice| {
+        let [rows, columns] = dice.in_turn(&[[700, 3], [9, 4], [300, 8], [150, 70]]);
+        let filler = |column: usize| {
+            let stream = random::bits(column as u64, 1);
+            (0..rows)
+                .map(|row| f64::from(random::unit(random::bits(stream, row as u64))) - 0.5)
+                .collect()
+        };
+        let fillers: Columns = (0..columns).map(filler).collect();
+        let mut dependent = vec![vec![0.0; rows]; columns];
+        dependent[..2].fill(fillers[0].clone());
+        for before in [vec![vec![0.0; rows]; columns], dependent] {
+            let epsilon = if before[0][0] == 0.0 { 0.5 } else { 0.0 };
+            let target = from_columns(twin, &before);
+            assert_near(&orthonormalize(twin, &target, epsilon)[0].1, &reference(&fillers));
+        }
+    });
+}
+
+/// No column is close to those before it, and yet they grow closer to dependent with each.
+#[test]
+fn columns_become_orthonormal_however_badly_they_are_conditioned() {
+    cases(12, |twin, dice| {
+        let (count, own) =
+            dice.in_turn(&[(4, 0.1), (4, 0.01), (4, 1e-3), (9, 0.5), (9, 0.2), (40, 0.6)]);
+        let basis =
+            reference(&(0..count).map(|_| (0..90).map(|_| dice.real()).collect()).collect());
+        let element = |column: usize, row: usize| {
+            own * basis[column][row] - basis[..column].iter().map(|unit| unit[row]).sum::<f64>()
+        };
+        let columns: Columns =
+            (0..count).map(|column| (0..90).map(|row| element(column, row)).collect()).collect();
+        let target = from_columns(twin, &columns);
+        assert_orthonormal(&orthonormalize(twin, &target, 0.0)[0].1);
+    });
+}
+
+#[test]
+fn epsilon_shortens_independent_columns_by_what_is_left_of_each() {
+    cases(2, |twin, dice| {
+        let count = dice.in_turn(&[3, 6]);
+        let element = |column, row| if row == column { 3.0 } else { f64::from(row < column) };
+        let columns: Columns =
+            (0..count).map(|column| (0..8).map(|row| element(column, row)).collect()).collect();
+        let target = from_columns(twin, &columns);
+        let unit = |column| (0..8).map(|row| 0.75 * f64::from(row == column)).collect();
+        assert_near(&orthonormalize(twin, &target, 1.0)[0].1, &(0..count).map(unit).collect());
     });
 }

@@ -51,7 +51,7 @@ fn a_checksum_depends_on_every_value_and_its_place() {
             let start = rig.allocate(DType::F32, values);
             let regions = [start..start + 12, start..start, start + 12..start + 160_000];
             // SAFETY: the regions lie in that allocation.
-            unsafe { rig.lane.backend.checksum(&regions, &rig.recorder.buffers) }.unwrap()
+            unsafe { rig.lane.backend.checksum(&regions) }.unwrap()
         };
         let plain = checksum(|_| ());
         assert_eq!(checksum(|_| ()), plain);

@@ -67,7 +67,7 @@ impl Recorder {
         let ((leading, shape), mut tokens) = (leading_value(&formula), formula.into_iter());
         let mut stack = Vec::new();
         if leading > 0 {
-            let first = Node::Elementwise(flat(tokens.by_ref().take(leading), shape)?);
+            let first = Node::Elementwise(self.flat(tokens.by_ref().take(leading), shape)?);
             if leading == count {
                 return Ok(first);
             }
@@ -76,7 +76,10 @@ impl Recorder {
         for token in tokens {
             let node = match token {
                 Token::Tensor(view) => Node::Elementwise(view.into()),
-                Token::Constant(value) => Node::Elementwise(Expr::constant(value, Shape::new())),
+                Token::Constant(value) => {
+                    let terms = vec![Term::Number(self.number(value))];
+                    Node::Elementwise(Expr { shape: Shape::new(), terms })
+                }
                 Token::Unary(op) => self.combine(pop::<1>(&mut stack)?, Term::Unary(op))?,
                 Token::Binary(op) => self.combine(pop::<2>(&mut stack)?, Term::Binary(op))?,
                 Token::Select => self.combine(pop::<3>(&mut stack)?, Term::Select)?,
@@ -94,6 +97,23 @@ impl Recorder {
         let [result] = pop(&mut stack)?;
         require!(stack.is_empty(), "an expression leaves {} values unused", stack.len());
         Ok(result)
+    }
+
+    /// The expression for the tokens that [`leading_value`] counts.
+    fn flat(&mut self, tokens: impl ExactSizeIterator<Item = Token>, shape: Shape) -> Result<Expr> {
+        let mut terms = Vec::with_capacity(tokens.len());
+        for token in tokens {
+            terms.push(match token {
+                Token::Tensor(view) if view.has_shape(&shape) => Term::Load(view),
+                Token::Tensor(view) => Term::Load(view.broadcast(&shape)?),
+                Token::Constant(value) => Term::Number(self.number(value)),
+                Token::Unary(op) => Term::Unary(op),
+                Token::Binary(op) => Term::Binary(op),
+                Token::Select => Term::Select,
+                Token::Reduce(..) | Token::Matmul => unreachable!("these end the leading value"),
+            });
+        }
+        Ok(Expr { shape, terms })
     }
 
     fn combine<const N: usize>(&mut self, arguments: [Node; N], op: Term) -> Result<Node> {
@@ -194,23 +214,6 @@ fn leading_value(formula: &[Token]) -> (usize, Shape) {
         }
     }
     found
-}
-
-/// The expression for the tokens that [`leading_value`] counts.
-fn flat(tokens: impl ExactSizeIterator<Item = Token>, shape: Shape) -> Result<Expr> {
-    let mut terms = Vec::with_capacity(tokens.len());
-    for token in tokens {
-        terms.push(match token {
-            Token::Tensor(view) if view.has_shape(&shape) => Term::Load(view),
-            Token::Tensor(view) => Term::Load(view.broadcast(&shape)?),
-            Token::Constant(value) => Term::Constant(value),
-            Token::Unary(op) => Term::Unary(op),
-            Token::Binary(op) => Term::Binary(op),
-            Token::Select => Term::Select,
-            Token::Reduce(..) | Token::Matmul => unreachable!("these end the leading value"),
-        });
-    }
-    Ok(Expr { shape, terms })
 }
 
 fn pop<const N: usize>(stack: &mut Vec<Node>) -> Result<[Node; N]> {

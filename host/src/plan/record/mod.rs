@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 pub use formula::{Formula, Token};
 
 use super::op::Access;
-use super::{Buffer, BufferId, Buffers, Kind, Op, View, element_count};
+use super::{Arguments, Buffer, BufferId, Buffers, Kind, Op, View, element_count};
 use crate::error::require;
 use crate::limits::{Limit, Meter};
 use crate::{DType, Result};
@@ -25,10 +25,17 @@ pub struct Gradient {
     pub output: View,
 }
 
+/// Checked ops in program order, whose views are of the recorder's buffers.
+pub struct Recorded {
+    pub(super) ops: Vec<Op>,
+    pub(super) arguments: Arguments,
+}
+
 pub struct Recorder {
     pub buffers: Buffers,
     pub meter: Meter,
     pending: Vec<Op>,
+    arguments: Arguments,
     /// Outputs that were moved to scratch memory, to be copied into the bucket at the end.
     detached: Vec<BufferId>,
 }
@@ -36,8 +43,13 @@ pub struct Recorder {
 impl Recorder {
     /// `control` is the address of the status words, which the loss scale follows.
     pub fn new(meter: Meter, control: usize) -> Self {
-        let pending = Vec::with_capacity(USUAL_COUNT);
-        Self { buffers: Buffers::new(control, USUAL_COUNT), meter, pending, detached: Vec::new() }
+        Self {
+            buffers: Buffers::new(control, USUAL_COUNT),
+            meter,
+            pending: Vec::with_capacity(USUAL_COUNT),
+            arguments: Arguments::default(),
+            detached: Vec::new(),
+        }
     }
 
     pub fn gradient(
@@ -83,18 +95,18 @@ impl Recorder {
 
     /// Takes the ops so far, for a read. They must leave the inputs whole, because the hook
     /// may yet fail, so outputs that are in use move out of the bucket.
-    pub fn take_partial(&mut self) -> Vec<Op> {
+    pub fn take_partial(&mut self) -> Recorded {
         for id in self.buffers.ids() {
             if matches!(self.buffers[id].kind, Kind::Output { .. }) && self.buffers[id].defined > 0
             {
                 self.detach(id);
             }
         }
-        std::mem::take(&mut self.pending)
+        self.take()
     }
 
     /// Takes the last ops, which leave every output in the bucket.
-    pub fn take_final(&mut self) -> Vec<Op> {
+    pub fn take_final(&mut self) -> Recorded {
         for id in self.buffers.ids() {
             if matches!(self.buffers[id].kind, Kind::Output { .. }) {
                 self.define(id, self.buffers[id].len);
@@ -108,7 +120,18 @@ impl Recorder {
             let home = self.buffers.add(Buffer { address: self.buffers[input].address, ..raw });
             self.pending.push(Op::copy(self.buffers.whole(home), self.buffers.whole(away)));
         }
-        std::mem::take(&mut self.pending)
+        self.take()
+    }
+
+    fn take(&mut self) -> Recorded {
+        let (ops, arguments) = (&mut self.pending, &mut self.arguments);
+        Recorded { ops: std::mem::take(ops), arguments: std::mem::take(arguments) }
+    }
+
+    /// Returns its position among the arguments.
+    fn number(&mut self, value: f64) -> usize {
+        self.arguments.numbers.push(value);
+        self.arguments.numbers.len() - 1
     }
 
     fn push(&mut self, mut op: Op) -> Result<()> {

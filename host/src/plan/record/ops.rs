@@ -18,6 +18,7 @@ impl Recorder {
         let dtype = self.buffers.dtype(&target);
         require!(dtype.is_float(), "it needs floats, and got {dtype}");
         require!(epsilon >= 0.0, "epsilon must not be negative, and is {epsilon}");
+        let epsilon = self.number(epsilon);
         self.push(Op::Orthonormalize { target, epsilon })
     }
 
@@ -32,6 +33,8 @@ impl Recorder {
             }
             other => other,
         };
+        self.arguments.random_streams.push(stream);
+        let stream = self.arguments.random_streams.len() - 1;
         self.push(Op::Random { target, distribution, stream })
     }
 
@@ -110,7 +113,9 @@ impl Recorder {
         let count = values.len();
         require!(count == target.len(), "{count} values don't fill the shape {:?}", target.shape());
         self.meter.charge(Limit::TensorBytes, size_of_val(&values[..]) as f64)?;
-        self.push(Op::Upload { target, values })
+        let first = self.arguments.numbers.len();
+        self.arguments.numbers.extend(values);
+        self.push(Op::Upload { target, values: first..first + count })
     }
 
     /// Makes a view ready to be read back once the ops so far have run.

@@ -17,7 +17,7 @@ struct BitsJob {
     u32 bits;
     bool packs;
 };
-static_assert(sizeof(BitsJob) == 96, "as in bits.rs");
+static_assert(sizeof(BitsJob) == 104, "as in bits.rs");
 
 KERNEL(move_bits, BitsJob, THREADS) {
     u64 index = (u64)block * THREADS + threadIdx.x;

@@ -1,4 +1,4 @@
-// How a block finds its job, and what its threads compute together.
+// How a block finds its job. Embedded and generated kernels all start with this file.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -9,16 +9,19 @@ typedef int i32;
 typedef long long i64;
 
 #define DEVICE __device__ __forceinline__
+#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); index++)
 
 constexpr u32 THREADS = 256;
 constexpr u32 WARP = 32;
+constexpr u32 WARPS = THREADS / WARP;
 constexpr u32 WHOLE_WARP = 0xffffffffu;
 
-enum Flag : u8 { BAD_INPUT, OUTPUT_OVERFLOW, LOCAL_OVERFLOW, ANY_BAD_INPUT = 4, ANY_OVERFLOW };
+constexpr u32 FLAGS = 6;
+constexpr u32 BAD_INPUT = 0;
 
 struct Control {
     // The bits of the plan's status words, which are floats.
-    u32 flags[6];
+    u32 flags[FLAGS];
     float loss_scale;
     // Apart from the flags, because it outlasts the bucket.
     u32 bad_index;
@@ -33,82 +36,20 @@ DEVICE T smaller(T a, T b) {
     return a < b ? a : b;
 }
 
-// `ends` has the number of blocks up to the end of each job. `block` gets this block's number
-// within its job.
-template <class Job>
-DEVICE const Job& find_job(const Job* jobs, const u32* ends, u32 count, u32& block) {
-    u32 low = 0, high = count - 1;
-    while (low < high) {
-        u32 middle = (low + high) / 2;
-        if (ends[middle] <= blockIdx.x) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    block = blockIdx.x - (low == 0 ? 0 : ends[low - 1]);
-    return jobs[low];
-}
+// Four neighbours, which move in one instruction where they fit in 16 bytes.
+template <class T>
+struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {
+    T at[4];
+};
 
 // Declares a kernel, whose body gets its `job`, its `block` number there, and `control`.
-#define KERNEL(name, Job, ...)                                                   \
-    DEVICE void name##_block(const Job& job, u32 block, Control* control);       \
-    extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                    \
-        name(const Job* jobs, const u32* ends, u32 count, Control* control) {    \
-        u32 block;                                                               \
-        const Job& job = find_job(jobs, ends, count, block);                     \
-        name##_block(job, block, control);                                       \
-    }                                                                            \
+// `owners` has each block's job, and `firsts` each job's first block.
+#define KERNEL(name, Job, ...)                                                          \
+    DEVICE void name##_block(const Job& job, u32 block, Control* control);              \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                           \
+        name(const Job* __restrict__ jobs, const u32* __restrict__ owners,              \
+             const u32* __restrict__ firsts, Control* control) {                        \
+        u32 owner = owners[blockIdx.x];                                                 \
+        name##_block(jobs[owner], blockIdx.x - firsts[owner], control);                 \
+    }                                                                                   \
     DEVICE void name##_block(const Job& job, u32 block, Control* control)
-
-struct Scan {
-    u64 before, total;
-};
-
-// Sums `value` over the threads before this one, and over the block.
-DEVICE Scan scan_block(u64 value) {
-    __shared__ u64 warp_totals[THREADS / WARP];
-    u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    u64 through = value;
-    for (u32 distance = 1; distance < WARP; distance *= 2) {
-        u64 earlier = __shfl_up_sync(WHOLE_WARP, through, distance);
-        through += lane >= distance ? earlier : 0;
-    }
-    if (lane == WARP - 1) warp_totals[warp] = through;
-    __syncthreads();
-    Scan scan = {through - value, 0};
-    for (u32 other = 0; other < THREADS / WARP; other++) {
-        scan.before += other < warp ? warp_totals[other] : 0;
-        scan.total += warp_totals[other];
-    }
-    __syncthreads();
-    return scan;
-}
-
-// How many entries one thread merges at a time.
-constexpr u32 FAN_IN = 16;
-
-// Shared memory with a gap after each thread's entries, which keeps threads on different banks.
-template <class T, u32 CAPACITY>
-struct Entries {
-    T slots[CAPACITY + CAPACITY / FAN_IN];
-
-    DEVICE T& operator[](u32 entry) { return slots[entry + entry / FAN_IN]; }
-
-    // Merges each run of `members` entries into its first, in a fixed order.
-    template <class Merge>
-    DEVICE void fold(u32 count, u32 members, Merge merge) {
-        __syncthreads();
-        for (u32 stride = 1; stride < members; stride *= FAN_IN) {
-            u32 reach = smaller(stride * FAN_IN, members);
-            for (u32 first = threadIdx.x * reach; first < count; first += THREADS * reach) {
-                T total = (*this)[first];
-                for (u32 at = stride; at < reach; at += stride) {
-                    total = merge(total, (*this)[first + at]);
-                }
-                (*this)[first] = total;
-            }
-            __syncthreads();
-        }
-    }
-};

@@ -10,11 +10,6 @@ DEVICE u32 magnitude(float value) {
     return __float_as_uint(value) & 0x7fffffffu;
 }
 
-// The magnitude of the smallest float that a format stores as non-finite.
-DEVICE u32 overflow_magnitude(Format format) {
-    return format == F16 ? 0x477ff000u : format == BF16 ? 0x7f7f8000u : INFINITE_BITS;
-}
-
 DEVICE float from_f16(u16 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -27,10 +22,15 @@ DEVICE u16 to_f16(float value) {
     return bits;
 }
 
-// GPUs before Ampere have no instruction for this.
 DEVICE u16 to_bf16(float value) {
+#if __CUDA_ARCH__ >= 800
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
     u32 bits = __float_as_uint(value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
 }
 
 template <class Integer, class T>
@@ -39,7 +39,11 @@ DEVICE Integer saturate(T value, Integer low, Integer high) {
     return value <= (T)low ? low : value >= (T)high ? high : (Integer)value;
 }
 
-#define EACH(index, count) _Pragma("unroll") for (u32 index = 0; index < (count); index++)
+// The conversion saturates, and takes NaN to 0.
+template <>
+DEVICE i32 saturate(float value, i32 low, i32 high) {
+    return min(max(__float2int_rz(value), low), high);
+}
 
 // Each of these tests the format once for all N elements. Floats never meet the formats that
 // they can't hold exactly.

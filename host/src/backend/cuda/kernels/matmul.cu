@@ -31,7 +31,7 @@ struct Factors {
     Tensor for_rows, for_columns;
     u64 depth;
 };
-static_assert(sizeof(Factors) == 104, "as in matmul.rs");
+static_assert(sizeof(Factors) == 120, "as in matmul.rs");
 
 template <class T>
 DEVICE void multiply(const Factors& factors, u32 matrix, const Patch& patch, T (&values)[LANES]) {
@@ -76,7 +76,7 @@ struct Parts {
     Tensor first;
     u64 count, len;
 };
-static_assert(sizeof(Parts) == 64, "as in matmul.rs");
+static_assert(sizeof(Parts) == 72, "as in matmul.rs");
 
 template <class T>
 DEVICE void add_parts(const Parts& parts, const Patch& patch, T (&values)[LANES]) {

@@ -1,4 +1,4 @@
-// All kernels, as one unit with no system headers. `build` turns it into kernels.ptx.
+// The embedded kernels, as one unit with no system headers. `build` turns it into kernels.ptx.
 //
 // A launch takes a table of jobs, each with its own run of blocks. Blocks never wait for each
 // other, and share only integer atomics, so results don't depend on their timing.
@@ -6,7 +6,10 @@
 
 #include "block.cu"
 #include "convert.cu"
+#include "digits.cu"
 #include "scalar.cu"
+#include "scan.cu"
+#include "slabs.cu"
 #include "tensor.cu"
 #include "tile.cu"
 
@@ -17,8 +20,11 @@
 #include "selection.cu"
 #include "settle.cu"
 
-#include "matmul.cu"
 #include "orthonormalize.cu"
+
+#include "cholesky.cu"
+
+#include "matmul.cu"
 #include "reduce.cu"
 
 #include "elementwise.cu"

@@ -1,5 +1,5 @@
-// Gram-Schmidt in f64, where no f32 column's norm can overflow or underflow. A block takes one
-// matrix, and a thread the same rows of every column.
+// The careful path: Gram-Schmidt in f64, where no f32 column's norm can overflow or underflow.
+// A block takes one matrix, and a thread the same rows of every column.
 
 constexpr u32 MOST_THREADS = 1024;
 
@@ -8,14 +8,24 @@ constexpr double DEPENDENT = 1e-8;
 // One that keeps less than this has lost digits, and is projected once more.
 constexpr double CANCELLED = 0.7;
 
+// Plain f32 matrices. cholesky.cu says what it keeps in the working memory.
 struct OrthonormalizeJob {
     Tensor target;
-    // Working memory for the matrices, column by column.
-    double* wide;
     u64 rows, columns;
     double epsilon;
+    // Working memory for the careful path: the matrices, column by column.
+    double* wide;
+    double *grams, *parts;
+    u32 *zero_parts, *verdicts;
+    // Blocks that share a Gram matrix each sum over this many rows.
+    u64 span, part_count;
 };
-static_assert(sizeof(OrthonormalizeJob) == 80, "as in orthonormalize.rs");
+static_assert(sizeof(OrthonormalizeJob) == 136, "as in orthonormalize.rs");
+
+// What stands in for a zero or dependent column, before the others are taken out of it.
+DEVICE float filler(u64 row, u64 column, u32 attempt) {
+    return random_unit(random_bits(random_bits(column, attempt), row)) - 0.5f;
+}
 
 // Sums the first `count` values over the block. Warps without rows add zeros, so the result
 // doesn't depend on the other matrices, which set the block's size.
@@ -77,8 +87,8 @@ DEVICE double project_out(const double* basis, double* column, u64 rows, double 
     return norm;
 }
 
-KERNEL(orthonormalize, OrthonormalizeJob, MOST_THREADS) {
-    u64 rows = job.rows, first = block * rows * job.columns;
+DEVICE void gram_schmidt(const OrthonormalizeJob& job, u32 matrix, Control* control) {
+    u64 rows = job.rows, first = matrix * rows * job.columns;
     double* basis = job.wide + first;
 #pragma unroll 1
     for (u64 index = 0; index < job.columns; index++) {
@@ -88,7 +98,7 @@ KERNEL(orthonormalize, OrthonormalizeJob, MOST_THREADS) {
         for (;; attempt++) {
             double whole = norm = fill_column(column, rows, [&](u64 row) {
                 if (attempt == 0) return get(job.target, control, first + row * job.columns + index);
-                return (double)random_unit(random_bits(random_bits(index, attempt), row)) - 0.5;
+                return (double)filler(row, index, attempt);
             });
 #pragma unroll 1
             for (u32 sweep = 0; sweep < 2; sweep++) {

@@ -1,6 +1,34 @@
 // Runs a pass's ops on each patch in turn, so that memory is walked once for all of them.
 // One of the ops may be a reduction or a skinny product, which sums as the block goes.
 
+// How many entries one thread merges at a time.
+constexpr u32 FAN_IN = 16;
+
+// Shared memory with a gap after each thread's entries, which keeps threads on different banks.
+template <class T, u32 CAPACITY>
+struct Entries {
+    T slots[CAPACITY + CAPACITY / FAN_IN];
+
+    DEVICE T& operator[](u32 entry) { return slots[entry + entry / FAN_IN]; }
+
+    // Merges each run of `members` entries into its first, in a fixed order.
+    template <class Merge>
+    DEVICE void fold(u32 count, u32 members, Merge merge) {
+        __syncthreads();
+        for (u32 stride = 1; stride < members; stride *= FAN_IN) {
+            u32 reach = smaller(stride * FAN_IN, members);
+            for (u32 first = threadIdx.x * reach; first < count; first += THREADS * reach) {
+                T total = (*this)[first];
+                for (u32 at = stride; at < reach; at += stride) {
+                    total = merge(total, (*this)[first + at]);
+                }
+                (*this)[first] = total;
+            }
+            __syncthreads();
+        }
+    }
+};
+
 // What a job sums along.
 enum Axis : u8 { NO_AXIS, ALONG_ROWS, ALONG_COLUMNS, ALONG_ALL };
 
@@ -24,7 +52,7 @@ struct PassJob {
     Reduction reduction;
     bool squares, takes_root;
 };
-static_assert(sizeof(PassJob) == 176, "as in pass.rs");
+static_assert(sizeof(PassJob) == 192, "as in pass.rs");
 
 // Where a block is in its job, and a thread in the block.
 struct Place {

@@ -28,7 +28,7 @@ struct RandomJob {
     u64 count;
     Distribution distribution;
 };
-static_assert(sizeof(RandomJob) == 104, "as in random.rs");
+static_assert(sizeof(RandomJob) == 112, "as in random.rs");
 
 KERNEL(fill_random, RandomJob, THREADS) {
     u64 start = (u64)block * THREADS * LANES, end = smaller<u64>(job.len, start + THREADS * LANES);

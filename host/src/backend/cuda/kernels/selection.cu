@@ -1,32 +1,15 @@
-// Finds large elements: top-k by radix selection, and compaction above a threshold.
+// Finds large elements: top-k by radix selection, and compaction above a threshold. Both keep, in
+// index order, what lies above a cut.
 //
-// Both keep, in index order, what lies above a cut. A short row takes one block and one launch.
-// A long row takes a launch for each stage, between which blocks leave each other counts.
+// A short row takes a warp or a block, and one launch. A long row takes a launch for each stage.
+// One walk leaves a bit for each element that may still be kept, and later stages look only at those.
 
-// The first three count one digit of the magnitudes each.
-enum Stage : u8 { DIGITS = 3, COUNT_KEPT = DIGITS, WRITE_KEPT, ALL_STAGES };
+// A block takes this many elements at a time, and a thread a word of bits for 32 neighbours.
+constexpr u32 SPAN = WARP * THREADS;
+// The most elements for each lane, when a warp takes a row.
+constexpr u32 SHORT_SLOTS = 16;
 
-// The first digit has 11 bits, and the others 10.
-constexpr u32 BINS = 2048;
-constexpr u32 DIGIT_BITS = 10;
-constexpr u32 BINS_PER_THREAD = BINS / THREADS;
-
-struct SelectionJob {
-    // `results` gets top-k's values, or compaction's counts.
-    Tensor source, indices, results, threshold;
-    // Of a row of the source, and of the indices.
-    u64 length, capacity;
-    // Elements to a block: a whole number of tiles.
-    u64 span;
-    // For each row and digit. They start as zeros.
-    u64* histograms;
-    // For each block: how many lie above the cut, and in the upper half how many on it.
-    u64* counts;
-    u32 row_blocks;
-    Stage stage;
-    bool is_top_k;
-};
-static_assert(sizeof(SelectionJob) == 240, "as in selection.rs");
+enum Stage : u8 { FIRST_DIGIT, SECOND_DIGIT, THIRD_DIGIT, COUNT_KEPT, WRITE_KEPT };
 
 // Keeps larger magnitudes, and the first `ties` equal ones.
 struct Cut {
@@ -34,41 +17,65 @@ struct Cut {
     u64 ties;
 };
 
-// All NaNs are equal here.
-DEVICE u32 rank_of(float value) {
-    return smaller(magnitude(value), INFINITE_BITS + 1);
+// How many elements lie above the cut, and on it.
+struct Tally {
+    u64 above, on;
+};
+
+// What a long top-k row's stages leave each other. It starts as zeros.
+struct Digits {
+    u64 first[BINS], later[DIGITS - 1][BINS / 2];
+    Cut cuts[DIGITS];
+
+    DEVICE u64* histogram(u32 digit) { return digit == 0 ? first : later[digit - 1]; }
+};
+static_assert(sizeof(Digits) == 32816, "as in selection.rs");
+
+struct SelectionJob {
+    // Plain f32 rows.
+    const float* source;
+    u64 row_stride;
+    // `results` gets top-k's values, or compaction's counts.
+    Tensor indices, results, threshold;
+    // `capacity` is the length of a row of the indices.
+    u64 rows, length, capacity;
+    // The rest is for long rows.
+    Digits* digits;
+    // For each block, packed, and for each run of THREADS blocks in a row. Those start as zeros.
+    u32* tallies;
+    Tally* groups;
+    u32* marks;
+    u32 row_blocks;
+    Stage stage;
+    bool is_top_k;
+};
+static_assert(sizeof(SelectionJob) == 248, "as in selection.rs");
+
+// A block's tally fits in a word, with those on the cut in its upper half.
+DEVICE u32 packed_tally(u32 above, u32 on) {
+    return __popc(on) << 16 | __popc(above);
 }
 
-DEVICE u32 digit_shift(u32 digit) {
-    return (DIGITS - 1 - digit) * DIGIT_BITS;
+DEVICE Tally plus(Tally tally, u32 packed) {
+    return {tally.above + (packed & 0xffff), tally.on + (packed >> 16)};
 }
 
-// Calls `visit(patch, ranks)` for each of the block's tiles, on all threads.
-template <class Visit>
-DEVICE void each_tile(const SelectionJob& job, Control* control, u64 row, u32 part, Visit visit) {
-    constexpr u32 COLUMNS = SIDE * THREADS;
-    u64 end = smaller(job.length, (part + 1) * job.span);
-#pragma unroll 1
-    for (u64 start = part * job.span; start < end; start += SIDE * COLUMNS) {
-        Patch patch = {row * job.length, COLUMNS, start / COLUMNS, SIDE * threadIdx.x, 1, 0};
-        patch.clip(job.length);
-        float values[LANES] = {};
-        if (patch.mask != 0) load(job.source, control, patch, values);
-        u32 ranks[LANES];
-        EACH(lane, LANES) ranks[lane] = rank_of(values[lane]);
-        visit(patch, ranks);
-    }
+// Zeros are never kept.
+DEVICE Cut threshold_cut(const SelectionJob& job, Control* control, u64 row) {
+    float threshold = (float)get(job.threshold, control, row);
+    return {threshold <= 0 ? 0 : rank_of(threshold) - 1, 0};
 }
 
 // Adds to the cut the digit of the bin in which the wanted element lies.
-template <class CountOf>
-DEVICE Cut add_digit(Cut cut, u32 digit, CountOf count_of) {
+template <class Count>
+DEVICE Cut add_digit(Cut cut, u32 digit, const Count* histogram) {
     __shared__ Cut found;
-    u32 top = BINS - 1 - threadIdx.x * BINS_PER_THREAD;
-    u64 counts[BINS_PER_THREAD], own = 0;
-    EACH(i, BINS_PER_THREAD) own += counts[i] = count_of(top - i);
+    constexpr u32 OWN = BINS / THREADS;
+    u32 top = BINS - 1 - threadIdx.x * OWN;
+    Count counts[OWN], own = 0;
+    EACH(i, OWN) own += counts[i] = top < bins_of(digit) ? histogram[top - i] : 0;
     u64 above = scan_block(own).before;
-    EACH(i, BINS_PER_THREAD) {
+    EACH(i, OWN) {
         if (above < cut.ties && cut.ties <= above + counts[i]) {
             found.magnitude = cut.magnitude + ((top - i) << digit_shift(digit));
             found.ties = cut.ties - above;
@@ -79,134 +86,211 @@ DEVICE Cut add_digit(Cut cut, u32 digit, CountOf count_of) {
     return {found.magnitude, found.ties};
 }
 
-// In a stage that only counts a digit, the result is of no use.
-DEVICE Cut top_k_cut(const SelectionJob& job, Control* control, u64 row, u32 part) {
-    __shared__ u32 bins[BINS];
-    Cut cut = {0, job.capacity};
+// A rank with other leading digits lands past the last bin.
+DEVICE void count_digit(Bins& bins, Cut cut, u32 digit, u32 rank) {
+    u32 bin = (rank - cut.magnitude) >> digit_shift(digit);
+    if (rank >= cut.magnitude && bin < bins_of(digit)) bins.count(bin);
+}
+
+// A warp's share of a row. Lane l has its elements l, 32 + l and so on.
+template <u32 SLOTS>
+struct Ranks {
+    u32 at[SLOTS], len;
+
+    // Takes up to `most` elements from `first` on.
+    DEVICE Ranks(const SelectionJob& job, u64 row, u64 first, u32 most) {
+        const float* own = job.source + row * job.row_stride + first + threadIdx.x % WARP;
+        len = first < job.length ? smaller<u64>(most, job.length - first) : 0;
+        EACH(i, SLOTS) at[i] = has(i) ? rank_of(own[i * WARP]) : 0;
+    }
+
+    DEVICE bool has(u32 slot) const { return slot * WARP + threadIdx.x % WARP < len; }
+
+    // Lane l gets a bit for each of the elements from 32 l on that is at least `least`.
+    DEVICE u32 word(u32 least) const {
+        u32 own = 0;
+        EACH(i, SLOTS) {
+            if (i * WARP >= len) continue;
+            u32 word = __ballot_sync(WHOLE_WARP, has(i) && at[i] >= least);
+            if (i == threadIdx.x % WARP) own = word;
+        }
+        return own;
+    }
+};
+
+// Writes what is kept of the 32 elements from `first` on. `before` tallies the row up to there.
+DEVICE void write_kept(const SelectionJob& job, Control* control, u64 row, u64 first, u32 above,
+                       u32 on, Cut cut, Tally before) {
+    u64 place = before.above + smaller(before.on, cut.ties);
+    for (u64 ties = before.on; on != 0 && ties < cut.ties; ties++, on &= on - 1) above |= on & -on;
 #pragma unroll 1
-    for (u32 digit = 0; digit < DIGITS; digit++) {
-        u64* histogram = job.histograms + (row * DIGITS + digit) * BINS;
-        if (job.stage == digit || job.stage == ALL_STAGES) {
-            EACH(i, BINS_PER_THREAD) bins[i * THREADS + threadIdx.x] = 0;
-            __syncthreads();
-            u32 limit = digit == 0 ? BINS : 1 << DIGIT_BITS;
-            each_tile(job, control, row, part, [&](const Patch& patch, const u32 (&ranks)[LANES]) {
-                EACH(lane, LANES) {
-                    // A rank with other leading digits lands past the limit.
-                    u32 bin = (ranks[lane] - cut.magnitude) >> digit_shift(digit);
-                    if (patch.mask >> lane & 1 && bin < limit) atomicAdd(&bins[bin], 1u);
-                }
-            });
-            __syncthreads();
+    for (; above != 0 && place < job.capacity; above &= above - 1, place++) {
+        u64 index = first + __ffs(above) - 1, position = row * job.capacity + place;
+        set_index(job.indices, position, index);
+        if (job.is_top_k) set(job.results, control, position, job.source[row * job.row_stride + index]);
+    }
+}
+
+// Ends a compaction's row, as one of `threads`.
+DEVICE void pad_and_count(const SelectionJob& job, u64 row, u64 total, u64 thread, u64 threads) {
+#pragma unroll 1
+    for (u64 place = total + thread; place < job.capacity; place += threads) {
+        set_index(job.indices, row * job.capacity + place, -1);
+    }
+    if (thread == 0) set_index(job.results, row, total);
+}
+
+// With so few elements, trying each bit of the cut costs less than clearing bins.
+KERNEL(select_in_warp, SelectionJob, THREADS) {
+    u64 row = (u64)block * WARPS + threadIdx.x / WARP;
+    if (row >= job.rows) return;
+    Ranks<SHORT_SLOTS> ranks(job, row, 0, SHORT_SLOTS * WARP);
+    Cut cut = job.is_top_k ? Cut{0, 0} : threshold_cut(job, control, row);
+#pragma unroll 1
+    for (u32 bit = job.is_top_k ? 1u << 30 : 0; bit != 0; bit /= 2) {
+        u32 count = 0;
+        EACH(i, SHORT_SLOTS) {
+            if (i * WARP < ranks.len) count += __popc(__ballot_sync(WHOLE_WARP, ranks.at[i] >= (cut.magnitude | bit)));
         }
-        if (job.stage == digit) {
-            for (u32 bin = threadIdx.x; bin < BINS; bin += THREADS) {
-                if (bins[bin] != 0) atomicAdd(&histogram[bin], (u64)bins[bin]);
-            }
-            break;
+        if (count >= job.capacity) cut.magnitude |= bit;
+    }
+    u32 above = ranks.word(cut.magnitude + 1), on = ranks.word(cut.magnitude) & ~above;
+    Scan<u32> scan = scan_warp(packed_tally(above, on));
+    u64 total = plus({}, scan.total).above;
+    if (job.is_top_k) cut.ties = job.capacity - total;
+    write_kept(job, control, row, threadIdx.x % WARP * WARP, above, on, cut, plus({}, scan.before));
+    if (!job.is_top_k) pad_and_count(job, row, total, threadIdx.x % WARP, WARP);
+}
+
+// The row stays in the cache from one digit to the next.
+KERNEL(select_in_block, SelectionJob, THREADS, 3) {
+    __shared__ Bins bins;
+    constexpr u32 SHARE = SHORT_SLOTS * WARP;
+    u32 length = job.length, own = threadIdx.x / WARP * SHARE;
+    Cut cut = job.is_top_k ? Cut{0, job.capacity} : threshold_cut(job, control, block);
+#pragma unroll 1
+    for (u32 digit = 0; job.is_top_k && digit < DIGITS; digit++) {
+        bins.clear();
+#pragma unroll 1
+        for (u32 first = own; first < length; first += WARPS * SHARE) {
+            Ranks<SHORT_SLOTS> ranks(job, block, first, SHARE);
+            EACH(i, SHORT_SLOTS) if (ranks.has(i)) count_digit(bins, cut, digit, ranks.at[i]);
         }
-        cut = add_digit(cut, digit, [&](u32 bin) -> u64 {
-            return job.stage == ALL_STAGES ? bins[bin] : histogram[bin];
+        __syncthreads();
+        cut = add_digit(cut, digit, bins.counts);
+    }
+    Tally tally = {};
+#pragma unroll 1
+    for (u32 start = 0; start < length; start += WARPS * SHARE) {
+        Ranks<SHORT_SLOTS> ranks(job, block, start + own, SHARE);
+        u32 above = ranks.word(cut.magnitude + 1), on = ranks.word(cut.magnitude) & ~above;
+        Scan<u32> scan = scan_block(packed_tally(above, on));
+        u32 first = start + own + threadIdx.x % WARP * WARP;
+        write_kept(job, control, block, first, above, on, cut, plus(tally, scan.before));
+        tally = plus(tally, scan.total);
+    }
+    if (!job.is_top_k) pad_and_count(job, block, tally.above, threadIdx.x, THREADS);
+}
+
+// A block's part of a long row.
+struct Part {
+    u32 row, number, group_count;
+    Digits* digits;
+    Tally* groups;
+
+    DEVICE Part(const SelectionJob& job, u32 block)
+        : row(block / job.row_blocks), number(block % job.row_blocks),
+          group_count((job.row_blocks + THREADS - 1) / THREADS), digits(job.digits + row),
+          groups(job.groups + (u64)row * group_count) {}
+
+    // Every block works out the latest digit, and the first leaves the cut for the next launch.
+    DEVICE Cut cut_through(const SelectionJob& job, u32 digit) const {
+        Cut cut = digit == 0 ? Cut{0, job.capacity} : digits->cuts[digit - 1];
+        cut = add_digit(cut, digit, digits->histogram(digit));
+        if (number == 0 && threadIdx.x == 0) {
+            digits->cuts[digit].magnitude = cut.magnitude;
+            digits->cuts[digit].ties = cut.ties;
+        }
+        return cut;
+    }
+
+    DEVICE void leave_tally(const SelectionJob& job, u32 block, u32 own) const {
+        u32 total = scan_block(own).total;
+        if (threadIdx.x != 0) return;
+        job.tallies[block] = total;
+        atomicAdd(&groups[number / THREADS].above, plus({}, total).above);
+        atomicAdd(&groups[number / THREADS].on, plus({}, total).on);
+    }
+};
+
+// The stages that walk a long row: top-k's first two digits, and compaction's count.
+KERNEL(select_walk, SelectionJob, THREADS, 3) {
+    __shared__ Bins bins;
+    Part part(job, block);
+    Ranks<WARP> ranks(job, part.row, (u64)part.number * SPAN + threadIdx.x / WARP * WARP * WARP, WARP * WARP);
+    u32 digit = job.stage;
+    Cut cut = {};
+    if (job.stage != FIRST_DIGIT) {
+        cut = job.is_top_k ? part.cut_through(job, 0) : threshold_cut(job, control, part.row);
+        u32 word = ranks.word(cut.magnitude + !job.is_top_k);
+        job.marks[(u64)block * THREADS + threadIdx.x] = word;
+        if (!job.is_top_k) return part.leave_tally(job, block, packed_tally(word, 0));
+    }
+    bins.clear();
+    EACH(i, WARP) if (ranks.has(i)) count_digit(bins, cut, digit, ranks.at[i]);
+    bins.add_to(part.digits->histogram(digit));
+}
+
+// Calls `visit(bit, rank)` for the marked elements among 32. A lone mark costs one load, and a
+// crowd eight at a time.
+template <class Visit>
+DEVICE void each_marked(const float* own, u32 word, Visit visit) {
+    while (word != 0) {
+        u32 bits[8], ranks[8];
+        EACH(i, 8) bits[i] = __ffs(word) - 1, word &= word - 1;
+        EACH(i, 8) ranks[i] = bits[i] < WARP ? rank_of(own[bits[i]]) : 0;
+        EACH(i, 8) if (bits[i] < WARP) visit(bits[i], ranks[i]);
+    }
+}
+
+KERNEL(select_marked, SelectionJob, THREADS, 4) {
+    __shared__ Bins bins;
+    Part part(job, block);
+    u64 first = (u64)part.number * SPAN + threadIdx.x * WARP;
+    const float* own = job.source + part.row * job.row_stride + first;
+    u32 word = job.marks[(u64)block * THREADS + threadIdx.x], above = word, on = 0;
+    Cut cut = {};
+    if (job.is_top_k) {
+        cut = job.stage == WRITE_KEPT ? part.digits->cuts[DIGITS - 1] : part.cut_through(job, job.stage - 1);
+        if (job.stage == THIRD_DIGIT) {
+            bins.clear();
+            each_marked(own, word, [&](u32, u32 rank) { count_digit(bins, cut, THIRD_DIGIT, rank); });
+            return bins.add_to(part.digits->histogram(THIRD_DIGIT));
+        }
+        above = 0;
+        each_marked(own, word, [&](u32 bit, u32 rank) {
+            above |= (u32)(rank > cut.magnitude) << bit;
+            on |= (u32)(rank == cut.magnitude) << bit;
         });
-    }
-    return cut;
-}
-
-// Zeros are never kept.
-DEVICE Cut threshold_cut(const SelectionJob& job, Control* control, u64 row) {
-    float threshold = (float)get(job.threshold, control, row);
-    return {threshold <= 0 ? 0 : rank_of(threshold) - 1, 0};
-}
-
-// Some of a tile's elements, and how many others there are before each row of this patch.
-struct Marks {
-    u32 mask;
-    // 16 bits for each row.
-    u64 before;
-    u32 total;
-
-    DEVICE void scan() {
-        constexpr u64 EACH_FIELD = 0x0001000100010001ull;
-        u64 counts = 0;
-        EACH(i, SIDE) counts |= (u64)__popc(mask >> SIDE * i & 0xf) << 16 * i;
-        Scan scan = scan_block(counts);
-        before = scan.before + (scan.total * EACH_FIELD << 16);
-        total = scan.total * EACH_FIELD >> 48;
+        if (job.stage == COUNT_KEPT) return part.leave_tally(job, block, packed_tally(above, on));
     }
 
-    DEVICE u32 count_before(u32 lane) const {
-        u32 in_row = (mask & (1u << lane) - 1) >> lane / SIDE * SIDE;
-        return (before >> lane / SIDE * 16 & 0xffff) + __popc(in_row);
-    }
-};
-
-// How many elements lie above the cut, and on it.
-struct Tally {
-    u64 above, on;
-};
-
-// Goes through the block's elements. Returns `tally` with them added: those of this thread when
-// counting, and those of the block when writing.
-DEVICE Tally sweep(const SelectionJob& job, Control* control, u64 row, u32 part, Cut cut, Tally tally) {
-    each_tile(job, control, row, part, [&](const Patch& patch, const u32 (&ranks)[LANES]) {
-        Marks above = {}, on = {};
-        EACH(lane, LANES) {
-            above.mask |= (u32)(ranks[lane] > cut.magnitude) << lane;
-            on.mask |= (u32)(ranks[lane] == cut.magnitude) << lane;
-        }
-        on.mask &= tally.on < cut.ties || job.stage == COUNT_KEPT ? patch.mask : 0;
-        if (job.stage == COUNT_KEPT) {
-            tally = {tally.above + __popc(above.mask), tally.on + __popc(on.mask)};
-            return;
-        }
-        above.scan();
-        if (tally.on < cut.ties) on.scan();
-#pragma unroll 1
-        for (u32 left = above.mask | on.mask; left != 0; left &= left - 1) {
-            u32 lane = __popc(~left & (left - 1));
-            u64 ties = tally.on + on.count_before(lane);
-            u64 place = tally.above + above.count_before(lane) + smaller(ties, cut.ties);
-            if (place >= job.capacity || (on.mask >> lane & 1 && ties >= cut.ties)) continue;
-            u64 index = patch.index(lane), position = row * job.capacity + place;
-            set_index(job.indices, position, index - patch.matrix_start);
-            if (job.is_top_k) set(job.results, control, position, get(job.source, control, index));
-        }
-        tally = {tally.above + above.total, tally.on + on.total};
-    });
-    return tally;
-}
-
-KERNEL(select_large, SelectionJob, THREADS, 2) {
-    u64 row = block / job.row_blocks;
-    u32 part = block % job.row_blocks;
-    Cut cut = job.is_top_k ? top_k_cut(job, control, row, part) : threshold_cut(job, control, row);
-    if (job.stage < DIGITS) return;
-
-    Tally before = {};
+    // Earlier groups, and then the earlier blocks of this one.
+    u32 group = part.number / THREADS, in_group = part.number % THREADS;
+    Tally before = plus({}, threadIdx.x < in_group ? job.tallies[block - in_group + threadIdx.x] : 0);
     u64 total = 0;
-    if (job.stage == WRITE_KEPT) {
-        for (u32 other = threadIdx.x; other < job.row_blocks; other += THREADS) {
-            u64 counts = job.counts[row * job.row_blocks + other];
-            total += (u32)counts;
-            if (other < part) before = {before.above + (u32)counts, before.on + (counts >> 32)};
-        }
-        before.above = scan_block(before.above).total;
-        if (job.is_top_k) {
-            before.on = scan_block(before.on).total;
-        } else {
-            total = scan_block(total).total;
-        }
+    for (u32 other = threadIdx.x; other < part.group_count; other += THREADS) {
+        Tally tally = part.groups[other];
+        total += tally.above;
+        if (other < group) before = {before.above + tally.above, before.on + tally.on};
     }
-    Tally after = sweep(job, control, row, part, cut, before);
-    if (job.stage == COUNT_KEPT) {
-        u64 counts = scan_block(after.above | after.on << 32).total;
-        if (threadIdx.x == 0) job.counts[block] = counts;
-    } else if (!job.is_top_k) {
-        if (job.stage == ALL_STAGES) total = after.above;
-        u64 thread = (u64)part * THREADS + threadIdx.x;
-        for (u64 place = total + thread; place < job.capacity; place += job.row_blocks * THREADS) {
-            set_index(job.indices, row * job.capacity + place, -1);
-        }
-        if (thread == 0) set_index(job.results, row, total);
+    before.above = scan_block(before.above).total;
+    if (job.is_top_k) {
+        before.on = scan_block(before.on).total;
+    } else {
+        u64 thread = (u64)part.number * THREADS + threadIdx.x;
+        pad_and_count(job, part.row, scan_block(total).total, thread, (u64)job.row_blocks * THREADS);
     }
+    before = plus(before, scan_block(packed_tally(above, on)).before);
+    write_kept(job, control, part.row, first, above, on, cut, before);
 }

@@ -14,12 +14,13 @@ struct Tensor {
     const Dim* inner;
     // Within one of the job's matrices, if `is_tiled`.
     u64 row_stride, column_stride;
-    u8 inner_count;
+    // Storing a magnitude of at least these bits raises the flag `on_overflow`. 0 if none does.
+    u32 overflow_bits;
+    u8 on_overflow, inner_count;
     Format format;
-    bool is_tiled, is_scaled, is_input, is_watched;
-    Flag on_overflow;
+    bool is_tiled, is_scaled, is_input;
 };
-static_assert(sizeof(Tensor) == 48, "as in tensor.rs");
+static_assert(sizeof(Tensor) == 56, "as in tensor.rs");
 
 template <class Bits>
 DEVICE Bits* element(const Tensor& tensor, u64 index) {
@@ -57,8 +58,8 @@ DEVICE void before_store(const Tensor& tensor, Control* control, u32 mask, T (&v
         float factor = control->loss_scale;
         EACH(i, N) values[i] = (float)values[i] * factor;
     }
-    if (tensor.is_watched) {
-        u32 limit = overflow_magnitude(tensor.format), overflowed = 0;
+    if (tensor.overflow_bits != 0) {
+        u32 limit = tensor.overflow_bits, overflowed = 0;
         EACH(i, N) overflowed |= (u32)(magnitude((float)values[i]) >= limit) << i;
         if (overflowed & mask) raise_flag(control, tensor.on_overflow);
     }

@@ -34,11 +34,6 @@ struct Patch {
     }
 };
 
-template <class Bits>
-struct alignas(sizeof(Bits) < 4 ? SIDE * sizeof(Bits) : 16) Vector {
-    Bits lanes[SIDE];
-};
-
 // Four rows of four elements in memory.
 template <class Bits>
 struct Window {
@@ -47,7 +42,7 @@ struct Window {
     u32 mask;
 
     DEVICE bool has_vectors() const {
-        bool is_aligned = ((u64)first | down * sizeof(Bits)) % alignof(Vector<Bits>) == 0;
+        bool is_aligned = ((u64)first | down * sizeof(Bits)) % alignof(Four<Bits>) == 0;
         return across == 1 && is_aligned && (mask & FIRST_COLUMN) * 0xf == mask;
     }
 
@@ -67,9 +62,9 @@ struct Window {
     DEVICE void load(Bits (&bits)[LANES]) const {
         if (has_vectors()) {
             EACH(i, SIDE) {
-                Vector<Bits> vector = {};
-                if (mask >> SIDE * i & 1) vector = *(const Vector<Bits>*)(first + i * down);
-                EACH(j, SIDE) bits[SIDE * i + j] = vector.lanes[j];
+                Four<Bits> vector = {};
+                if (mask >> SIDE * i & 1) vector = *(const Four<Bits>*)(first + i * down);
+                EACH(j, SIDE) bits[SIDE * i + j] = vector.at[j];
             }
         } else {
             each_element([&](u32 lane, Bits* at) { bits[lane] = mask >> lane & 1 ? *at : 0; });
@@ -79,9 +74,9 @@ struct Window {
     DEVICE void store(const Bits (&bits)[LANES]) const {
         if (has_vectors()) {
             EACH(i, SIDE) {
-                Vector<Bits> vector;
-                EACH(j, SIDE) vector.lanes[j] = bits[SIDE * i + j];
-                if (mask >> SIDE * i & 1) *(Vector<Bits>*)(first + i * down) = vector;
+                Four<Bits> vector;
+                EACH(j, SIDE) vector.at[j] = bits[SIDE * i + j];
+                if (mask >> SIDE * i & 1) *(Four<Bits>*)(first + i * down) = vector;
             }
         } else {
             each_element([&](u32 lane, Bits* at) {

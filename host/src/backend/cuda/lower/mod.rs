@@ -1,17 +1,16 @@
-//! Turns passes into jobs, and gathers jobs into as few launches as their order allows.
+//! Turns a plan's passes into jobs, and gives all the jobs of a wave that share a kernel one launch.
 //!
-//! Each job's struct has a twin in the kernel file of the same name. Nothing here calls the driver.
+//! Expressions, reductions, products and packing are `generated` or `interpreted`. The other ops
+//! have one kind of kernel. Each job's struct has a twin in the kernel file of the same name.
+//! Nothing here calls the driver.
 
-mod bits;
 mod checksum;
-mod elementwise;
+mod formula;
+mod generated;
 mod indexing;
-mod levels;
-mod matmul;
+mod interpreted;
 mod orthonormalize;
-mod pass;
 mod random;
-mod reduce;
 mod selection;
 mod settle;
 mod tables;
@@ -19,147 +18,147 @@ mod tensor;
 
 use std::ops::Range;
 
-pub use tables::Tables;
+pub use checksum::checksum;
+pub use tensor::Format;
 
+use super::code::Code;
+use super::generate::Key;
 use crate::Result;
-use crate::plan::{Buffers, Expr, Op, Pass, View};
-use elementwise::{Formula, Leaf};
-use levels::Levels;
-use pass::Step;
-use tensor::{Format, Operand};
+use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, waves};
+use formula::Formula;
+use tables::Tables;
+use tensor::Operand;
 
 /// Past this much working memory, later jobs wait for the earlier ones and use theirs again.
 /// The conformance suite's tensors are small, and must get there too.
-const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 256 << 20 };
+const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 64 << 20 };
+/// An assignment to up to this many elements takes about as long as a launch does. So it gets no
+/// launch of its own: it joins a larger one's, or else the interpreter's, which serves all formulas
+/// and gives the same bits. The conformance suite's tensors must get their own kernels.
+const NOT_WORTH_A_LAUNCH: usize = if cfg!(test) { 2 } else { 1 << 16 };
+/// The plan's own ops on its flags have this many elements.
+const FLAGS: usize = 2;
 
-pub struct Lowering<'a> {
-    tables: &'a mut Tables,
-    buffers: &'a Buffers,
+struct Lowering<'a> {
+    tables: Tables,
+    operands: &'a Operands,
+    /// Whether the current pass gets generated kernels.
+    generates: bool,
 }
 
-impl<'a> Lowering<'a> {
-    pub fn new(tables: &'a mut Tables, buffers: &'a Buffers) -> Self {
-        Self { tables, buffers }
-    }
-
-    /// Lowers stages that follow each other with no collective between them.
-    pub fn stages<'p>(
-        &mut self,
-        ops: &[Op],
-        stages: impl Iterator<Item = &'p [Pass]>,
-    ) -> Result<Range<usize>> {
-        let mut levels = Levels::default();
-        for stage in stages {
-            let mut passes: Vec<&Pass> = stage.iter().collect();
-            passes.sort_by_key(|pass| pass.wave);
-            for wave in passes.chunk_by(|a, b| a.wave == b.wave) {
-                for pass in wave {
-                    if self.tables.workspace_in_use() > WORKSPACE_WORTH_REUSING {
-                        levels.wait_for_all();
-                        self.tables.reuse_workspace();
+/// Also returns the keys of the kernels to generate.
+pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Vec<Key>)> {
+    let mut lowering = Lowering { tables: Tables::default(), operands: &plan.operands, generates };
+    for stage in &plan.stages {
+        let passes = match stage {
+            Stage::Compute(passes) => passes,
+            Stage::Exchange(exchange) => {
+                lowering.tables.exchange(exchange);
+                continue;
+            }
+        };
+        for wave in waves(passes) {
+            let mut small = Vec::new();
+            for pass in wave {
+                lowering.begin_pass()?;
+                lowering.generates = generates && pass.walk.is_none_or(|walk| walk.len > FLAGS);
+                let ops = pass.ops.iter().map(|&index| &plan.ops[index]);
+                match &plan.ops[pass.ops[0]] {
+                    _ if !lowering.generates => lowering.interpreted_pass(ops)?,
+                    Op::Assign { target, source }
+                        if pass.ops.len() == 1 && target.len() <= NOT_WORTH_A_LAUNCH =>
+                    {
+                        small.push((target, source))
                     }
-                    let ops = || pass.ops.iter().map(|&index| &ops[index]);
-                    self.tables.level = levels.start(ops(), self.buffers);
-                    self.pass(ops())?;
-                    levels.end(self.tables.level);
-                }
-                levels.end_wave();
-            }
-        }
-        self.tables.close()
-    }
-
-    /// Returns launches that put the sources' elements in a row of f64, and that row's address.
-    pub fn read(&mut self, sources: &[View]) -> Result<(Range<usize>, usize)> {
-        let row = self.temporary(Format::F64, sources.iter().map(View::len).sum());
-        let mut address = row.address;
-        for source in sources.iter().filter(|source| source.len() > 0) {
-            self.tables.level = 0;
-            let target = Operand::contiguous(address, Format::F64, source.len());
-            self.assign(target, Leaf::Tensor(self.operand(source)).into())?;
-            address += source.len() * size_of::<f64>();
-        }
-        Ok((self.tables.close()?, row.address))
-    }
-
-    fn pass<'o>(&mut self, ops: impl Iterator<Item = &'o Op>) -> Result<()> {
-        let mut steps = Vec::new();
-        for op in ops {
-            match self.step(op, &mut steps)? {
-                Some(step) => steps.push(step),
-                None => {
-                    self.walk(std::mem::take(&mut steps))?;
-                    self.on_its_own(op)?;
+                    _ => lowering.generated_pass(ops)?,
                 }
             }
+            lowering.generates = generates;
+            for (target, source) in small {
+                lowering.begin_pass()?;
+                lowering.assign(lowering.operand(target), lowering.formula(source))?;
+            }
+            lowering.tables.close()?;
         }
-        self.walk(steps)
+    }
+    settle::overwrite(&mut lowering.tables, &plan.overwrites);
+    lowering.tables.finish()
+}
+
+/// Returns code that puts the sources' elements in the working memory as f64, and where.
+pub fn read(sources: &[View], operands: &Operands) -> Result<(Code, Range<usize>)> {
+    let mut lowering = Lowering { tables: Tables::default(), operands, generates: false };
+    let bytes = |source: &View| source.len() * size_of::<f64>();
+    lowering.tables.workspace(sources.iter().map(bytes).sum());
+    let mut end = 0;
+    for source in sources.iter().filter(|source| source.len() > 0) {
+        lowering.tables.level = 0;
+        let target =
+            Operand::contiguous(super::code::Link::workspace(end), Format::F64, source.len());
+        lowering.assign(target, lowering.operand(source).into())?;
+        end += bytes(source);
+    }
+    Ok((lowering.tables.finish()?.0, 0..end))
+}
+
+impl Lowering<'_> {
+    fn begin_pass(&mut self) -> Result<()> {
+        if self.tables.workspace_in_use() > WORKSPACE_WORTH_REUSING {
+            self.tables.close()?;
+        }
+        self.tables.level = 0;
+        Ok(())
     }
 
-    /// For the ops that the pass kernels run, which can share a walk over memory.
-    fn step(&mut self, op: &Op, earlier: &mut Vec<Step>) -> Result<Option<Step>> {
-        Ok(Some(match op {
-            Op::Assign { target, source } => {
-                Step::store(self.operand(target), self.formula(source))
-            }
-            Op::Inspect { source } => Step::inspect(self.operand(source)),
-            &Op::Reduce { ref target, ref source, reduction, length, inner } => {
-                reduce::step(self.operand(target), self.formula(source), reduction, [length, inner])
-            }
-            Op::Matmul(matmul) => self.matmul(matmul, earlier)?,
-            Op::Upload { target, values } => {
-                let values = Leaf::Tensor(self.constants(values));
-                Step::store(self.operand(target), values.into())
-            }
-            _ => return Ok(None),
-        }))
-    }
-
+    /// For the ops that share no walk with others.
     fn on_its_own(&mut self, op: &Op) -> Result<()> {
         match op {
-            Op::Orthonormalize { target, epsilon } => self.orthonormalize(target, *epsilon),
+            Op::Orthonormalize { target, epsilon } => self.orthonormalize(target, *epsilon)?,
             Op::Random { target, distribution, stream } => {
                 self.random(target, *distribution, *stream)
             }
             Op::Compact { indices, count, source, threshold } => {
-                self.select(source, indices, count, Some(threshold))?;
+                self.compact(source, indices, count, threshold)?;
             }
-            Op::TopK { values, indices, source } => self.select(source, indices, values, None)?,
+            Op::TopK { values, indices, source } => self.top_k(source, indices, values)?,
             Op::Gather { target, source, indices } => self.gather(target, source, indices),
             Op::Scatter { target, indices, values, add } => {
                 self.scatter(target, indices, values, *add)?;
             }
-            Op::Pack { target, source, bits } => self.pack(target, source, *bits)?,
-            Op::Unpack { target, source, bits } => self.unpack(target, source, *bits)?,
+            Op::Upload { target, values } => {
+                let source = self.tables.upload(values.clone());
+                let source = Operand::contiguous(source, Format::F64, values.len());
+                self.interpreted_assign(self.operand(target), source.into())?;
+            }
             Op::Assign { .. }
             | Op::Inspect { .. }
             | Op::Reduce { .. }
             | Op::Matmul(_)
-            | Op::Upload { .. }
+            | Op::Pack { .. }
+            | Op::Unpack { .. }
             | Op::Collective(_) => {}
         }
         Ok(())
     }
 
     fn assign(&mut self, target: Operand, source: Formula) -> Result<()> {
-        self.walk(vec![Step::store(target, source)])
+        match self.generates {
+            true => self.generated_assign(target, source),
+            false => self.interpreted_assign(target, source),
+        }
     }
 
     fn operand(&self, view: &View) -> Operand {
-        Operand::new(view, self.buffers)
+        Operand::new(view, self.operands)
     }
 
     fn formula(&self, expr: &Expr) -> Formula {
-        Formula::new(expr, self.buffers)
+        Formula::new(expr, self.operands)
     }
 
     /// Uninitialised working memory.
     fn temporary(&mut self, format: Format, len: usize) -> Operand {
         Operand::contiguous(self.tables.workspace(len.saturating_mul(format.size())), format, len)
-    }
-
-    fn constants(&mut self, values: &[f64]) -> Operand {
-        Operand::contiguous(self.tables.put(values), Format::F64, values.len())
     }
 
     /// The values of a formula in working memory.
@@ -168,8 +167,33 @@ impl<'a> Lowering<'a> {
         self.assign(values.clone(), source)?;
         Ok(values)
     }
+
+    /// A product's smaller operand as plain f32, and its axes. What is broadcast is evaluated once.
+    fn factor(&mut self, expr: &Expr) -> Result<(Operand, View)> {
+        if let [Term::Load(view)] = &expr.terms[..]
+            && self.operand(view).is_plain()
+        {
+            return Ok((self.operand(view), view.clone()));
+        }
+        let mut distinct = expr.clone();
+        for axis in 0..expr.shape.len() {
+            if expr.views().all(|view| view.dims[axis].stride == 0) {
+                distinct.shape[axis] = 1;
+                distinct.views_mut().for_each(|view| view.dims[axis].size = 1);
+            }
+        }
+        let values = self.evaluated(self.formula(&distinct), Format::F32, distinct.len())?;
+        let layout = tensor::layout(&distinct.shape).broadcast(&expr.shape)?;
+        Ok((values.seen_as(&layout.dims), layout))
+    }
 }
 
 fn last_axis(view: &View) -> usize {
     view.dims.last().map_or(1, |dim| dim.size)
+}
+
+fn transposed(expr: &Expr) -> Expr {
+    let mut expr = expr.clone();
+    expr.transpose();
+    expr
 }

@@ -4,8 +4,12 @@ use bytemuck::NoUninit;
 
 use super::Lowering;
 use super::tensor::Tensor;
-use crate::backend::cuda::kernel::{Kernel, TILE};
+use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::plan::{Distribution, View};
+
+/// Elements to a block, as in kernels/random.cu.
+const SPAN: usize = 16 * THREADS;
 
 #[derive(Clone, Copy, Default, NoUninit)]
 #[repr(u8)]
@@ -15,25 +19,27 @@ enum Law {
     Normal,
     Integers,
 }
+without_links!(Law);
 
-#[derive(Clone, Copy, Default, NoUninit)]
-#[repr(C)]
-struct RandomJob {
-    target: Tensor,
-    len: usize,
-    stream: u64,
-    offset: f64,
-    factor: f64,
-    low: i64,
-    count: u64,
-    law: Law,
-    padding: [u8; 7],
+linked! {
+    struct RandomJob {
+        target: Tensor,
+        len: usize,
+        stream: Link,
+        offset: f64,
+        factor: f64,
+        low: i64,
+        count: u64,
+        law: Law,
+        padding: [u8; 7],
+    }
 }
-const _: () = assert!(size_of::<RandomJob>() == 104);
+const _: () = assert!(size_of::<RandomJob>() == 112);
 
 impl Lowering<'_> {
-    pub(super) fn random(&mut self, target: &View, distribution: Distribution, stream: u64) {
-        let (len, target) = (target.len(), self.operand(target).describe(self.tables));
+    pub(super) fn random(&mut self, target: &View, distribution: Distribution, stream: usize) {
+        let stream = Link::random_stream(stream);
+        let (len, target) = (target.len(), self.operand(target).describe(&mut self.tables));
         let job = RandomJob { target, len, stream, ..RandomJob::default() };
         let job = match distribution {
             Distribution::Uniform { low, high } => {
@@ -46,6 +52,6 @@ impl Lowering<'_> {
                 RandomJob { law: Law::Integers, low, count, ..job }
             }
         };
-        self.tables.add(Kernel::Random, &job, len.div_ceil(TILE));
+        self.tables.add(Kernel::Random, &job, len.div_ceil(SPAN));
     }
 }

@@ -2,98 +2,162 @@
 
 use bytemuck::NoUninit;
 
-use super::elementwise::Leaf;
-use super::tensor::{Format, Grid, Operand, Tensor};
+use super::formula::Formula;
+use super::tensor::{Format, Operand, Tensor};
 use super::{Lowering, last_axis};
 use crate::Result;
-use crate::backend::cuda::kernel::{Kernel, SIDE, THREADS, TILE};
+use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::kernel::{Kernel, THREADS, WARP, WARPS};
 use crate::plan::{Expr, View};
 
-const DIGITS: usize = 3;
-const BINS: usize = 2048;
-/// The stages of a long row are numbered from 0, and these two follow those for the digits.
-const COUNT_KEPT: u8 = DIGITS as u8;
-const WRITE_KEPT: u8 = COUNT_KEPT + 1;
-const ALL_STAGES: u8 = WRITE_KEPT + 1;
+/// These are as in kernels/selection.cu.
+pub const SPAN: usize = WARP * THREADS;
+pub const DIGITS_BYTES: usize = 32816;
+const LONGEST_IN_WARP: usize = 16 * WARP;
+const TALLY_BYTES: usize = 16;
 
-/// Up to here, one block's walks over a row cost less than the launches for a long row.
-const SHORT_ROW: usize = 8 * TILE;
-const LEAST_SPAN: usize = 4 * TILE;
-/// Each block reads the counts of all the others in its row.
-const MOST_BLOCKS_IN_A_ROW: usize = 2048;
+/// Up to here, one block's walks over a row in the cache cost less than a long row's launches.
+const LONGEST_IN_BLOCK: usize = 4 * SPAN;
 
 #[derive(Clone, Copy, Default, NoUninit)]
-#[repr(C)]
-struct SelectionJob {
-    source: Tensor,
-    indices: Tensor,
-    results: Tensor,
-    threshold: Tensor,
-    length: usize,
-    capacity: usize,
-    span: usize,
-    histograms: usize,
-    counts: usize,
-    row_blocks: u32,
-    stage: u8,
-    is_top_k: bool,
-    padding: [u8; 2],
+#[repr(u8)]
+enum Stage {
+    #[default]
+    FirstDigit,
+    SecondDigit,
+    ThirdDigit,
+    CountKept,
+    WriteKept,
 }
-const _: () = assert!(size_of::<SelectionJob>() == 240);
+without_links!(Stage);
+
+linked! {
+    struct SelectionJob {
+        source: Link,
+        row_stride: usize,
+        indices: Tensor,
+        results: Tensor,
+        threshold: Tensor,
+        rows: usize,
+        length: usize,
+        capacity: usize,
+        digits: Link,
+        tallies: Link,
+        groups: Link,
+        marks: Link,
+        row_blocks: u32,
+        stage: Stage,
+        is_top_k: bool,
+        padding: [u8; 2],
+    }
+}
+const _: () = assert!(size_of::<SelectionJob>() == 248);
+
+/// A selection that has its memory, and no jobs yet.
+pub struct Selection {
+    job: SelectionJob,
+    /// Plain f32 rows.
+    pub source: Operand,
+    /// What must first be stored there.
+    pub values: Option<Formula>,
+}
+
+impl Selection {
+    /// For top-k in long rows: the rows' length, and the first row's histogram.
+    pub fn first_digits(&self) -> Option<(usize, Link)> {
+        let SelectionJob { length, digits, is_top_k, .. } = self.job;
+        (is_top_k && length > LONGEST_IN_BLOCK).then_some((length, digits))
+    }
+}
 
 impl Lowering<'_> {
-    /// With a threshold, `results` gets compaction's counts, and without one top-k's values.
-    pub(super) fn select(
+    pub(super) fn top_k(&mut self, source: &Expr, indices: &View, values: &View) -> Result<()> {
+        let selection = self.selection(source, indices, values, true);
+        self.select(selection, false)
+    }
+
+    pub(super) fn compact(
         &mut self,
         source: &Expr,
         indices: &View,
-        results: &View,
-        threshold: Option<&Expr>,
+        count: &View,
+        threshold: &Expr,
     ) -> Result<()> {
-        let length = source.shape.last().copied().unwrap_or(1);
-        let rows = results.len() / last_axis(results);
-        let grid = Grid { matrices: rows, len: length, columns: SIDE * THREADS };
-        let mut job = SelectionJob {
-            source: self.as_floats(source)?.describe_on(grid, self.tables),
-            indices: self.operand(indices).describe(self.tables),
-            results: self.operand(results).describe(self.tables),
-            length,
-            capacity: last_axis(indices),
-            span: SHORT_ROW,
-            row_blocks: 1,
-            stage: ALL_STAGES,
-            is_top_k: threshold.is_none(),
-            ..SelectionJob::default()
-        };
-        if let Some(threshold) = threshold {
-            job.threshold = self.elements(threshold, false)?.describe(self.tables);
-        }
-        if length <= SHORT_ROW {
-            self.tables.add(Kernel::Select, &job, rows);
-            return Ok(());
-        }
-
-        job.span = LEAST_SPAN.max(length.div_ceil(MOST_BLOCKS_IN_A_ROW).next_multiple_of(TILE));
-        job.row_blocks = length.div_ceil(job.span) as u32;
-        let blocks = rows * job.row_blocks as usize;
-        job.counts = self.temporary(Format::I64, blocks).address;
-        if job.is_top_k {
-            // Each bin is a u64. Zeroing it as two f32 shares a launch with most other passes.
-            let zeros = Leaf::Constant(0.0).into();
-            job.histograms = self.evaluated(zeros, Format::F32, 2 * rows * DIGITS * BINS)?.address;
-        }
-        for stage in if job.is_top_k { 0 } else { COUNT_KEPT }..=WRITE_KEPT {
-            self.tables.add(Kernel::Select, &SelectionJob { stage, ..job }, blocks);
-        }
-        Ok(())
+        let mut selection = self.selection(source, indices, count, false);
+        selection.job.threshold = self.elements(threshold, false)?.describe(&mut self.tables);
+        self.select(selection, false)
     }
 
-    /// The expression's values in a format that an f32 holds.
-    fn as_floats(&mut self, expr: &Expr) -> Result<Operand> {
-        let formula = self.formula(expr);
-        match formula.as_leaf() {
-            Some(Leaf::Tensor(operand)) if !operand.format.is_wide() => Ok(operand.clone()),
-            _ => self.evaluated(formula, Format::F32, expr.len()),
+    /// `results` gets top-k's values, or compaction's counts.
+    pub(super) fn selection(
+        &mut self,
+        expr: &Expr,
+        indices: &View,
+        results: &View,
+        is_top_k: bool,
+    ) -> Selection {
+        let length = expr.shape.last().copied().unwrap_or(1);
+        let (rows, formula) = (results.len() / last_axis(results), self.formula(expr));
+        let in_place =
+            formula.as_operand().filter(|operand| operand.is_plain()).and_then(|operand| {
+                let [row_stride, across] = operand.strides_on([rows, length])?;
+                (across == 1 || length <= 1).then(|| (operand.clone(), row_stride))
+            });
+        let values = in_place.is_none().then_some(formula);
+        let (source, row_stride) =
+            in_place.unwrap_or_else(|| (self.temporary(Format::F32, expr.len()), length));
+        let mut job = SelectionJob {
+            source: source.address,
+            row_stride,
+            indices: self.operand(indices).describe(&mut self.tables),
+            results: self.operand(results).describe(&mut self.tables),
+            rows,
+            length,
+            capacity: last_axis(indices),
+            is_top_k,
+            ..SelectionJob::default()
+        };
+        if length > LONGEST_IN_BLOCK {
+            let row_blocks = length.div_ceil(SPAN);
+            job.row_blocks = row_blocks as u32;
+            job.digits = self.tables.zeros(if is_top_k { rows * DIGITS_BYTES } else { 0 });
+            job.groups = self.tables.zeros(rows * row_blocks.div_ceil(THREADS) * TALLY_BYTES);
+            job.tallies = self.temporary(Format::I32, rows * row_blocks).address;
+            job.marks = self.temporary(Format::I32, rows * row_blocks * THREADS).address;
         }
+        Selection { job, source, values }
+    }
+
+    pub(super) fn select(&mut self, selection: Selection, has_first_digits: bool) -> Result<()> {
+        let Selection { job, source, values } = selection;
+        if let Some(values) = values {
+            self.assign(source, values)?;
+        }
+        let stages: &[Stage] = match job.length {
+            ..=LONGEST_IN_WARP => {
+                self.tables.add(Kernel::SelectInWarp, &job, job.rows.div_ceil(WARPS));
+                &[]
+            }
+            ..=LONGEST_IN_BLOCK => {
+                self.tables.add(Kernel::SelectInBlock, &job, job.rows);
+                &[]
+            }
+            _ if !job.is_top_k => &[Stage::CountKept, Stage::WriteKept],
+            _ => {
+                use Stage::*;
+                let all = &[FirstDigit, SecondDigit, ThirdDigit, CountKept, WriteKept];
+                &all[usize::from(has_first_digits)..]
+            }
+        };
+        for &stage in stages {
+            let kernel = match stage {
+                Stage::FirstDigit | Stage::SecondDigit => Kernel::SelectWalk,
+                Stage::CountKept if !job.is_top_k => Kernel::SelectWalk,
+                _ => Kernel::SelectMarked,
+            };
+            let blocks = job.rows * job.row_blocks as usize;
+            self.tables.add(kernel, &SelectionJob { stage, ..job }, blocks);
+        }
+        Ok(())
     }
 }

@@ -1,126 +1,160 @@
-//! What goes to the device for one plan: jobs, and the structs that they point to.
+//! Gathers jobs into launches, and lays out the tables that they read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use bytemuck::NoUninit;
+use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use crate::Result;
-use crate::backend::cuda::kernel::{Kernel, Launch, THREADS};
+use crate::backend::cuda::code::{Code, Command, Launch, Link, Linked};
+use crate::backend::cuda::generate::Key;
+use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::backend::cuda::too_large;
+use crate::plan::{Exchange, VECTOR_BYTES};
 
-/// Enough for any struct in a table.
-const TABLE_ALIGNMENT: usize = 8;
 /// A line of the GPU's cache.
 const WORKSPACE_ALIGNMENT: usize = 128;
-const MOST_BLOCKS: usize = i32::MAX as usize;
+/// Each takes an entry in a table. At 4,096 elements a block, this is 2^38 of them.
+const MOST_BLOCKS: usize = 1 << 26;
+
+/// A job for a generated kernel.
+pub struct Job {
+    pub key: Key,
+    pub words: Vec<Link>,
+    pub blocks: usize,
+}
 
 /// The jobs of one launch.
 #[derive(Default)]
 struct Batch {
     jobs: Vec<u8>,
-    ends: Vec<u32>,
-    blocks: usize,
+    links: Vec<usize>,
+    blocks: Vec<usize>,
     threads: usize,
 }
 
 #[derive(Default)]
 pub struct Tables {
-    bytes: Vec<u8>,
-    /// Where the bytes and the working memory will be on the device.
-    address: usize,
-    workspace_address: usize,
+    code: Code,
+    keys: HashMap<Key, usize, Xxh3DefaultBuilder>,
     workspace_in_use: usize,
-    workspace_bytes: usize,
+    zeros_in_use: usize,
     /// The next job goes in a launch of this level, and the one after it a level later.
     pub level: u32,
     open: BTreeMap<(u32, Kernel), Batch>,
-    launches: Vec<Launch>,
+}
+
+fn append<T: Linked>(items: &[T], bytes: &mut Vec<u8>, links: &mut Vec<usize>) {
+    (0..items.len()).for_each(|index| T::find_links(bytes.len() + index * size_of::<T>(), links));
+    bytes.extend_from_slice(bytemuck::cast_slice(items));
+}
+
+fn take(bytes: usize, in_use: &mut usize, most: &mut usize) -> usize {
+    let start = *in_use;
+    *in_use += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+    *most = (*most).max(*in_use);
+    start
 }
 
 impl Tables {
-    pub fn restart(&mut self, address: usize, workspace_address: usize) {
-        let mut bytes = std::mem::take(&mut self.bytes);
-        bytes.clear();
-        *self = Self { bytes, address, workspace_address, ..Self::default() };
+    pub fn put<T: Linked>(&mut self, items: &[T]) -> Link {
+        Link::table(self.offset_of(items))
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes
+    /// Some of the arguments' numbers.
+    pub fn upload(&mut self, positions: Range<usize>) -> Link {
+        let start = self.offset_of::<u8>(&[]);
+        self.code.tables.resize(start + positions.len() * size_of::<f64>(), 0);
+        self.code.uploads.push((start, positions));
+        Link::table(start)
     }
 
-    pub fn launches(&self) -> &[Launch] {
-        &self.launches
+    /// Uninitialised memory, for the jobs up to the next `close`.
+    pub fn workspace(&mut self, bytes: usize) -> Link {
+        Link::workspace(take(bytes, &mut self.workspace_in_use, &mut self.code.workspace_bytes))
     }
 
-    pub fn workspace_bytes(&self) -> usize {
-        self.workspace_bytes
+    /// The same, and cleared.
+    pub fn zeros(&mut self, bytes: usize) -> Link {
+        Link::zeros(take(bytes, &mut self.zeros_in_use, &mut self.code.zeros_bytes))
     }
 
-    /// Returns the address that the items will have on the device.
-    pub(super) fn put<T: NoUninit>(&mut self, items: &[T]) -> usize {
-        let start = self.bytes.len().next_multiple_of(TABLE_ALIGNMENT);
-        self.bytes.resize(start, 0);
-        self.bytes.extend_from_slice(bytemuck::cast_slice(items));
-        self.address + start
+    pub fn workspace_in_use(&self) -> usize {
+        self.workspace_in_use + self.zeros_in_use
     }
 
-    pub(super) fn workspace(&mut self, bytes: usize) -> usize {
-        let start = self.workspace_in_use;
-        self.workspace_in_use += bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
-        self.workspace_bytes = self.workspace_bytes.max(self.workspace_in_use);
-        self.workspace_address + start
+    pub fn add(&mut self, kernel: Kernel, job: &impl Linked, blocks: usize) {
+        self.add_with_threads(kernel, std::slice::from_ref(job), blocks, THREADS);
     }
 
-    pub(super) fn workspace_in_use(&self) -> usize {
-        self.workspace_in_use
+    /// Whether a job with this key would now join a launch.
+    pub fn has_launch(&self, key: &Key) -> bool {
+        let kernel = self.keys.get(key).map(|&position| Kernel::Generated(position));
+        kernel.is_some_and(|kernel| self.open.contains_key(&(self.level, kernel)))
     }
 
-    /// Later jobs must be of a higher level than all so far.
-    pub(super) fn reuse_workspace(&mut self) {
-        self.workspace_in_use = 0;
-    }
-
-    pub(super) fn add(&mut self, kernel: Kernel, job: &impl NoUninit, blocks: usize) {
-        self.add_with_threads(kernel, job, blocks, THREADS);
+    pub fn add_generated(&mut self, Job { key, words, blocks }: Job) {
+        let count = self.keys.len();
+        let kernel = Kernel::Generated(*self.keys.entry(key).or_insert(count));
+        self.add_with_threads(kernel, &words, blocks, THREADS);
     }
 
     /// A launch has the most threads that any of its jobs asks for.
-    pub(super) fn add_with_threads(
+    pub fn add_with_threads(
         &mut self,
         kernel: Kernel,
-        job: &impl NoUninit,
+        job: &[impl Linked],
         blocks: usize,
         threads: usize,
     ) {
         if blocks > 0 {
             let batch = self.open.entry((self.level, kernel)).or_default();
-            batch.jobs.extend_from_slice(bytemuck::bytes_of(job));
-            batch.blocks = batch.blocks.saturating_add(blocks);
-            batch.ends.push(batch.blocks as u32);
+            append(job, &mut batch.jobs, &mut batch.links);
+            batch.blocks.push(blocks);
             batch.threads = batch.threads.max(threads);
             self.level += 1;
         }
     }
 
     /// Makes launches of the jobs so far. Later jobs run after all of them.
-    pub(super) fn close(&mut self) -> Result<Range<usize>> {
-        let first = self.launches.len();
+    pub fn close(&mut self) -> Result<()> {
+        let zeros = std::mem::take(&mut self.zeros_in_use);
+        self.code.commands.extend((zeros > 0).then_some(Command::Clear(zeros)));
         for ((_, kernel), batch) in std::mem::take(&mut self.open) {
-            if batch.blocks > MOST_BLOCKS {
-                return Err(too_large());
+            let (mut owners, mut firsts) = (Vec::new(), Vec::new());
+            for (owner, &blocks) in (0u32..).zip(&batch.blocks) {
+                if blocks > MOST_BLOCKS - owners.len() {
+                    return Err(too_large());
+                }
+                firsts.push(owners.len() as u32);
+                owners.resize(owners.len() + blocks, owner);
             }
-            let launch = Launch {
-                kernel,
-                jobs: self.put(&batch.jobs),
-                ends: self.put(&batch.ends),
-                count: batch.ends.len() as u32,
-                blocks: batch.blocks as u32,
-                threads: batch.threads as u32,
-            };
-            self.launches.push(launch);
+            let jobs = self.offset_of(&batch.jobs);
+            self.code.links.extend(batch.links.iter().map(|at| jobs + at));
+            let tables = [jobs, self.offset_of(&owners), self.offset_of(&firsts)];
+            let (blocks, threads) = (owners.len() as u32, batch.threads as u32);
+            self.code.commands.push(Command::Launch(Launch { kernel, tables, blocks, threads }));
         }
-        self.reuse_workspace();
-        Ok(first..self.launches.len())
+        self.workspace_in_use = 0;
+        Ok(())
+    }
+
+    pub fn exchange(&mut self, exchange: &Exchange) {
+        self.code.commands.push(Command::Exchange(exchange.clone()));
+    }
+
+    /// Also returns the keys of the generated kernels, in order.
+    pub fn finish(mut self) -> Result<(Code, Vec<Key>)> {
+        self.close()?;
+        let mut keys: Vec<_> = self.keys.into_iter().collect();
+        keys.sort_unstable_by_key(|&(_, position)| position);
+        Ok((self.code, keys.into_iter().map(|(key, _)| key).collect()))
+    }
+
+    fn offset_of<T: Linked>(&mut self, items: &[T]) -> usize {
+        let start = self.code.tables.len().next_multiple_of(VECTOR_BYTES);
+        self.code.tables.resize(start, 0);
+        append(items, &mut self.code.tables, &mut self.code.links);
+        start
     }
 }

@@ -4,10 +4,13 @@ use bytemuck::NoUninit;
 
 use super::Tables;
 use crate::DType;
-use crate::plan::{Buffers, Dim, Dims, Flag, Kind, View};
+use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::plan::{
+    Buffers, Dim, Dims, Operands, VECTOR_BYTES, View, Watch, merged_dims, overflow_bits,
+};
 
 /// The dtypes, then two that only working memory has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, NoUninit)]
 #[repr(u8)]
 pub enum Format {
     #[default]
@@ -52,82 +55,87 @@ impl Format {
     }
 }
 
-/// A job's elements, as a stack of matrices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
-    pub matrices: usize,
-    /// Of one matrix, whose last row may be short.
-    pub len: usize,
-    pub columns: usize,
-}
-
-impl Grid {
-    pub fn new(matrices: usize, rows: usize, columns: usize) -> Self {
-        Self { matrices, len: rows * columns, columns }
-    }
-
-    pub fn rows(self) -> usize {
-        self.len.div_ceil(self.columns)
-    }
-}
-
-/// A view with its memory, or working memory.
+/// A view, or working memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Operand {
-    pub address: usize,
+    pub address: Link,
+    /// A power of two that divides the address.
+    pub alignment: usize,
     pub format: Format,
     /// Merged, and never none.
     pub dims: Dims,
-    is_scaled: bool,
-    is_input: bool,
-    on_overflow: Option<Flag>,
+    /// The stride of an axis apart from those, which a generated kernel loops over.
+    pub turn: usize,
+    pub is_scaled: bool,
+    pub watch: Watch,
+    /// Where stores are watched, the magnitude bits that raise the flag.
+    pub overflow_bits: u32,
 }
 
-#[derive(Clone, Copy, Default, NoUninit)]
-#[repr(C)]
-pub struct Tensor {
-    address: usize,
-    stride: usize,
-    inner: usize,
-    pub row_stride: usize,
-    pub column_stride: usize,
-    inner_count: u8,
-    format: Format,
-    is_tiled: bool,
-    is_scaled: bool,
-    is_input: bool,
-    is_watched: bool,
-    on_overflow: u8,
-    padding: u8,
+linked! {
+    pub struct Tensor {
+        address: Link,
+        stride: usize,
+        inner: Link,
+        pub row_stride: usize,
+        pub column_stride: usize,
+        overflow_bits: u32,
+        on_overflow: u8,
+        inner_count: u8,
+        format: Format,
+        pub is_tiled: bool,
+        is_scaled: bool,
+        is_input: bool,
+        padding: [u8; 6],
+    }
 }
-const _: () = assert!(size_of::<Tensor>() == 48);
+const _: () = assert!(size_of::<Tensor>() == 56);
+without_links!(Format);
+
+/// A contiguous view of which only the axes matter.
+pub fn layout(shape: &[usize]) -> View {
+    View::contiguous(Buffers::STATUS, 0, shape)
+}
+
+fn merged(dims: &[Dim]) -> Dims {
+    let mut dims = merged_dims(dims);
+    if dims.is_empty() {
+        dims.push(Dim { size: 1, stride: 1 });
+    }
+    dims
+}
 
 impl Operand {
-    pub fn new(view: &View, buffers: &Buffers) -> Self {
-        let buffer = &buffers[view.buffer];
-        let mut dims = view.merged_dims();
-        if dims.is_empty() {
-            dims.push(Dim { size: 1, stride: 1 });
-        }
+    pub fn new(view: &View, operands: &Operands) -> Self {
+        let operand = operands[view];
         Self {
-            // Only a view with no elements can lack memory.
-            address: buffers.address(view).unwrap_or(0),
-            format: buffer.dtype.into(),
-            dims,
-            is_scaled: buffer.scaled,
-            is_input: matches!(buffer.kind, Kind::Input { .. }),
-            on_overflow: match buffer.kind {
-                _ if !buffer.dtype.is_float() => None,
-                Kind::Output { .. } | Kind::SharedState => Some(Flag::Overflow),
-                Kind::PerRankState => Some(Flag::LocalOverflow),
-                _ => None,
-            },
+            address: Link::operand(operand.slot),
+            alignment: operand.alignment.into(),
+            format: operand.dtype.into(),
+            dims: merged(&view.dims),
+            turn: 0,
+            is_scaled: operand.scaled,
+            watch: operand.watch,
+            overflow_bits: operand.watch.on_overflow().map_or(0, |_| overflow_bits(operand.dtype)),
         }
     }
 
-    pub fn contiguous(address: usize, format: Format, len: usize) -> Self {
-        let dims = [Dim { size: len, stride: 1 }].into_iter().collect();
-        Self { address, format, dims, is_scaled: false, is_input: false, on_overflow: None }
+    pub fn contiguous(address: Link, format: Format, len: usize) -> Self {
+        Self {
+            address,
+            alignment: VECTOR_BYTES,
+            format,
+            dims: merged(&[Dim { size: len, stride: 1 }]),
+            turn: 0,
+            is_scaled: false,
+            watch: Watch::Nothing,
+            overflow_bits: 0,
+        }
+    }
+
+    /// The same memory with other axes.
+    pub fn seen_as(&self, dims: &[Dim]) -> Self {
+        Self { dims: merged(dims), ..*self }
     }
 
     pub fn len(&self) -> usize {
@@ -136,49 +144,42 @@ impl Operand {
 
     /// Whether a load gives the very f32 that is in memory.
     pub fn is_plain(&self) -> bool {
-        self.format == Format::F32 && !self.is_scaled && !self.is_input
+        self.format == Format::F32 && !self.is_scaled && self.watch != Watch::Loads
+    }
+
+    /// Its strides in another shape of the same length, if it has any. An axis of size 1 gets 0.
+    pub fn strides_on<const N: usize>(&self, shape: [usize; N]) -> Option<[usize; N]> {
+        let (mut strides, mut dims) = ([0; N], self.dims.clone());
+        for (stride, size) in strides.iter_mut().zip(shape).rev().filter(|&(_, size)| size > 1) {
+            let dim = dims.pop().filter(|dim| dim.size.is_multiple_of(size))?;
+            *stride = dim.stride;
+            if dim.size > size {
+                dims.push(Dim { size: dim.size / size, stride: dim.stride * size });
+            }
+        }
+        Some(strides)
+    }
+
+    /// Its axes after the first `skipped`, as sizes and strides, innermost first.
+    pub fn put_axes(&self, skipped: usize, tables: &mut Tables) -> Link {
+        let axes = self.dims[skipped..].iter().rev().map(|dim| [dim.size, dim.stride]);
+        let axes: smallvec::SmallVec<[[usize; 2]; 4]> = axes.collect();
+        if axes.is_empty() { Link::default() } else { tables.put(&axes) }
     }
 
     /// For kernels that take an element at a time.
     pub fn describe(&self, tables: &mut Tables) -> Tensor {
-        let inner: smallvec::SmallVec<[[usize; 2]; 4]> =
-            self.dims[1..].iter().rev().map(|dim| [dim.size, dim.stride]).collect();
         Tensor {
             address: self.address,
             stride: self.dims[0].stride,
-            inner: if inner.is_empty() { 0 } else { tables.put(&inner) },
-            inner_count: inner.len() as u8,
+            inner: self.put_axes(1, tables),
+            inner_count: (self.dims.len() - 1) as u8,
             format: self.format,
             is_scaled: self.is_scaled,
-            is_input: self.is_input,
-            is_watched: self.on_overflow.is_some(),
-            on_overflow: self.on_overflow.map_or(0, |flag| flag as u8),
+            is_input: self.watch == Watch::Loads,
+            overflow_bits: self.overflow_bits,
+            on_overflow: self.watch.on_overflow().map_or(0, |flag| flag as u8),
             ..Tensor::default()
-        }
-    }
-
-    /// For kernels that take a patch of `grid` at a time.
-    pub fn describe_on(&self, grid: Grid, tables: &mut Tables) -> Tensor {
-        let tensor = self.describe(tables);
-        match self.strides_on(grid) {
-            Some([row_stride, column_stride]) => {
-                Tensor { row_stride, column_stride, is_tiled: true, ..tensor }
-            }
-            None => tensor,
-        }
-    }
-
-    /// The strides down and across each of the grid's matrices, if two will do.
-    fn strides_on(&self, grid: Grid) -> Option<[usize; 2]> {
-        let Grid { len, columns, .. } = grid;
-        match self.dims[..] {
-            [.., last] if last.size.is_multiple_of(len) => {
-                Some([columns * last.stride, last.stride])
-            }
-            [.., outer, last] if last.size == columns && len.is_multiple_of(columns) => {
-                outer.size.is_multiple_of(len / columns).then_some([outer.stride, last.stride])
-            }
-            _ => None,
         }
     }
 }

@@ -6,7 +6,8 @@ use super::reference::{Reference, Store, narrow};
 use super::rig::Rig;
 use super::{Tensor, Tree};
 use crate::DType;
-use crate::plan::{Buffer, Kind, Plan, View};
+use crate::agreement::Bound;
+use crate::plan::{Buffer, Kind, View};
 
 pub struct Twin {
     pub rig: Rig,
@@ -142,7 +143,7 @@ impl Twin {
 
     /// Ends the bucket, and checks its memory and the state.
     #[track_caller]
-    pub fn finish(&mut self) -> &Plan {
+    pub fn finish(&mut self) -> &Bound {
         self.rig.run(true).unwrap();
         for (whole, _) in self.wholes.clone().iter().filter(|(_, address)| address.is_some()) {
             let Store { values, scale } = &self.references[self.rank].0[whole.store];

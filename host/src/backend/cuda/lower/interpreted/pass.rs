@@ -2,13 +2,17 @@
 
 use bytemuck::NoUninit;
 
-use super::Lowering;
-use super::elementwise::{Formula, Leaf, Program};
+use super::elementwise::{Given, Program};
+use super::grid::{Grid, SIDE, TILE};
 use super::matmul::Product;
-use super::reduce::{Fold, Merge};
-use super::tensor::{Grid, Operand, Tensor};
+use super::reduce::Fold;
 use crate::Result;
-use crate::backend::cuda::kernel::{Kernel, SIDE, THREADS, TILE, WARP};
+use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::generate::Merge;
+use crate::backend::cuda::kernel::{Kernel, THREADS, WARP};
+use crate::backend::cuda::lower::Lowering;
+use crate::backend::cuda::lower::formula::Formula;
+use crate::backend::cuda::lower::tensor::{Operand, Tensor};
 
 /// Tiles to a block. Fewer give more blocks to hide latency with; more leave fewer partial sums.
 const STEPS_WITHOUT_SUMS: usize = 2;
@@ -28,32 +32,33 @@ pub enum Axis {
     Columns,
     All,
 }
+without_links!(Axis);
 
-#[derive(Clone, Copy, Default, NoUninit)]
-#[repr(C)]
-pub struct PassJob {
-    program: usize,
-    len: usize,
-    rows: usize,
-    columns: usize,
-    thin: usize,
-    pub part_len: usize,
-    pub result: Tensor,
-    pub factor: Tensor,
-    program_length: u32,
-    width: u32,
-    steps: u32,
-    row_blocks: u32,
-    column_blocks: u32,
-    thin_blocks: u32,
-    axis: Axis,
-    pub is_product: bool,
-    pub merge: Merge,
-    pub squares: bool,
-    pub takes_root: bool,
-    padding: [u8; 3],
+linked! {
+    pub struct PassJob {
+        program: Link,
+        len: usize,
+        rows: usize,
+        columns: usize,
+        thin: usize,
+        pub part_len: usize,
+        pub result: Tensor,
+        pub factor: Tensor,
+        program_length: u32,
+        width: u32,
+        steps: u32,
+        row_blocks: u32,
+        column_blocks: u32,
+        thin_blocks: u32,
+        axis: Axis,
+        pub is_product: bool,
+        pub merge: Merge,
+        pub squares: bool,
+        pub takes_root: bool,
+        padding: [u8; 3],
+    }
 }
-const _: () = assert!(size_of::<PassJob>() == 176);
+const _: () = assert!(size_of::<PassJob>() == 192);
 
 /// Where a step's values go.
 pub enum Sink {
@@ -66,6 +71,7 @@ pub enum Sink {
 /// One op's share of a job.
 pub struct Step {
     pub source: Formula,
+    pub given: Option<Given>,
     pub sink: Sink,
     pub len: usize,
     /// None if any will do.
@@ -74,12 +80,12 @@ pub struct Step {
 
 impl Step {
     pub fn store(target: Operand, source: Formula) -> Self {
-        Self { source, len: target.len(), sink: Sink::Store(target), grid: None }
+        Self { source, given: None, len: target.len(), sink: Sink::Store(target), grid: None }
     }
 
     pub fn inspect(source: Operand) -> Self {
         let len = source.len();
-        Self { source: Leaf::Tensor(source).into(), sink: Sink::Nowhere, len, grid: None }
+        Self { source: source.into(), given: None, sink: Sink::Nowhere, len, grid: None }
     }
 
     fn is_wide(&self) -> bool {
@@ -99,10 +105,15 @@ impl Step {
         }
     }
 
-    fn can_share_job_with(&self, other: &Self) -> bool {
+    fn can_follow(&self, other: &Self) -> bool {
         // Several blocks then walk each tile, and would each repeat the other's stores.
         let repeats = |step: &Self| step.sums().is_some_and(|(_, thin)| thin > SIDE);
-        self.is_wide() == other.is_wide()
+        // A fold's results are stored only when its job ends, and by other threads.
+        let is_in_order = !matches!(other.sink, Sink::Fold(_))
+            && !matches!(self.sink, Sink::Fold(Fold { axis: Axis::Columns, .. }));
+        is_in_order
+            && self.len == other.len
+            && self.is_wide() == other.is_wide()
             && self.grid.zip(other.grid).is_none_or(|(a, b)| a == b)
             && (self.sums().is_none() || other.sums().is_none())
             && !(repeats(self) || repeats(other))
@@ -177,11 +188,11 @@ fn common_divisor(a: usize, b: usize) -> usize {
 }
 
 impl Lowering<'_> {
-    /// Runs steps of one length in order, element by element.
+    /// Runs steps in order, element by element.
     pub(super) fn walk(&mut self, steps: Vec<Step>) -> Result<()> {
         let mut together: Vec<Step> = Vec::new();
         for step in steps.into_iter().filter(|step| step.len > 0) {
-            if !together.iter().all(|other| step.can_share_job_with(other)) {
+            if !together.iter().all(|other| step.can_follow(other)) {
                 self.job(std::mem::take(&mut together))?;
             }
             together.push(step);
@@ -197,9 +208,9 @@ impl Lowering<'_> {
             grid_for(first.len, operands)
         });
         let is_wide = first.is_wide();
-        let mut program = Program::new(self.tables, grid, is_wide);
+        let mut program = Program::new(&mut self.tables, grid, is_wide);
         for step in &steps {
-            program.compute(&step.source)?;
+            program.compute(&step.source, step.given.as_ref())?;
             match &step.sink {
                 Sink::Nowhere => {}
                 Sink::Store(target) => program.store(target),

@@ -1,30 +1,28 @@
 //! Packing and unpacking, by way of 16-bit fields in working memory.
 
-use bytemuck::NoUninit;
-
-use super::elementwise::Leaf;
-use super::tensor::{Format, Operand, Tensor};
-use super::{Lowering, last_axis};
 use crate::Result;
+use crate::backend::cuda::code::{Link, linked};
 use crate::backend::cuda::kernel::{Kernel, THREADS};
+use crate::backend::cuda::lower::tensor::{Format, Operand, Tensor};
+use crate::backend::cuda::lower::{Lowering, last_axis};
 use crate::plan::{Dim, Expr, View};
 
 const GROUP: usize = 8;
 
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-struct BitsJob {
-    bytes: Tensor,
-    groups: usize,
-    group_count: usize,
-    row_groups: usize,
-    row_fields: usize,
-    row_bytes: usize,
-    bits: u32,
-    packs: bool,
-    padding: [u8; 3],
+linked! {
+    struct BitsJob {
+        bytes: Tensor,
+        groups: Link,
+        group_count: usize,
+        row_groups: usize,
+        row_fields: usize,
+        row_bytes: usize,
+        bits: u32,
+        packs: bool,
+        padding: [u8; 3],
+    }
 }
-const _: () = assert!(size_of::<BitsJob>() == 96);
+const _: () = assert!(size_of::<BitsJob>() == 104);
 
 impl Lowering<'_> {
     pub(super) fn pack(&mut self, target: &View, source: &Expr, bits: u32) -> Result<()> {
@@ -38,7 +36,7 @@ impl Lowering<'_> {
     pub(super) fn unpack(&mut self, target: &View, source: &View, bits: u32) -> Result<()> {
         let (job, fields) = self.fields(source, last_axis(target), bits);
         self.tables.add(Kernel::Bits, &job, job.group_count.div_ceil(THREADS));
-        self.assign(self.operand(target), Leaf::Tensor(fields).into())
+        self.assign(self.operand(target), fields.into())
     }
 
     /// A job that unpacks, and its fields.
@@ -51,7 +49,7 @@ impl Lowering<'_> {
             fields.dims[0].size = row_fields;
             fields.dims.insert(0, Dim { size: rows, stride: row_groups * GROUP });
         }
-        let mut bytes = self.operand(packed).describe(self.tables);
+        let mut bytes = self.operand(packed).describe(&mut self.tables);
         bytes.column_stride = packed.dims.last().map_or(1, |dim| dim.stride);
         let job = BitsJob {
             bytes,

@@ -3,18 +3,22 @@
 use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
-use super::Tables;
+use super::grid::Grid;
 use super::matmul::{Factors, Parts};
-use super::tensor::{Grid, Operand};
 use crate::Result;
+use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::lower::Tables;
+use crate::backend::cuda::lower::formula::{self, Formula};
+use crate::backend::cuda::lower::tensor::Operand;
 use crate::error::require;
-use crate::plan::{Binary, Buffers, Expr, Term, Unary};
+use crate::plan::{Binary, Unary};
 
 const SLOTS: u8 = 7;
 
-#[derive(Clone, Copy, NoUninit)]
+#[derive(Clone, Copy, Default, NoUninit)]
 #[repr(u8)]
 enum Opcode {
+    #[default]
     Negate,
     Abs,
     Sign,
@@ -70,9 +74,10 @@ impl From<Binary> for Opcode {
     }
 }
 
-#[derive(Clone, Copy, NoUninit)]
+#[derive(Clone, Copy, Default, NoUninit)]
 #[repr(u8)]
 enum Source {
+    #[default]
     Nothing,
     Tensor,
     Constant,
@@ -83,109 +88,82 @@ enum Source {
 
 /// An instruction's second operand.
 #[derive(Clone, Copy)]
-struct Argument(Source, u64);
+struct Argument(Source, Link);
 
-const NOTHING: Argument = Argument(Source::Nothing, 0);
+impl Argument {
+    fn nothing() -> Self {
+        Self(Source::Nothing, Link::default())
+    }
+}
+without_links!(Opcode, Source);
 
-#[derive(Clone, Copy, NoUninit)]
-#[repr(C)]
-struct Instruction {
-    argument: u64,
-    opcode: Opcode,
-    source: Source,
-    condition: u8,
-    is_swapped: bool,
-    padding: u32,
+linked! {
+    struct Instruction {
+        argument: Link,
+        opcode: Opcode,
+        source: Source,
+        condition: u8,
+        is_swapped: bool,
+        padding: u32,
+    }
 }
 const _: () = assert!(size_of::<Instruction>() == 16);
 
-pub enum Leaf {
-    Tensor(Operand),
-    Constant(f64),
+/// Where an epilogue gets its product from.
+pub enum Given {
     Product(Box<Factors>),
     Parts(Parts),
 }
 
+enum Leaf<'a> {
+    Tensor(&'a Operand),
+    Number(Link),
+    Given(Option<&'a Given>),
+}
+
 /// Arguments are indices of earlier nodes.
-enum Node {
-    Leaf(Leaf),
+enum Node<'a> {
+    Leaf(Leaf<'a>),
     Unary(Unary, usize),
     Binary(Binary, [usize; 2]),
     Select([usize; 3]),
 }
 
-/// An expression's tree, bound to memory. The root comes last.
-pub struct Formula {
+/// A formula's tree. The root comes last.
+struct Tree<'a> {
     /// Each with the number of slots that it takes to compute.
-    nodes: Vec<(Node, u8)>,
-    product: Option<usize>,
+    nodes: SmallVec<[(Node<'a>, u8); 8]>,
 }
 
-impl From<Leaf> for Formula {
-    fn from(leaf: Leaf) -> Self {
-        Self { nodes: vec![(Node::Leaf(leaf), 0)], product: None }
-    }
-}
-
-impl Formula {
-    pub fn new(expr: &Expr, buffers: &Buffers) -> Self {
-        let mut formula = Self { nodes: Vec::with_capacity(expr.terms.len()), product: None };
-        let mut stack = SmallVec::<[usize; 8]>::new();
-        for (index, term) in expr.terms.iter().enumerate() {
+impl<'a> Tree<'a> {
+    fn new(formula: &'a Formula, given: Option<&'a Given>) -> Self {
+        let (mut tree, mut stack) =
+            (Self { nodes: SmallVec::new() }, SmallVec::<[usize; 8]>::new());
+        for (index, node) in formula.0.iter().enumerate() {
             // The recorder has checked that no argument is missing.
             let mut pop = || stack.pop().unwrap_or(0);
-            let node = match *term {
-                Term::Load(ref view) => Node::Leaf(Leaf::Tensor(Operand::new(view, buffers))),
-                Term::Constant(value) => Node::Leaf(Leaf::Constant(value)),
-                Term::Product => {
-                    formula.product = Some(index);
-                    Node::Leaf(Leaf::Constant(f64::NAN))
-                }
-                Term::Unary(op) => Node::Unary(op, pop()),
-                Term::Binary(op) => {
+            let node = match *node {
+                formula::Node::Load(ref operand) => Node::Leaf(Leaf::Tensor(operand)),
+                formula::Node::Number(number) => Node::Leaf(Leaf::Number(number)),
+                formula::Node::Given => Node::Leaf(Leaf::Given(given)),
+                formula::Node::Unary(op) => Node::Unary(op, pop()),
+                formula::Node::Binary(op) => {
                     let [right, left] = [pop(), pop()];
                     Node::Binary(op, [left, right])
                 }
-                Term::Select => {
+                formula::Node::Select => {
                     let [no, yes, condition] = [pop(), pop(), pop()];
                     Node::Select([condition, yes, no])
                 }
             };
-            let slots = formula.slots_for(&node);
-            formula.nodes.push((node, slots));
+            let slots = tree.slots_for(&node);
+            tree.nodes.push((node, slots));
             stack.push(index);
         }
-        formula
+        tree
     }
 
-    /// Says where an epilogue gets its product from.
-    pub fn with_product(mut self, product: Leaf) -> Self {
-        if let Some(index) = self.product {
-            self.nodes[index].0 = Node::Leaf(product);
-        }
-        self
-    }
-
-    pub fn is_just_product(&self) -> bool {
-        self.product.is_some() && self.nodes.len() == 1
-    }
-
-    pub fn as_leaf(&self) -> Option<&Leaf> {
-        self.leaf(self.nodes.len() - 1)
-    }
-
-    pub fn operands(&self) -> impl Iterator<Item = &Operand> + Clone {
-        self.nodes.iter().filter_map(|(node, _)| match node {
-            Node::Leaf(Leaf::Tensor(operand)) => Some(operand),
-            _ => None,
-        })
-    }
-
-    pub fn is_wide(&self) -> bool {
-        self.operands().any(|operand| operand.format.is_wide())
-    }
-
-    fn leaf(&self, index: usize) -> Option<&Leaf> {
+    fn leaf(&self, index: usize) -> Option<&Leaf<'a>> {
         if let Node::Leaf(leaf) = &self.nodes[index].0 { Some(leaf) } else { None }
     }
 
@@ -232,7 +210,8 @@ impl<'a> Program<'a> {
     }
 
     /// Leaves the formula's values in the accumulator.
-    pub fn compute(&mut self, formula: &Formula) -> Result<()> {
+    pub fn compute(&mut self, formula: &Formula, given: Option<&Given>) -> Result<()> {
+        let formula = &Tree::new(formula, given);
         let root = formula.nodes.len() - 1;
         require!(formula.nodes[root].1 <= SLOTS, "an expression is nested too deeply; split it");
         self.node(formula, root, 0);
@@ -247,17 +226,17 @@ impl<'a> Program<'a> {
 
     pub fn accumulate(&mut self) {
         let held = self.held;
-        self.emit(Opcode::Accumulate, NOTHING);
+        self.emit(Opcode::Accumulate, Argument::nothing());
         self.held = held;
     }
 
     /// Returns its address and its length.
-    pub fn finish(self) -> (usize, u32) {
+    pub fn finish(self) -> (Link, u32) {
         (self.tables.put(&self.instructions), self.instructions.len() as u32)
     }
 
     /// Slots from `free` on may be used.
-    fn node(&mut self, formula: &Formula, index: usize, free: u8) {
+    fn node(&mut self, formula: &Tree, index: usize, free: u8) {
         match formula.nodes[index].0 {
             Node::Leaf(ref leaf) if self.holds(leaf) => {}
             Node::Leaf(ref leaf) => {
@@ -266,7 +245,7 @@ impl<'a> Program<'a> {
             }
             Node::Unary(op, argument) => {
                 self.node(formula, argument, free);
-                self.emit(op.into(), NOTHING);
+                self.emit(op.into(), Argument::nothing());
             }
             Node::Binary(op, pair) => self.combine(formula, op.into(), None, pair, free),
             Node::Select([condition, yes, no]) => {
@@ -277,7 +256,7 @@ impl<'a> Program<'a> {
 
     fn combine(
         &mut self,
-        formula: &Formula,
+        formula: &Tree,
         opcode: Opcode,
         condition: Option<usize>,
         [left, right]: [usize; 2],
@@ -287,13 +266,13 @@ impl<'a> Program<'a> {
         for (&(index, is_saved), slot) in agenda.iter().zip(free..) {
             self.node(formula, index, slot);
             if is_saved {
-                self.emit(Opcode::Save, Argument(Source::Nothing, slot.into()));
+                self.emit(Opcode::Save, Argument(Source::Nothing, Link::plain(slot.into())));
             }
         }
         let slot = |index| Some(free + agenda.iter().position(|&(at, _)| at == index)? as u8);
         let argument = |program: &mut Self, index| match formula.leaf(index) {
             Some(leaf) => program.leaf(leaf),
-            None => Argument(Source::Slot, slot(index).unwrap_or(0).into()),
+            None => Argument(Source::Slot, Link::plain(slot(index).unwrap_or(0).into())),
         };
         let is_in_accumulator = |index| match formula.leaf(index) {
             Some(leaf) => self.holds(leaf),
@@ -311,23 +290,26 @@ impl<'a> Program<'a> {
     }
 
     fn holds(&self, leaf: &Leaf) -> bool {
-        matches!(leaf, Leaf::Tensor(operand) if self.held == Some(operand))
+        matches!(leaf, Leaf::Tensor(operand) if self.held == Some(*operand))
     }
 
     fn leaf(&mut self, leaf: &Leaf) -> Argument {
         match leaf {
             Leaf::Tensor(operand) => self.tensor(operand),
-            Leaf::Constant(value) => Argument(Source::Constant, value.to_bits()),
-            Leaf::Product(factors) => {
-                Argument(Source::Product, self.tables.put(&[**factors]) as u64)
+            Leaf::Number(number) => Argument(Source::Constant, *number),
+            Leaf::Given(Some(Given::Product(factors))) => {
+                Argument(Source::Product, self.tables.put(&[**factors]))
             }
-            Leaf::Parts(parts) => Argument(Source::Parts, parts.put(self.grid, self.tables) as u64),
+            Leaf::Given(Some(Given::Parts(parts))) => {
+                Argument(Source::Parts, parts.put(self.grid, self.tables))
+            }
+            Leaf::Given(None) => Argument::nothing(),
         }
     }
 
     fn tensor(&mut self, operand: &Operand) -> Argument {
         let tensor = operand.describe_on(self.grid, self.tables);
-        Argument(Source::Tensor, self.tables.put(&[tensor]) as u64)
+        Argument(Source::Tensor, self.tables.put(&[tensor]))
     }
 
     fn emit(&mut self, opcode: Opcode, Argument(source, argument): Argument) -> &mut Instruction {

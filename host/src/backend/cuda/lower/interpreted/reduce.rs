@@ -1,21 +1,15 @@
 //! Sums, extremes and norms. Blocks that share a result leave parts, which a later job reduces.
 
-use bytemuck::NoUninit;
-
-use super::Lowering;
-use super::elementwise::{Formula, Leaf};
+use super::grid::Grid;
 use super::pass::{Axis, PassJob, Sink, Step};
-use super::tensor::{Format, Grid, Operand};
+use crate::backend::cuda::code::without_links;
+use crate::backend::cuda::generate::Merge;
+use crate::backend::cuda::lower::Lowering;
+use crate::backend::cuda::lower::formula::Formula;
+use crate::backend::cuda::lower::tensor::{Format, Operand};
 use crate::plan::Reduction;
 
-#[derive(Clone, Copy, Default, NoUninit)]
-#[repr(u8)]
-pub enum Merge {
-    #[default]
-    Sum,
-    Least,
-    Greatest,
-}
+without_links!(Merge);
 
 pub struct Fold {
     pub axis: Axis,
@@ -27,11 +21,7 @@ pub struct Fold {
 
 /// Reduces the middle axis of `source` seen as `[_, length, inner]`.
 pub fn step(target: Operand, source: Formula, reduction: Reduction, sizes: [usize; 2]) -> Step {
-    let merge = match reduction {
-        Reduction::Sum | Reduction::Norm => Merge::Sum,
-        Reduction::Min => Merge::Least,
-        Reduction::Max => Merge::Greatest,
-    };
+    let merge = reduction.into();
     let is_norm = reduction == Reduction::Norm;
     Fold { axis: Axis::All, target, merge, squares: is_norm, takes_root: is_norm }.of(source, sizes)
 }
@@ -44,7 +34,8 @@ impl Fold {
             (_, 1) => (Axis::Rows, Some(Grid::new(1, results, length))),
             _ => (Axis::Columns, Some(Grid::new(results / inner, length, inner))),
         };
-        Step { source, sink: Sink::Fold(Self { axis, ..self }), len: results * length, grid }
+        let (sink, len) = (Sink::Fold(Self { axis, ..self }), results * length);
+        Step { source, given: None, sink, len, grid }
     }
 }
 
@@ -59,11 +50,12 @@ impl Lowering<'_> {
         let results = fold.target.len();
         (job.merge, job.squares, job.part_len) = (fold.merge, fold.squares, results);
         if parts == 1 {
-            (job.result, job.takes_root) = (fold.target.describe(self.tables), fold.takes_root);
+            (job.result, job.takes_root) =
+                (fold.target.describe(&mut self.tables), fold.takes_root);
             return None;
         }
         let partial = self.temporary(Format::F64, parts * results);
-        job.result = partial.describe(self.tables);
-        Some(Fold { squares: false, ..fold }.of(Leaf::Tensor(partial).into(), [parts, results]))
+        job.result = partial.describe(&mut self.tables);
+        Some(Fold { squares: false, ..fold }.of(partial.into(), [parts, results]))
     }
 }

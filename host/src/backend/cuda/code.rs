@@ -1,0 +1,176 @@
+//! A compiled plan: commands, and tables with gaps for what its bindings and working memory give.
+
+use std::ops::Range;
+
+use bytemuck::NoUninit;
+
+use super::kernel::Kernel;
+use crate::plan::{Bindings, Exchange, Slot};
+
+/// A word of a table that gets its value when the table is bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
+#[repr(transparent)]
+pub struct Link(u64);
+
+impl Link {
+    const KIND_BITS: u32 = 3;
+    const PLAIN: u64 = 0;
+    const CONSTANT: u64 = 1;
+    const NUMBER: u64 = 2;
+    const RANDOM_STREAM: u64 = 3;
+    const OPERAND: u64 = 4;
+    const TABLE: u64 = 5;
+    const WORKSPACE: u64 = 6;
+    const ZEROS: u64 = 7;
+
+    fn new(kind: u64, value: usize) -> Self {
+        Self((value as u64) << Self::KIND_BITS | kind)
+    }
+
+    pub fn plain(value: usize) -> Self {
+        Self::new(Self::PLAIN, value)
+    }
+
+    /// The host's constants are small whole numbers or not finite, so their last bits are free.
+    pub fn constant(value: f64) -> Self {
+        debug_assert!(value.to_bits().trailing_zeros() >= Self::KIND_BITS);
+        Self(value.to_bits() | Self::CONSTANT)
+    }
+
+    pub fn number(position: usize) -> Self {
+        Self::new(Self::NUMBER, position)
+    }
+
+    pub fn random_stream(position: usize) -> Self {
+        Self::new(Self::RANDOM_STREAM, position)
+    }
+
+    pub fn operand(slot: Slot) -> Self {
+        Self::new(Self::OPERAND, slot.0)
+    }
+
+    pub fn table(offset: usize) -> Self {
+        Self::new(Self::TABLE, offset)
+    }
+
+    pub fn workspace(offset: usize) -> Self {
+        Self::new(Self::WORKSPACE, offset)
+    }
+
+    pub fn zeros(offset: usize) -> Self {
+        Self::new(Self::ZEROS, offset)
+    }
+
+    fn split(self) -> (u64, usize) {
+        (self.0 % (1 << Self::KIND_BITS), (self.0 >> Self::KIND_BITS) as usize)
+    }
+
+    pub fn resolve(self, bases: Bases, bindings: &Bindings) -> u64 {
+        match self.split() {
+            (Self::CONSTANT, _) => self.0 - Self::CONSTANT,
+            (Self::NUMBER, position) => bindings.arguments.numbers[position].to_bits(),
+            (Self::RANDOM_STREAM, position) => bindings.arguments.random_streams[position],
+            (Self::OPERAND, slot) => bindings.address(Slot(slot)) as u64,
+            (Self::TABLE, offset) => (bases.tables + offset) as u64,
+            (Self::WORKSPACE, offset) => (bases.workspace + offset) as u64,
+            (Self::ZEROS, offset) => (bases.zeros + offset) as u64,
+            (_, value) => value as u64,
+        }
+    }
+}
+
+/// Where the backend's own memory is on the device.
+#[derive(Clone, Copy, Default)]
+pub struct Bases {
+    pub tables: usize,
+    pub workspace: usize,
+    pub zeros: usize,
+}
+
+/// Something that can go in a table.
+pub trait Linked: NoUninit {
+    /// Appends the offsets of its links, if it lies at `at`.
+    fn find_links(_at: usize, _links: &mut Vec<usize>) {}
+}
+
+impl Linked for Link {
+    fn find_links(at: usize, links: &mut Vec<usize>) {
+        links.push(at);
+    }
+}
+
+impl<T: Linked + bytemuck::Pod, const N: usize> Linked for [T; N] where [T; N]: NoUninit {}
+
+macro_rules! without_links {
+    ($($type:ty),*) => { $(impl $crate::backend::cuda::code::Linked for $type {})* };
+}
+without_links!(bool, u8, u32, u64, i64, usize, f64);
+
+/// Defines the twin of a kernel's struct.
+macro_rules! linked {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident {
+            $($(#[$doc:meta])* $field_visibility:vis $field:ident: $type:ty,)*
+        }
+    ) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
+        #[repr(C)]
+        $visibility struct $name {
+            $($(#[$doc])* $field_visibility $field: $type,)*
+        }
+
+        impl $crate::backend::cuda::code::Linked for $name {
+            fn find_links(at: usize, links: &mut Vec<usize>) {
+                $(<$type>::find_links(at + std::mem::offset_of!(Self, $field), links);)*
+            }
+        }
+    };
+}
+pub(super) use {linked, without_links};
+
+/// Each kernel takes a table of jobs, and gives each job a run of blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    pub kernel: Kernel,
+    /// Offsets in the tables: of the jobs, of each block's job, and of each job's first block.
+    pub tables: [usize; 3],
+    pub blocks: u32,
+    pub threads: u32,
+}
+
+pub enum Command {
+    /// Clears this many bytes of the memory for zeros.
+    Clear(usize),
+    Launch(Launch),
+    Exchange(Exchange),
+}
+
+#[derive(Default)]
+pub struct Code {
+    pub commands: Vec<Command>,
+    pub tables: Vec<u8>,
+    /// The offsets of the tables' links.
+    pub links: Vec<usize>,
+    /// Where in the tables each run of the arguments' numbers goes.
+    pub uploads: Vec<(usize, Range<usize>)>,
+    pub workspace_bytes: usize,
+    pub zeros_bytes: usize,
+}
+
+impl Code {
+    /// Fills `bound`, which is as long as the tables, with what goes to the device.
+    pub fn bind(&self, bases: Bases, bindings: &Bindings, bound: &mut [u8]) {
+        bound.copy_from_slice(&self.tables);
+        for &at in &self.links {
+            let link = Link(bytemuck::pod_read_unaligned(&self.tables[at..][..size_of::<Link>()]));
+            let value = link.resolve(bases, bindings).to_ne_bytes();
+            bound[at..][..value.len()].copy_from_slice(&value);
+        }
+        for (at, positions) in &self.uploads {
+            let bytes = bytemuck::cast_slice(&bindings.arguments.numbers[positions.clone()]);
+            bound[*at..][..bytes.len()].copy_from_slice(bytes);
+        }
+    }
+}

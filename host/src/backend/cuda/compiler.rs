@@ -1,0 +1,145 @@
+//! Compiles generated kernels with NVRTC, each once in a process, and decides when to stop.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+
+use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3DefaultBuilder;
+
+use super::driver::{Context, Function};
+use super::generate::{Key, render};
+use super::nvrtc::Nvrtc;
+use crate::{Error, Result, text};
+
+const CHOICE: &str = "GRADHOOK_KERNELS";
+/// Distinct kernels for one hook. The built-ins need a few dozen at most, so a hook that passes
+/// this keeps changing its formulas, and compiling them would cost more than it saves.
+const MOST_KERNELS: usize = 256;
+
+/// A key's name and cubin, and that cubin on each GPU that has loaded it.
+#[derive(Default)]
+struct Cached {
+    compiled: OnceLock<Result<(CString, Vec<u8>)>>,
+    loaded: Mutex<HashMap<Context, Function>>,
+}
+
+pub struct Compiler {
+    context: Context,
+    nvrtc: Option<&'static Nvrtc>,
+    /// The user has ruled the interpreter out.
+    insists: bool,
+    /// Until the next hook.
+    has_given_up: bool,
+    hooks_kernels: HashMap<Key, Function, Xxh3DefaultBuilder>,
+    warning: Option<String>,
+}
+
+impl Compiler {
+    pub fn new(context: Context) -> Result<Self> {
+        let choice = std::env::var_os(CHOICE).unwrap_or_default();
+        let find = || Nvrtc::find(context.capability());
+        let (nvrtc, warning) = match &*choice.to_string_lossy() {
+            "" => find()
+                .map_or_else(|cause| (None, Some(slower(&cause))), |found| (Some(found), None)),
+            "generated" => (Some(find().map_err(|cause| refusal(&cause))?), None),
+            "interpreted" => (None, None),
+            other => {
+                return Err(Error::Usage(format!(
+                    "{CHOICE} is `{}`; set it to `generated` or `interpreted`, or unset it",
+                    text::printable(other)
+                )));
+            }
+        };
+        let (insists, hooks_kernels) = (choice == "generated", HashMap::default());
+        Ok(Self { context, nvrtc, insists, has_given_up: false, hooks_kernels, warning })
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.nvrtc.is_some() && !self.has_given_up
+    }
+
+    pub fn give_up(&mut self, cause: &str) {
+        if self.is_on() {
+            (self.has_given_up, self.warning) = (true, Some(slower(cause)));
+        }
+    }
+
+    pub fn forget_hook(&mut self) {
+        self.has_given_up = false;
+        self.hooks_kernels.clear();
+    }
+
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.warning.take()
+    }
+
+    /// None if the plan must be interpreted. Ranks should all change to that at the same plan, so
+    /// one that isn't agreed on gets more room.
+    pub fn functions(
+        &mut self,
+        keys: Vec<Key>,
+        is_agreed_on: bool,
+    ) -> Result<Option<Vec<Function>>> {
+        let Some(nvrtc) = self.nvrtc.filter(|_| self.is_on()) else { return Ok(Some(Vec::new())) };
+        let new: Vec<&Key> =
+            keys.iter().filter(|key| !self.hooks_kernels.contains_key(key)).collect();
+        let most = if is_agreed_on { MOST_KERNELS } else { 2 * MOST_KERNELS };
+        let cause = if self.hooks_kernels.len() + new.len() > most {
+            format!(
+                "the hook has needed over {MOST_KERNELS} different kernels; use fewer different formulas in it"
+            )
+        } else {
+            match self.load(nvrtc, &new) {
+                Ok(()) => {
+                    return Ok(Some(keys.iter().map(|key| self.hooks_kernels[key]).collect()));
+                }
+                Err(Error::Device(cause)) => cause,
+                Err(error) => return Err(error),
+            }
+        };
+        if self.insists {
+            return Err(refusal(&cause));
+        }
+        self.give_up(&cause);
+        Ok(None)
+    }
+
+    fn load(&mut self, nvrtc: &Nvrtc, keys: &[&Key]) -> Result<()> {
+        let (context, capability) = (self.context, self.context.capability());
+        let load = |key: &&Key| {
+            let cached = cached(key, capability);
+            let compiled = cached.compiled.get_or_init(|| {
+                let (name, source) = render(key);
+                Ok((name, nvrtc.compile(&source, capability)?))
+            });
+            let (name, cubin) = compiled.as_ref().map_err(Error::clone)?;
+            let mut loaded = cached.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+            let function = match loaded.get(&context) {
+                Some(&function) => function,
+                None => context.load(cubin)?.function(name)?,
+            };
+            loaded.insert(context, function);
+            Ok(((*key).clone(), function))
+        };
+        if !keys.is_empty() {
+            self.hooks_kernels.extend(keys.par_iter().map(load).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(())
+    }
+}
+
+fn cached(key: &Key, capability: [i32; 2]) -> Arc<Cached> {
+    type Cache = HashMap<(Key, [i32; 2]), Arc<Cached>>;
+    static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
+    let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    cache.entry((key.clone(), capability)).or_default().clone()
+}
+
+fn slower(cause: &str) -> String {
+    format!("GPU kernels are interpreted, which is slower, because {cause}")
+}
+
+fn refusal(cause: &str) -> Error {
+    Error::Usage(format!("{CHOICE} asks for generated kernels, but {cause}"))
+}

@@ -1,0 +1,228 @@
+//! Passes as jobs for generated kernels. As many of a pass's ops as one skeleton can hold share a job.
+
+mod body;
+mod elementwise;
+mod grid;
+mod matmul;
+mod reduce;
+
+use super::formula::{Formula, Node};
+use super::tensor::Operand;
+use super::{Lowering, NOT_WORTH_A_LAUNCH, last_axis};
+use crate::Result;
+use crate::backend::cuda::code::Link;
+use crate::plan::{Dim, LONGEST_FUSED_ROW, Op};
+use matmul::{Outer, Sums};
+use reduce::{Fold, Loop};
+
+/// Rows of `fields` fields.
+struct Packed {
+    bytes: Operand,
+    bits: u8,
+    fields: usize,
+}
+
+/// What a step's formula is given.
+enum Start {
+    Nothing,
+    Outer(Box<Outer>),
+    Loop(Box<Loop>),
+    Unpack(Packed),
+}
+
+/// Where a step's values go.
+enum Sink {
+    Nowhere,
+    Store(Operand),
+    Pack(Packed),
+    Rows { target: Operand, fold: Fold, length: usize },
+    Sums(Box<Sums>),
+    FirstDigits { length: usize, histograms: Link },
+}
+
+/// One op's share of a job.
+struct Step {
+    len: usize,
+    start: Start,
+    formula: Formula,
+    sink: Sink,
+}
+
+/// What a job's steps ask of its skeleton.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Nothing,
+    /// Rows of this length.
+    Rows(usize),
+    /// The same, each in the registers of a few threads.
+    Lines(usize),
+    /// Something for each run of this many elements, which blocks share.
+    Parts(usize),
+    Product,
+    /// A product for which several blocks walk each element, and would each repeat any store.
+    WideProduct,
+}
+
+impl Need {
+    fn and(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::WideProduct, _) | (_, Self::WideProduct) => None,
+            (Self::Nothing, need) | (need, Self::Nothing) => Some(need),
+            (Self::Rows(a), Self::Rows(b)) => (a == b).then_some(self),
+            (Self::Rows(a) | Self::Lines(a), Self::Rows(b) | Self::Lines(b)) => {
+                (a == b).then_some(Self::Lines(a))
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Step {
+    fn new(len: usize, formula: Formula, sink: Sink) -> Self {
+        Self { len, start: Start::Nothing, formula, sink }
+    }
+
+    fn store(target: Operand, formula: Formula) -> Self {
+        Self::new(target.len(), formula, Sink::Store(target))
+    }
+
+    fn need(&self) -> Need {
+        match (&self.start, &self.sink) {
+            (Start::Outer(_), _) => Need::Product,
+            (Start::Unpack(packed), _) | (_, Sink::Pack(packed)) => Need::Rows(packed.fields),
+            (_, &Sink::Rows { length: length @ ..=LONGEST_FUSED_ROW, .. }) => Need::Lines(length),
+            (_, &Sink::Rows { length, .. } | &Sink::FirstDigits { length, .. }) => {
+                Need::Parts(length)
+            }
+            (_, Sink::Sums(sums)) if sums.has_thin_blocks() => Need::WideProduct,
+            (_, Sink::Sums(_)) => Need::Product,
+            (_, Sink::Nowhere | Sink::Store(_)) => Need::Nothing,
+        }
+    }
+
+    /// Those with an element for each of the step's.
+    fn operands(&self) -> impl Iterator<Item = &Operand> + Clone {
+        let looped = if let Start::Loop(looped) = &self.start { Some(looped) } else { None };
+        let target = if let Sink::Store(target) = &self.sink { Some(target) } else { None };
+        let looped = looped.into_iter().flat_map(|looped| looped.source.operands());
+        self.formula.operands().chain(looped).chain(target)
+    }
+
+    /// Makes an assignment to each row one to each of the row's elements.
+    fn along_rows(mut self, length: usize) -> Self {
+        let target = if let Sink::Store(target) = &mut self.sink { Some(target) } else { None };
+        for operand in self.formula.operands_mut().chain(target) {
+            *operand = repeated(operand, length);
+        }
+        Self { len: self.len * length, ..self }
+    }
+}
+
+/// Each element `times` times in a row.
+fn repeated(operand: &Operand, times: usize) -> Operand {
+    operand.seen_as(&[&operand.dims[..], &[Dim { size: times, stride: 0 }]].concat())
+}
+
+impl Lowering<'_> {
+    pub(super) fn generated_pass<'o>(&mut self, ops: impl Iterator<Item = &'o Op>) -> Result<()> {
+        let mut steps = Vec::new();
+        for op in ops {
+            let step = match *op {
+                Op::Assign { ref target, ref source } => {
+                    Step::store(self.operand(target), self.formula(source))
+                }
+                Op::Inspect { ref source } => {
+                    Step::new(source.len(), self.operand(source).into(), Sink::Nowhere)
+                }
+                Op::Reduce { ref target, ref source, reduction, length, inner } => {
+                    let step = self.reduction(target, source, reduction, [length, inner]);
+                    if inner > 1 && matches!(step.sink, Sink::Rows { .. }) {
+                        // Its walk is not the pass's.
+                        self.generate(std::mem::take(&mut steps))?;
+                        self.generate(vec![step])?;
+                        continue;
+                    }
+                    step
+                }
+                Op::Matmul(ref matmul) => self.product(matmul)?,
+                Op::Pack { ref target, ref source, bits } => {
+                    let fields = source.shape.last().copied().unwrap_or(1);
+                    let packed = Packed { bytes: self.operand(target), bits: bits as u8, fields };
+                    Step::new(source.len(), self.formula(source), Sink::Pack(packed))
+                }
+                Op::Unpack { ref target, ref source, bits } => {
+                    let (bytes, fields) = (self.operand(source), last_axis(target));
+                    let start = Start::Unpack(Packed { bytes, bits: bits as u8, fields });
+                    Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
+                }
+                Op::TopK { ref values, ref indices, ref source } => {
+                    let mut selection = self.selection(source, indices, values, true);
+                    let rows = selection.source.clone();
+                    steps.extend(selection.values.take().map(|all| Step::store(rows.clone(), all)));
+                    steps.extend(selection.first_digits().map(|(length, histograms)| {
+                        Step::new(rows.len(), rows.into(), Sink::FirstDigits { length, histograms })
+                    }));
+                    self.generate(std::mem::take(&mut steps))?;
+                    self.select(selection, true)?;
+                    continue;
+                }
+                _ => {
+                    self.generate(std::mem::take(&mut steps))?;
+                    self.on_its_own(op)?;
+                    continue;
+                }
+            };
+            steps.push(step);
+        }
+        self.generate(steps)
+    }
+
+    pub(super) fn generated_assign(&mut self, target: Operand, source: Formula) -> Result<()> {
+        let step = Step::store(target, source);
+        let job = self.map(std::slice::from_ref(&step), None);
+        match step {
+            Step { len: ..=NOT_WORTH_A_LAUNCH, formula, sink: Sink::Store(target), .. }
+                if !self.tables.has_launch(&job.key) =>
+            {
+                self.interpreted_assign(target, formula)?
+            }
+            _ => self.tables.add_generated(job),
+        }
+        Ok(())
+    }
+
+    /// Runs steps in order, element by element.
+    fn generate(&mut self, steps: Vec<Step>) -> Result<()> {
+        let (mut together, mut need) = (Vec::<Step>::new(), Need::Nothing);
+        for mut step in steps.into_iter().filter(|step| step.len > 0) {
+            let len = together.first().map(|first| first.len);
+            if let Need::Lines(length) = need
+                && len == Some(step.len * length)
+            {
+                step = step.along_rows(length);
+            }
+            need = match need.and(step.need()).filter(|_| len == Some(step.len)) {
+                Some(both) => both,
+                None => {
+                    self.generated_job(std::mem::take(&mut together), need)?;
+                    step.need()
+                }
+            };
+            together.push(step);
+        }
+        self.generated_job(together, need)
+    }
+
+    fn generated_job(&mut self, steps: Vec<Step>, need: Need) -> Result<()> {
+        let job = match need {
+            _ if steps.is_empty() => return Ok(()),
+            Need::Nothing => self.map(&steps, None),
+            Need::Rows(length) => self.map(&steps, Some(length)),
+            Need::Lines(length) => self.lines(&steps, length),
+            Need::Parts(length) => return self.map_to_parts(&steps, length),
+            Need::Product | Need::WideProduct => return self.product_job(steps),
+        };
+        self.tables.add_generated(job);
+        Ok(())
+    }
+}

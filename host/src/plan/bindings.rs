@@ -1,0 +1,126 @@
+//! Separates what a plan does from what may change while the work stays the same.
+
+use std::ops::Index;
+
+use smallvec::SmallVec;
+
+use super::flags::Watch;
+use super::{BufferId, Buffers, View};
+use crate::DType;
+
+/// The widest load or store of any backend, in bytes.
+pub const VECTOR_BYTES: usize = 16;
+
+/// The numbers that a hook gave, which its ops refer to by position.
+#[derive(Clone, Debug, Default)]
+pub struct Arguments {
+    /// Constants and uploads.
+    pub numbers: Vec<f64>,
+    pub random_streams: Vec<u64>,
+}
+
+/// A position among the addresses of a plan's bindings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slot(pub usize);
+
+/// What a plan knows of the memory behind a view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    /// For the address of the view's first element. Views in one pass that start at the same
+    /// address have the same slot.
+    pub slot: Slot,
+    /// A power of two that divides that address, up to [`VECTOR_BYTES`].
+    pub alignment: u8,
+    pub dtype: DType,
+    /// Memory holds the values times the loss scale, which loads and stores undo and redo.
+    pub scaled: bool,
+    pub watch: Watch,
+}
+
+/// A plan's views all have the offset 0, and name one of these in place of a buffer.
+#[derive(Clone, Debug, Default, Hash)]
+pub struct Operands(Vec<Operand>);
+
+impl Index<&View> for Operands {
+    type Output = Operand;
+
+    fn index(&self, view: &View) -> &Operand {
+        &self.0[view.buffer.0]
+    }
+}
+
+/// All that an executable needs to run. Those of any plan with the same hash will do.
+#[derive(Clone, Debug, Default)]
+pub struct Bindings {
+    pub addresses: Vec<usize>,
+    pub arguments: Arguments,
+    /// Each operand's buffer and offset.
+    origins: Vec<(BufferId, usize)>,
+}
+
+impl Bindings {
+    pub fn address(&self, slot: Slot) -> usize {
+        self.addresses[slot.0]
+    }
+
+    /// Points a plan's view at its buffer again.
+    pub(super) fn restore(&self, view: &mut View) {
+        (view.buffer, view.offset) = self.origins[view.buffer.0];
+    }
+}
+
+/// Turns views of buffers into views of operands.
+#[derive(Default)]
+pub struct Binder {
+    pub operands: Operands,
+    pub bindings: Bindings,
+    /// The operands of the current pass.
+    recent: SmallVec<[usize; 8]>,
+}
+
+impl Binder {
+    pub(super) fn with_capacity(operands: usize) -> Self {
+        let mut binder = Self::default();
+        binder.operands.0.reserve(operands);
+        binder.bindings.origins.reserve(operands);
+        binder.bindings.addresses.reserve(operands);
+        binder
+    }
+
+    pub fn begin_pass(&mut self) {
+        self.recent.clear();
+    }
+
+    pub(super) fn slot(&mut self, address: usize) -> Slot {
+        self.bindings.addresses.push(address);
+        Slot(self.bindings.addresses.len() - 1)
+    }
+
+    pub fn bind(&mut self, view: &mut View, buffers: &Buffers) {
+        let origin = (view.buffer, view.offset);
+        let known = self.recent.iter().copied().find(|&at| self.bindings.origins[at] == origin);
+        let index = known.unwrap_or_else(|| {
+            // Only a view with no elements can lack memory.
+            let (buffer, address) = (&buffers[view.buffer], buffers.address(view).unwrap_or(0));
+            let mut slots = self.recent.iter().map(|&at| self.operands.0[at].slot);
+            let shared = slots.find(|&slot| self.bindings.address(slot) == address);
+            let slot = shared.unwrap_or_else(|| self.slot(address));
+            self.recent.push(self.operands.0.len());
+            self.bindings.origins.push(origin);
+            self.operands.0.push(Operand {
+                slot,
+                alignment: alignment(address) as u8,
+                dtype: buffer.dtype,
+                scaled: buffer.scaled,
+                watch: Watch::over(buffer),
+            });
+            self.operands.0.len() - 1
+        });
+        (view.buffer, view.offset) = (BufferId(index), 0);
+    }
+}
+
+/// The largest power of two that divides `bytes`, up to [`VECTOR_BYTES`].
+pub(super) fn alignment(bytes: usize) -> usize {
+    1 << (bytes | VECTOR_BYTES).trailing_zeros()
+}

@@ -1,0 +1,49 @@
+//! The kernels that the built-ins generate for GPT-2, as NVIDIA's own compiler sees them.
+
+use std::process::Command;
+
+use crate::counts::{BUCKET_BYTES, shapes_of, steady_step};
+use crate::standin::{self, Mode, Options};
+use crate::support::*;
+
+const CASE: &str = "GRADHOOK_TEST_HOOK";
+
+/// In a process of its own, so that it compiles all that it needs.
+#[test]
+#[ignore = "the next test runs it"]
+fn generate_for_one_hook() {
+    let Ok(case) = std::env::var(CASE) else { return standin::skip("it is part of another test") };
+    let config = match case.strip_prefix("powersgd-rank-") {
+        Some(rank) => builtin("powersgd").option("matrix_approximation_rank", rank),
+        None if case.starts_with("powersgd") => builtin(&case),
+        None => Config::new(&case).unwrap(),
+    };
+    steady_step(&config, &shapes_of("gpt2"), BUCKET_BYTES);
+}
+
+#[test]
+fn generated_kernels_compile_for_sm_90_to_what_the_manual_says() {
+    if standin::is_real_gpu() {
+        return standin::skip("it needs the stand-in");
+    }
+    let sources = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("generated-kernels");
+    let _ = std::fs::remove_dir_all(&sources);
+    let others = BUILTINS.into_iter().filter(|&name| name != "powersgd").map(String::from);
+    for case in [4, 32, 128].map(|rank| format!("powersgd-rank-{rank}")).into_iter().chain(others) {
+        std::fs::create_dir_all(sources.join(&case)).unwrap();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["kernels::generate_for_one_hook", "--exact", "--ignored"]);
+        Options { mode: Mode::CountOnly, ..Options::default() }.apply(&mut command);
+        command.env("STANDIN_KEEP_SOURCES", sources.join(&case)).env(CASE, case);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    }
+
+    let mut command = Command::new(repository().join("host/src/backend/cuda/kernels/with-nvrtc"));
+    let output =
+        command.arg(repository().join("tests/cuda/kernels.py")).arg(sources).output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    println!("{table}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && !table.is_empty());
+    assert!(include_str!("../../docs/cuda-kernels.md").contains(&table), "the table has changed");
+}

@@ -1,0 +1,44 @@
+//! How many bytes a steady step moves, in copies. A copy loads and stores the gradient once.
+
+use crate::standin::{self, Options};
+use crate::support::*;
+use crate::{Link, on_gpus};
+
+const SIDE: usize = 1024;
+const GRADIENT_BYTES: usize = SIDE * SIDE * size_of::<f32>();
+/// The backend's tables and working memory stay below this. The hook's scratch memory does not.
+const SCRATCH_BYTES: usize = 1 << 20;
+
+/// Counts every access to an allocation of at least `least_bytes`.
+fn copies(config: &Config, ranks: usize, least_bytes: usize) -> f64 {
+    let mut group = on_gpus(config, &model(&[&[SIDE, SIDE]]), ranks, Link::Nccl);
+    // The first two steps clear the memory for state and scratch.
+    (0..2).for_each(|step| drop(group.seeded_step(step)));
+    let before = standin::traffic(0, least_bytes);
+    group.seeded_step(2);
+    (standin::traffic(0, least_bytes) - before) as f64 / (2 * GRADIENT_BYTES) as f64
+}
+
+/// The least is three loads of the residual and two stores, and the gradient's load and store.
+#[test]
+fn powersgd_moves_at_most_3_6_copies_at_every_rank() {
+    standin::isolated(Options::default(), || {
+        for rank in [1, 4, 7, 32, 64, 128] {
+            let config = builtin("powersgd").option("matrix_approximation_rank", rank);
+            let copies = copies(&config, 1, GRADIENT_BYTES);
+            println!("powersgd at rank {rank}: {copies:.2} copies");
+            assert!((3.5..=3.6).contains(&copies), "rank {rank}: {copies}");
+        }
+    });
+}
+
+#[test]
+fn topk_moves_at_most_3_copies_and_int8_on_four_ranks_3_5() {
+    standin::isolated(Options::default(), || {
+        for (name, ranks, most) in [("topk", 2, 3.0), ("int8", 4, 3.5)] {
+            let copies = copies(&Config::new(name).unwrap(), ranks, SCRATCH_BYTES);
+            println!("{name} on {ranks} ranks: {copies:.2} copies");
+            assert!((2.0..=most).contains(&copies), "{name}: {copies}");
+        }
+    });
+}
