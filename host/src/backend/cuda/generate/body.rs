@@ -116,6 +116,11 @@ fn line(key: &Key, value: usize, Statement { action, gives }: Statement) -> Stri
         Action::Clean(x) => format!("{} {peak}.clean(v{value});", each(format!("v{x}[e]"))),
         Action::Watch { value: x, .. } => format!("{peak}.see(quads, v{x});"),
         Action::Unary(op, x) => each(format!("{}(v{x}[e])", unary(op))),
+        Action::Binary(Binary::Divide, [x, y])
+            if gives == Type::Float && matches!(key.statements[y].action, Action::Number(_)) =>
+        {
+            format!("{declared} divide(v{x}, v{y}[0], v{value});")
+        }
         Action::Binary(op, [x, y]) => each(binary(op, &format!("v{x}[e]"), &format!("v{y}[e]"))),
         Action::Select([condition, yes, no]) => {
             each(format!("v{condition}[e] == 0 ? v{no}[e] : v{yes}[e]"))

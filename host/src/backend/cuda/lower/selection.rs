@@ -134,7 +134,7 @@ impl Lowering<'_> {
             self.assign(source, values)?;
         }
         let stages: &[Stage] = match job.length {
-            ..=LONGEST_IN_WARP => {
+            length if length <= LONGEST_IN_WARP => {
                 self.tables.add(Kernel::SelectInWarp, &job, job.rows.div_ceil(WARPS));
                 &[]
             }

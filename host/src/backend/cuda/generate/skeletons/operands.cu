@@ -170,6 +170,16 @@ struct Matrix {
     }
 };
 
+// A number of ranks is usually a power of two, whose reciprocal gives the same bits sooner.
+DEVICE void divide(const float (&values)[LANES], float divisor, float (&results)[LANES]) {
+    u32 bits = __float_as_uint(divisor), exponent = bits >> 23;
+    if (bits << 9 == 0 && exponent - 1 < 253) {
+        EACH(e, LANES) results[e] = values[e] * __uint_as_float((254 - exponent) << 23);
+    } else {
+        EACH(e, LANES) results[e] = values[e] / divisor;
+    }
+}
+
 // A running maximum of magnitudes, so that watching for non-finite values takes one test at the end.
 struct Peak {
     float most = 0;

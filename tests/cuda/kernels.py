@@ -1,0 +1,97 @@
+"""Compiles generated kernels for sm_90, and prints the table in docs/cuda-kernels.md.
+
+kernels.rs runs this on a folder with a folder of sources for each hook. It fails if a kernel for
+aligned f32 lacks 16-byte loads or stores, or is much longer than its prototype for no known reason.
+"""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nvrtc import Compiled, Cost, compile_for
+
+MOST_INSTRUCTIONS = 1.3
+
+# By skeleton and hook. Those that a hook has several of also have a piece of their source.
+PROTOTYPES = {
+    ("thin_rows", "powersgd-rank-4", ""): Cost(114, 0, 672),
+    ("thin_columns", "powersgd-rank-4", ""): Cost(104, 0, 432),
+    ("thin_outer", "powersgd-rank-4", ""): Cost(78, 0, 312),
+    ("tiled_rows", "powersgd-rank-32", ""): Cost(128, 0, 1240),
+    ("tiled_columns", "powersgd-rank-32", ""): Cost(95, 0, 968),
+    ("tiled_outer", "powersgd-rank-32", ""): Cost(128, 96, 1272),
+    ("tiled_rows", "powersgd-rank-128", ""): Cost(113, 0, 968),
+    ("tiled_columns", "powersgd-rank-128", ""): Cost(127, 0, 888),
+    ("map", "powersgd-rank-32", "turn++"): Cost(22, 0, 120),
+    ("first_digits", "topk", ""): Cost(56, 0, 456),
+    ("map", "topk", "Fetched { }"): Cost(26, 0, 64),
+    ("lines", "int8", ".clean("): Cost(62, 0, 680),
+    ("map", "int8", "decode(I8"): Cost(32, 0, 152),
+}
+# The notes under the table.
+REASONS = {
+    ("map", "powersgd-rank-32", "turn++"): "a",
+    ("map", "topk", "Fetched { }"): "b",
+    ("lines", "int8", ".clean("): "c",
+    ("map", "int8", "decode(I8"): "d",
+}
+
+
+def timed(source: str) -> tuple[Compiled, float]:
+    started = time.thread_time()
+    return compile_for("sm_90", source.encode()), time.thread_time() - started
+
+
+def vectors(source: str, method: str) -> int:
+    """How many operands the body loads, or stores, as aligned quads of 32 bits."""
+    aligned = re.findall(r"Matrix<u32, (?:VECTORS|STREAMED)> Operand(\d+)", source)
+    uses = rf"operand({'|'.join(aligned)})\.(after\(turn\)\.)?{method}\("
+    return len(re.findall(uses, source)) if aligned else 0
+
+
+def row(source: str, compiled: Compiled, hooks: list[str]) -> str | None:
+    loads, stores = vectors(source, "load"), vectors(source, "store")
+    if loads + stores == 0 or re.search(r"Matrix<u32, (STRIDED|IRREGULAR)> Operand", source):
+        return None
+    ((name, cost),) = compiled.costs().items()
+    skeleton, quads = name.rpartition("_")[0], int(re.findall(r"QUADS = (\d+)u", source)[0])
+    for instruction, operands in [("ld", loads), ("st", stores)]:
+        pattern = rf"\b{instruction}(?:\.global)?(?:\.cs|\.nc)?\.v4\.[ufb]32"
+        if len(re.findall(pattern, compiled.ptx.decode())) < operands * quads:
+            sys.exit(f"{name} of {hooks} lacks 16-byte `{instruction}` instructions")
+
+    beside = "| |"
+    for key, prototype in PROTOTYPES.items():
+        if key[0] == skeleton and key[1] in hooks and key[2] in source:
+            ratio = cost.instructions / prototype.instructions
+            if ratio > MOST_INSTRUCTIONS and key not in REASONS:
+                sys.exit(f"{name} of {hooks} has {ratio:.2f} times its prototype's instructions")
+            note = f" ({REASONS[key]})" if ratio > MOST_INSTRUCTIONS else ""
+            beside = f"{figures(prototype)} | {ratio:.2f}{note} |"
+    names = ", ".join(hooks).replace("powersgd-rank-", "rank ").replace("powersgd-", "")
+    return f"| `{skeleton}` | {names} | {loads}, {stores} | {figures(cost)} | {beside}"
+
+
+def figures(cost: Cost) -> str:
+    return f"{cost.registers}, {cost.spilled_bytes}, {cost.instructions}"
+
+
+def main() -> None:
+    hooks_of = defaultdict(list)
+    for path in sorted(Path(sys.argv[1]).glob("*/*.cu")):
+        hooks_of[path.read_text()].append(path.parent.name)
+    with ThreadPoolExecutor(2) as pool:
+        results = dict(zip(hooks_of, pool.map(timed, hooks_of), strict=True))
+
+    rows = [row(source, results[source][0], hooks) for source, hooks in hooks_of.items()]
+    print("\n".join(sorted(filter(None, rows))))
+    for hook in sorted({hook for hooks in hooks_of.values() for hook in hooks}):
+        own = [results[source][1] for source, hooks in hooks_of.items() if hook in hooks]
+        print(f"{hook}: {len(own)} kernels in {sum(own):.1f} s of one core", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
