@@ -62,6 +62,12 @@ fn layers_that_take_many_blocks_match_the_cpu() {
 }
 
 #[test]
+fn blocks_of_one_element_match_the_cpu() {
+    let config = builtin("int8").option("block_size", 1);
+    compare("int8", &config, &model(&[&[6, 5], &[7]]), Link::best_for(2), None);
+}
+
+#[test]
 fn three_ranks_agree_and_a_second_run_gives_the_same_bits() {
     let link = Link::best_for(3);
     for name in BUILTINS {

@@ -2,7 +2,7 @@
 
 use super::packing::outline;
 use crate::DType;
-use crate::conformance::harness::{Tree, cases, cases_on_ranks, of};
+use crate::conformance::harness::{REDUCTIONS, Tree, cases, cases_on_ranks, of};
 use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Pattern, Reduction, Unary};
 
 #[test]
@@ -51,6 +51,46 @@ fn a_rows_old_value_is_read_before_its_new_one_is_stored() {
         twin.assign(&column, along(of(&matrix), Reduction::Sum));
         twin.assign(&matrix, of(&matrix).binary(Binary::Max, of(&column) / 64.0));
         twin.check_all();
+    });
+}
+
+#[test]
+fn a_reduction_of_one_element_sees_what_the_ops_before_it_stored() {
+    const CASES: [(&[usize], usize); 4] =
+        [(&[300, 1], 1), (&[3, 4, 1, 1], 2), (&[1, 300], 0), (&[5, 1, 8], 1)];
+    cases(CASES.len() as u64, |twin, dice| {
+        let (shape, axis) = dice.in_turn(&CASES);
+        let [values, result] =
+            [(); 2].map(|()| twin.state(Kind::PerRankState, DType::F32, shape, |_| dice.real()));
+        twin.assign(&values, of(&values) - 2.0);
+        twin.assign(&result, of(&values).reduce(dice.in_turn(&REDUCTIONS), Some(axis)));
+        twin.assign(&values, of(&values) * 3.0);
+        let passes = outline(twin.finish(), values.len());
+        if axis > 0 && shape.ends_with(&[1]) {
+            assert_eq!(passes, ["assign + reduce + assign", "message"]);
+        }
+    });
+}
+
+#[test]
+fn products_and_packing_share_a_walk_when_an_axis_has_one_element() {
+    const SIZES: [[usize; 3]; 6] =
+        [[37, 1, 1], [1, 37, 1], [1, 1, 37], [9, 1, 6], [9, 6, 1], [1, 9, 6]];
+    cases(SIZES.len() as u64, |twin, dice| {
+        let [n, k, m] = dice.in_turn(&SIZES);
+        let matrices = [[n, k], [k, m], [n, m]]
+            .map(|shape| twin.state(Kind::PerRankState, DType::F32, &shape, |_| dice.integer(3)));
+        let [a, b, product] = &matrices;
+        for matrix in &matrices {
+            twin.assign(matrix, of(matrix) + 1.0);
+        }
+        twin.assign(product, of(product) - of(a).matmul(b));
+        let bytes = twin.state(Kind::PerRankState, DType::U8, &[n, (3 * m).div_ceil(8)], |_| 0.0);
+        twin.pack(&bytes, of(product), 3);
+        let fields = twin.state(Kind::PerRankState, DType::F32, &[n, m], |_| 9.0);
+        twin.unpack(&fields, &bytes, 3);
+        twin.assign(product, of(product) - &fields);
+        twin.finish();
     });
 }
 

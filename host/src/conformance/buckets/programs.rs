@@ -249,6 +249,11 @@ fn small_programs_on_three_ranks() {
     run_programs(3, 100, &SMALL);
 }
 
+#[test]
+fn programs_on_one_row_or_one_column() {
+    run_programs(1, 200, &[[7, 1], [1, 7], [8, 1], [1, 8]]);
+}
+
 /// These have many strips in each pass, and enough work to be shared between threads.
 #[test]
 fn large_programs() {

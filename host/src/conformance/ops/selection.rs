@@ -87,3 +87,14 @@ fn compact_counts_what_does_not_fit_and_pads_what_is_left() {
         assert_eq!(twin.read(&count), [3.0, 1.0]);
     });
 }
+
+#[test]
+fn compact_finds_nothing_in_a_formula_over_empty_rows() {
+    once(|twin, _| {
+        let source = twin.scratch(DType::F32, &[3, 0]);
+        let [indices, count] = [2, 1].map(|last| twin.constant(DType::I32, &[3, last], &[9.0]));
+        twin.compact(&indices, &count, of(&source).abs(), 1.0.into());
+        assert_eq!(twin.read(&indices), [-1.0; 6]);
+        assert_eq!(twin.read(&count), [0.0; 3]);
+    });
+}

@@ -178,6 +178,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn generated_assign(&mut self, target: Operand, source: Formula) -> Result<()> {
+        if target.len() == 0 {
+            return Ok(());
+        }
         let step = Step::store(target, source);
         let job = self.map(std::slice::from_ref(&step), None);
         match step {

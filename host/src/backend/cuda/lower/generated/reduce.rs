@@ -48,7 +48,8 @@ impl Lowering<'_> {
         let is_norm = reduction == Reduction::Norm;
         let fold = Fold { merge: reduction.into(), squares: is_norm, takes_root: is_norm };
         let (target, mut formula) = (self.operand(target), self.formula(source));
-        if inner == 1 && length > 1 {
+        // Rows may come from earlier ops of the pass, whose stores a loop's loads would not see.
+        if inner == 1 {
             return Step::new(source.len(), formula, Sink::Rows { target, fold, length });
         }
 
