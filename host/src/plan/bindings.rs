@@ -14,7 +14,7 @@ pub const VECTOR_BYTES: usize = 16;
 /// The numbers that a hook gave, which its ops refer to by position.
 #[derive(Clone, Debug, Default)]
 pub struct Arguments {
-    /// Constants and uploads.
+    /// Constants, uploads and the parameters of distributions.
     pub numbers: Vec<f64>,
     pub random_streams: Vec<u64>,
 }

@@ -20,7 +20,8 @@ pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
 pub use flags::{Flag, Overwrite, Watch, overflow_bits};
 pub use op::{
-    Collective, Distribution, LONGEST_FUSED_ROW, Matmul, Op, Pattern, Reduction, Streamed, Walk,
+    Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Pattern, Reduction, Streamed,
+    Walk,
 };
 pub use pack::Allocate;
 pub use record::{Formula, Gradient, Recorded, Recorder, Token};

@@ -1,7 +1,8 @@
 //! The ops of a plan, and the memory that each touches.
 
-use std::hash::{Hash, Hasher};
 use std::ops::Range;
+
+use bytemuck::NoUninit;
 
 use super::{Expr, View};
 use crate::transport::Operator;
@@ -25,14 +26,26 @@ pub enum Distribution {
     Integers { low: i64, count: u64 },
 }
 
-impl Hash for Distribution {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        std::mem::discriminant(self).hash(state);
-        match *self {
-            Self::Uniform { low: a, high: b } | Self::Normal { mean: a, deviation: b } => {
-                [a, b].map(f64::to_bits).hash(state)
+/// A distribution without its parameters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, NoUninit)]
+#[repr(u8)]
+pub enum Law {
+    #[default]
+    Uniform,
+    Normal,
+    Integers,
+}
+
+impl Distribution {
+    /// Its law, and an offset and a factor for that law's values. Those of integers are the bits
+    /// of an i64 and a u64, since an f64 can't hold every count.
+    pub(super) fn split(self) -> (Law, [f64; 2]) {
+        match self {
+            Self::Uniform { low, high } => (Law::Uniform, [low, high - low]),
+            Self::Normal { mean, deviation } => (Law::Normal, [mean, deviation]),
+            Self::Integers { low, count } => {
+                (Law::Integers, [low as u64, count].map(f64::from_bits))
             }
-            Self::Integers { low, count } => (low, count).hash(state),
         }
     }
 }
@@ -84,7 +97,8 @@ pub struct Collective {
 }
 
 /// Shapes are already checked. The hook interface defines what each op computes. An epsilon, a
-/// random stream and an upload's values are positions in the [`Arguments`](super::Arguments).
+/// law's parameters, a random stream and an upload's values are positions in the
+/// [`Arguments`](super::Arguments).
 #[derive(Clone, Debug, Hash)]
 pub enum Op {
     Assign {
@@ -106,7 +120,8 @@ pub enum Op {
     },
     Random {
         target: View,
-        distribution: Distribution,
+        law: Law,
+        parameters: [usize; 2],
         stream: usize,
     },
     Compact {

@@ -21,7 +21,7 @@ use super::selection::Selector;
 use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
 use super::top_k::TopK;
-use crate::plan::{Distribution, Op, Pass, View, Walk};
+use crate::plan::{Law, Op, Pass, View, Walk};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
 const CHUNK: usize = 1 << 19;
@@ -64,7 +64,7 @@ enum Kernel {
     ProductThenSum(Box<(Matmul, PlainSum)>),
     Reduce(Reduce),
     Matmul(Matmul),
-    Random(Tensor, Distribution, u64),
+    Random(Tensor, (Law, [f64; 2]), u64),
     Inspect(Program),
     Pack(Fields, Tensor, Program),
     Unpack(Fields, Tensor, Tensor),
@@ -92,7 +92,9 @@ impl Kernel {
                 Self::Reduce(Reduce { target, source, reduction, length, inner })
             }
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
-            &Op::Random { ref target, distribution, stream } => {
+            &Op::Random { ref target, law, parameters, stream } => {
+                let distribution =
+                    (law, parameters.map(|at| binder.bindings.arguments.numbers[at]));
                 let stream = binder.bindings.arguments.random_streams[stream];
                 Self::Random(binder.tensor(target), distribution, stream)
             }

@@ -20,8 +20,15 @@ fn record(twin: &mut Twin, variant: usize, len: usize) -> Tensor {
     });
     twin.assign(&part, of(&part) * (2.0 + number) + &uploaded);
     twin.sum_over_ranks(&part);
-    let distribution = Distribution::Integers { low: 0, count: 1000 };
-    twin.rig.recorder.random(random.view.clone(), distribution, variant as u64).unwrap();
+    let distributions = [
+        Distribution::Uniform { low: number, high: 2.0 + 5.0 * number },
+        Distribution::Normal { mean: number, deviation: 1.0 + number },
+        Distribution::Integers { low: -9 * variant as i64, count: 1000 << variant },
+    ];
+    for (third, distribution) in distributions.into_iter().enumerate() {
+        let target = random.slice(0, 3 * third, 3, 1).view;
+        twin.rig.recorder.random(target, distribution, variant as u64).unwrap();
+    }
     random
 }
 
@@ -31,7 +38,7 @@ fn plan(twin: &mut Twin) -> Bound {
 }
 
 #[test]
-fn other_addresses_offsets_constants_uploads_and_random_streams_need_no_other_plan() {
+fn other_addresses_offsets_constants_uploads_and_random_numbers_need_no_other_plan() {
     on_ranks(2, |twin, _| {
         let hasher = RandomState::new();
         let hash = |bound: &Bound| hasher.hash_one(&bound.executable.plan);

@@ -98,3 +98,15 @@ fn integers_cover_exactly_their_range() {
         assert_eq!(values, (low..low + 7).map(|value| value as f64).collect::<Vec<_>>());
     });
 }
+
+/// No f64 holds the first count, and the bits of the second `low` are those of a signalling NaN.
+#[test]
+fn integers_follow_the_shared_generator_in_the_widest_ranges() {
+    cases(2, |twin, dice| {
+        let (low, count) = dice.in_turn(&[(-1 << 53, (1 << 54) - 1), (1 - (1 << 52), 7)]);
+        let target = twin.scratch(DType::I64, &[100]);
+        let values = draw(twin, &target, Distribution::Integers { low, count }, 4);
+        let expected = |index| (low + random::below(random::bits(4, index), count) as i64) as f64;
+        assert_eq!(values, (0..100).map(expected).collect::<Vec<_>>());
+    });
+}

@@ -35,7 +35,9 @@ impl Recorder {
         };
         self.arguments.random_streams.push(stream);
         let stream = self.arguments.random_streams.len() - 1;
-        self.push(Op::Random { target, distribution, stream })
+        let (law, parameters) = distribution.split();
+        let parameters = parameters.map(|parameter| self.number(parameter));
+        self.push(Op::Random { target, law, parameters, stream })
     }
 
     pub fn compact(

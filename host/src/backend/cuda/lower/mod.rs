@@ -114,8 +114,8 @@ impl Lowering<'_> {
     fn on_its_own(&mut self, op: &Op) -> Result<()> {
         match op {
             Op::Orthonormalize { target, epsilon } => self.orthonormalize(target, *epsilon)?,
-            Op::Random { target, distribution, stream } => {
-                self.random(target, *distribution, *stream)
+            Op::Random { target, law, parameters, stream } => {
+                self.random(target, *law, *parameters, *stream)
             }
             Op::Compact { indices, count, source, threshold } => {
                 self.compact(source, indices, count, threshold)?;
