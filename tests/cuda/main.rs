@@ -71,7 +71,9 @@ fn on_gpus(config: &Config, model: &[Parameter], ranks: usize, link: Link) -> Cl
     standin::load();
     let mut group = Group::new(config, model, ranks);
     group.ranks = on_threads(LocalTransport::group(ranks, TIMEOUT).unwrap(), |rank, local| {
-        let on = |gpu| Settings::default().device(Device::Cuda(gpu));
+        // No built-in may outgrow a generated kernel, with any shapes, dtype or options.
+        let logger = |_, text: &str| assert!(!text.contains("too long for one kernel"), "{text}");
+        let on = |gpu| Settings::default().device(Device::Cuda(gpu)).logger(logger);
         match link {
             Link::Nccl => {
                 let nccl = NcclTransport::connect(local, rank, TIMEOUT).unwrap();

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::driver::{Context, Function};
-use super::generate::{Key, render};
+use super::generate::{Key, MOST_OPERANDS, MOST_STATEMENTS, Needed, render};
 use super::nvrtc::Nvrtc;
 use crate::{Error, Result, text};
 
@@ -16,6 +16,8 @@ const CHOICE: &str = "GRADHOOK_KERNELS";
 /// Distinct kernels for one hook. The built-ins need a few dozen at most, so a hook that passes
 /// this keeps changing its formulas, and compiling them would cost more than it saves.
 const MOST_KERNELS: usize = 256;
+/// In all of those together, since a long kernel takes as long to compile as many short ones.
+const MOST_STATEMENTS_IN_ALL: usize = 4096;
 
 /// A key's name and cubin, and that cubin on each GPU that has loaded it.
 #[derive(Default)]
@@ -32,6 +34,7 @@ pub struct Compiler {
     /// Until the next hook.
     has_given_up: bool,
     hooks_kernels: HashMap<Key, Function, Xxh3DefaultBuilder>,
+    hooks_statements: usize,
     warning: Option<String>,
 }
 
@@ -52,7 +55,15 @@ impl Compiler {
             }
         };
         let (insists, hooks_kernels) = (choice == "generated", HashMap::default());
-        Ok(Self { context, nvrtc, insists, has_given_up: false, hooks_kernels, warning })
+        Ok(Self {
+            context,
+            nvrtc,
+            insists,
+            has_given_up: false,
+            hooks_kernels,
+            hooks_statements: 0,
+            warning,
+        })
     }
 
     pub fn is_on(&self) -> bool {
@@ -68,6 +79,7 @@ impl Compiler {
     pub fn forget_hook(&mut self) {
         self.has_given_up = false;
         self.hooks_kernels.clear();
+        self.hooks_statements = 0;
     }
 
     pub fn take_warning(&mut self) -> Option<String> {
@@ -78,20 +90,36 @@ impl Compiler {
     /// one that isn't agreed on gets more room.
     pub fn functions(
         &mut self,
-        keys: Vec<Key>,
+        Needed { keys, lacks_large_ones }: Needed,
         is_agreed_on: bool,
     ) -> Result<Option<Vec<Function>>> {
         let Some(nvrtc) = self.nvrtc.filter(|_| self.is_on()) else { return Ok(Some(Vec::new())) };
+        if lacks_large_ones {
+            let cause = format!(
+                "a run of the hook's ops is too long for one kernel, which has at most {MOST_STATEMENTS} statements and {MOST_OPERANDS} operands; use shorter formulas in it"
+            );
+            if self.insists {
+                return Err(refusal(&cause));
+            }
+            self.warning = Some(format!("some {}", slower(&cause)));
+        }
         let new: Vec<&Key> =
             keys.iter().filter(|key| !self.hooks_kernels.contains_key(key)).collect();
-        let most = if is_agreed_on { MOST_KERNELS } else { 2 * MOST_KERNELS };
-        let cause = if self.hooks_kernels.len() + new.len() > most {
+        let statements =
+            self.hooks_statements + new.iter().map(|key| key.statements.len()).sum::<usize>();
+        let room = if is_agreed_on { 1 } else { 2 };
+        let cause = if self.hooks_kernels.len() + new.len() > room * MOST_KERNELS {
             format!(
                 "the hook has needed over {MOST_KERNELS} different kernels; use fewer different formulas in it"
+            )
+        } else if statements > room * MOST_STATEMENTS_IN_ALL {
+            format!(
+                "the hook's kernels have needed over {MOST_STATEMENTS_IN_ALL} statements in all; use fewer or shorter formulas in it"
             )
         } else {
             match self.load(nvrtc, &new) {
                 Ok(()) => {
+                    self.hooks_statements = statements;
                     return Ok(Some(keys.iter().map(|key| self.hooks_kernels[key]).collect()));
                 }
                 Err(Error::Device(cause)) => cause,

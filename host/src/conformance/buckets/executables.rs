@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use crate::agreement::Bound;
-use crate::conformance::harness::{Tensor, Twin, of, on_ranks, once};
+use crate::conformance::harness::{Tensor, Tree, Twin, of, on_ranks, once};
 use crate::plan::{Distribution, Kind, Reduction, Unary};
 use crate::{DType, Kernels};
 
@@ -96,13 +96,82 @@ fn a_hook_with_too_many_different_formulas_is_interpreted_until_the_next_hook() 
         }
         for formula in 0..260 {
             let values = twin.state(Kind::PerRankState, DType::F32, &[5], |_| dice.real());
-            let op = |bit: u32| if formula >> bit & 1 == 0 { Unary::Negate } else { Unary::Abs };
-            twin.assign(&values, (0..9).map(op).fold(of(&values), |tree, op| tree.unary(op)));
+            twin.assign(&values, chain(of(&values), 9, formula));
         }
         twin.finish();
         let backend = &mut twin.rig.lane.backend;
         assert_eq!(backend.kernels(), Kernels::Interpreted);
         assert!(backend.take_warning().unwrap().contains("over 256 different kernels"));
+        backend.forget_hook();
+        assert_eq!(backend.kernels(), Kernels::Generated);
+    });
+}
+
+/// `count` unary ops, which `bits` chooses. An update of state adds five statements.
+fn chain(tree: Tree, count: usize, bits: u128) -> Tree {
+    let op = |bit| if bits >> bit & 1 == 0 { Unary::Negate } else { Unary::Abs };
+    (0..count).map(op).fold(tree, Tree::unary)
+}
+
+/// Runs what has been recorded, and checks that it left a pass to the interpreter, or none.
+#[track_caller]
+fn check_is_too_long(twin: &mut Twin, is_too_long: bool) {
+    twin.check_all();
+    let backend = &mut twin.rig.lane.backend;
+    let warning = backend.take_warning();
+    assert_eq!(warning.as_ref().map(|text| text.contains("too long")), is_too_long.then_some(true));
+    assert_eq!(backend.kernels(), Kernels::Generated);
+}
+
+#[test]
+fn only_a_pass_with_too_many_statements_or_operands_is_interpreted() {
+    once(|twin, dice| {
+        if twin.rig.lane.backend.kernels() != Kernels::Generated {
+            return;
+        }
+        let tensors: Vec<_> = (0..13)
+            .map(|_| twin.state(Kind::PerRankState, DType::F32, &[20], |_| dice.integer(9)))
+            .collect();
+        let values = &tensors[0];
+        for (statements, is_too_long) in [(64, false), (65, true)] {
+            twin.assign(values, chain(of(values), statements - 5, 0));
+            check_is_too_long(twin, is_too_long);
+        }
+        for (operands, is_too_long) in [(12, false), (13, true)] {
+            twin.assign(values, tensors[1..operands].iter().fold(of(values), |sum, x| sum + x));
+            check_is_too_long(twin, is_too_long);
+        }
+
+        // Each of these would fit alone.
+        twin.assign(values, chain(of(values), 51, 0));
+        twin.evaluate(chain(of(values), 51, 0).reduce(Reduction::Sum, None));
+        check_is_too_long(twin, true);
+
+        // This formula is evaluated on the way to an embedded kernel.
+        let [indices, count] = [5, 1].map(|len| twin.scratch(DType::I32, &[len]));
+        twin.compact(&indices, &count, chain(of(values), 100, 0), 3.0.into());
+        check_is_too_long(twin, true);
+    });
+}
+
+#[test]
+fn a_hook_with_too_many_statements_in_all_is_interpreted_until_the_next_hook() {
+    once(|twin, dice| {
+        if twin.rig.lane.backend.kernels() != Kernels::Generated {
+            return;
+        }
+        // The first bucket counts too, since the second has just 4,096.
+        for (formulas, expected) in [(0..1, Kernels::Generated), (1..65, Kernels::Interpreted)] {
+            twin.begin(None);
+            for formula in formulas {
+                let values = twin.state(Kind::PerRankState, DType::F32, &[5], |_| dice.real());
+                twin.assign(&values, chain(of(&values), 59, formula));
+            }
+            twin.finish();
+            assert_eq!(twin.rig.lane.backend.kernels(), expected);
+        }
+        let backend = &mut twin.rig.lane.backend;
+        assert!(backend.take_warning().unwrap().contains("over 4096 statements"));
         backend.forget_hook();
         assert_eq!(backend.kernels(), Kernels::Generated);
     });

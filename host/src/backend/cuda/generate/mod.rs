@@ -16,6 +16,11 @@ pub use skeleton::{Duty, Skeleton, Tile};
 use super::lower::Format;
 use crate::plan::{Binary, Flag, Reduction, Unary};
 
+/// NVRTC takes seconds for this many divisions, and the time grows faster than the count. The
+/// built-ins need little over half of either limit.
+pub const MOST_STATEMENTS: usize = 64;
+pub const MOST_OPERANDS: usize = 12;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
     pub skeleton: Skeleton,
@@ -29,6 +34,19 @@ pub struct Key {
     pub statements: Vec<Statement>,
     /// What the skeleton gets from the body.
     pub result: Option<Value>,
+}
+
+impl Key {
+    pub fn is_too_large(&self) -> bool {
+        self.statements.len() > MOST_STATEMENTS || self.operands.len() > MOST_OPERANDS
+    }
+}
+
+/// The kernels that a plan needs.
+pub struct Needed {
+    pub keys: Vec<Key>,
+    /// Whether some passes are interpreted because their kernels would be too large.
+    pub lacks_large_ones: bool,
 }
 
 /// As in skeletons/operands.cu.

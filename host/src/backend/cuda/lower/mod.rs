@@ -16,13 +16,14 @@ mod settle;
 mod tables;
 mod tensor;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 pub use checksum::checksum;
 pub use tensor::Format;
 
 use super::code::Code;
-use super::generate::Key;
+use super::generate::Needed;
 use crate::Result;
 use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, waves};
 use formula::Formula;
@@ -46,8 +47,21 @@ struct Lowering<'a> {
     generates: bool,
 }
 
-/// Also returns the keys of the kernels to generate.
-pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Vec<Key>)> {
+pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Needed)> {
+    // Only lowering a pass shows how large its kernels are. If any is too large, we start again.
+    let mut too_large = BTreeSet::new();
+    let mut tables = stages(plan, generates, &mut too_large)?;
+    let lacks_large_ones = !too_large.is_empty();
+    if lacks_large_ones {
+        tables = stages(plan, generates, &mut too_large)?;
+    }
+    settle::overwrite(&mut tables, &plan.overwrites);
+    let (code, keys) = tables.finish()?;
+    Ok((code, Needed { keys, lacks_large_ones }))
+}
+
+/// Interprets the passes whose first ops are in `too_large`, and adds those that belong there.
+fn stages(plan: &Plan, generates: bool, too_large: &mut BTreeSet<usize>) -> Result<Tables> {
     let mut lowering = Lowering { tables: Tables::default(), operands: &plan.operands, generates };
     for stage in &plan.stages {
         let passes = match stage {
@@ -61,7 +75,9 @@ pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Vec<Key>)> {
             let mut small = Vec::new();
             for pass in wave {
                 lowering.begin_pass()?;
-                lowering.generates = generates && pass.walk.is_none_or(|walk| walk.len > FLAGS);
+                lowering.generates = generates
+                    && pass.walk.is_none_or(|walk| walk.len > FLAGS)
+                    && !too_large.contains(&pass.ops[0]);
                 let ops = pass.ops.iter().map(|&index| &plan.ops[index]);
                 match &plan.ops[pass.ops[0]] {
                     _ if !lowering.generates => lowering.interpreted_pass(ops)?,
@@ -72,6 +88,9 @@ pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Vec<Key>)> {
                     }
                     _ => lowering.generated_pass(ops)?,
                 }
+                if lowering.tables.has_large_key {
+                    too_large.insert(pass.ops[0]);
+                }
             }
             lowering.generates = generates;
             for (target, source) in small {
@@ -81,8 +100,7 @@ pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Vec<Key>)> {
             lowering.tables.close()?;
         }
     }
-    settle::overwrite(&mut lowering.tables, &plan.overwrites);
-    lowering.tables.finish()
+    Ok(lowering.tables)
 }
 
 /// Returns code that puts the sources' elements in the working memory as f64, and where.
@@ -106,7 +124,7 @@ impl Lowering<'_> {
         if self.tables.workspace_in_use() > WORKSPACE_WORTH_REUSING {
             self.tables.close()?;
         }
-        self.tables.level = 0;
+        (self.tables.level, self.tables.has_large_key) = (0, false);
         Ok(())
     }
 

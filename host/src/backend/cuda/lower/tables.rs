@@ -41,6 +41,8 @@ pub struct Tables {
     zeros_in_use: usize,
     /// The next job goes in a launch of this level, and the one after it a level later.
     pub level: u32,
+    /// Set by a job whose kernel is too large to compile.
+    pub has_large_key: bool,
     open: BTreeMap<(u32, Kernel), Batch>,
 }
 
@@ -94,6 +96,7 @@ impl Tables {
     }
 
     pub fn add_generated(&mut self, Job { key, words, blocks }: Job) {
+        self.has_large_key |= key.is_too_large();
         let count = self.keys.len();
         let kernel = Kernel::Generated(*self.keys.entry(key).or_insert(count));
         self.add_with_threads(kernel, &words, blocks, THREADS);
