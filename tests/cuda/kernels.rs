@@ -21,6 +21,22 @@ fn generate_for_one_hook() {
     steady_step(&config, &shapes_of("gpt2"), BUCKET_BYTES);
 }
 
+/// Sizes choose among a few variants of a formula's kernel, and so can't use up a hook's budget.
+#[test]
+fn hundreds_of_sizes_need_few_kernels() {
+    standin::isolated(Options { mode: Mode::CountOnly, ..Options::default() }, || {
+        let shapes: Vec<_> = (1..=400).map(|size| [size, 3 * size % 401]).collect();
+        let model = model(&shapes.iter().map(|shape| &shape[..]).collect::<Vec<_>>());
+        let needs = ["dense", "powersgd", "signsgd", "int8"].map(|name| {
+            let before = standin::counters(0).compilations;
+            steady_step(&builtin(name), &model, usize::MAX);
+            format!("{} for `{name}`", standin::counters(0).compilations - before)
+        });
+        let text = needs.join(", ");
+        assert!(include_str!("../../docs/cuda.md").contains(&text), "{text}");
+    });
+}
+
 #[test]
 fn generated_kernels_compile_for_sm_90_to_what_the_manual_says() {
     if standin::is_real_gpu() {
