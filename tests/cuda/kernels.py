@@ -1,7 +1,8 @@
 """Compiles generated kernels for sm_90, and prints the table in docs/cuda-kernels.md.
 
-kernels.rs runs this on a folder with a folder of sources for each hook. It fails if a kernel for
-aligned f32 lacks 16-byte loads or stores, or is much longer than its prototype for no known reason.
+kernels.rs runs this on a folder with a folder of sources for each hook. It fails if an aligned
+operand lacks 16-byte loads or stores, or a kernel is much longer than its prototype for no known
+reason.
 """
 
 import re
@@ -52,10 +53,9 @@ def vectors(source: str, method: str) -> int:
     return len(re.findall(uses, source)) if aligned else 0
 
 
-def row(source: str, compiled: Compiled, hooks: list[str]) -> str | None:
+def row(source: str, compiled: Compiled, hooks: list[str]) -> str:
     loads, stores = vectors(source, "load"), vectors(source, "store")
-    if loads + stores == 0 or re.search(r"Matrix<u32, (STRIDED|IRREGULAR)> Operand", source):
-        return None
+    unaligned = len(re.findall(r"Matrix<u32, (?:STRIDED|IRREGULAR)> Operand", source))
     ((name, cost),) = compiled.costs().items()
     skeleton, quads = name.rpartition("_")[0], int(re.findall(r"QUADS = (\d+)u", source)[0])
     for instruction, operands in [("ld", loads), ("st", stores)]:
@@ -64,15 +64,17 @@ def row(source: str, compiled: Compiled, hooks: list[str]) -> str | None:
             sys.exit(f"{name} of {hooks} lacks 16-byte `{instruction}` instructions")
 
     beside = "| |"
+    # A prototype's cost is for aligned rows alone.
+    is_comparable = loads + stores > 0 and unaligned == 0
     for key, prototype in PROTOTYPES.items():
-        if key[0] == skeleton and key[1] in hooks and key[2] in source:
+        if is_comparable and key[0] == skeleton and key[1] in hooks and key[2] in source:
             ratio = cost.instructions / prototype.instructions
             if ratio > MOST_INSTRUCTIONS and key not in REASONS:
                 sys.exit(f"{name} of {hooks} has {ratio:.2f} times its prototype's instructions")
             note = f" ({REASONS[key]})" if ratio > MOST_INSTRUCTIONS else ""
             beside = f"{figures(prototype)} | {ratio:.2f}{note} |"
     names = ", ".join(hooks).replace("powersgd-rank-", "rank ").replace("powersgd-", "")
-    return f"| `{skeleton}` | {names} | {loads}, {stores} | {figures(cost)} | {beside}"
+    return f"| `{skeleton}` | {names} | {loads}, {stores} | {unaligned} | {figures(cost)} | {beside}"
 
 
 def figures(cost: Cost) -> str:
@@ -87,7 +89,7 @@ def main() -> None:
         results = dict(zip(hooks_of, pool.map(timed, hooks_of), strict=True))
 
     rows = [row(source, results[source][0], hooks) for source, hooks in hooks_of.items()]
-    print("\n".join(sorted(filter(None, rows))))
+    print("\n".join(sorted(rows)))
     for hook in sorted({hook for hooks in hooks_of.values() for hook in hooks}):
         own = [results[source][1] for source, hooks in hooks_of.items() if hook in hooks]
         print(f"{hook}: {len(own)} kernels in {sum(own):.1f} s of one core", file=sys.stderr)
