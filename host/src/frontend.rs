@@ -11,7 +11,7 @@ pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
 pub use crate::plan::{Message, Pattern};
 pub use crate::reducer::Overlapped;
-pub use crate::transport::DeviceLink;
+pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Claims, Config, DType, NcclTransport, Parameter, Reducer, Result, Settings, Snapshot, Transport,
 };

@@ -26,6 +26,15 @@ _NAP_SECONDS = 0.01
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
 # an interruption, and works in place only on large float sums, whose memory is then leaked.
 _IN_PLACE_BYTES = 1 << 16
+# Slicing a tensor and `ctypes.memmove` both let go of the GIL, and getting it back from a busy
+# thread can take milliseconds. So slices are kept, and a copy of up to this size holds the GIL.
+_QUICK_COPY_BYTES = 1 << 18
+# More than a step has sizes of message, yet a bound for a hook whose sizes keep changing.
+_KEPT_SLICES = 256
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 
 
 def leak(*objects: object) -> None:
@@ -84,6 +93,25 @@ def timeout_of(group: Any) -> datetime.timedelta:
     return min(timeouts, default=dist.default_pg_timeout)
 
 
+class _Staging:
+    """Bytes of our own for Gloo to work on, which only ever grow."""
+
+    def __init__(self) -> None:
+        self._all = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._slices: dict[int, torch.Tensor] = {}
+
+    def first(self, size: int) -> torch.Tensor:
+        if size not in self._slices:
+            with torch.inference_mode(False):
+                if len(self._all) < size:
+                    self._all = torch.empty(size, dtype=torch.uint8, device="cpu")
+                    self._slices.clear()
+                elif len(self._slices) >= _KEPT_SLICES:
+                    self._slices.clear()
+                self._slices[size] = self._all[:size]
+        return self._slices[size]
+
+
 class Link:
     """One lane's collectives, which one thread calls at a time."""
 
@@ -94,7 +122,7 @@ class Link:
         """Gloo may still be using the memory of a collective that was given up."""
         self._gloo = gloo
         self._closing = closing
-        self._staging = [torch.empty(0, dtype=torch.uint8, device="cpu")] * 2
+        self._sent, self._received = _Staging(), _Staging()
         # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
         # aborts the process while the interpreter is ending.
         self._latest: object = None
@@ -113,13 +141,13 @@ class Link:
 
     def all_gather(self, send: Memory, receive: Memory) -> None:
         if send[1] > 0:
-            parts = self._stage(1, receive[1])
+            parts = self._received.first(receive[1])
             self._run("allgather", [list(parts.chunk(self.world_size))], [self._copy_in(send)])
             _copy_out(parts, receive)
 
     def all_to_all(self, send: Memory, receive: Memory) -> None:
         if send[1] > 0:
-            parts = self._stage(1, receive[1])
+            parts = self._received.first(receive[1])
             self._run("alltoall_base", parts, self._copy_in(send), [], [])
             _copy_out(parts, receive)
 
@@ -144,15 +172,9 @@ class Link:
         """Closes the sockets, which is how peers learn that this rank has gone."""
         self._gloo = None
 
-    def _stage(self, index: int, size: int) -> torch.Tensor:
-        if len(self._staging[index]) < size:
-            with torch.inference_mode(False):
-                self._staging[index] = torch.empty(size, dtype=torch.uint8, device="cpu")
-        return self._staging[index][:size]
-
     def _copy_in(self, source: Memory) -> torch.Tensor:
-        staged = self._stage(0, source[1])
-        ctypes.memmove(staged.data_ptr(), *source)
+        staged = self._sent.first(source[1])
+        _copy(staged.data_ptr(), *source)
         return staged
 
     def _run(self, collective: str, *arguments: object) -> None:
@@ -193,4 +215,8 @@ def _has_ended(work: Any) -> bool:
 
 
 def _copy_out(staged: torch.Tensor, target: Memory) -> None:
-    ctypes.memmove(target[0], staged.data_ptr(), target[1])
+    _copy(target[0], staged.data_ptr(), target[1])
+
+
+def _copy(target: int, source: int, size: int) -> None:
+    (_memmove_with_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove)(target, source, size)

@@ -75,7 +75,7 @@ impl Engine {
         let mut transports: Vec<Box<dyn Transport>> = Vec::new();
         for link in links {
             transports.push(match link {
-                Some(link) => Box::new(TorchTransport::new(&link, outbox.interruption.clone())?),
+                Some(link) => TorchTransport::direct(&link, outbox.interruption.clone())?,
                 None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
             });
         }

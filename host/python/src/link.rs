@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use gradhook::frontend::Direct;
 use gradhook::{DType, Error, Operator, Result, Transport};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyException;
@@ -25,13 +26,14 @@ pub struct TorchTransport {
 }
 
 impl TorchTransport {
-    pub fn new(link: &Bound<PyAny>, interruption: Interruption) -> PyResult<Self> {
-        Ok(Self {
+    /// The link as a transport. Small collectives avoid Gloo's rings, which are slow between sites.
+    pub fn direct(link: &Bound<PyAny>, interruption: Interruption) -> PyResult<Box<dyn Transport>> {
+        Ok(Box::new(Direct::new(Self {
             rank: link.getattr("rank")?.extract()?,
             world_size: link.getattr("world_size")?.extract()?,
             link: link.clone().unbind(),
             interruption,
-        })
+        })))
     }
 
     fn call(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {

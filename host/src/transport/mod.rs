@@ -1,11 +1,13 @@
 //! How ranks reach each other.
 
 mod combine;
+mod direct;
 mod local;
 mod nccl;
 #[cfg(test)]
 mod tests;
 
+pub use direct::Direct;
 pub use local::LocalTransport;
 pub use nccl::{NcclTransport, nccl_version};
 

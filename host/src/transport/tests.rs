@@ -5,10 +5,10 @@ use half::{bf16, f16};
 use super::{LocalTransport, Operator, Transport};
 use crate::{DType, Error, Result, random};
 
-const PATIENT: Duration = Duration::from_secs(120);
+pub(super) const PATIENT: Duration = Duration::from_secs(120);
 const WORLD_SIZES: [usize; 4] = [1, 2, 3, 64];
 
-fn on_ranks<T: Send>(
+pub(super) fn on_ranks<T: Send>(
     size: usize,
     timeout: Duration,
     run: impl Fn(LocalTransport) -> T + Sync,
@@ -25,7 +25,7 @@ fn counts(size: usize) -> [usize; 4] {
     [0, 1, 37, 300_000 / size + 1]
 }
 
-fn noise(rank: usize, len: usize) -> Vec<u8> {
+pub(super) fn noise(rank: usize, len: usize) -> Vec<u8> {
     (0..len).map(|at| random::bits(rank as u64, at as u64) as u8).collect()
 }
 
