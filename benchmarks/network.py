@@ -5,7 +5,6 @@ The link is that of a new network namespace, so the machine's own is never touch
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -23,7 +22,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from . import REPOSITORY, gradients, peers
+from . import gradients, namespaces, peers
 from .contest import HEADLINE, UNTIMED_ROUNDS, Hook
 from .report import milliseconds, ratios, row, spread, table
 
@@ -110,15 +109,8 @@ def report(by_speed: list[dict[str, list[float]]]) -> None:
 
 
 def end_to_end(arguments: Namespace) -> None:
-    isolate = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    probe = f"{' '.join(isolate)} sh -c 'ip link set lo up && tc qdisc show'"
-    tried = subprocess.run(probe, shell=True, capture_output=True, text=True, check=False)
-    if tried.returncode != 0:
-        reason = tried.stderr.strip()
-        print(f"\nSkipped the network: it needs `unshare`, `ip` and `tc` to work ({reason}).")
-        return
-    code = f"from {__name__} import in_namespace; in_namespace({arguments.rounds})"
-    subprocess.run([*isolate, sys.executable, "-c", code], cwd=REPOSITORY, check=True)
+    probe, needs = "ip link set lo up && tc qdisc show", "`unshare`, `ip` and `tc`"
+    namespaces.run("the network", needs, probe, in_namespace, arguments.rounds)
 
 
 def in_namespace(rounds: int) -> None:
