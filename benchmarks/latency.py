@@ -2,7 +2,7 @@
 
 Each round times a step without the delay and one with it. The difference, over the delay, is the
 count: CPU time is in both, and cancels. Where ranks share cores, some of it hides in the waits of
-the second step, so the count may be low by up to the time of the first. The tables give both.
+the second step, so the count may be low. "At most" takes all of that step for waiting.
 """
 
 import os
@@ -150,11 +150,13 @@ class Race:
         apart = f"{1e3 * ROUND_TRIP_SECONDS:.0f} ms apart"
         for finds_unused, option in [(False, ""), (True, ", `find_unused_parameters`")]:
             title = f"{self.ranks} ranks at two sites, {BUCKETS} buckets{option}"
-            table(title, "step", "round trips", "ms with no delay", f"ms when {apart}", "rounds")
+            columns = ["round trips", "at most", "ms with no delay", f"ms when {apart}", "rounds"]
+            table(title, "step", *columns)
             for name in self.contenders:
                 own = times[name, finds_unused]
                 near, far = milliseconds(own.near), milliseconds(own.far)
-                row(name, spread(own.round_trips(), 1), near, far, len(own.far))
+                most = f"{min(own.far) / ROUND_TRIP_SECONDS:.1f}"
+                row(name, spread(own.round_trips(), 1), most, near, far, len(own.far))
 
 
 def round_trips(arguments: Namespace) -> None:
