@@ -26,6 +26,13 @@ pub fn loss_scale() -> Tensor {
     Tensor(context::loss_scale())
 }
 
+/// In `begin_step`, tells the host that a hook that [repeats](crate::Claims::repeats) makes other
+/// calls in this step than in the last. It is then called in this step and in the next.
+pub fn calls_change() {
+    // Any tensor call in `begin_step` means this, and this one does nothing else.
+    context::loss_scale();
+}
+
 /// A number that the trainer has set under `name`, such as the learning rate.
 pub fn trainer_value(name: &str) -> Option<f64> {
     context::trainer_value(name)

@@ -54,6 +54,16 @@ impl Claims {
         self.with("first-compressed-step", Value::Integer(step))
     }
 
+    /// `reduce` makes the same calls for the same bucket in every step, so the host may replay
+    /// them and not call it. They may change with the epoch, with a trainer's value, at the first
+    /// compressed step, and after [`calls_change`](crate::calls_change).
+    ///
+    /// A replay draws new random tensors, and adds to and sets metrics as the recorded call did.
+    /// A call that reads, logs or takes random bits is never replayed.
+    pub fn repeats(self, yes: bool) -> Self {
+        self.with("repeats", Value::Boolean(yes))
+    }
+
     fn with(mut self, name: &'static str, value: Value) -> Self {
         self.0.push((name, value));
         self

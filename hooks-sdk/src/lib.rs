@@ -55,8 +55,8 @@ mod transfer;
 
 pub use bucket::{Bucket, Gradient, Parameter, parameters};
 pub use context::{
-    Level, add_metric, epoch, fail, log, loss_scale, rank, set_metric, step, trainer_value,
-    world_size,
+    Level, add_metric, calls_change, epoch, fail, log, loss_scale, rank, set_metric, step,
+    trainer_value, world_size,
 };
 pub use expr::Expr;
 pub use hook::{Claims, Hook};

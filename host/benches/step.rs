@@ -122,16 +122,14 @@ fn measure<T: Float>(
 
         let started = Instant::now();
         let mut rest = &mut gradient[..];
-        for indices in &buckets {
-            let (part, after) =
-                rest.split_at_mut(indices.iter().map(|&index| parameters[index].numel()).sum());
-            let bucket = Bucket::new(indices, part);
-            reducer.reduce(match arguments.loss_scale {
+        reducer.reduce_all(buckets.iter().map(|indices| {
+            let len = indices.iter().map(|&index| parameters[index].numel()).sum();
+            let bucket = Bucket::new(indices, rest.split_off_mut(..len).unwrap());
+            match arguments.loss_scale {
                 Some(scale) => bucket.with_loss_scale(scale),
                 None => bucket,
-            })?;
-            rest = after;
-        }
+            }
+        }))?;
         let (step, after) = (started.elapsed().as_secs_f64(), reducer.stats().seconds);
         let (guest, plan) = (after.guest - before.guest, after.plan - before.plan);
         samples.push([1e3 * copy, 1e3 * step, step / copy, 1e2 * guest / step, 1e2 * plan / step]);
@@ -141,7 +139,7 @@ fn measure<T: Float>(
     let [[_, copy, _], [_, step, _], [low, ratio, high], [_, guest, _], [_, plan, _]] =
         std::array::from_fn(|column| quartiles(timed.iter().map(|row| row[column]).collect()));
     Ok(format!(
-        "{copy:.1} | {step:.1} | {ratio:.2} | {low:.2} to {high:.2} | {guest:.1}% | {plan:.1}%"
+        "{copy:.1} | {step:.1} | {ratio:.2} | {low:.2} to {high:.2} | {guest:.2}% | {plan:.2}%"
     ))
 }
 

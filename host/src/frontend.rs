@@ -6,24 +6,69 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::agreement::{contrast, gather};
 pub use crate::backend::{Allocator, Memory};
 pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
-pub use crate::plan::{Message, Pattern};
-pub use crate::reducer::Overlapped;
+pub use crate::message::{Message, Pattern};
+pub use crate::reducer::{Pipeline, Prelude};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
-    Claims, Config, DType, NcclTransport, Parameter, Reducer, Result, Settings, Snapshot, Transport,
+    Bucket, Claims, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
+    Snapshot, Transport,
 };
 
-/// A reducer with a lane for `transport`, and one for each of `more`.
+/// What ranks must know of each other before they connect their GPUs.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Setup {
+    /// Where gradients lie and how they travel, in words. Ranks that differ in this would wait for
+    /// each other in different places.
+    pub route: String,
+    /// Streams must order two NCCL communicators. That takes calls, so all ranks do it or none.
+    pub must_order: bool,
+    /// The size at which the caller's usual buckets end. DDP gives all ranks those of rank 0.
+    pub bucket_bytes: usize,
+}
+
+/// The setup that all ranks take. None if any is not ready, which [`join`] will tell of.
+pub fn agree_on_setup(control: &mut dyn Transport, own: Option<Setup>) -> Result<Option<Setup>> {
+    let Some(all) = gather(control, &own)?.into_iter().collect::<Option<Vec<_>>>() else {
+        return Ok(None);
+    };
+    if let Some(routes) = contrast(all.iter().map(|setup| setup.route.clone()), "") {
+        return Err(Error::Mismatch(format!("{routes}; set all ranks up alike")));
+    }
+    let must_order = all.iter().any(|setup| setup.must_order);
+    Ok(all.into_iter().next().map(|first| Setup { must_order, ..first }))
+}
+
+/// A reducer that agrees over `control`, with a lane for each of `data`, or else one on `control`.
 pub fn join(
     job: Result<(&Config, &[Parameter])>,
-    transport: Box<dyn Transport>,
-    more: Vec<Box<dyn Transport>>,
+    control: Box<dyn Transport>,
+    data: Vec<Box<dyn Transport>>,
     settings: Settings,
 ) -> Result<Reducer> {
-    Reducer::join(job, transport, more, settings)
+    Reducer::join(job, control, data, settings)
+}
+
+/// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
+pub fn reduce_in_pieces(reducer: &mut Reducer, whole: Result<Bucket>, bytes: usize) -> Result<()> {
+    reducer.reduce_in_pieces(whole, bytes)
+}
+
+/// A bucket that owns its lists.
+///
+/// # Safety
+///
+/// Its gradients must be live, and used by nothing else, until they are reduced.
+pub unsafe fn detach(bucket: Bucket) -> Bucket<'static> {
+    bucket.into_owned()
+}
+
+/// Whether `fact` is true on any rank.
+pub fn holds_anywhere(reducer: &mut Reducer, doing: &str, fact: bool) -> Result<bool> {
+    Ok(reducer.share(doing, Ok(fact))?.contains(&true))
 }
 
 /// Swaps the hook, unless `accept` refuses its claims on any rank.
@@ -43,11 +88,6 @@ pub fn restore(reducer: &mut Reducer, snapshots: Result<&[Snapshot]>) -> Result<
 /// Fails on all ranks if `own` has failed on any. The reducer goes on working.
 pub fn all_succeed(reducer: &mut Reducer, doing: &str, own: Result<()>) -> Result<()> {
     reducer.all_succeed(doing, own)
-}
-
-/// Ends the step, if some parameters have not come.
-pub fn end_step(reducer: &mut Reducer) {
-    reducer.end_step();
 }
 
 /// The indices of the parameters that the hook sees.

@@ -26,6 +26,10 @@ pub struct Stats {
     pub messages: u64,
     /// Header exchanges.
     pub agreements: u64,
+    /// Recordings that were planned and compiled, since no kept plan fitted them.
+    pub plans: u64,
+    /// Buckets that ran without a call to the hook, which had promised to repeat itself.
+    pub replays: u64,
     /// Time by stage.
     pub seconds: Seconds,
     /// What runs the hook's ops now.
@@ -50,6 +54,10 @@ impl Payload {
         Self { all_reduce: bytes, ..Self::default() }
     }
 
+    pub fn total(self) -> u64 {
+        self.all_reduce + self.all_gather + self.passed_once
+    }
+
     /// What each of this many ranks puts on its links, with ring collectives.
     pub fn link_bytes(self, world_size: usize) -> f64 {
         let (ranks, peers) = (world_size as f64, world_size.saturating_sub(1) as f64);
@@ -69,6 +77,8 @@ impl Stats {
             (&mut self.control_bytes, other.control_bytes),
             (&mut self.messages, other.messages),
             (&mut self.agreements, other.agreements),
+            (&mut self.plans, other.plans),
+            (&mut self.replays, other.replays),
             (&mut self.payload.all_reduce, other.payload.all_reduce),
             (&mut self.payload.all_gather, other.payload.all_gather),
             (&mut self.payload.passed_once, other.payload.passed_once),

@@ -46,7 +46,7 @@ fn every_built_in_passes_with_room_under_every_limit() {
 #[test]
 fn a_sound_hook_from_a_file_passes_everything() {
     let output = Folder::with_test_hook("flawed").run("check flawed.wasm");
-    assert_eq!((output.status, output.stdout.matches("\npass  ").count()), (0, 9));
+    assert_eq!((output.status, output.stdout.matches("\npass  ").count()), (0, 10));
     assert_mentions(output.stdout, &["at rate 0.2", "ops_per_bucket", "flawed passes."]);
 }
 
@@ -84,6 +84,14 @@ fn state_in_guest_memory_fails_to_resume() {
 }
 
 #[test]
+fn a_broken_promise_is_found_however_late_and_on_whichever_rank() {
+    assert_fails("breaks_promise", &[("promise", "at step 205: it promised to repeat")]);
+    assert_fails("breaks_promise_on_rank_2", &[("promise", "on rank 2 at step 2")]);
+    let report = Folder::with_test_hook("flawed").json("check flawed.wasm -o flaw=keeps_promise");
+    assert!(findings(&report, "pass").iter().any(|(check, _)| *check == "promise"));
+}
+
+#[test]
 fn a_hook_that_does_not_train_fails() {
     assert_fails("ascends", &[("training", "short of 90%")]);
 }
@@ -100,7 +108,7 @@ fn a_file_that_does_not_load_is_bad_input() {
     folder.write("text.wasm", "<html>");
     let report = folder.failing("check text.wasm", 2);
     assert!(matches!(findings(&report, "fail")[..], [("loading", _)]), "{report}");
-    assert_eq!(findings(&report, "skipped").len(), 8);
+    assert_eq!(findings(&report, "skipped").len(), 9);
     folder.refuses("check dgc -o ratio=1", &["did you mean"]);
     folder.refuses("check powersgd -o start_powerSGD_iter=500", &["waits until step 500"]);
 }

@@ -80,6 +80,7 @@ impl Options {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[repr(C)]
 pub struct Counters {
+    /// Calls that launch a kernel or a graph.
     pub launches: u64,
     /// Waits for a stream, an event or a copy.
     pub syncs: u64,
@@ -95,6 +96,12 @@ pub struct Counters {
     pub bytes_in_use: i64,
     /// Calls to NVRTC in the whole process, whether or not the result was on disk already.
     pub compilations: u64,
+    /// Kernels that were launched, on their own or in a graph.
+    pub kernels: u64,
+    /// The launches that were of a graph.
+    pub graph_launches: u64,
+    /// Graphs that were made ready to launch.
+    pub instantiations: u64,
 }
 
 impl Sub for Counters {
@@ -112,6 +119,9 @@ impl Sub for Counters {
             collectives: self.collectives - earlier.collectives,
             bytes_in_use: self.bytes_in_use - earlier.bytes_in_use,
             compilations: self.compilations - earlier.compilations,
+            kernels: self.kernels - earlier.kernels,
+            graph_launches: self.graph_launches - earlier.graph_launches,
+            instantiations: self.instantiations - earlier.instantiations,
         }
     }
 }

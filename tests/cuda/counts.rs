@@ -9,8 +9,11 @@ use crate::{Link, on_gpus};
 
 /// As in DDP.
 pub const BUCKET_BYTES: usize = 25 << 20;
+/// Steps until plans are kept, scratch memory has settled, and segments have their graphs.
+/// `powersgd-adaptive` takes longest, with two plans in turn, and reads in the step after these.
+pub const WARM_UP: usize = 9;
 
-fn counting(test: impl FnOnce()) {
+pub fn counting(test: impl FnOnce()) {
     standin::isolated(Options { mode: Mode::CountOnly, ..Options::default() }, test);
 }
 
@@ -23,8 +26,17 @@ fn resnet50(dtype: DType) -> Vec<Parameter> {
     parameters.iter().map(|p| Parameter::new(p.name(), p.shape(), dtype)).collect()
 }
 
-/// Rank 0's counts for each bucket of the fourth step.
 pub fn steady_step(config: &Config, model: &[Parameter], bucket_bytes: usize) -> Vec<Counters> {
+    step_after(WARM_UP, config, model, bucket_bytes)
+}
+
+/// Rank 0's counts for each bucket.
+pub fn step_after(
+    steps: usize,
+    config: &Config,
+    model: &[Parameter],
+    bucket_bytes: usize,
+) -> Vec<Counters> {
     let dtype = model[0].dtype();
     let mut group = on_gpus(config, model, 2, Link::Nccl);
     let mut by_rank = group.each(|rank, reducer| {
@@ -44,11 +56,12 @@ pub fn steady_step(config: &Config, model: &[Parameter], bucket_bytes: usize) ->
             standin::counters(rank) - before
         };
         let mut step = || buckets.iter().map(&mut reduce).collect::<Vec<_>>();
-        let [.., steady] = [(); 4].map(|()| step());
+        (0..steps).for_each(|_| drop(step()));
+        let last = step();
         reducer.synchronize().unwrap();
         // SAFETY: the reducer is done with it.
         unsafe { result::free_sync(address) }.unwrap();
-        steady
+        last
     });
     by_rank.swap_remove(0)
 }
@@ -57,19 +70,19 @@ fn most(buckets: &[Counters], count: fn(&Counters) -> u64) -> u64 {
     buckets.iter().map(count).max().unwrap()
 }
 
-/// Above rank 4, each of its two orthonormalisations takes four launches.
+/// Above rank 4, each of its two orthonormalisations takes four kernels.
 #[test]
-fn powersgd_takes_few_launches_a_bucket_and_never_waits() {
+fn powersgd_takes_few_kernels_a_bucket_and_never_waits() {
     counting(|| {
         for dtype in [DType::F32, DType::BF16] {
-            for (rank, most_launches) in [(1, 16), (32, 21)] {
+            for (rank, most_kernels) in [(1, 16), (32, 21)] {
                 for bucket_bytes in [BUCKET_BYTES, usize::MAX] {
                     let config = builtin("powersgd").option("matrix_approximation_rank", rank);
                     let buckets = steady_step(&config, &resnet50(dtype), bucket_bytes);
-                    let launches = most(&buckets, |bucket| bucket.launches);
+                    let kernels = most(&buckets, |bucket| bucket.kernels);
                     let case = format!("{dtype}, rank {rank}, {} buckets", buckets.len());
-                    println!("{case}: {launches} launches");
-                    assert!((1..=most_launches).contains(&launches), "{case}: {buckets:#?}");
+                    println!("{case}: {kernels} kernels");
+                    assert!((1..=most_kernels).contains(&kernels), "{case}: {buckets:#?}");
                     assert_eq!(most(&buckets, |bucket| bucket.syncs), 0, "{case}");
                 }
             }
@@ -78,7 +91,7 @@ fn powersgd_takes_few_launches_a_bucket_and_never_waits() {
 }
 
 #[test]
-fn a_steady_step_allocates_and_compiles_nothing_and_takes_the_launches_and_waits_in_the_manual() {
+fn a_steady_step_allocates_and_compiles_nothing_and_has_the_counts_in_the_manual() {
     counting(|| {
         let row = |name: &str| {
             let config = if name == "dgc" { Config::new(name).unwrap() } else { builtin(name) };
@@ -86,8 +99,11 @@ fn a_steady_step_allocates_and_compiles_nothing_and_takes_the_launches_and_waits
             assert_eq!(most(&buckets, |bucket| bucket.allocations), 0, "{name}");
             assert_eq!(most(&buckets, |bucket| bucket.device_syncs), 0, "{name}");
             assert_eq!(most(&buckets, |bucket| bucket.compilations), 0, "{name}");
+            assert_eq!(most(&buckets, |bucket| bucket.instantiations), 0, "{name}");
+            let kernels = most(&buckets, |bucket| bucket.kernels);
             let launches = most(&buckets, |bucket| bucket.launches);
-            format!("| `{name}` | {launches} | {} |", most(&buckets, |bucket| bucket.syncs))
+            let waits = most(&buckets, |bucket| bucket.syncs);
+            format!("| `{name}` | {kernels} | {launches} | {waits} |")
         };
         let table = BUILTINS.map(row).join("\n");
         assert!(include_str!("../../docs/cuda.md").contains(&table), "the counts are:\n{table}");
@@ -95,12 +111,12 @@ fn a_steady_step_allocates_and_compiles_nothing_and_takes_the_launches_and_waits
 }
 
 #[test]
-fn launches_do_not_grow_with_the_number_of_layers() {
+fn kernels_do_not_grow_with_the_number_of_layers() {
     counting(|| {
         let block: [&[usize]; 3] = [&[256, 64, 3, 3], &[256], &[64, 64]];
         for name in BUILTINS {
             let [few, many] = [2, 20].map(|blocks| {
-                steady_step(&builtin(name), &model(&block.repeat(blocks)), usize::MAX)[0].launches
+                steady_step(&builtin(name), &model(&block.repeat(blocks)), usize::MAX)[0].kernels
             });
             assert_eq!(few, many, "{name}");
         }
@@ -111,7 +127,7 @@ fn launches_do_not_grow_with_the_number_of_layers() {
 fn a_dropped_reducer_gives_all_its_memory_back() {
     counting(|| {
         steady_step(&builtin("dgc"), &model(MIXED), usize::MAX);
-        assert!(standin::counters(0).allocations > 0);
+        assert!(standin::counters(0).allocations > 0 && standin::counters(0).instantiations > 0);
         assert_eq!(standin::counters(0).bytes_in_use, 0);
     });
 }

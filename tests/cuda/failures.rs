@@ -26,7 +26,8 @@ fn running_out_of_device_memory_fails_all_ranks_and_leaves_the_gradients() {
             assert_mentions(&error, &["rank 1", "GPU", "memory"]);
             assert!(outputs == inputs, "the inputs changed: {error}");
             causes.push(error);
-            room += (room / 3).max(60_000);
+            // Less than the residual takes, so that it too gets its turn.
+            room += 70_000;
         }
         causes.dedup();
         assert!(causes.len() >= 3, "{causes:#?}");

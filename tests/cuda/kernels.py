@@ -74,7 +74,9 @@ def row(source: str, compiled: Compiled, hooks: list[str]) -> str:
             note = f" ({REASONS[key]})" if ratio > MOST_INSTRUCTIONS else ""
             beside = f"{figures(prototype)} | {ratio:.2f}{note} |"
     names = ", ".join(hooks).replace("powersgd-rank-", "rank ").replace("powersgd-", "")
-    return f"| `{skeleton}` | {names} | {loads}, {stores} | {unaligned} | {figures(cost)} | {beside}"
+    return (
+        f"| `{skeleton}` | {names} | {loads}, {stores} | {unaligned} | {figures(cost)} | {beside}"
+    )
 
 
 def figures(cost: Cost) -> str:

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::counts::{BUCKET_BYTES, shapes_of, steady_step};
+use crate::counts::{BUCKET_BYTES, shapes_of, steady_step, step_after};
 use crate::standin::{self, Mode, Options};
 use crate::support::*;
 
@@ -18,7 +18,7 @@ fn generate_for_one_hook() {
         None if case.starts_with("powersgd") => builtin(&case),
         None => Config::new(&case).unwrap(),
     };
-    steady_step(&config, &shapes_of("gpt2"), BUCKET_BYTES);
+    step_after(3, &config, &shapes_of("gpt2"), BUCKET_BYTES);
 }
 
 /// Sizes choose among a few variants of a formula's kernel, and so can't use up a hook's budget.

@@ -4,6 +4,7 @@
 mod command;
 mod counts;
 mod failures;
+mod graphs;
 mod hooks;
 mod kernels;
 mod libraries;

@@ -21,11 +21,25 @@ from gradhook import _cuda, _ddp, _ddp_model
 
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
+    " kernels graph_launches instantiations"
 )
 NOT_READY = 600
 
 driver = None
-thread = threading.local()
+local = threading.local()
+
+
+class Thread:
+    """The current stream is each thread's own. The rest is its GPU's, which threads may share."""
+
+    def __getattr__(self, name):
+        return getattr(local if name == "stream" else local.gpu, name)
+
+    def __setattr__(self, name, value):
+        setattr(local if name == "stream" else local.gpu, name, value)
+
+
+thread = Thread()
 
 
 @functools.cache
@@ -55,7 +69,7 @@ class Stream:
     def __init__(self, device=None, priority=0):
         assert device in (None, thread.device)
         self.handle = make("cuStreamCreate", 1)
-        self.cuda_stream = self.handle.value
+        self.cuda_stream, self.gpu = self.handle.value, local.gpu
 
     def record_event(self):
         event = make("cuEventCreate", 2)
@@ -74,6 +88,9 @@ class Stream:
 
 @contextlib.contextmanager
 def on_stream(stream):
+    if not hasattr(local, "gpu"):
+        local.gpu, local.stream = stream.gpu, None
+        call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", thread.device.index))
     previous, thread.stream = thread.stream, stream
     try:
         yield
@@ -203,7 +220,7 @@ def install(folder, ordinal, group_has_nccl=True):
     driver = ctypes.CDLL(str(folder / "libcuda.so"))
     call("cuInit", 0)
     call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
-    thread.device = torch.device("cuda", ordinal)
+    local.gpu = types.SimpleNamespace(device=torch.device("cuda", ordinal))
     thread.stream, thread.blocks, thread.capacity = Stream(), weakref.WeakSet(), 1 << 30
     thread.collectives, thread.own_syncs, thread.peak = [], 0, 0
     cuda = types.SimpleNamespace(
@@ -230,13 +247,15 @@ def register(model, *arguments, **keywords):
     register_comm_hook = model.register_comm_hook
 
     def register_copying(state, hook):
+        waits = []
+
         def copying(state, bucket):
             buffer, on_gpu = bucket.buffer(), upload(bucket.buffer())
             future = hook(state, Overlay(bucket, buffer=lambda: on_gpu))
-            if not isinstance(future, Future):
-                return future
             result = torch.futures.Future()
-            _ddp._after_backward(lambda: result.set_result(buffer.copy_(future.wait().read())))
+            waits.append(lambda: result.set_result(buffer.copy_(future.wait().read())))
+            while bucket.is_last() and waits:
+                _ddp._after_backward(waits.pop(0))
             return result
 
         register_comm_hook(state, copying)

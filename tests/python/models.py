@@ -24,6 +24,13 @@ POWERSGD = AT_ONCE["powersgd"]
 CONSERVING_DGC = {"compress_ratio": 0.05, "momentum": 0}
 
 
+def unheld(hook, folder, hold_bytes=0):
+    """A config in which small buckets behave as large ones do, and don't wait for each other."""
+    config = folder / f"unheld-{dist.get_rank()}.toml"
+    config.write_text(f"[hook]\nuse = '{hook}'\nhold_bytes = {hold_bytes}\n")
+    return config
+
+
 def mlp(layers=3, width=32):
     torch.manual_seed(0)
     hidden = [part for _ in range(layers - 1) for part in (nn.Linear(width, width), nn.Tanh())]

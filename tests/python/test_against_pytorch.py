@@ -6,7 +6,7 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from models import POWERSGD, backward, batch, ddp_mlp, exact_mean, relative_error
+from models import POWERSGD, backward, batch, ddp_mlp, exact_mean, relative_error, unheld
 from ranks import assert_same_on_all_ranks, on_ranks
 from scenarios import SCENARIOS
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as pytorch
@@ -48,12 +48,13 @@ def assert_has_full_rank(gradients):
 
 
 @on_ranks(2)
-def test_six_buckets_on_gloo_do_not_hang():
-    model, hook = compressing(6)
+def test_six_buckets_on_gloo_do_not_hang(tmp_path):
+    model = ddp_mlp(6)
+    hook = gradhook.register(model, unheld("powersgd", tmp_path), POWERSGD)
     for step in range(20):
-        before = hook.stats()["agreements"]
+        before = hook.stats()["messages"]
         assert_same_on_all_ranks(backward(model, step))
-    assert hook.stats()["agreements"] - before >= 6
+    assert hook.stats()["messages"] - before >= 12
 
 
 @on_ranks(2)

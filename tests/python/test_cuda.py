@@ -177,12 +177,11 @@ def test_a_tensor_on_another_device_is_refused(standin):
 
 
 @on_ranks(2)
-def test_ddp_matches_the_cpu_with_no_thread_of_its_own(standin):
+def test_ddp_matches_the_cpu(standin):
     install(standin, dist.get_rank())
     on_gpu, on_cpu = ddp_mlp(), ddp_mlp()
     hook = emulated_gpu.register(on_gpu, "powersgd", POWERSGD)
     results = [backward(on_gpu, number) for number in range(3)]
-    assert not [thread for thread in threading.enumerate() if "gradhook" in thread.name]
     assert hook.stats()["steps"] == 3
     gradhook.register(on_cpu, "powersgd", POWERSGD)
     for number, result in enumerate(results):

@@ -20,6 +20,7 @@ from models import (
     mlp,
     relative_error,
     total,
+    unheld,
 )
 from ranks import assert_same_on_all_ranks, on_ranks
 from scenarios import SCENARIOS, STEPS
@@ -101,19 +102,21 @@ def test_backward_goes_on_while_a_bucket_waits_for_a_peer():
 
 
 @on_ranks(2)
-def test_the_next_bucket_runs_while_one_waits():
+def test_the_next_bucket_runs_while_one_waits(tmp_path):
     model = ddp_mlp(2, find_unused_parameters=True)
-    hook = gradhook.register(model, "dense")
+    hook = gradhook.register(model, unheld("dense", tmp_path))
     backward(model, 0)
-    all_reduce, both_in_flight, calls = Link.all_reduce, threading.Barrier(2), []
+    all_to_all, both_in_flight, calls = Link.all_to_all, threading.Barrier(2), []
 
-    def meet_first(*arguments):
-        calls.append(threading.current_thread())
-        if len(calls) <= 2:
-            both_in_flight.wait(30)
-        all_reduce(*arguments)
+    def meet_first(link, send, receive):
+        is_header = send[1] < 200
+        if not is_header:
+            calls.append(threading.current_thread())
+            if len(calls) <= 2:
+                both_in_flight.wait(30)
+        all_to_all(link, send, receive)
 
-    Link.all_reduce = meet_first
+    Link.all_to_all = meet_first
     torch.testing.assert_close(backward(model, 1), exact_mean(1, layers=2))
     assert len(set(calls)) == 2 and hook.stats()["steps"] == 2
 

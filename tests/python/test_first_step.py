@@ -7,7 +7,7 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, exact_mean, mlp
+from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, exact_mean, mlp, unheld
 from ranks import assert_same_on_all_ranks, on_ranks
 from scenarios import Branches
 from torch import nn
@@ -27,13 +27,13 @@ def messages_by_step(model, hook, steps=3):
 
 
 @on_ranks(2)
-def test_scratch_memory_follows_the_cap_and_not_the_model(standin):
+def test_scratch_memory_follows_the_cap_and_not_the_model(standin, tmp_path):
     gpu = emulated_gpu.install(standin, dist.get_rank())
     width, cap, peaks = 256, 2**18, {}
     for layers in [4, 16]:
         model = DistributedDataParallel(mlp(layers, width), bucket_cap_mb=cap / 2**20)
         before = emulated_gpu.bytes_in_use()
-        hook, gpu.peak = emulated_gpu.register(model, "int8"), 0
+        hook, gpu.peak = emulated_gpu.register(model, unheld("int8", tmp_path)), 0
         model(batch(0, 8, width)).square().mean().backward()
         state = sum(value.nbytes for value in hook.state_dict().values() if torch.is_tensor(value))
         peaks[layers] = gpu.peak - before - hook.stats()["dense_bytes"] - state
@@ -42,25 +42,31 @@ def test_scratch_memory_follows_the_cap_and_not_the_model(standin):
 
 
 @on_ranks(2)
-def test_only_the_first_step_is_cut():
+def test_only_the_first_step_is_cut(tmp_path):
     for cap, buckets in [(ONE_LAYER, LAYERS), (2 * ONE_LAYER, LAYERS // 2), (25, 1)]:
         model = ddp_mlp(LAYERS, bucket_cap_mb=cap)
-        assert messages_by_step(model, gradhook.register(model, "bf16")) == [buckets] * 3
+        assert (
+            messages_by_step(model, gradhook.register(model, unheld("bf16", tmp_path)))
+            == [buckets] * 3
+        )
 
 
 @pytest.mark.parametrize("keywords", [{}, {"find_unused_parameters": True}])
 @on_ranks(2)
-def test_steady_buckets_stay_whole_though_they_pass_the_cap(keywords):
+def test_steady_buckets_stay_whole_though_they_pass_the_cap(keywords, tmp_path):
     module = nn.Sequential(*(nn.Linear(*sizes) for sizes in [(32, 5), (5, 300), (300, 2), (2, 70)]))
     model = DistributedDataParallel(module, bucket_cap_mb=0.002, **keywords)
-    steady = messages_by_step(model, gradhook.register(model, "bf16"))[-1]
+    steady = messages_by_step(model, gradhook.register(model, unheld("bf16", tmp_path)))[-1]
     assert steady == len(model.reducer._get_zeros_like_grad_buckets()) > 1
 
 
 @on_ranks(2)
-def test_ranks_with_different_caps_follow_rank_0_as_ddp_does():
+def test_ranks_with_different_caps_follow_rank_0_as_ddp_does(tmp_path):
     model = ddp_mlp(LAYERS, bucket_cap_mb=ONE_LAYER * (2 - dist.get_rank()))
-    assert messages_by_step(model, gradhook.register(model, "bf16")) == [LAYERS // 2] * 3
+    assert (
+        messages_by_step(model, gradhook.register(model, unheld("bf16", tmp_path)))
+        == [LAYERS // 2] * 3
+    )
 
 
 @pytest.mark.parametrize("layer", [0, LAYERS - 1])

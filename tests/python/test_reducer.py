@@ -112,7 +112,7 @@ def test_the_gil_is_free_while_the_hook_runs(test_hooks, tmp_path):
     try:
         threading.Timer(0.1, order.append, ["other thread"]).start()
         with pytest.raises(gradhook.HookError):
-            engine.reduce(0, 0, bucket)
+            engine.reduce(bucket, 1)
         order.append("hook")
     finally:
         sys.setswitchinterval(interval)

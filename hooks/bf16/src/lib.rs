@@ -13,6 +13,10 @@ impl Hook for Bf16 {
         Ok(Self)
     }
 
+    fn claims(&self) -> Claims {
+        Claims::default().repeats(true)
+    }
+
     fn reduce(&mut self, bucket: &Bucket) {
         for gradient in bucket {
             let wire = Tensor::zeros(DType::BF16, gradient.shape());

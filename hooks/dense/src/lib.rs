@@ -14,7 +14,7 @@ impl Hook for Dense {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true)
+        Claims::default().conserves(true).repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

@@ -82,7 +82,9 @@ impl Hook for Dgc {
     fn claims(&self) -> Claims {
         let o = &self.0;
         let alters_values = o.clip_norm.is_some() || o.clip_value.is_some() || o.fp16_values;
+        // A bucket with a tensor that is large enough to sample reads, and so is never replayed.
         let claims = Claims::default()
+            .repeats(true)
             .applies_momentum(o.momentum > 0.0)
             .conserves(o.use_error_feedback && o.momentum == 0.0 && o.average && !alters_values);
         // An optimizer's momentum on top of late, bunched updates needs smaller steps.

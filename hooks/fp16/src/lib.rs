@@ -13,6 +13,10 @@ impl Hook for Fp16 {
         Ok(Self)
     }
 
+    fn claims(&self) -> Claims {
+        Claims::default().repeats(true)
+    }
+
     fn reduce(&mut self, bucket: &Bucket) {
         // The loss scale stays on the wire, so that small gradients don't underflow.
         let scale = loss_scale();

@@ -24,7 +24,7 @@ impl Hook for Int8 {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true)
+        Claims::default().conserves(true).repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

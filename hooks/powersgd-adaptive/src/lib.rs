@@ -52,7 +52,8 @@ impl Hook for Adaptive {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true).first_compressed_step(self.options.start_powerSGD_iter)
+        let start = self.options.start_powerSGD_iter;
+        Claims::default().conserves(true).first_compressed_step(start).repeats(true)
     }
 
     fn trial_options() -> Vec<(&'static str, Value)> {
@@ -69,6 +70,9 @@ impl Hook for Adaptive {
         }
         if step().checked_sub(1).is_some_and(|last| self.measures_at(last)) {
             self.choose_ranks();
+        }
+        if self.measures_at(step()) {
+            calls_change();
         }
     }
 

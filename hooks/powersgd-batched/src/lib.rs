@@ -57,6 +57,7 @@ impl Hook for BatchedPowerSgd {
         Claims::default()
             .conserves(self.0.use_error_feedback)
             .first_compressed_step(self.0.start_powerSGD_iter)
+            .repeats(true)
     }
 
     fn trial_options() -> Vec<(&'static str, Value)> {

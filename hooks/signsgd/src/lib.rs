@@ -15,7 +15,7 @@ impl Hook for SignSgd {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true)
+        Claims::default().conserves(true).repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

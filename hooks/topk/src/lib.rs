@@ -22,7 +22,7 @@ impl Hook for TopK {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true)
+        Claims::default().conserves(true).repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

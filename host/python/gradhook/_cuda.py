@@ -1,13 +1,14 @@
 """Buckets on a GPU: a side stream, PyTorch's allocator, and the model's NCCL group.
 
-Collectives of two NCCL communicators can deadlock unless they run in one order on all GPUs. So a
-bucket is enqueued by the thread that hands it over, which gives all ranks one order of launches,
-and streams wait for each other wherever NCCL would not keep to that order by itself.
+Collectives of two NCCL communicators can deadlock unless they run in one order on all GPUs. So ours
+are launched only while the thread that hands buckets over waits, which gives all ranks one order of
+launches, and streams wait for each other wherever NCCL would not keep to that order by itself.
 """
 
 import functools
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,18 +16,12 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from gradhook import _launch_order, _link
-from gradhook._errors import MismatchError, OutOfMemoryError, TransportError, UsageError
+from gradhook._errors import OutOfMemoryError, TransportError, UsageError
 from gradhook._specs import DTYPES
 
 Region = tuple[torch.Tensor | None, int, int]
-"""A tensor, an offset in it and a size, or else `None`, an address in the bucket and a size."""
+"""A tensor, an offset in it and a size, or else `None`, an address in a bucket and a size."""
 
-_ROUTES = {
-    "cpu": "gradients on the CPU",
-    "gloo": "gradients on a GPU and a group without NCCL",
-    "group": 'gradients on a GPU and transport="torch"',
-    "nccl": 'gradients on a GPU and transport="nccl"',
-}
 _NAP_SECONDS = 1e-4
 
 # For each GPU, the side stream that was last given NCCL collectives, by any hook or reducer.
@@ -42,7 +37,8 @@ class Gpu:
         self._device, self._group = device, group
         # Compression holds up communication, so it should not queue behind backward.
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._bucket: torch.Tensor | None = None
+        self.buckets: list[torch.Tensor] = []
+        """Those that collectives may be given."""
         self.ordinal = device.index
         self.stream_handle: int = self._stream.cuda_stream
         self.group_has_nccl = _has_nccl(group)
@@ -56,22 +52,40 @@ class Gpu:
         )
         """gradhook has a communicator of its own, and NCCL may not order it with PyTorch's."""
 
+    def connect(self, must_order: bool) -> None:
+        """Takes what ranks have agreed on. PyTorch connects a group at its first call."""
+        self.must_order = must_order
+        self.follow_earlier_collectives()
+
+    def on_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
     def run(self, bucket: object, enqueue: Callable[[], object]) -> None:
         """Calls `enqueue` on the side stream, behind the work that fills `bucket`."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        if isinstance(bucket, torch.Tensor) and self._is_here(bucket):
-            # If backward fails, the bucket may be freed with work on it still queued.
-            bucket.record_stream(self._stream)
-            self._bucket = bucket
+        earlier = len(self.buckets)
+        self._adopt(bucket)
         try:
             self.follow_earlier_collectives()
-            with torch.cuda.stream(self._stream):
+            with self.on_stream():
                 enqueue()
         except BaseException:
             self.hand_back()
             raise
         finally:
-            self._bucket = None
+            del self.buckets[earlier:]
+        if self.holds_up_caller():
+            self.hand_back()
+
+    def hand_over(self, bucket: object, submit: Callable[[Callable[[], object]], None]) -> None:
+        """Calls `submit` with what the worker must do before it enqueues anything on `bucket`."""
+        # The worker may still be on earlier buckets, which must not wait for this one's gradients.
+        filled = torch.cuda.current_stream(self._device).record_event()
+        if self.must_order:
+            self._stream.wait_event(filled)
+        self._adopt(bucket)
+        self.follow_earlier_collectives()
+        submit(functools.partial(self._stream.wait_event, filled))
         if self.holds_up_caller():
             self.hand_back()
 
@@ -99,16 +113,18 @@ class Gpu:
     def average(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         """The exact mean over an NCCL group, in order with the hooks' collectives."""
         self.run(gradients, lambda: dist.all_reduce(gradients.div_(group.size()), group=group))
-        return self.future(gradients)
+        return self.fulfil(self.promise(), gradients)
 
     @functools.cached_property
     def _idle_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
-    def future(self, result: torch.Tensor) -> Future[torch.Tensor]:
+    def promise(self) -> Future[torch.Tensor]:
+        return Future(devices=[self._device])
+
+    def fulfil(self, future: Future[torch.Tensor], result: torch.Tensor) -> Future[torch.Tensor]:
         """Whoever waits for it has their stream follow the side stream's work so far."""
-        future: Future[torch.Tensor] = Future(devices=[self._device])
-        with torch.cuda.stream(self._stream):
+        with self.on_stream():
             future.set_result(result)
         return future
 
@@ -156,14 +172,20 @@ class Gpu:
                 )
             time.sleep(_NAP_SECONDS)
 
+    def _adopt(self, bucket: object) -> None:
+        if isinstance(bucket, torch.Tensor) and self._is_here(bucket):
+            # If backward fails, the bucket may be freed with work on it still queued.
+            bucket.record_stream(self._stream)
+            self.buckets.append(bucket)
+
     def _is_here(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self._device and tensor.layout == torch.strided
 
     def _bytes(self, region: Region) -> torch.Tensor:
         tensor, offset, size = region
         if tensor is None:
-            assert self._bucket is not None
-            tensor = self._bucket.detach().view(-1).view(torch.uint8)
+            bucket = next(b for b in self.buckets if 0 <= offset - b.data_ptr() < b.nbytes)
+            tensor = bucket.detach().view(-1).view(torch.uint8)
             offset -= tensor.data_ptr()
         return tensor.narrow(0, offset, size)
 
@@ -199,25 +221,6 @@ def open_gpu(
             'transport="nccl" needs gradients on a GPU, and these are on the CPU; leave it out'
         )
     return None
-
-
-def all_are_ready(link: _link.Link, is_ready: bool, gpu: Gpu | None) -> bool:
-    """Ranks on different routes would wait for each other in different places."""
-    codes = link.gather(list(_ROUTES).index(gpu.route if gpu else "cpu") if is_ready else -1)
-    if -1 in codes:
-        return False
-    routes = [list(_ROUTES.values())[code] for code in codes]
-    for rank, route in enumerate(routes):
-        if route != routes[0]:
-            raise MismatchError(
-                f"rank 0 has {routes[0]}, and rank {rank} has {route}; set all ranks up alike"
-            )
-    if gpu is not None:
-        # Ordering makes calls on the group, so all ranks do it or none.
-        gpu.must_order = any(link.gather(gpu.must_order))
-        # PyTorch connects a group at its first call, and all ranks are known to be here now.
-        gpu.follow_earlier_collectives()
-    return True
 
 
 def _has_nccl(group: Any) -> bool:

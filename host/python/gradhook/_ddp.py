@@ -5,7 +5,6 @@ DDP compares a hook's annotations with the real classes, so they can't be string
 
 import functools
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -16,14 +15,12 @@ from torch.futures import Future
 
 from gradhook import _ddp_model, _launch_order
 from gradhook._arguments import Options, Path
-from gradhook._cuda import Gpu
 from gradhook._errors import UsageError, attempt
 from gradhook._job import Job, Keywords
-from gradhook._lanes import Done
 from gradhook._momentum import Optimizers
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
-# With two, one bucket's waiting overlaps the next one's work.
+# With two, one group of buckets' waiting overlaps the next one's work.
 _LANES = 2
 
 
@@ -70,18 +67,17 @@ class Hook(Job):
         self._used = (
             self._watch_use(ddp) if ddp.find_unused_parameters or ddp.static_graph else None
         )
-        self._buckets_in_step = 0
         self._is_first_step = True
-        self._latest: dict[int, threading.Event] = {}
-        self._failures: list[BaseException] = []
-        self._has_warned_of_strangers = False
+        self._pending: list[tuple[torch.Tensor, Future[torch.Tensor]]] = []
+        self._has_warned_of_unknown_parameters = False
         self._sample = self._watch_accumulation(ddp)
         if self._gpu is not None and self._gpu.holds_up_caller() and self._group.rank() == 0:
             logging.getLogger("gradhook").warning(
-                'with transport="nccl", backward waits for each bucket, since two NCCL '
+                'with transport="nccl", backward waits for the hook, since two NCCL '
                 "communicators could otherwise deadlock; to overlap them, start every rank with "
                 f'{_launch_order.SETTING}=1 (NCCL 2.26 or later), or use transport="torch"'
             )
+        ddp.register_forward_pre_hook(_BeforeForward(self))
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
 
     def _watch_use(self, ddp: Any) -> set[int]:
@@ -115,10 +111,7 @@ class Hook(Job):
             future = self._average_exactly(gradients, ddp.process_group)
         else:
             spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
-            if self._gpu is None:
-                future = self._submit(gradients, spec)
-            else:
-                future = self._enqueue(self._gpu, gradients, spec)
+            future = self._submit(gradients, spec)
 
         # DDP's own wait would ignore Ctrl-C, and lose the error's class.
         if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
@@ -141,58 +134,53 @@ class Hook(Job):
         if self._used is not None:
             used = [index in self._used for index in parameters]
             self._used.difference_update(parameters)
-        # In its first step, DDP hands over the whole model as one bucket.
-        spec = self._describe_bucket(gradients, parameters, used, is_shadow)
-        return spec._replace(cap_bytes=self._model.bucket_cap_bytes)
+        return self._describe_bucket(gradients, parameters, used, is_shadow)
 
     def _submit(
         self, gradients: torch.Tensor, spec: BucketSpec | Exception
     ) -> Future[torch.Tensor]:
-        # A bucket has the same lane in every step, so each lane's scratch memory settles.
-        lane = self._buckets_in_step % _LANES
-        self._buckets_in_step += 1
-
-        future, settle = _promise(gradients, self._failures)
-        ended = threading.Event()
-
-        def done(error: BaseException | None) -> None:
-            settle(error)
-            ended.set()
-
-        self._lanes.submit(lane, gradients, spec, done)
-        self._latest[lane] = ended
+        future = self._gpu.promise() if self._gpu else Future()
+        self._workers.lend(gradients)
+        self._pending.append((gradients, future))
+        if self._gpu is None:
+            self._engine.submit(spec, None)
+        else:
+            self._gpu.hand_over(gradients, functools.partial(self._engine.submit, spec))
         return future
 
-    def _enqueue(
-        self, gpu: Gpu, gradients: torch.Tensor, spec: BucketSpec | Exception
-    ) -> Future[torch.Tensor]:
-        try:
-            gpu.run(gradients, lambda: self._lanes.reduce(gradients, spec))
-        except BaseException as error:
-            failed, settle = _promise(gradients, self._failures)
-            settle(error)
-            return failed
-        return gpu.future(gradients)
+    def _finish_buckets(self) -> None:
+        if not self._pending:
+            return
+        pending, self._pending = self._pending, []
 
-    def _end_step(self) -> None:
-        for ended in self._latest.values():
-            ended.wait()
-        self._is_first_step = False
-        if self._failures:
+        def wait() -> None:
+            self._workers.wait(self._engine.end_step(), [gradients for gradients, _ in pending])
+
+        try:
+            self._gpu.run(None, wait) if self._gpu else wait()
+        except BaseException as error:
+            for _, future in pending:
+                future.set_exception(RuntimeError(str(error)))
             if (ddp := self._ddp()) is not None:
                 # DDP is left in mid-step, and would blame unused parameters at the next forward.
-                ddp.register_forward_pre_hook(functools.partial(_fail_again, self._failures[0]))
-            raise self._failures[0]
-        self._engine.end_step()
-        self._buckets_in_step = 0
+                ddp.register_forward_pre_hook(functools.partial(_fail_again, error))
+            raise
+        for gradients, future in pending:
+            self._gpu.fulfil(future, gradients) if self._gpu else future.set_result(gradients)
+        if self._gpu is not None:
+            self._gpu.buckets.clear()
+
+    def _end_step(self) -> None:
+        self._is_first_step = False
+        self._finish_buckets()
         if self._applies_momentum and self._sample is not None and _is_in_backward():
             # Queued now, it runs after DDP's own callback has written the gradients.
             _after_backward(functools.partial(self._momentum.note_result, self._sample))
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse
-        if is_compressible and not self._has_warned_of_strangers:
-            self._has_warned_of_strangers = True
+        if is_compressible and not self._has_warned_of_unknown_parameters:
+            self._has_warned_of_unknown_parameters = True
             logging.getLogger("gradhook").warning(
                 "a bucket is averaged without compression, since one of its parameters was "
                 "frozen or replaced after DDP wrapped the model; do that before wrapping it"
@@ -214,25 +202,25 @@ class _Attachment:
         return object, ()
 
 
+class _BeforeForward:
+    """Finishes the buckets of a backward that failed halfway, before new gradients fill them."""
+
+    def __init__(self, hook: Hook | None) -> None:
+        self._hook = hook and weakref.ref(hook)
+
+    def __call__(self, *arguments: object) -> None:
+        hook = self._hook and self._hook()
+        if hook and hook._pending and not _is_in_backward():
+            hook._finish_buckets()
+            if hook._gpu is not None:
+                hook._gpu.hand_back()
+
+    def __reduce__(self) -> tuple[type, tuple[None]]:
+        return _BeforeForward, (None,)
+
+
 def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.Tensor]:
     return state.hook._reduce(bucket)
-
-
-def _promise(
-    gradients: torch.Tensor, failures: list[BaseException]
-) -> tuple[Future[torch.Tensor], Done]:
-    """A future for DDP, and the function that completes it, with an error or without."""
-    result: Future[Any] = Future()
-
-    def settle(error: BaseException | None) -> None:
-        if error is None:
-            result.set_result(gradients)
-        else:
-            failures.append(error)
-            result.set_exception(RuntimeError(str(error)))
-
-    # `set_exception` only stores the error as a value. Raised in a callback, it reaches C++.
-    return result.then(lambda done: done.value()), settle
 
 
 def _is_in_backward() -> bool:

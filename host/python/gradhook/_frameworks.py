@@ -25,7 +25,7 @@ def register_unless_alone(
 
 def load_if_saved(hook: Hook, directory: str) -> None:
     """A checkpoint may be from before the job used gradhook."""
-    if hook._holds_anywhere(os.path.isdir(directory)):
+    if hook._engine.holds_anywhere("a look for a checkpoint", os.path.isdir(directory)):
         hook.load(directory)
     else:
         warn_of_no_state()

@@ -9,10 +9,10 @@ import torch
 
 from gradhook import _arguments, _cuda, _link, _native, _state
 from gradhook._arguments import Options, Path
-from gradhook._errors import CheckpointError, ConfigError, UsageError, attempt
-from gradhook._lanes import Lanes
+from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec, ParameterSpec
+from gradhook._workers import Workers
 
 
 class Model(NamedTuple):
@@ -42,26 +42,21 @@ class Job:
     def __init__(
         self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
     ) -> None:
+        """With no `lanes` of their own, buckets share the link that agreements take."""
         self._keywords = keywords
         self._gpu: _cuda.Gpu | None = None
         job = attempt(lambda: self._prepare(describe(), hook, group))
         is_ready = not isinstance(job, Exception)
         links = []
         if group is not None and group.size() > 1:
-            links = _link.connect(group, lanes, self._policy.timeout_seconds if is_ready else None)
-            if not _cuda.all_are_ready(links[0], is_ready, self._gpu):
-                self._gpu = None
-            else:
-                # DDP gives all ranks the buckets of rank 0.
-                cap = links[0].gather(self._model.bucket_cap_bytes)[0]
-                self._model = self._model._replace(bucket_cap_bytes=cap)
-        if self._gpu is not None:
-            # Buckets on a GPU are only enqueued, so there is no waiting to overlap.
-            lanes, links = 1, links[:1]
-        seed, threads = self._seed if is_ready else 0, torch.get_num_threads()
-        self._engine = _native.Engine(job, links or [None] * lanes, threads, seed, self._gpu)
-        self._lanes = Lanes(self._engine, links)
-        weakref.finalize(self, self._lanes.close)
+            timeout = self._policy.timeout_seconds if is_ready else None
+            links = _link.connect(group, 1 + lanes, timeout)
+        seed, cap = (self._seed, self._model.bucket_cap_bytes) if is_ready else (0, 0)
+        self._engine = _native.Engine(
+            job, links or [None] * (1 + lanes), torch.get_num_threads(), seed, self._gpu, cap
+        )
+        self._workers = Workers(self._engine, links, self._gpu)
+        weakref.finalize(self, self._workers.close)
         self._note_claims()
         self._all_check("its start", self._check_momentum)
 
@@ -148,13 +143,6 @@ class Job:
     def _all_check(self, doing: str, check: Callable[[], object]) -> None:
         outcome = attempt(check)
         self._engine.all_succeed(doing, outcome if isinstance(outcome, Exception) else None)
-
-    def _holds_anywhere(self, fact: bool) -> bool:
-        try:
-            self._engine.all_succeed("a vote", CheckpointError() if fact else None)
-        except CheckpointError:
-            return True
-        return False
 
     def _note_claims(self) -> None:
         self._applies_momentum = self._engine.applies_momentum()

@@ -42,8 +42,8 @@ def leak(*objects: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
-def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link"]:
-    """Makes a link for each lane. Only the group's ranks take part."""
+def connect(group: Any, count: int, timeout_seconds: float | None) -> list["Link"]:
+    """Makes so many links. Only the group's ranks take part."""
     timeout = (
         timeout_of(group)
         if timeout_seconds is None
@@ -53,7 +53,7 @@ def connect(group: Any, lanes: int, timeout_seconds: float | None) -> list["Link
     try:
         store = group.get_group_store()
         name = _agree_on_name(dist.PrefixStore("gradhook", store), rank, size, timeout)
-        stores = [dist.PrefixStore(f"gradhook/{name}/{lane}", store) for lane in range(lanes)]
+        stores = [dist.PrefixStore(f"gradhook/{name}/{link}", store) for link in range(count)]
         return [Link(dist.ProcessGroupGloo(own, rank, size, timeout), closing) for own in stores]
     except RuntimeError as error:
         raise TransportError(
@@ -113,7 +113,7 @@ class _Staging:
 
 
 class Link:
-    """One lane's collectives, which one thread calls at a time."""
+    """Collectives that one thread calls at a time."""
 
     def __init__(self, gloo: Any, closing: threading.Event) -> None:
         self.rank: int = gloo.rank()
@@ -158,14 +158,8 @@ class Link:
             self._run("broadcast", [staged], options)
             _copy_out(staged, data)
 
-    def gather(self, number: int) -> list[int]:
-        """Every rank's number."""
-        own, numbers = ctypes.c_int64(number), (ctypes.c_int64 * self.world_size)()
-        self.all_gather(*((ctypes.addressof(end), ctypes.sizeof(end)) for end in (own, numbers)))
-        return list(numbers)
-
     def interrupt(self) -> None:
-        """Fails every lane's collectives, now and later. Any thread may call it."""
+        """Fails every link's collectives, now and later. Any thread may call it."""
         self._closing.set()
 
     def disconnect(self) -> None:

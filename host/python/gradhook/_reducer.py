@@ -1,17 +1,20 @@
 """Gradient averaging without DDP."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Literal, overload
 
 import torch
 import torch.distributed as dist
 
 from gradhook import _arguments, _cuda
 from gradhook._arguments import Options, Path
-from gradhook._errors import UsageError, attempt
+from gradhook._errors import Error, UsageError, attempt
 from gradhook._job import Job, Keywords, Model
 from gradhook._momentum import Optimizers
-from gradhook._specs import BucketSpec, ParameterSpec
+from gradhook._specs import DTYPES, BucketSpec, ParameterSpec
 
 # DDP's default of 25 MiB in f32. Scratch memory grows with the bucket, not with the model.
 _BUCKET_ELEMENTS = 25 * 2**18
@@ -22,8 +25,9 @@ class Reducer(Job):
 
     `shapes` gives each tensor's name and shape, in their order in the flat tensor. Every rank of
     `group` makes one. Without `group`, that is the default group if there is one, and otherwise
-    this process alone. `device` is where the tensor will be. The other arguments are those of
-    `register`.
+    this process alone. `device` is where the tensor will be. The hook gets it in buckets of whole
+    tensors, which end once they have `bucket_mb` MiB, or by default 25 MiB's worth of float32
+    elements. The other arguments are those of `register`.
     """
 
     def __init__(
@@ -40,34 +44,69 @@ class Reducer(Job):
         seed: int = 0,
         device: torch.device | str | int = "cpu",
         transport: str = "torch",
+        bucket_mb: float | None = None,
     ) -> None:
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup | None):
             raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
         keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed, transport)
-        super().__init__(lambda: _describe(shapes, device), hook, keywords, group, lanes=1)
-        self._length, self._buckets = _cut(self._model.parameters)
+        super().__init__(
+            lambda: _describe(shapes, device, bucket_mb), hook, keywords, group, lanes=0
+        )
+        self._length = sum(math.prod(parameter.shape) for parameter in self._model.parameters)
+        self._indices = list(range(len(self._model.parameters)))
         self._has_dtype = False
 
-    def reduce(self, flat: torch.Tensor) -> None:
-        """One step, in place. The first one fixes the dtype: float32, float16 or bfloat16."""
+    @overload
+    def reduce(self, flat: torch.Tensor, async_op: Literal[False] = False) -> None: ...
+    @overload
+    def reduce(self, flat: torch.Tensor, async_op: Literal[True]) -> "Handle": ...
+
+    def reduce(self, flat: torch.Tensor, async_op: bool = False) -> "Handle | None":
+        """One step, in place. The first one fixes the dtype: float32, float16 or bfloat16.
+
+        With `async_op`, it returns a handle at once. Leave `flat` alone until its `wait()` has
+        returned. Steps run in the order of their calls, and other methods wait for them.
+        """
+        if async_op:
+            return self._start(flat)
         if self._gpu is None:
             self._reduce(flat)
         else:
             self._gpu.run(flat, lambda: self._reduce(flat))
             self._gpu.hand_back()
+        return None
+
+    def _start(self, flat: torch.Tensor) -> "Handle":
+        if (gpu := self._gpu) is not None:
+            # The work is only enqueued, and NCCL needs that to be in the caller's order.
+            try:
+                gpu.run(flat, lambda: self._reduce(flat))
+            except Error as error:
+                return Handle(None, error)
+            return Handle(gpu.fulfil(gpu.promise(), flat).wait)
+        whole = attempt(lambda: self._describe_step(flat))
+        self._has_dtype |= isinstance(whole, BucketSpec)
+        self._workers.lend(flat)
+        ticket = self._engine.start(whole, self._bucket_bytes(whole))
+
+        def wait() -> None:
+            self._workers.wait(ticket, [flat])
+            torch.autograd.graph.increment_version(flat)
+
+        return Handle(wait)
 
     def _reduce(self, flat: torch.Tensor) -> None:
         whole = attempt(lambda: self._describe_step(flat))
-        for parameters, start, length in self._buckets:
-            bucket = whole
-            if isinstance(whole, BucketSpec):
-                address = whole.address + start * flat.element_size()
-                bucket = whole._replace(parameters=parameters, address=address, length=length)
-            self._lanes.reduce(flat, bucket)
-            self._has_dtype = True
+        with self._workers.using(flat):
+            self._engine.reduce(whole, self._bucket_bytes(whole))
+        self._has_dtype = True
         torch.autograd.graph.increment_version(flat)
+
+    def _bucket_bytes(self, whole: BucketSpec | Exception) -> int:
+        itemsize = 0 if isinstance(whole, Exception) else DTYPES[whole.dtype].itemsize
+        return self._model.bucket_cap_bytes or _BUCKET_ELEMENTS * itemsize
 
     def _describe_step(self, flat: torch.Tensor) -> BucketSpec:
         if not isinstance(flat, torch.Tensor):
@@ -76,24 +115,43 @@ class Reducer(Job):
             raise UsageError(
                 f"the tensor has {flat.numel()} elements, and the shapes add up to {self._length}"
             )
-        whole = self._describe_bucket(flat, [])
+        whole = self._describe_bucket(flat, self._indices)
         if not self._has_dtype:
             self._engine.set_dtype(whole.dtype)
         return whole
 
 
-def _cut(parameters: list[ParameterSpec]) -> tuple[int, list[tuple[list[int], int, int]]]:
-    """The length of the whole, and each bucket's parameters, start and length."""
-    buckets, first, start, end = [], 0, 0, 0
-    for index, parameter in enumerate(parameters, 1):
-        end += math.prod(parameter.shape)
-        if end - start >= _BUCKET_ELEMENTS or index == len(parameters):
-            buckets.append((list(range(first, index)), start, end - start))
-            first, start = index, end
-    return end, buckets or [([], 0, 0)]
+class Handle:
+    """A step that `Reducer.reduce` has started."""
+
+    def __init__(self, wait: Callable[[], object] | None, error: Error | None = None) -> None:
+        self._wait, self._error = wait, error
+
+    def wait(self) -> None:
+        """Returns once the result is there, or raises the step's error.
+
+        On a GPU, it makes the current stream wait, and not the caller.
+        """
+        if self._wait is not None:
+            try:
+                self._wait()
+            except Error as error:
+                self._error = error
+            self._wait = None
+        if self._error is not None:
+            raise self._error
 
 
-def _describe(shapes: Mapping[str, Sequence[int]], device: object) -> Model:
+def _bytes(megabytes: object) -> int:
+    """0 stands for the default."""
+    if megabytes is None:
+        return 0
+    if isinstance(megabytes, bool) or not isinstance(megabytes, Real) or not float(megabytes) > 0:
+        raise UsageError(f"bucket_mb must be a positive number, and is {megabytes!r}")
+    return math.ceil(min(float(megabytes) * 2**20, sys.maxsize))
+
+
+def _describe(shapes: Mapping[str, Sequence[int]], device: object, bucket_mb: object) -> Model:
     if not isinstance(shapes, Mapping):
         raise UsageError(f"shapes must be a dict of names and shapes, not {type(shapes).__name__}")
     parameters = []
@@ -105,4 +163,4 @@ def _describe(shapes: Mapping[str, Sequence[int]], device: object) -> Model:
             )
         sizes = tuple(_arguments.count(f"each size of {name!r}", size) for size in shape)
         parameters.append(ParameterSpec(name, sizes, "f32"))
-    return Model(parameters, _cuda.resolve(device))
+    return Model(parameters, _cuda.resolve(device), None, _bytes(bucket_mb))

@@ -30,8 +30,6 @@ class BucketSpec(NamedTuple):
     loss_scale_address: int | None
     used: list[bool] | None
     is_shadow: bool
-    cap_bytes: int | None = None
-    """With it, a bucket that is larger than DDP's steady ones is reduced in pieces like those."""
 
 
 class StateSpec(NamedTuple):

@@ -41,7 +41,7 @@ impl ParameterSpec {
 }
 
 #[derive(FromPyObject)]
-pub struct BucketSpec {
+struct BucketSpec {
     parameters: Vec<usize>,
     address: usize,
     dtype: String,
@@ -50,31 +50,28 @@ pub struct BucketSpec {
     loss_scale_address: Option<usize>,
     used: Option<Vec<bool>>,
     is_shadow: bool,
-    cap_bytes: Option<usize>,
 }
 
-impl BucketSpec {
-    /// # Safety
-    ///
-    /// The memory that it names must be live, and used by nothing else, as long as the bucket is.
-    pub unsafe fn borrow(&self) -> Result<Bucket<'_>> {
-        let dtype = dtype(&self.dtype)?;
-        // SAFETY: the caller vouches for the memory.
-        let mut bucket = unsafe { Bucket::at(&self.parameters, self.address, dtype, self.length) };
-        if let Some(scale) = self.loss_scale {
+/// # Safety
+///
+/// The memory that it names must be live, and used by nothing else, until it is reduced.
+pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
+    let spec: BucketSpec = or_error(given)?;
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        let mut bucket =
+            Bucket::at(&spec.parameters, spec.address, dtype(&spec.dtype)?, spec.length);
+        if let Some(scale) = spec.loss_scale {
             bucket = bucket.with_loss_scale(scale);
         }
-        if let Some(address) = self.loss_scale_address {
-            // SAFETY: as above.
-            bucket = unsafe { bucket.with_loss_scale_at(address) };
+        if let Some(address) = spec.loss_scale_address {
+            bucket = bucket.with_loss_scale_at(address);
         }
-        if let Some(used) = &self.used {
-            bucket = bucket.with_used(used);
+        if let Some(used) = &spec.used {
+            // Only DDP has unused parameters.
+            bucket = bucket.with_used(used).discarding_unused();
         }
-        if let Some(bytes) = self.cap_bytes {
-            bucket = bucket.with_cap(bytes);
-        }
-        Ok(bucket.shadow(self.is_shadow))
+        Ok(frontend::detach(bucket.shadow(spec.is_shadow)))
     }
 }
 

@@ -15,6 +15,7 @@ struct GpuSpec {
     ordinal: usize,
     stream_handle: usize,
     route: String,
+    must_order: bool,
     timeout_seconds: f64,
 }
 
@@ -39,8 +40,24 @@ impl Gpu {
         }
     }
 
+    /// Its route in words, and whether streams must order two communicators.
+    pub fn route(&self) -> (&'static str, bool) {
+        let words = match &*self.spec.route {
+            "nccl" => "gradients on a GPU and transport=\"nccl\"",
+            "group" => "gradients on a GPU and transport=\"torch\"",
+            _ => "gradients on a GPU and a group without NCCL",
+        };
+        (words, self.spec.must_order)
+    }
+
     /// Adds the route for GPU memory to `host`. All ranks must have the same one.
-    pub fn connect(&self, host: Box<dyn Transport>) -> Result<Box<dyn Transport>> {
+    pub fn connect(
+        &self,
+        host: Box<dyn Transport>,
+        must_order: bool,
+    ) -> Result<Box<dyn Transport>> {
+        self.pytorch
+            .call(Error::Transport, |gpu| gpu.call_method1("connect", (must_order,)).map(drop))?;
         let GpuSpec { ordinal, ref route, timeout_seconds, .. } = self.spec;
         Ok(match &**route {
             "nccl" => {
@@ -57,7 +74,7 @@ impl Gpu {
 #[derive(Default)]
 struct Tensors(Mutex<BTreeMap<usize, (Py<PyAny>, usize)>>);
 
-/// A tensor, an offset in it and a size, or else `None`, an address in the bucket and a size.
+/// A tensor, an offset in it and a size, or else `None`, an address in a bucket and a size.
 type Region = (Option<Py<PyAny>>, usize, usize);
 
 impl Tensors {

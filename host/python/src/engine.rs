@@ -6,22 +6,27 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use gradhook::frontend::{self, Overlapped};
+use gradhook::frontend::{self, Pipeline, Prelude, Setup};
 use gradhook::{Claims, Error, Level, LocalTransport, Result, Settings, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::arguments::{self, BucketSpec, ParameterSpec, StateSpec, or_error};
+use crate::arguments::{self, ParameterSpec, StateSpec, or_error};
 use crate::cuda::Gpu;
 use crate::errors;
 use crate::link::{Interruption, TorchTransport};
 use crate::policy::Policy;
 
+/// How soon a wait notices Ctrl-C.
+const POLL: Duration = Duration::from_millis(100);
+
 type SavedTensors<'py> = BTreeMap<String, (String, Vec<usize>, Bound<'py, PyByteArray>)>;
 
 #[pyclass(frozen, module = "gradhook._native")]
 pub struct Engine {
-    reducer: Overlapped,
+    reducer: Pipeline,
+    /// The size at which the caller's usual buckets end, on all ranks.
+    bucket_bytes: usize,
     outbox: Outbox,
 }
 
@@ -55,7 +60,8 @@ impl Outbox {
 
 #[pymethods]
 impl Engine {
-    /// `links` has one for each lane. A rank that is alone has `None` in their place.
+    /// The first link is for agreements. With more, buckets are handed over one by one, and each is
+    /// a lane's. A rank that is alone has `None` in their place.
     #[new]
     fn new(
         py: Python,
@@ -64,6 +70,7 @@ impl Engine {
         threads: usize,
         seed: u64,
         gpu: Option<Bound<PyAny>>,
+        bucket_bytes: usize,
     ) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel();
         let outbox = Outbox { messages: receiver.into(), interruption: Interruption::default() };
@@ -84,37 +91,91 @@ impl Engine {
             let parameters = specs.iter().map(ParameterSpec::to_parameter);
             Ok((policy.0, parameters.collect::<Result<Vec<_>>>()?))
         });
-        let reducer = outbox.call(py, || {
+        let (reducer, bucket_bytes) = outbox.call(py, || {
+            let mut control = transports.remove(0);
+            let (route, must_order) =
+                gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);
+            let own = job.is_ok().then(|| Setup { route: route.into(), must_order, bucket_bytes });
+            let setup = frontend::agree_on_setup(&mut *control, own)?;
+            let (mut settings, mut is_gated) = (settings, false);
+            if let Some((gpu, setup)) = gpu.zip(setup.as_ref()) {
+                // Buckets on a GPU are only enqueued, so there is no waiting to overlap.
+                transports.truncate(1);
+                (settings, is_gated) = (gpu.apply(settings), !transports.is_empty());
+                match transports.pop() {
+                    Some(data) => transports.push(gpu.connect(data, setup.must_order)?),
+                    None => control = gpu.connect(control, setup.must_order)?,
+                }
+            }
             let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
-            let (first, settings) = match gpu {
-                Some(gpu) => (gpu.connect(transports.remove(0))?, gpu.apply(settings)),
-                None => (transports.remove(0), settings),
-            };
-            frontend::join(job.map_err(Error::clone), first, transports, settings)
+            let reducer = frontend::join(job.map_err(Error::clone), control, transports, settings)?;
+            Ok((Pipeline::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
-        Ok(Self { reducer: Overlapped::new(reducer), outbox })
+        Ok(Self { reducer, bucket_bytes, outbox })
     }
 
-    fn reduce(&self, py: Python, ticket: u64, lane: usize, bucket: &Bound<PyAny>) -> PyResult<()> {
-        let spec = or_error::<BucketSpec>(bucket);
-        self.outbox.call(py, || {
-            let spec = spec.as_ref().map_err(Error::clone);
-            // SAFETY: the package holds the bucket's tensor until this call returns.
-            self.reducer.reduce(ticket, lane, spec.and_then(|spec| unsafe { spec.borrow() }))
-        })
+    /// How many threads must call `serve` before anything is submitted or started.
+    #[getter]
+    fn threads(&self) -> usize {
+        self.reducer.threads()
+    }
+
+    fn serve(&self, py: Python, thread: usize) {
+        py.detach(|| self.reducer.serve(thread));
+    }
+
+    fn close(&self) {
+        self.reducer.close();
+    }
+
+    /// One step on this thread, in buckets that end once they have `bytes`.
+    fn reduce(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<()> {
+        // SAFETY: the package holds the tensor until this call returns.
+        let whole = unsafe { arguments::bucket(whole) };
+        self.outbox.call(py, || frontend::reduce_in_pieces(&mut self.reducer.lock(), whole, bytes))
+    }
+
+    /// The same on the worker. Returns a ticket for `wait`.
+    fn start(&self, whole: &Bound<PyAny>, bytes: usize) -> u64 {
+        // SAFETY: the package holds the tensor until the ticket has been waited for.
+        let whole = unsafe { arguments::bucket(whole) };
+        self.reducer.start(move |reducer| frontend::reduce_in_pieces(reducer, whole, bytes))
+    }
+
+    /// The worker calls `prelude` just before it takes the bucket.
+    fn submit(&self, py: Python, bucket: &Bound<PyAny>, prelude: Option<Py<PyAny>>) {
+        // SAFETY: the package holds the tensor until the step's end has been waited for.
+        let bucket = unsafe { arguments::bucket(bucket) };
+        let prelude = prelude.map(|prelude| -> Prelude {
+            let call = move |py: Python| {
+                prelude.call0(py).map(drop).map_err(|error| Error::Device(error.to_string()))
+            };
+            Box::new(move || Python::attach(call))
+        });
+        // SAFETY: as above.
+        py.detach(|| unsafe { self.reducer.submit(bucket, self.bucket_bytes, prelude) });
+    }
+
+    /// Returns a ticket for `wait`.
+    fn end_step(&self, py: Python) -> u64 {
+        py.detach(|| self.reducer.end_step())
+    }
+
+    fn wait(&self, py: Python, ticket: u64) -> PyResult<()> {
+        while self.outbox.call(py, || self.reducer.wait(ticket, POLL).transpose())?.is_none() {
+            py.check_signals()?;
+        }
+        Ok(())
+    }
+
+    fn holds_anywhere(&self, py: Python, doing: &str, fact: bool) -> PyResult<bool> {
+        self.outbox.call(py, || frontend::holds_anywhere(&mut self.reducer.lock(), doing, fact))
     }
 
     /// Fails on all ranks if `problem` is an exception on any.
     fn all_succeed(&self, py: Python, doing: &str, problem: &Bound<PyAny>) -> PyResult<()> {
         let own = or_error::<Option<bool>>(problem).map(drop);
         self.outbox.call(py, || frontend::all_succeed(&mut self.reducer.lock(), doing, own))
-    }
-
-    fn end_step(&self, py: Python) -> PyResult<()> {
-        self.outbox.call(py, || {
-            frontend::end_step(&mut self.reducer.lock());
-            Ok(())
-        })
     }
 
     fn set_dtype(&self, py: Python, dtype: &str) -> PyResult<()> {

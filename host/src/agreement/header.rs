@@ -6,13 +6,19 @@ use crate::Kernels;
 #[repr(C)]
 pub struct Header {
     /// 0, [`FAILED`] or [`REFUSED`].
-    pub failed: u32,
-    pub phase: u16,
-    /// The [`Kernels`] that its plan was compiled to. With no plan, the CPU's.
-    pub kernels: u16,
+    pub failed: u8,
+    pub phase: u8,
+    /// A bit for each kind of [`Kernels`] that its plans were compiled to.
+    pub kernels: u8,
+    /// [`HAS_STATE`] and [`IS_REPEATABLE`].
+    pub facts: u8,
+    /// How many plans it is about.
+    pub plans: u32,
+    /// What this rank's buckets have taken so far in the step.
+    pub scratch_bytes: u64,
     pub step: u64,
     pub epoch: u64,
-    /// A digest of the bucket's parameters.
+    /// A digest of the buckets' parameters.
     pub layout: u64,
     /// A digest of the collectives in program order: kind, operator, root, dtype and count.
     pub calls: u64,
@@ -21,20 +27,30 @@ pub struct Header {
 }
 
 /// This rank has an error to tell.
-pub const FAILED: u32 = 1;
+pub const FAILED: u8 = 1;
 /// The same, and it has not touched its state.
-pub const REFUSED: u32 = 2;
+pub const REFUSED: u8 = 2;
+
+pub const HAS_STATE: u8 = 1;
+/// The next step can replay all of this one's buckets so far.
+pub const IS_REPEATABLE: u8 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Read,
-    EndOfBucket,
-    BetweenBuckets,
+    Buckets,
+    Barrier,
+    /// Asks whether the step can follow the last one's script.
+    Opening,
+    /// Tells which parameters were used.
+    Marks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Run,
+    /// Some rank must finish this many buckets before it can record another.
+    Fewer(usize),
     /// The collectives match, but local work between them grouped them differently.
     Repack,
     /// Some ranks have generated kernels, and others can't.
@@ -42,8 +58,7 @@ pub enum Verdict {
     Failed,
     DifferentSteps,
     DifferentEpochs,
-    DifferentBuckets,
-    DifferentCalls,
+    DifferentWork,
 }
 
 /// Every rank sees the same headers, and so reaches the same verdict.
@@ -51,17 +66,20 @@ pub fn judge(headers: &[Header]) -> Verdict {
     let differ = |field: fn(&Header) -> u64| {
         headers.iter().any(|header| field(header) != field(&headers[0]))
     };
-    let any_has = |kind: Kernels| headers.iter().any(|header| header.kernels == kind as u16);
+    let any_has =
+        |kind: Kernels| headers.iter().any(|header| header.kernels >> kind as u8 & 1 != 0);
     if headers.iter().any(|header| header.failed != 0) {
         Verdict::Failed
     } else if differ(|header| header.step) {
         Verdict::DifferentSteps
     } else if differ(|header| header.epoch) {
         Verdict::DifferentEpochs
-    } else if differ(|header| header.layout) {
-        Verdict::DifferentBuckets
-    } else if differ(|header| header.calls) || differ(|header| header.phase.into()) {
-        Verdict::DifferentCalls
+    } else if differ(|header| header.phase.into()) {
+        Verdict::DifferentWork
+    } else if differ(|header| header.plans.into()) {
+        Verdict::Fewer(headers.iter().map(|header| header.plans as usize).min().unwrap_or(0))
+    } else if differ(|header| header.layout) || differ(|header| header.calls) {
+        Verdict::DifferentWork
     } else if differ(|header| header.packing) {
         Verdict::Repack
     } else if any_has(Kernels::Generated) && any_has(Kernels::Interpreted) {
@@ -77,13 +95,15 @@ mod tests {
 
     #[test]
     fn one_odd_rank_decides_wherever_it_is() {
-        let usual = Header::default();
+        let usual = Header { plans: 3, ..Header::default() };
         let cases = [
             (usual, Verdict::Run),
+            (Header { scratch_bytes: 1, facts: 1, ..usual }, Verdict::Run),
             (Header { packing: 1, ..usual }, Verdict::Repack),
-            (Header { calls: 1, packing: 1, ..usual }, Verdict::DifferentCalls),
-            (Header { phase: 1, ..usual }, Verdict::DifferentCalls),
-            (Header { layout: 1, calls: 1, ..usual }, Verdict::DifferentBuckets),
+            (Header { calls: 1, packing: 1, ..usual }, Verdict::DifferentWork),
+            (Header { layout: 1, ..usual }, Verdict::DifferentWork),
+            (Header { plans: 2, layout: 1, calls: 1, ..usual }, Verdict::Fewer(2)),
+            (Header { phase: 1, plans: 1, ..usual }, Verdict::DifferentWork),
             (Header { epoch: 1, calls: 1, ..usual }, Verdict::DifferentEpochs),
             (Header { step: 1, layout: 1, ..usual }, Verdict::DifferentSteps),
             (Header { failed: 1, step: 1, ..usual }, Verdict::Failed),

@@ -1,12 +1,13 @@
-//! Makes ranks take the same decision, and then runs what they agreed on.
+//! Makes all ranks take the same decision.
 
-mod exchange;
+mod barrier;
+mod control;
+mod difference;
 mod gather;
 mod header;
-mod lane;
-mod meetings;
 mod verify;
 
-pub use gather::share;
-pub use lane::{Bound, Lane, Place};
+pub use control::{Control, Decision, Position, Proposal};
+pub use difference::calls_digest;
+pub use gather::{contrast, gather, share};
 pub use verify::{Manifest, verify};

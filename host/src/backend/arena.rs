@@ -2,9 +2,8 @@
 
 use super::{Backend, Memory};
 use crate::Result;
+use crate::plan::SCRATCH_ALIGNMENT;
 
-/// A cache line, which is also enough for any dtype.
-const ALIGNMENT: usize = 64;
 const SMALLEST_BLOCK: usize = 1 << 20;
 
 #[derive(Default)]
@@ -16,7 +15,7 @@ pub struct Arena {
 
 impl Arena {
     pub fn allocate(&mut self, backend: &dyn Backend, bytes: usize) -> Result<usize> {
-        let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
+        let bytes = bytes.max(1).next_multiple_of(SCRATCH_ALIGNMENT);
         let (address, start) = match self.blocks.last() {
             Some((block, size)) if self.used_in_last + bytes <= *size => {
                 (block.address(), self.used_in_last)

@@ -7,13 +7,13 @@ pub mod cuda;
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 pub use arena::Arena;
 
-use crate::plan::{Bindings, Message, Operands, Pattern, Plan, View};
+use crate::message::{Message, Pattern};
+use crate::plan::{Bindings, Operands, Plan, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
@@ -45,7 +45,7 @@ pub enum Kernels {
 /// A plan, with what one backend has compiled from it.
 pub struct Executable {
     pub plan: Plan,
-    code: Box<dyn Any + Send>,
+    code: Box<dyn Any + Send + Sync>,
 }
 
 impl Executable {
@@ -103,19 +103,23 @@ pub trait Backend: Send {
     /// The memory starts as zeros.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
 
-    /// Lowers the flags for a new bucket, and returns the address of the status words.
-    unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize>;
+    /// Lowers a new bucket's flags, which are at `control`, and puts the loss scale after them.
+    unsafe fn begin(&mut self, control: usize, loss_scale: LossScale) -> Result<()>;
 
     /// Also takes the working memory that the plan needs, while a shortage can still be agreed on.
     fn compile(&mut self, plan: Plan) -> Result<Executable>;
 
-    /// Runs what this backend has compiled, as often as wanted. Returns the time in collectives.
+    /// Runs a [segment](Plan::segment) of what a backend of this kind has compiled. Other plans'
+    /// segments may run before the next one.
     unsafe fn run(
         &mut self,
         executable: &Executable,
         bindings: &Bindings,
-        transport: &mut dyn Transport,
-    ) -> Result<Duration>;
+        segment: usize,
+    ) -> Result<()>;
+
+    /// Sends and receives a message, after all work so far.
+    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()>;
 
     /// The elements of all the sources.
     unsafe fn read(
@@ -143,13 +147,17 @@ pub trait Backend: Send {
         None
     }
 
-    /// Whether an op has skipped a bad index since the last call.
-    fn take_bad_index(&mut self) -> bool;
+    /// Whether an op has skipped a bad index since the last call. Unless it `waits`, work that
+    /// the device has not finished is left for a later call.
+    fn take_bad_index(&mut self, waits: bool) -> bool;
 
     /// Waits until all work so far is done, with the transport's timeout.
     fn wait(&mut self, _transport: &mut dyn Transport) -> Result<()> {
         Ok(())
     }
+
+    /// Copies within the device, after all work so far.
+    unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize) -> Result<()>;
 
     /// Copies from main memory, after all work so far.
     unsafe fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()>;

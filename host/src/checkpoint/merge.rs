@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Snapshot, Tensor, refusal};
 use crate::Result;
-use crate::sandbox::state::Role;
+use crate::job::state::Role;
 
 /// With as many ranks as were saved, each takes its own. Otherwise each takes the mean of the
 /// per-rank state, which keeps the mean residual. Also returns the names of slots that have no mean.

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 pub use folder::{Folder, Generation};
 pub use merge::select;
 
-use crate::sandbox::state::Role;
+use crate::job::pace::Pace;
+use crate::job::state::Role;
 use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
@@ -58,6 +59,9 @@ pub struct Header {
     pub values: BTreeMap<String, String>,
     pub metrics: BTreeMap<String, String>,
     pub stats: Stats,
+    /// It decides which messages are merged, and so how some transports round their sums.
+    #[serde(default)]
+    pub pace: Pace,
     pub(crate) payload: Payload,
 }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{FORMAT, Header, Identity, SavedOwner, SlotInfo, Snapshot, Tensor, VERSION, refusal};
 use crate::backend::Backend;
+use crate::job::Job;
+use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
 use crate::plan::element_count;
-use crate::sandbox::Job;
-use crate::sandbox::state::{Form, Owner, RESIDUAL, Role, Slot, State, is_slot_name};
 use crate::{DType, Parameter, Result, Stats};
 
 impl Snapshot {
@@ -20,9 +20,9 @@ impl Snapshot {
         let (mut slots, mut tensors, mut layouts) =
             (BTreeMap::new(), BTreeMap::new(), HashSet::new());
         for ((owner, name), slot) in job.state.slots() {
-            let Form { role, dtype, ref shape } = slot.form;
+            let SlotSpec { role, dtype, ref shape } = slot.spec;
             let mut tensor =
-                Tensor { dtype, shape: shape.to_vec(), bytes: vec![0; slot.form.bytes()] };
+                Tensor { dtype, shape: shape.to_vec(), bytes: vec![0; slot.spec.bytes()] };
             // SAFETY: the slot has this size, and no plan is running.
             unsafe { backend.copy_out(slot.address(), &mut tensor.bytes) }?;
             let mut shape = Some(shape.to_vec());
@@ -34,7 +34,7 @@ impl Snapshot {
                 }
                 Owner::Parameter(index) => {
                     let parameter = &job.parameters[index];
-                    if slot.form.len() == parameter.numel() {
+                    if slot.spec.len() == parameter.numel() {
                         shape = shape.filter(|shape| *shape != parameter.memory_shape());
                         tensor.shape = parameter.shape().into();
                         tensor.bytes = parameter.to_logical(tensor.bytes);
@@ -72,6 +72,7 @@ impl Snapshot {
                 .collect(),
             values: as_text(&job.values),
             metrics: as_text(&job.metrics),
+            pace: job.pace,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), ..stats },
         };
@@ -101,8 +102,8 @@ impl Snapshot {
             };
             let parameter =
                 if let Owner::Parameter(index) = owner { Some(&model[index]) } else { None };
-            let (form, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
-            let mut slot = Slot::zeros(form, backend)?;
+            let (spec, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
+            let mut slot = Slot::new(spec, |bytes| backend.allocate(bytes))?;
             slot.is_inherited = info.inherited;
             // SAFETY: the slot is new, and `fit` has checked that it has this size.
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
@@ -126,15 +127,15 @@ impl SlotInfo {
         &self,
         tensor: Tensor,
         parameter: Option<&Parameter>,
-    ) -> Result<(Form, Vec<u8>), String> {
+    ) -> Result<(SlotSpec, Vec<u8>), String> {
         let Tensor { dtype, shape: given, bytes } = tensor;
         let shape = self.shape.clone().or_else(|| parameter.map(Parameter::memory_shape));
         let shape =
             shape.filter(|shape| element_count(shape).is_ok()).ok_or("has no valid shape")?;
-        let form = Form { role: self.role, dtype, shape: shape[..].into() };
-        let parameter = parameter.filter(|parameter| parameter.numel() == form.len());
+        let spec = SlotSpec { role: self.role, dtype, shape: shape[..].into() };
+        let parameter = parameter.filter(|parameter| parameter.numel() == spec.len());
         let expected = parameter.map_or(&shape[..], Parameter::shape);
-        if given != expected || bytes.len() != form.bytes() {
+        if given != expected || bytes.len() != spec.bytes() {
             return Err(format!("has the shape {given:?}, not {expected:?}"));
         }
         let is_residual = self.role == Role::Residual;
@@ -150,7 +151,7 @@ impl SlotInfo {
             return Err("holds infinity or NaN".into());
         }
         Ok((
-            form,
+            spec,
             match parameter {
                 Some(parameter) => parameter.to_memory(bytes),
                 None => bytes,

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::output::{print, table};
 use crate::backend::{cpu, cuda};
-use crate::transport::nccl_version;
+use crate::nccl::nccl_version;
 
 /// What NVRTC is tried for on a machine with no GPU, such as a login node: an H100.
 const USUAL_CAPABILITY: [i32; 2] = [9, 0];

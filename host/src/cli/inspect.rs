@@ -6,7 +6,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::output::{print, table};
-use crate::sandbox::{Description, Guest, HookFile, Job, builtin_names};
+use crate::job::Job;
+use crate::sandbox::{Description, Guest, HookFile, builtin_names};
 use crate::{Claims, Config, Result, Value, text};
 
 /// A hook under a config's options.
@@ -25,7 +26,8 @@ impl Inspection {
     /// Fails for a bad hook file or option, as a run would.
     pub fn new(config: &Config) -> Result<Self> {
         let file = HookFile::load(config)?;
-        let Guest { description, options, claims, .. } = Guest::start(&file, config, Job::idle())?;
+        let Guest { description, options, claims, .. } =
+            Guest::start(&file, config, &mut Job::of(&[]))?;
         Ok(Self {
             description,
             source: file.origin,
@@ -48,6 +50,7 @@ impl Inspection {
             ["sha256".into(), self.sha256.clone()],
             ["applies momentum".into(), yes_or_no(self.claims.applies_momentum)],
             ["conserves".into(), yes_or_no(self.claims.conserves)],
+            ["repeats its calls".into(), yes_or_no(self.claims.repeats)],
         ];
         if !trial_options.is_empty() {
             facts.push(["to try it".into(), as_flags(trial_options)]);

@@ -81,9 +81,8 @@ fn replay_rank(rank: &mut Rank, launch: &Launch, trace: &Trace) -> Result<(Repla
     let (mut gauge, mut curve) = (Gauge::new(&trace.parameters), Curve::default());
     let mut digest = Xxh3Default::new();
     for step in launch.steps.clone().map(|step| step as usize) {
-        for bucket in &mut buckets {
-            rank.reducer.reduce(bucket.fill(|index| trace.gradient(step, rank.number, index)))?;
-        }
+        let gradient = |index| trace.gradient(step, rank.number, index);
+        rank.reducer.reduce_all(buckets.iter_mut().map(|bucket| bucket.fill(gradient)))?;
         let outputs = Flat::by_parameter(&buckets);
         outputs.iter().for_each(|output| digest.update(output));
         if rank.number == 0 {

@@ -10,7 +10,8 @@ use crate::{Error, Result, text};
 
 /// A larger file is something else, such as a trace given in the wrong place.
 const LARGEST_FILE: u64 = 1 << 20;
-const HOOK_KEYS: [&str; 6] = ["use", "sha256", "on_failure", "exclude", "check_every", "options"];
+const HOOK_KEYS: [&str; 7] =
+    ["use", "sha256", "on_failure", "exclude", "check_every", "hold_bytes", "options"];
 const RUN_KEYS: [&str; 7] = ["workload", "ranks", "steps", "seed", "lr", "momentum", "device"];
 
 /// `[run]`, which only the command line uses.
@@ -88,6 +89,8 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
     config.exclude = hook.read("exclude", Entry::texts)?.unwrap_or_default();
     let check_every = hook.read("check_every", |entry| entry.whole(0..=u64::MAX))?;
     config.check_every = check_every.unwrap_or(config.check_every);
+    let hold_bytes = hook.read("hold_bytes", |entry| entry.whole(0..=u64::MAX))?;
+    config.hold_bytes = hold_bytes.map_or(config.hold_bytes, |bytes| bytes as usize);
     for entry in options.entries() {
         // The usual slip is to add one of these at the end of the file.
         if let Some(fix) = home_of(entry.name).filter(|_| HOOK_KEYS.contains(&entry.name)) {

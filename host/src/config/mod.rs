@@ -15,6 +15,9 @@ pub use value::Value;
 use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
 
+/// At 1 Gbit/s this takes 34 ms, which is about a round trip between far sites.
+const HOLD_BYTES: usize = 4 << 20;
+
 /// A hook with its options and limits: what a `gradhook.toml` holds.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -24,6 +27,7 @@ pub struct Config {
     pub(crate) exclude: Vec<String>,
     /// Steps between comparisons of the ranks' results. 0 is never.
     pub(crate) check_every: u64,
+    pub(crate) hold_bytes: usize,
     pub(crate) options: BTreeMap<String, Value>,
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
@@ -84,6 +88,12 @@ impl Config {
         Self { check_every: steps, ..self }
     }
 
+    /// Has buckets wait for each other until their messages come to about this many bytes, and
+    /// then travel together. The default is 4 MiB, and with 0 no bucket waits.
+    pub fn hold_bytes(self, bytes: usize) -> Self {
+        Self { hold_bytes: bytes, ..self }
+    }
+
     /// How long a collective may wait for a peer, for transports that have no timeout of their own.
     pub fn collective_timeout(&self) -> Duration {
         Duration::from_secs_f64(self.limits.get(Limit::TimeoutSeconds))
@@ -132,6 +142,7 @@ impl Config {
             on_failure: OnFailure::Raise,
             exclude: Vec::new(),
             check_every: 100,
+            hold_bytes: HOLD_BYTES,
             options: BTreeMap::new(),
             limits: Limits::default(),
             run: RunSection::default(),

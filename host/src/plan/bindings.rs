@@ -5,7 +5,7 @@ use std::ops::Index;
 use smallvec::SmallVec;
 
 use super::flags::Watch;
-use super::{BufferId, Buffers, View};
+use super::{BufferId, Buffers, Placement, View};
 use crate::DType;
 
 /// The widest load or store of any backend, in bytes.
@@ -54,13 +54,28 @@ impl Index<&View> for Operands {
 pub struct Bindings {
     pub addresses: Vec<usize>,
     pub arguments: Arguments,
+    /// The address of the bucket's status words.
+    pub control: usize,
     /// Each operand's buffer and offset.
     origins: Vec<(BufferId, usize)>,
+}
+
+impl Arguments {
+    pub fn has_numbers_of(&self, other: &Self) -> bool {
+        let bits = bytemuck::cast_slice::<f64, u64>;
+        bits(&self.numbers) == bits(&other.numbers)
+    }
 }
 
 impl Bindings {
     pub fn address(&self, slot: Slot) -> usize {
         self.addresses[slot.0]
+    }
+
+    /// The same with real addresses.
+    pub fn placed(&self, placement: &Placement, arguments: Arguments) -> Self {
+        let addresses = self.addresses.iter().map(|&address| placement.resolve(address)).collect();
+        Self { addresses, arguments, control: placement.control, origins: Vec::new() }
     }
 
     /// Points a plan's view at its buffer again.

@@ -2,13 +2,14 @@
 
 use std::ops::{Index, IndexMut};
 
+use super::placement::CONTROL;
 use super::{Flag, View};
 use crate::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BufferId(pub(super) usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     Scratch,
     /// The host's own, which a hook can at most read.
@@ -23,12 +24,12 @@ pub enum Kind {
     PerRankState,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Buffer {
     pub kind: Kind,
     pub dtype: DType,
     pub len: usize,
-    /// None until its memory is reserved.
+    /// Real or [virtual](super::Placement). None until its memory is reserved.
     pub address: Option<usize>,
     /// Memory holds the values times the loss scale, which loads and stores undo and redo.
     pub scaled: bool,
@@ -67,18 +68,18 @@ impl Buffer {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Buffers(Vec<Buffer>);
 
 impl Buffers {
     pub const STATUS: BufferId = BufferId(0);
     pub const LOSS_SCALE: BufferId = BufferId(1);
 
-    pub(super) fn new(control: usize, capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize) -> Self {
         let constant = |len| Buffer::new(Kind::Constant, DType::F32, len);
         let mut buffers = Vec::with_capacity(capacity);
-        buffers.push(constant(Flag::COUNT).at(control));
-        buffers.push(constant(1).at(control + Flag::COUNT * size_of::<f32>()));
+        buffers.push(constant(Flag::COUNT).at(CONTROL));
+        buffers.push(constant(1).at(CONTROL + Flag::COUNT * size_of::<f32>()));
         Self(buffers)
     }
 
@@ -87,7 +88,7 @@ impl Buffers {
         BufferId(self.0.len() - 1)
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.0.len()
     }
 

@@ -1,9 +1,8 @@
 //! The rule for non-finite values: what raises a flag, how the flags reach all ranks on the back
 //! of the bucket's last message, and what they then do to memory.
 
-use super::{
-    Binary, Binder, Buffer, Buffers, Expr, Kind, Op, Pattern, Reduction, Shape, Slot, Unary, View,
-};
+use super::{Binary, Binder, Buffer, Buffers, Expr, Kind, Op, Reduction, Shape, Slot, Unary, View};
+use crate::message::Pattern;
 use crate::{DType, Result};
 
 /// The f32 words of the status buffer. Any value but 0 means raised.

@@ -9,6 +9,7 @@ mod fusion;
 mod hazards;
 mod op;
 mod pack;
+mod placement;
 mod record;
 mod schedule;
 mod spread;
@@ -20,11 +21,10 @@ pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
 pub use flags::{Flag, Overwrite, Watch, overflow_bits};
 pub use op::{
-    Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Pattern, Reduction, Streamed,
-    Walk,
+    Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Reduction, Streamed, Walk,
 };
-pub use pack::Allocate;
+pub use placement::{CONTROL_BYTES, Placement, SCRATCH_ALIGNMENT, virtual_bucket};
 pub use record::{Formula, Gradient, Recorded, Recorder, Token};
 pub use schedule::{Pass, waves};
-pub use stages::{Exchange, Message, Packing, Plan, Stage};
+pub use stages::{Packing, Plan, Stage};
 pub use view::{Dim, Dims, Shape, View, element_count, merged_dims};

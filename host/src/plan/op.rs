@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::NoUninit;
 
 use super::{Expr, View};
-use crate::transport::Operator;
+use crate::message::Pattern;
 
 /// A row of up to this many elements fits in a GPU block's registers, and in a CPU's first cache.
 /// So its reduction and the ops that use the result take one walk.
@@ -75,15 +75,6 @@ impl Matmul {
         let axes = self.a.shape.len();
         [self.a.shape[axes - 2], self.a.shape[axes - 1], self.b.shape[axes - 1]]
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[doc(hidden)]
-pub enum Pattern {
-    AllReduce(Operator),
-    AllGather,
-    AllToAll,
-    Broadcast { root: usize },
 }
 
 /// For all-reduce and broadcast, `source` and `target` are the same view.

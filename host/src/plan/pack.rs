@@ -5,26 +5,24 @@ use std::hash::{Hash, Hasher};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::bindings::alignment;
+use super::placement::take_scratch;
 use super::schedule::{Round, schedule};
 use super::spread::{Spread, can_move};
 use super::{
-    Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Message, Op, Packing, Pass, Pattern,
-    Plan, Recorded, Stage, View, flags,
+    Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage, View,
+    flags,
 };
-use crate::transport::Operator;
+use crate::message::{Message, Operator, Pattern};
 use crate::{DType, Result};
 
-/// Memory that lasts until the bucket is done.
-pub trait Allocate {
-    fn allocate(&mut self, bytes: usize) -> Result<usize>;
-}
-
 impl Plan {
+    /// `scratch_bytes` counts what the bucket's plans have taken. The bindings have virtual
+    /// addresses, and no arguments yet.
     pub fn build(
-        Recorded { ops, arguments }: Recorded,
+        ops: Vec<Op>,
         buffers: &mut Buffers,
         packing: Packing,
-        memory: &mut dyn Allocate,
+        scratch_bytes: &mut usize,
     ) -> Result<(Self, Bindings)> {
         let mut rounds = schedule(&ops, buffers, packing.one_by_one);
         let last_exchange = rounds.iter().rposition(|round| !round.collectives.is_empty());
@@ -34,19 +32,19 @@ impl Plan {
             true => Spread::survey(&ops, buffers, packing.world_size),
             false => Spread::default(),
         };
-        let mut binder = Binder::with_capacity(3 * ops.len());
-        binder.bindings.arguments = arguments;
+        let binder = Binder::with_capacity(3 * ops.len());
         let plan = Self {
             recorded: ops.len(),
             ops,
             operands: Default::default(),
             stages: Vec::new(),
+            exchange_stages: Vec::new(),
             overwrites: Vec::new(),
             packing,
             digest: 0,
         };
         let digest = Xxh3Default::new();
-        let mut packer = Packer { plan, binder, buffers, memory, spread, ordinals, digest };
+        let mut packer = Packer { plan, binder, buffers, scratch_bytes, spread, ordinals, digest };
 
         packer.inspect_inputs(&rounds[..last_exchange.map_or(rounds.len(), |last| last + 1)]);
         for (index, round) in rounds.iter_mut().enumerate() {
@@ -56,7 +54,7 @@ impl Plan {
         if packing.is_final && last_exchange.is_none() {
             packer.exchange(&Round::default(), true)?;
         }
-        packer.finish()
+        Ok(packer.finish())
     }
 }
 
@@ -71,7 +69,7 @@ struct Packer<'a> {
     plan: Plan,
     binder: Binder,
     buffers: &'a mut Buffers,
-    memory: &'a mut dyn Allocate,
+    scratch_bytes: &'a mut usize,
     spread: Spread,
     /// The ops that are collectives. Ranks agree on their order, but not on their indices.
     ordinals: Vec<usize>,
@@ -155,6 +153,7 @@ impl Packer<'_> {
             (pattern, dtype, staging.message.send_bytes as u64).hash(&mut self.digest);
             self.compute_independent(staging.before);
             let exchange = staging.message.map(|address| self.binder.slot(address));
+            self.plan.exchange_stages.push(self.plan.stages.len());
             self.plan.stages.push(Stage::Exchange(exchange));
             staging.after.into_iter().for_each(|ops| self.compute_independent(ops));
         }
@@ -229,9 +228,12 @@ impl Packer<'_> {
         let block = (payload + flag_bytes).next_multiple_of(widest.unwrap_or(1));
 
         let (sent, received) = (sent_blocks.unwrap_or(1), received_blocks.unwrap_or(1));
-        let send = self.memory.allocate(block * sent)?;
-        let receive =
-            if received_blocks.is_some() { self.memory.allocate(block * received)? } else { send };
+        let send = take_scratch(self.scratch_bytes, block * sent);
+        let receive = if received_blocks.is_some() {
+            take_scratch(self.scratch_bytes, block * received)
+        } else {
+            send
+        };
         let control = if with_flags { block - payload } else { 0 };
         let message = Message {
             pattern,
@@ -332,7 +334,7 @@ impl Packer<'_> {
         view
     }
 
-    fn finish(mut self) -> Result<(Plan, Bindings)> {
+    fn finish(mut self) -> (Plan, Bindings) {
         self.spread.apply(&mut self.plan.ops, self.buffers);
         for id in self.buffers.ids() {
             if let Some(original) = self.buffers[id].alias_of {
@@ -341,11 +343,11 @@ impl Packer<'_> {
             let buffer = &mut self.buffers[id];
             // Scratch that no op has used yet may still move into a later message.
             if buffer.address.is_none() && (buffer.defined > 0 || buffer.len == 0) {
-                buffer.address = Some(self.memory.allocate(buffer.bytes())?);
+                buffer.address = Some(take_scratch(self.scratch_bytes, buffer.bytes()));
             }
         }
         self.plan.digest = self.digest.finish();
         self.plan.bind(self.buffers, &mut self.binder);
-        Ok((self.plan, self.binder.bindings))
+        (self.plan, self.binder.bindings)
     }
 }

@@ -1,7 +1,8 @@
 //! Lets a buffer with a part for each rank live in a message, where other calls lie between its
 //! parts. That spares copying it in or out.
 
-use super::{Buffers, Collective, Kind, Op, Pattern, View};
+use super::{Buffers, Collective, Kind, Op, View};
+use crate::message::Pattern;
 
 #[derive(Clone, Copy)]
 struct Parts {

@@ -1,38 +1,14 @@
 //! A finished plan. It holds no address and none of a hook's numbers: those are its bindings.
 
-use super::{
-    Binder, Bindings, Buffers, Collective, Op, Operands, Overwrite, Pass, Pattern, Recorded, Slot,
-    flags,
-};
-use crate::DType;
+use std::ops::Range;
 
-/// One call to the transport. For all-reduce and broadcast, `send` is `receive`.
-#[derive(Clone, Debug, Hash)]
-#[doc(hidden)]
-pub struct Message<Address = usize> {
-    pub pattern: Pattern,
-    pub dtype: DType,
-    pub send: Address,
-    pub send_bytes: usize,
-    pub receive: Address,
-    pub receive_bytes: usize,
-    /// The parts of those two that carry the host's flags.
-    pub control_bytes: [usize; 2],
-}
+use super::{Binder, Bindings, Buffers, Collective, Op, Operands, Overwrite, Pass, Slot, flags};
+use crate::message::Message;
 
 /// A message as a plan has it.
 pub type Exchange = Message<Slot>;
 
-impl<Address: Copy> Message<Address> {
-    pub(crate) fn map<T>(&self, mut convert: impl FnMut(Address) -> T) -> Message<T> {
-        let &Self { pattern, dtype, send, send_bytes, receive, receive_bytes, control_bytes } =
-            self;
-        let (send, receive) = (convert(send), convert(receive));
-        Message { pattern, dtype, send, send_bytes, receive, receive_bytes, control_bytes }
-    }
-}
-
-#[derive(Debug, Hash)]
+#[derive(Clone, Debug, Hash)]
 pub enum Stage {
     /// Its ops see the flags that earlier stages have raised.
     Compute(Vec<Pass>),
@@ -49,11 +25,13 @@ pub struct Packing {
     pub one_by_one: bool,
 }
 
-#[derive(Debug, Hash)]
+#[derive(Clone, Debug, Hash)]
 pub struct Plan {
     pub ops: Vec<Op>,
     pub operands: Operands,
     pub stages: Vec<Stage>,
+    /// The positions of the stages that are exchanges.
+    pub(super) exchange_stages: Vec<usize>,
     /// These follow the last stage.
     pub overwrites: Vec<Overwrite>,
     pub packing: Packing,
@@ -85,11 +63,11 @@ impl Plan {
         self.operands = std::mem::take(&mut binder.operands);
     }
 
-    /// What it was built from, to build it another way.
-    pub fn into_recorded(mut self, bindings: Bindings) -> Recorded {
-        self.ops.truncate(self.recorded);
-        self.ops.iter_mut().for_each(|op| op.visit_mut(|view, _| bindings.restore(view)));
-        Recorded { ops: self.ops, arguments: bindings.arguments }
+    /// The ops that it was built from, to build it another way.
+    pub fn recorded_ops(&self, bindings: &Bindings) -> Vec<Op> {
+        let mut ops = self.ops[..self.recorded].to_vec();
+        ops.iter_mut().for_each(|op| op.visit_mut(|view, _| bindings.restore(view)));
+        ops
     }
 
     /// The hook's collectives, in program order.
@@ -99,8 +77,21 @@ impl Plan {
             .filter_map(|op| if let Op::Collective(call) = op { Some(call) } else { None })
     }
 
-    pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
-        let stages = self.stages.iter();
-        stages.filter_map(|stage| if let Stage::Exchange(sent) = stage { Some(sent) } else { None })
+    pub fn exchange_count(&self) -> usize {
+        self.exchange_stages.len()
+    }
+
+    /// The one that follows the segment with this number.
+    pub fn exchange(&self, segment: usize) -> Option<&Exchange> {
+        match &self.stages[*self.exchange_stages.get(segment)?] {
+            Stage::Exchange(exchange) => Some(exchange),
+            Stage::Compute(_) => None,
+        }
+    }
+
+    /// The stages between two exchanges. There is one more segment than there are exchanges.
+    pub fn segment(&self, segment: usize) -> Range<usize> {
+        let start = segment.checked_sub(1).map_or(0, |before| self.exchange_stages[before] + 1);
+        start..self.exchange_stages.get(segment).map_or(self.stages.len(), |&end| end)
     }
 }

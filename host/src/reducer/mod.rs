@@ -1,36 +1,31 @@
 //! One rank's end of gradient averaging.
 
-mod agreed;
-mod bucket;
-mod director;
-mod handover;
-mod lanes;
-mod overlap;
 mod persist;
-mod recording;
+mod pipeline;
 mod settings;
-mod setup;
 mod staging;
-mod steps;
 mod swap;
 mod traffic;
+
+use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use bucket::{Bucket, bucket_ranges};
-pub use overlap::Overlapped;
+pub use pipeline::{Pipeline, Prelude};
 pub use settings::Settings;
 
-use crate::agreement::{Lane, verify};
+use crate::agreement::{Control, verify};
 use crate::backend::{self, Device};
+use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
+use crate::route::load_hook;
+use crate::step::{Dispatcher, Group, Lookahead, TraceCapture};
+use crate::transport::SharedTransport;
 use crate::{
-    Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats, Transport,
+    Bucket, Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats,
+    Transport,
 };
-use agreed::Agreed;
-use director::Director;
-use lanes::Lanes;
 use staging::Staging;
 use traffic::TrafficWatch;
 
@@ -40,8 +35,7 @@ use traffic::TrafficWatch;
 /// them in the same order, and get the same error. Once a bucket has failed, or ranks have
 /// fallen out of step, they all return that error.
 pub struct Reducer {
-    director: Director,
-    lanes: Lanes,
+    dispatcher: Dispatcher,
     settings: Settings,
     staging: Staging,
     traffic: TrafficWatch,
@@ -59,25 +53,28 @@ impl Reducer {
         Self::join(Ok((config, parameters)), Box::new(transport), Vec::new(), settings)
     }
 
-    /// With a lane for each transport. A rank that has no job takes part with its error.
+    /// With a lane for each of `data`, or else one on `control`. A rank that has no job takes part
+    /// with its error.
     pub(crate) fn join(
         job: Result<(&Config, &[Parameter])>,
-        mut transport: Box<dyn Transport>,
-        more: Vec<Box<dyn Transport>>,
+        control: Box<dyn Transport>,
+        data: Vec<Box<dyn Transport>>,
         settings: Settings,
     ) -> Result<Self> {
+        let control = SharedTransport::new(control);
+        let mut data: Vec<_> = data.into_iter().map(SharedTransport::new).collect();
+        data.extend(data.is_empty().then(|| control.clone()));
         let ready = job.and_then(|(config, parameters)| {
-            let backends = (0..=more.len()).map(|_| backend::open(&settings.backend));
-            let loaded = setup::load_hook(config, parameters, &*transport, &settings)?;
-            Ok((loaded, backends.collect::<Result<Vec<_>>>()?))
+            let loaded = load_hook(config, settings.job(parameters, &control))?;
+            let lane = |transport| Ok(Lane::new(backend::open(&settings.backend)?, transport));
+            Ok((loaded, data.into_iter().map(lane).collect::<Result<Vec<_>>>()?))
         });
-        let manifest = ready.as_ref().map(|((_, manifest), _)| manifest.clone());
-        verify(&mut *transport, manifest.map_err(Error::clone))?;
-        let ((hook, _), backends) = ready?;
-        let lanes = backends.into_iter().zip([transport].into_iter().chain(more));
+        let manifest = ready.as_ref().map(|((.., manifest), _)| manifest.clone());
+        verify(&mut **control.lock(), manifest.map_err(Error::clone))?;
+        let ((hook, job, _), lanes) = ready?;
+        let group = Group::new(Lanes::new(lanes), Control::new(control), hook.config.hold_bytes);
         let mut reducer = Self {
-            director: Director::new(hook),
-            lanes: Lanes::new(lanes.map(|(backend, transport)| Lane::new(backend, transport))),
+            dispatcher: Dispatcher::new(job, hook, group),
             settings,
             staging: Staging::default(),
             traffic: TrafficWatch::from_start(),
@@ -87,105 +84,94 @@ impl Reducer {
         Ok(reducer)
     }
 
-    /// Before a hook's first bucket, which may compute before ranks agree on anything else.
-    fn agree_on_kernels(&mut self) -> Result<()> {
-        let lane = self.lanes.first()?;
-        let (own, mut all) = (lane.backend.kernels(), vec![0; lane.transport.world_size()]);
-        let gathered = lane.transport.all_gather(&[own as u8], &mut all);
-        self.lanes.remember(gathered)?;
-        if all.contains(&(Kernels::Interpreted as u8)) {
-            self.lanes.at_home().for_each(|lane| lane.backend.follow_peer_to_interpreter());
-        }
-        self.pass_on_warnings();
-        Ok(())
-    }
-
-    /// Lanes have the same things to say, and the user hears each once.
-    fn pass_on_warnings(&mut self) {
-        for warning in self.lanes.at_home().filter_map(|lane| lane.backend.take_warning()) {
-            if !self.warnings.contains(&warning) {
-                (self.settings.logger)(Level::Warning, &warning);
-                self.warnings.push(warning);
-            }
-        }
-    }
-
     /// Replaces a bucket's gradients with the hook's estimate of their mean over ranks.
     ///
     /// A step ends when every parameter has come, or when one comes again. If the hook fails
     /// before it has a result, the bucket keeps its gradients. If any rank's bucket holds
     /// infinity or NaN, it comes back non-finite on all.
     pub fn reduce(&mut self, bucket: Bucket) -> Result<()> {
-        if bucket.is_on_device || self.settings.backend.device == Device::Cpu {
-            self.reduce_in_place(Ok(&bucket))
-        } else {
-            self.reduce_staged(bucket)
-        }
+        self.reduce_all([bucket])
+    }
+
+    /// The same for several buckets, usually all of a step's. They share one agreement, and their
+    /// small messages travel together, so this takes far fewer round trips than a call for each.
+    pub fn reduce_all<'a>(&mut self, buckets: impl IntoIterator<Item = Bucket<'a>>) -> Result<()> {
+        self.reduce_or_refuse(Ok(buckets.into_iter().collect()))
     }
 
     /// Overwrites `values`, such as initial weights, with rank 0's.
     pub fn broadcast<T: Float>(&mut self, values: &mut [T]) -> Result<()> {
-        self.meet(0, &format!("a broadcast of {} {}", values.len(), T::DTYPE))?;
-        let outcome = self.lanes.first()?.transport.broadcast(bytemuck::cast_slice_mut(values), 0);
-        self.lanes.remember(outcome)
+        self.barrier(&format!("a broadcast of {} {}", values.len(), T::DTYPE))?;
+        let Group { lanes, control, .. } = &mut self.dispatcher.group;
+        let outcome = control.transport.lock().broadcast(bytemuck::cast_slice_mut(values), 0);
+        lanes.remember(outcome)
     }
 
-    /// Waits for all ranks. A bad index in a hook is reported with the next bucket, so call
+    /// Waits for all ranks. A bad index in a hook is reported with a later bucket, so call
     /// this after the last one.
     pub fn synchronize(&mut self) -> Result<()> {
-        (0..self.lanes.count()).try_for_each(|lane| self.meet(lane, "no bucket to reduce"))
+        self.barrier("no bucket to reduce")
     }
 
     /// Sets the epoch, for schedules such as DGC's warm-up. All ranks must do so at the same step.
     pub fn set_epoch(&mut self, epoch: u64) {
-        self.director.job_mut().epoch = epoch;
+        self.dispatcher.job.epoch = epoch;
     }
 
     /// Sets a named number that the hook can read.
     pub fn set_value(&mut self, name: &str, value: f64) {
-        self.director.job_mut().values.insert(name.into(), value);
+        self.dispatcher.job.set_value(name, value);
     }
 
     /// What the hook promises under its options.
     pub fn claims(&self) -> Claims {
-        self.director.hook.guest.claims
+        self.dispatcher.route.hook.guest.claims
     }
 
     /// What this rank has done so far, the time before a loaded checkpoint included.
     pub fn stats(&self) -> Stats {
-        let metrics = self.director.job().metrics.clone();
-        Stats { steps: self.director.steps.completed, metrics, ..self.lanes.stats() }
+        Stats { metrics: self.dispatcher.job.metrics.clone(), ..self.dispatcher.stats() }
     }
 
     /// A copy of one of a parameter's state slots, such as `residual`, in memory order.
     pub fn state(&mut self, parameter: &str, slot: &str) -> Option<Vec<f64>> {
-        let job = self.director.job();
+        let Dispatcher { job, group, .. } = &mut self.dispatcher;
         let slot =
             job.slot(job.parameters.iter().position(|other| other.name() == parameter)?, slot)?;
-        let mut bytes = vec![0; slot.form.bytes()];
+        let mut bytes = vec![0; slot.spec.bytes()];
+        let _ = group.lanes.finish();
         // SAFETY: the slot is this reducer's own and has this size, and no plan is running.
-        unsafe { self.lanes.at_home().next()?.backend.copy_out(slot.address(), &mut bytes) }
+        unsafe { group.lanes.at_home().next()?.backend.copy_out(slot.address(), &mut bytes) }
             .ok()?;
-        Some(slot.form.dtype.widen(&bytes))
+        Some(slot.spec.dtype.widen(&bytes))
+    }
+
+    /// Has rank 0 write all ranks' gradients from the next `steps` steps to a file for
+    /// `gradhook run --replay`. They are unscaled, and travel uncompressed.
+    pub fn record(&mut self, path: impl AsRef<Path>, steps: u64) -> Result<()> {
+        let capture = match self.dispatcher.capture {
+            Some(_) => {
+                Err(Error::Usage("a trace is still being recorded; let it finish first".into()))
+            }
+            None => TraceCapture::new(&self.dispatcher.job, path.as_ref(), steps),
+        };
+        let capture = self.all_succeed(&format!("a recording of {steps} steps"), capture)?;
+        self.dispatcher.capture = Some(capture);
+        Ok(())
     }
 
     /// How close the hook has come to each limit.
     pub(crate) fn usage(&self) -> &Usage {
-        self.director.hook.guest.usage()
+        self.dispatcher.route.hook.guest.usage()
     }
 
     pub(crate) fn visible(&self) -> &[usize] {
-        &self.director.job().visible
-    }
-
-    /// Ends a step that some parameters had no part in.
-    pub(crate) fn end_step(&mut self) {
-        self.director.leave(true);
+        &self.dispatcher.job.visible
     }
 
     /// For callers that learn the dtype from the first bucket. A rank that differs is caught there.
     pub(crate) fn set_dtype(&mut self, dtype: DType) {
-        let model = &mut self.director.job_mut().parameters;
+        let model = &mut self.dispatcher.job.parameters;
         *model = model.iter().map(|parameter| parameter.clone().with_dtype(dtype)).collect();
     }
 
@@ -195,71 +181,91 @@ impl Reducer {
         own
     }
 
-    fn share<T: Serialize + DeserializeOwned>(
+    /// Every rank's value, or their errors as one.
+    pub(crate) fn share<T: Serialize + DeserializeOwned>(
         &mut self,
         doing: &str,
         own: Result<T>,
     ) -> Result<Vec<T>> {
-        self.meet(0, doing)?;
-        let shared = self.lanes.first()?.share(own);
-        self.lanes.remember(shared)?
+        self.barrier(doing)?;
+        let Group { lanes, control, .. } = &mut self.dispatcher.group;
+        lanes.remember(control.share(own))?
     }
 
-    fn meet(&mut self, lane: usize, doing: &str) -> Result<()> {
-        let place = self.director.place(doing);
-        let lane = self.lanes.get(lane)?;
-        let met = lane.backend.wait(&mut *lane.transport).and_then(|()| lane.meet(&place));
-        self.lanes.remember(met)
+    /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
+    pub(crate) fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
+        let model = &self.dispatcher.job.parameters;
+        let pieces = whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)));
+        self.reduce_or_refuse(pieces)
     }
 
-    fn reduce_in_place(&mut self, bucket: Result<&Bucket, &Error>) -> Result<()> {
-        let (mut lane, agreed) = self.start(0, bucket)?;
-        // SAFETY: `bucket` still borrows the gradients, and this lane made the plan.
-        let outcome = unsafe { agreed.run(&mut lane) };
-        self.finish(0, lane, outcome)
-    }
+    fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
+        self.dispatcher.check_idle()?;
+        let ready = buckets.and_then(|mut buckets| {
+            buckets.iter().try_for_each(|bucket| bucket.check(&self.dispatcher.job.parameters))?;
+            let staged = match self.settings.backend.device {
+                Device::Cpu => Vec::new(),
+                _ => self.staging.copy_in(self.dispatcher.group.lane()?, &mut buckets)?,
+            };
+            Ok((buckets, staged))
+        });
+        let (buckets, staged) = ready.or_else(|error| self.dispatcher.refuse(error))?;
 
-    /// Takes a lane out, for the caller to run the plan on and give to `finish`.
-    fn start(&mut self, index: usize, bucket: Result<&Bucket, &Error>) -> Result<(Lane, Agreed)> {
-        let model = &self.director.job().parameters;
-        let bucket = match bucket
-            .map_err(Error::clone)
-            .and_then(|bucket| bucket.check(model).map(|()| bucket))
-        {
-            Ok(bucket) => bucket,
-            Err(error) => {
-                let lane = self.lanes.get(index)?;
-                let error = lane.refuse(&self.director.place("a refused bucket"), error);
-                return if lane.all_refused() {
-                    Err(error)
-                } else {
-                    self.lanes.remember(Err(error))
-                };
-            }
-        };
-        match self.director.prepare(self.lanes.take(index)?, bucket) {
-            (lane, Ok(agreed)) => Ok((lane, agreed)),
-            (lane, Err(error)) => {
-                self.lanes.put_back(index, lane);
-                self.lanes.remember(Err(error))
-            }
+        let (mut cutter, lookahead) = (self.dispatcher.cutter(), Lookahead::of(&buckets));
+        for bucket in buckets {
+            let ends_group = cutter.ends_group(bucket.bytes());
+            // SAFETY: the caller lends the gradients until this returns. If it panics instead,
+            // `check_idle` keeps them from being used.
+            unsafe { self.dispatcher.arrive(bucket, ends_group, lookahead) }?;
         }
+        self.deliver(false)?;
+        // SAFETY: as above.
+        let copied = unsafe { staging::copy_out(self.dispatcher.group.lane()?, &staged) };
+        self.dispatcher.group.lanes.remember(copied)
     }
 
-    fn finish(&mut self, index: usize, lane: Lane, outcome: Result<()>) -> Result<()> {
-        self.lanes.put_back(index, lane);
-        self.lanes.remember(outcome)?;
+    fn deliver(&mut self, ends_step: bool) -> Result<()> {
+        self.dispatcher.deliver(ends_step)?;
         self.pass_on_warnings();
-        // The step in which the host takes over may send the bucket twice.
-        let is_hooks_traffic = !self.director.has_fallen_back;
-        if is_hooks_traffic && self.lanes.are_all_home() && !self.director.steps.is_under_way {
-            let (job, hook) = (self.director.job(), &self.director.hook.identity.name);
-            if let Some(warning) =
-                self.traffic.step_ended(&self.lanes.stats(), hook, job.world_size)
-            {
+        let Dispatcher { job, route, .. } = &self.dispatcher;
+        // The step in which the host takes over may send its buckets twice.
+        if !route.has_fallen_back && !job.steps.is_under_way {
+            let (stats, hook) = (self.dispatcher.stats(), &route.hook.identity.name);
+            if let Some(warning) = self.traffic.step_ended(&stats, hook, job.world_size) {
                 (job.logger)(Level::Warning, &warning);
             }
         }
         Ok(())
+    }
+
+    fn barrier(&mut self, doing: &str) -> Result<()> {
+        self.dispatcher.check_idle()?;
+        let (position, group) = (self.dispatcher.position(doing), &mut self.dispatcher.group);
+        let met = group.lane()?.wait().and_then(|()| group.control(true).barrier(&position));
+        group.lanes.remember(met)
+    }
+
+    /// Before a hook's first bucket, which may compute before ranks agree on anything else.
+    fn agree_on_kernels(&mut self) -> Result<()> {
+        let Group { lanes, control, .. } = &mut self.dispatcher.group;
+        let (own, mut all) = (lanes.stats().kernels, vec![0; control.transport.world_size]);
+        let gathered = control.transport.lock().all_gather(&[own as u8], &mut all);
+        lanes.remember(gathered)?;
+        if all.contains(&(Kernels::Interpreted as u8)) {
+            lanes.at_home().for_each(|lane| lane.backend.follow_peer_to_interpreter());
+        }
+        self.pass_on_warnings();
+        Ok(())
+    }
+
+    /// Lanes have the same things to say, and the user hears each once.
+    fn pass_on_warnings(&mut self) {
+        let lanes = self.dispatcher.group.lanes.at_home();
+        for warning in lanes.filter_map(|lane| lane.backend.take_warning()) {
+            if !self.warnings.contains(&warning) {
+                (self.settings.logger)(Level::Warning, &warning);
+                self.warnings.push(warning);
+            }
+        }
     }
 }

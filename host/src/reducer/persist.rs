@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Reducer, handover};
+use super::Reducer;
 use crate::checkpoint::{self, Folder, Generation, Tensor};
+use crate::step::Dispatcher;
 use crate::{Error, Result, Snapshot, Stats};
 
 pub(crate) type Extras = BTreeMap<String, Tensor>;
@@ -13,15 +14,12 @@ impl Reducer {
     /// Copies this rank's state, between steps. No other rank takes part.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         self.check_whole()?;
-        let stats = Stats { steps: self.director.steps.next(), ..self.stats() };
-        let lane = self.lanes.first()?;
-        lane.backend.wait(&mut *lane.transport)?;
-        Snapshot::take(
-            self.director.job(),
-            self.director.hook.identity.clone(),
-            stats,
-            &mut *lane.backend,
-        )
+        self.dispatcher.check_idle()?;
+        let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
+        let Dispatcher { job, route, group, .. } = &mut self.dispatcher;
+        let lane = group.lane()?;
+        lane.wait()?;
+        Snapshot::take(job, route.hook.identity.clone(), stats, &mut *lane.backend)
     }
 
     /// Goes on from this rank's own snapshot, or from those of all saved ranks in order, of which
@@ -48,7 +46,7 @@ impl Reducer {
         let folder = Folder(folder);
         let generation =
             self.share(DOING, Ok(folder.next_generation()))?.into_iter().max().unwrap_or(1);
-        let saving = Generation { generation, world_size: self.director.job().world_size };
+        let saving = Generation { generation, world_size: self.dispatcher.job.world_size };
 
         let written = self
             .snapshot()
@@ -66,14 +64,14 @@ impl Reducer {
         // After a kill, machines may differ in the last save that they know of. All have the oldest.
         let known = self.share("a load", folder.current())?;
         let saved = known.into_iter().min().unwrap_or(Generation { generation: 0, world_size: 0 });
-        let job = self.director.job();
+        let job = &self.dispatcher.job;
         self.resume(checkpoint::select(job.rank, job.world_size, saved.world_size, |rank| {
             folder.read(saved, rank)
         }))
     }
 
     pub(crate) fn restore_from(&mut self, snapshots: Result<&[Snapshot]>) -> Result<()> {
-        let (rank, world_size) = (self.director.job().rank, self.director.job().world_size);
+        let (rank, world_size) = (self.dispatcher.job.rank, self.dispatcher.job.world_size);
         let selected = snapshots.and_then(|snapshots| {
             let first = &snapshots.first().ok_or_else(|| Error::Checkpoint("the list of states is empty".into()))?.header;
             checkpoint::select(rank, world_size, first.world_size, |wanted| {
@@ -90,15 +88,16 @@ impl Reducer {
     }
 
     fn resume(&mut self, selected: Result<(Snapshot, Vec<String>)>) -> Result<Extras> {
-        let lane = self.lanes.first()?;
+        let lane = self.dispatcher.group.lane()?;
         let built = selected.and_then(|(mut snapshot, dropped)| {
             let mut state =
-                snapshot.build_state(&self.director.job().parameters, &mut *lane.backend)?;
-            state.misfits = dropped;
+                snapshot.build_state(&self.dispatcher.job.parameters, &mut *lane.backend)?;
+            state.dropped = dropped;
             Ok((snapshot, state))
         });
-        let origin =
-            built.as_ref().map(|(snapshot, _)| (snapshot.step(), snapshot.header.hook.clone()));
+        let origin = built
+            .as_ref()
+            .map(|(Snapshot { header, .. }, _)| (header.step, header.hook.clone(), header.pace));
         let origins = self.share("a load", origin.map_err(Error::clone))?;
         if origins.iter().any(|origin| *origin != origins[0]) {
             return Err(Error::Checkpoint(
@@ -107,22 +106,20 @@ impl Reducer {
         }
 
         let (Snapshot { header, extras, .. }, state) = built?;
-        self.lanes.restart_stats(Stats { payload: header.payload, ..header.stats.clone() });
         self.traffic.skip_step();
-        let director = &mut self.director;
-        director.steps.restart_at(header.step);
-        (director.has_fallen_back, director.recording) = (false, None);
-        let job = director.hook.guest.job_mut();
-        (job.state, job.epoch, job.metrics) = (state, header.epoch, header.metrics());
+        let dispatcher = &mut self.dispatcher;
+        dispatcher.restart_stats(Stats { payload: header.payload, ..header.stats.clone() });
+        dispatcher.capture = None;
+        let job = &mut dispatcher.job;
+        (job.state, job.epoch, job.metrics, job.pace) =
+            (state, header.epoch, header.metrics(), header.pace);
         job.values.extend(header.values());
-        handover::report_misfits(job);
-        director.is_taking_over = handover::begin(job, &header.hook, &director.hook.identity)
-            || job.state.may_hold_inherited;
+        dispatcher.restart_at(header.step, &header.hook);
         Ok(extras)
     }
 
     fn check_whole(&self) -> Result<()> {
-        self.lanes.check().map_err(|error| {
+        self.dispatcher.group.lanes.check().map_err(|error| {
             error.reworded(|cause| {
                 format!(
                     "the state may be half updated, and is not saved, after this failure: {cause}"

@@ -1,7 +1,10 @@
 use std::sync::Arc;
 
+use crate::Parameter;
 use crate::backend::{self, Device};
+use crate::job::Job;
 use crate::log::{self, Level, Logger};
+use crate::transport::SharedTransport;
 
 /// How one rank runs, apart from what its [`Config`](crate::Config) says.
 #[derive(Clone)]
@@ -34,6 +37,17 @@ impl Settings {
     pub(crate) fn borrow(mut self, stream: usize, allocator: Arc<dyn backend::Allocator>) -> Self {
         (self.backend.stream, self.backend.allocator) = (Some(stream), Some(allocator));
         self
+    }
+
+    pub(super) fn job(&self, parameters: &[Parameter], transport: &SharedTransport) -> Job {
+        let &SharedTransport { rank, world_size, .. } = transport;
+        Job {
+            rank,
+            world_size,
+            seed: self.seed,
+            logger: self.logger.clone(),
+            ..Job::of(parameters)
+        }
     }
 
     /// Seeds the hook's random numbers. It must be the same on all ranks.

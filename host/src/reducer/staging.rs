@@ -1,40 +1,43 @@
-//! Takes a bucket in main memory to the reducer's GPU and back.
+//! Takes buckets in main memory to the reducer's GPU and back.
 
-use super::{Bucket, Reducer};
-use crate::Result;
-use crate::backend::{Backend, Memory};
+use crate::backend::Arena;
+use crate::executor::Lane;
+use crate::{Bucket, Result};
 
-/// Device memory that grows to the largest bucket.
 #[derive(Default)]
-pub struct Staging(Option<(Box<dyn Memory>, usize)>);
+pub struct Staging(Arena);
+
+/// A bucket's gradients, and their copy on the device.
+pub struct Staged {
+    home: usize,
+    copy: usize,
+    bytes: usize,
+}
 
 impl Staging {
-    fn fill(&mut self, backend: &mut dyn Backend, bytes: &[u8]) -> Result<usize> {
-        let (memory, _) = match self.0.take().filter(|(_, size)| *size >= bytes.len()) {
-            Some(large_enough) => self.0.insert(large_enough),
-            None => self.0.insert((backend.allocate(bytes.len())?, bytes.len())),
+    /// Points the buckets at their copies, which last until the next call.
+    pub fn copy_in(&mut self, lane: &mut Lane, buckets: &mut [Bucket]) -> Result<Vec<Staged>> {
+        self.0.reset(&*lane.backend)?;
+        let stage = |bucket: &mut Bucket| {
+            let (home, bytes) = (bucket.address, bucket.bytes());
+            bucket.address = self.0.allocate(&*lane.backend, bytes)?;
+            // SAFETY: a bucket that is not on the device borrows this slice, and the copy fits.
+            unsafe {
+                lane.backend.copy_in(bucket.address, std::slice::from_raw_parts(home as _, bytes))
+            }?;
+            Ok(Staged { home, copy: bucket.address, bytes })
         };
-        // SAFETY: the memory is large enough, and the last bucket is done with it.
-        unsafe { backend.copy_in(memory.address(), bytes) }?;
-        Ok(memory.address())
+        buckets.iter_mut().filter(|bucket| !bucket.is_on_device).map(stage).collect()
     }
 }
 
-impl Reducer {
-    pub(super) fn reduce_staged(&mut self, mut bucket: Bucket) -> Result<()> {
-        // SAFETY: a bucket that is not on the device borrows this slice exclusively.
-        let gradients =
-            unsafe { std::slice::from_raw_parts_mut(bucket.address as *mut u8, bucket.bytes()) };
-        match self.staging.fill(&mut *self.lanes.first()?.backend, gradients) {
-            Ok(address) => bucket.address = address,
-            Err(error) => return self.reduce_in_place(Err(&error)),
-        }
-        self.reduce_in_place(Ok(&bucket))?;
-        let lane = self.lanes.first()?;
-        let copied = lane.backend.wait(&mut *lane.transport).and_then(|()| {
-            // SAFETY: the staging memory holds this many bytes, and the plan has run.
-            unsafe { lane.backend.copy_out(bucket.address, gradients) }
-        });
-        self.lanes.remember(copied)
-    }
+/// # Safety
+///
+/// The gradients must still be borrowed, and their copies must be the latest.
+pub unsafe fn copy_out(lane: &mut Lane, staged: &[Staged]) -> Result<()> {
+    staged.iter().try_for_each(|&Staged { home, copy, bytes }| {
+        lane.wait()?;
+        // SAFETY: the caller vouches for both.
+        unsafe { lane.backend.copy_out(copy, std::slice::from_raw_parts_mut(home as _, bytes)) }
+    })
 }

@@ -1,8 +1,10 @@
 //! Changes the hook in a live job.
 
+use super::Reducer;
 use super::traffic::TrafficWatch;
-use super::{Reducer, handover, setup};
 use crate::agreement::verify;
+use crate::job::Job;
+use crate::route::load_hook;
 use crate::{Claims, Config, Error, Result};
 
 impl Reducer {
@@ -22,30 +24,22 @@ impl Reducer {
         // With the old hook's faults brought out first, they can't be laid on the new one.
         self.synchronize()?;
         self.all_succeed("a swap", Ok(()))?;
-        let transport = &mut *self.lanes.first()?.transport;
-        let parameters = &self.director.job().parameters;
+        let transport = self.dispatcher.group.control.transport.clone();
+        let job = self.settings.job(&self.dispatcher.job.parameters, &transport);
         let loaded = config
-            .and_then(|config| setup::load_hook(config, parameters, transport, &self.settings))
+            .and_then(|config| load_hook(config, job))
             .and_then(|loaded| accept(loaded.0.guest.claims).map(|()| loaded));
-        match verify(
-            transport,
-            loaded.as_ref().map(|(_, manifest)| manifest.clone()).map_err(Error::clone),
-        ) {
-            Err(error @ Error::Transport(_)) => return self.lanes.remember(Err(error)),
+        let manifest = loaded.as_ref().map(|(.., manifest)| manifest.clone()).map_err(Error::clone);
+        match verify(&mut **transport.lock(), manifest) {
+            Err(error @ Error::Transport(_)) => {
+                return self.dispatcher.group.lanes.remember(Err(error));
+            }
             verified => verified?,
         }
 
-        let mut old = self.director.replace_hook(loaded?.0);
-        let director = &mut self.director;
-        let (from, to) = (old.guest.job_mut(), director.hook.guest.job_mut());
-        std::mem::swap(&mut from.state, &mut to.state);
-        std::mem::swap(&mut from.values, &mut to.values);
-        std::mem::swap(&mut from.metrics, &mut to.metrics);
-        to.epoch = from.epoch;
-        director.is_taking_over = handover::begin(to, &old.identity, &director.hook.identity)
-            || to.state.may_hold_inherited;
+        let (hook, Job { visible, .. }, _) = loaded?;
+        self.dispatcher.replace_hook(hook, visible);
         self.traffic = TrafficWatch::default();
-        self.lanes.at_home().for_each(|lane| lane.forget_hook());
         self.agree_on_kernels()
     }
 }

@@ -37,6 +37,8 @@ pub struct Claims {
     pub learning_rate: Option<f64>,
     /// Steps before this one are not compressed.
     pub first_compressed_step: u64,
+    /// It makes the same calls from step to step, so the host may replay them.
+    pub repeats: bool,
 }
 
 impl Description {
@@ -67,6 +69,7 @@ impl Claims {
             match (setting.name.as_str(), from_wit(setting.value)) {
                 ("applies-momentum", Value::Boolean(yes)) => claims.applies_momentum = yes,
                 ("conserves", Value::Boolean(yes)) => claims.conserves = yes,
+                ("repeats", Value::Boolean(yes)) => claims.repeats = yes,
                 ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {
                     claims.learning_rate = Some(rate)
                 }

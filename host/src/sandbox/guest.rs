@@ -6,9 +6,10 @@ use wasmtime::{Store, Trap, UpdateDeadline, WasmBacktrace};
 
 use super::description::to_wit;
 use super::engine::TICK;
-use super::session::{Clock, Job, Session, Work};
+use super::session::{Clock, Open, Session};
 use super::wit::{self, policy, types};
-use super::{Claims, Description, HookFile, options};
+use super::{Claims, Description, HookFile, Host, Recording, options};
+use crate::job::Job;
 use crate::limits::{Limit, Usage, exceeded};
 use crate::plan::Gradient;
 use crate::{Config, Error, Result, Value, text};
@@ -29,7 +30,7 @@ pub struct Guest {
 
 impl Guest {
     /// Starts the hook and gives it its options.
-    pub fn start(file: &HookFile, config: &Config, job: Job) -> Result<Self> {
+    pub fn start(file: &HookFile, config: &Config, job: &mut Job) -> Result<Self> {
         let broken = |error: Error| {
             Error::HookFile(format!(
                 "{}{} fails as it starts: {error}",
@@ -56,9 +57,9 @@ impl Guest {
         });
 
         let exports =
-            enter(&mut store, |store| file.compiled.instantiate(store)).map_err(broken)?;
+            enter(&mut store, job, |store| file.compiled.instantiate(store)).map_err(broken)?;
         let policy = exports.gradhook_hook_policy();
-        let description = enter(&mut store, |store| policy.call_describe(store))
+        let description = enter(&mut store, job, |store| policy.call_describe(store))
             .and_then(Description::new)
             .map_err(broken)?;
         store.data_mut().name = description.name.clone();
@@ -69,7 +70,7 @@ impl Guest {
             value: to_wit(value.clone()),
         };
         let settings: Vec<_> = options.iter().map(setting).collect();
-        let claims = enter(&mut store, |store| policy.call_configure(store, &settings))
+        let claims = enter(&mut store, job, |store| policy.call_configure(store, &settings))
             .map_err(broken)?
             .map_err(|error| {
                 options::refusal(config, &error.name, &error.message, options.get(&error.name))
@@ -77,74 +78,79 @@ impl Guest {
         Ok(Self { store, exports, description, options, claims: Claims::new(claims) })
     }
 
-    pub fn job(&self) -> &Job {
-        &self.store.data().job
-    }
-
-    pub fn job_mut(&mut self) -> &mut Job {
-        &mut self.store.data_mut().job
-    }
-
     pub fn usage(&self) -> &Usage {
         &self.store.data().usage
     }
 
-    /// Has the hook record a bucket. `gradients` go with their indices in the model.
-    ///
-    /// # Safety
-    ///
-    /// The recorder's gradients must be live, and used by nothing else, until this returns.
-    pub unsafe fn record(
+    pub fn reads_values(&self) -> bool {
+        self.store.data().reads_values
+    }
+
+    pub fn begin_step(
         &mut self,
-        work: Work,
-        begins_step: bool,
+        job: &mut Job,
+        recording: Recording,
+        host: &mut dyn Host,
+    ) -> Result<Recording> {
+        self.store.data_mut().handles.revoke_all();
+        self.record(job, recording, host, |policy, store| policy.call_begin_step(store))
+    }
+
+    /// `gradients` go with their indices in the model.
+    pub fn reduce(
+        &mut self,
+        job: &mut Job,
+        recording: Recording,
+        host: &mut dyn Host,
         gradients: &[(usize, Gradient)],
-    ) -> (Work, Result<()>) {
-        self.store.data_mut().work = Some(work);
-        let mut outcome = Ok(());
-        if begins_step {
-            self.store.data_mut().handles.revoke_all();
-            outcome = enter(&mut self.store, |store| {
-                self.exports.gradhook_hook_policy().call_begin_step(store)
-            });
-        }
-        if outcome.is_ok() && !gradients.is_empty() {
-            let Session { handles, job, .. } = self.store.data_mut();
-            handles.revoke_all();
-            let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
-                parameter: job.visible.partition_point(|earlier| earlier < index) as u32,
-                input: handles.issue(gradient.input.clone()),
-                output: handles.issue(gradient.output.clone()),
-            };
-            let bucket: Vec<_> = gradients.iter().map(lend).collect();
-            outcome = enter(&mut self.store, |store| {
-                self.exports.gradhook_hook_policy().call_reduce(store, &bucket)
-            });
-        }
-        let Some(work) = self.store.data_mut().work.take() else {
-            unreachable!("only this function sets the work")
+    ) -> Result<Recording> {
+        let handles = &mut self.store.data_mut().handles;
+        handles.revoke_all();
+        let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
+            parameter: job.visible.partition_point(|earlier| earlier < index) as u32,
+            input: handles.issue(gradient.input.clone()),
+            output: handles.issue(gradient.output.clone()),
         };
-        self.store.data_mut().usage.absorb(&work.recorder.meter);
-        (work, outcome)
+        let bucket: Vec<_> = gradients.iter().map(lend).collect();
+        self.record(job, recording, host, |policy, store| policy.call_reduce(store, &bucket))
+    }
+
+    fn record(
+        &mut self,
+        job: &mut Job,
+        recording: Recording,
+        host: &mut dyn Host,
+        call: impl FnOnce(&policy::Guest, &mut Store<Session>) -> wasmtime::Result<()>,
+    ) -> Result<Recording> {
+        // SAFETY: it is taken back below. After a panic, the next call replaces it unused.
+        self.store.data_mut().open = Some(unsafe { Open::new(recording, host) });
+        let outcome =
+            enter(&mut self.store, job, |store| call(self.exports.gradhook_hook_policy(), store));
+        let Session { open, clock, usage, .. } = self.store.data_mut();
+        let Some(Open { mut recording, .. }) = open.take() else {
+            unreachable!("only this function opens a bucket")
+        };
+        job.stats.seconds.guest += clock.seconds();
+        recording.recorder.meter.observe(Limit::GuestSeconds, clock.seconds());
+        usage.absorb(&recording.recorder.meter);
+        outcome.map(|()| recording)
     }
 }
 
 /// Calls into the guest, on a stack that is known to be large enough.
 fn enter<T>(
     store: &mut Store<Session>,
+    job: &mut Job,
     call: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<T>,
 ) -> Result<T> {
     let stack_limit = store.data().limits.get(Limit::GuestStackBytes);
     let needed = stack_limit as usize + HOST_STACK_BYTES;
     store.data_mut().clock = Clock::start();
     store.set_epoch_deadline(1);
+    std::mem::swap(job, &mut store.data_mut().job);
     let outcome = stacker::maybe_grow(needed, needed, || call(store));
+    std::mem::swap(job, &mut store.data_mut().job);
 
-    let Session { work, clock, .. } = store.data_mut();
-    if let Some(work) = work {
-        work.lane.stats.seconds.guest += clock.seconds();
-        work.recorder.meter.observe(Limit::GuestSeconds, clock.seconds());
-    }
     outcome.map_err(|error| {
         let cause = match (error.downcast_ref::<Error>(), error.downcast_ref::<Trap>()) {
             (Some(cause), _) => cause.clone(),

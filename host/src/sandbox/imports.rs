@@ -1,16 +1,19 @@
 //! The functions that a hook calls.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::decode::{self, pick};
-use super::session::{Handles, Job, Session, Work};
-use super::state::{Form, Owner, Role};
+use super::recording::MetricChange;
+use super::session::{Handles, Session};
 use super::wit::types::{self, Term};
 use super::wit::{collectives, context, ops, tensors};
+use super::{Host, Recording};
 use crate::error::require;
+use crate::job::Job;
+use crate::job::state::{Owner, Role, SlotSpec};
 use crate::limits::Limit;
-use crate::plan::{Formula, Pattern, View};
-use crate::transport::Operator;
+use crate::message::{Operator, Pattern};
+use crate::plan::{Formula, View};
 use crate::{DType, Error, Level, Result, random, text};
 
 const MAX_METRICS: usize = 100_000;
@@ -23,7 +26,8 @@ type Reply<T> = wasmtime::Result<T>;
 /// What a tensor call works with.
 struct Call<'a> {
     job: &'a mut Job,
-    work: &'a mut Work,
+    open: &'a mut Recording,
+    host: &'a mut dyn Host,
     handles: &'a Handles,
 }
 
@@ -42,15 +46,18 @@ impl Call<'_> {
 
     fn collective(&mut self, pattern: Pattern, target: u64, source: u64) -> Result<()> {
         let (target, source) = (self.view(target)?, self.view(source)?);
-        self.work.recorder.collective(pattern, target, source, self.job.world_size)
+        self.open.recorder.collective(pattern, target, source, self.job.world_size)
     }
 }
 
 impl Session {
     /// Runs a tensor call, and puts its name in any error.
     fn call<T>(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<T>) -> Reply<T> {
-        let outcome = match &mut self.work {
-            Some(work) => call(&mut Call { job: &mut self.job, work, handles: &self.handles }),
+        let outcome = match self.open.as_mut().map(|open| open.split()) {
+            Some((open, host)) => {
+                open.has_tensor_calls = true;
+                call(&mut Call { job: &mut self.job, open, host, handles: &self.handles })
+            }
             None => Err(Error::Hook("tensors exist only in `begin_step` and `reduce`".into())),
         };
         Ok(outcome.map_err(|error| error.reworded(|cause| format!("{name}: {cause}")))?)
@@ -58,13 +65,19 @@ impl Session {
 
     fn make(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<View>) -> Reply<u64> {
         let view = self.call(name, |context| {
-            context.work.recorder.meter.charge(Limit::Handles, 1.0)?;
+            context.open.recorder.meter.charge(Limit::Handles, 1.0)?;
             call(context)
         })?;
         Ok(self.handles.issue(view))
     }
 
-    fn metric(&mut self, name: &str) -> Result<&mut f64> {
+    /// Notes that the hook does something that no replay could.
+    fn needs_guest(&mut self) {
+        self.open.iter_mut().for_each(|open| open.recording.needs_guest = true);
+    }
+
+    /// Returns the new value.
+    fn change_metric(&mut self, name: &str, change: MetricChange) -> Result<f64> {
         require!(
             name.len() <= LONGEST_METRIC_NAME,
             "a metric's name has at most {LONGEST_METRIC_NAME} bytes"
@@ -73,13 +86,14 @@ impl Session {
             self.job.metrics.len() < MAX_METRICS,
             "it made {MAX_METRICS} metrics; use fewer names"
         );
-        Ok(self.job.metrics.entry(text::printable(name)).or_default())
-    }
-}
-
-impl Job {
-    fn random_stream(&self, key: u64, per_rank: bool) -> u64 {
-        random::stream(self.seed, self.step, key, per_rank.then_some(self.rank))
+        let name = text::printable(name);
+        if let Some(open) = &mut self.open {
+            let so_far = open.recording.effects.metrics.entry(name.clone()).or_default();
+            *so_far = so_far.then(change);
+        }
+        let metric = self.job.metrics.entry(name).or_default();
+        change.apply(metric);
+        Ok(*metric)
     }
 }
 
@@ -99,7 +113,7 @@ impl context::Host for Session {
     }
 
     fn step(&mut self) -> Reply<u64> {
-        Ok(self.job.step)
+        Ok(self.job.step())
     }
 
     fn epoch(&mut self) -> Reply<u64> {
@@ -107,10 +121,11 @@ impl context::Host for Session {
     }
 
     fn loss_scale(&mut self) -> Reply<u64> {
-        self.make("loss-scale", |call| Ok(call.work.recorder.loss_scale()))
+        self.make("loss-scale", |call| Ok(call.open.recorder.loss_scale()))
     }
 
     fn trainer_value(&mut self, name: String) -> Reply<Option<f64>> {
+        self.reads_values = true;
         Ok(self.job.values.get(&name).copied())
     }
 
@@ -128,6 +143,7 @@ impl context::Host for Session {
     }
 
     fn random_bits(&mut self, key: u64, per_rank: bool) -> Reply<u64> {
+        self.needs_guest();
         Ok(random::bits(self.job.random_stream(key, per_rank), 0))
     }
 
@@ -136,19 +152,18 @@ impl context::Host for Session {
         const LINE_OVERHEAD: usize = 64;
         self.meter().charge(Limit::LogBytes, (message.len() + LINE_OVERHEAD) as f64)?;
         let level = pick(&[Level::Debug, Level::Info, Level::Warning], level, "log level")?;
+        self.needs_guest();
         (self.job.logger)(level, &format!("{}: {}", self.name, text::printable(&message)));
         Ok(())
     }
 
     fn set_metric(&mut self, name: String, value: f64) -> Reply<()> {
-        *self.metric(&name)? = value;
+        self.change_metric(&name, MetricChange::set(value))?;
         Ok(())
     }
 
     fn add_metric(&mut self, name: String, amount: f64) -> Reply<f64> {
-        let total = self.metric(&name)?;
-        *total += amount;
-        Ok(*total)
+        Ok(self.change_metric(&name, MetricChange::add(amount))?)
     }
 
     fn fail(&mut self, message: String) -> Reply<()> {
@@ -159,7 +174,7 @@ impl context::Host for Session {
 impl tensors::Host for Session {
     fn scratch(&mut self, dtype: u32, shape: Vec<u64>) -> Reply<u64> {
         self.make("scratch", |call| {
-            call.work.recorder.scratch(decode::dtype(dtype)?, &decode::shape(&shape))
+            call.open.recorder.scratch(decode::dtype(dtype)?, &decode::shape(&shape))
         })
     }
 
@@ -172,25 +187,32 @@ impl tensors::Host for Session {
         dtype: u32,
         shape: Vec<u64>,
     ) -> Reply<tensors::Slot> {
-        let mut is_new = false;
-        let tensor = self.make("state", |Call { job, work, .. }| {
+        let (mut is_new, mut waited) = (false, Duration::ZERO);
+        let tensor = self.make("state", |Call { job, open, host, .. }| {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
-            let form = Form { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
+            let spec = SlotSpec { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
             let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(job.layout))], scope, "scope")? {
                 Some(owner) => owner,
                 None => Owner::Parameter(pick(&job.visible, parameter, "parameter")?),
             };
             if role == Role::Residual || name == "residual" {
-                let fits = matches!(owner, Owner::Parameter(index) if job.parameters[index].memory_shape()[..] == form.shape[..]);
+                let fits = matches!(owner, Owner::Parameter(index) if job.parameters[index].memory_shape()[..] == spec.shape[..]);
                 require!(
-                    fits && role == Role::Residual && name == "residual" && form.dtype == DType::F32,
+                    fits && role == Role::Residual && name == "residual" && spec.dtype == DType::F32,
                     "a residual is a parameter's slot `residual`, with that role, in f32 and in the parameter's shape"
                 );
             }
-            let claimed = job.state.claim((owner, name), form, work.serial, &mut work.recorder, &*work.lane.backend)?;
+            if !job.is_buckets_own(owner) && !std::mem::replace(&mut open.effects.shares_state, true) {
+                let started = Instant::now();
+                host.finish_earlier_buckets()?;
+                waited = started.elapsed();
+            }
+            let claimed = job.state.claim((owner, name), spec, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
             is_new = claimed.1;
+            open.needs_guest |= is_new;
             Ok(claimed.0)
         })?;
+        self.clock.waited += waited;
         Ok(tensors::Slot { tensor, is_new })
     }
 
@@ -206,7 +228,7 @@ impl tensors::Host for Session {
 
     fn dtype_of(&mut self, source: u64) -> Reply<u32> {
         self.call("dtype", |call| {
-            Ok(call.work.recorder.buffers.dtype(call.handles.view(source)?) as u32)
+            Ok(call.open.recorder.buffers.dtype(call.handles.view(source)?) as u32)
         })
     }
 
@@ -235,21 +257,21 @@ impl ops::Host for Session {
     fn assign(&mut self, target: u64, source: Vec<Term>) -> Reply<()> {
         self.call("assign", |call| {
             let (target, source) = (call.view(target)?, call.formula(&source)?);
-            call.work.recorder.assign(target, source)
+            call.open.recorder.assign(target, source)
         })
     }
 
     fn evaluate(&mut self, source: Vec<Term>) -> Reply<u64> {
         self.make("evaluate", |call| {
             let source = call.formula(&source)?;
-            call.work.recorder.evaluate(source)
+            call.open.recorder.evaluate(source)
         })
     }
 
     fn orthonormalize(&mut self, target: u64, epsilon: f64) -> Reply<()> {
         self.call("orthonormalize", |call| {
             let target = call.view(target)?;
-            call.work.recorder.orthonormalize(target, epsilon)
+            call.open.recorder.orthonormalize(target, epsilon)
         })
     }
 
@@ -265,7 +287,8 @@ impl ops::Host for Session {
         self.call("random", |call| {
             let (target, distribution) =
                 (call.view(target)?, decode::distribution(distribution, a, b)?);
-            call.work.recorder.random(target, distribution, call.job.random_stream(key, per_rank))
+            call.open.effects.random_keys.push((key, per_rank));
+            call.open.recorder.random(target, distribution, call.job.random_stream(key, per_rank))
         })
     }
 
@@ -279,7 +302,7 @@ impl ops::Host for Session {
         self.call("compact", |call| {
             let (indices, count) = (call.view(indices)?, call.view(count)?);
             let (source, threshold) = (call.formula(&source)?, call.formula(&threshold)?);
-            call.work.recorder.compact(indices, count, source, threshold)
+            call.open.recorder.compact(indices, count, source, threshold)
         })
     }
 
@@ -287,7 +310,7 @@ impl ops::Host for Session {
         self.call("top-k", |call| {
             let (values, indices, source) =
                 (call.view(values)?, call.view(indices)?, call.formula(&source)?);
-            call.work.recorder.top_k(values, indices, source)
+            call.open.recorder.top_k(values, indices, source)
         })
     }
 
@@ -295,7 +318,7 @@ impl ops::Host for Session {
         self.call("gather", |call| {
             let (target, source, indices) =
                 (call.view(target)?, call.view(source)?, call.view(indices)?);
-            call.work.recorder.gather(target, source, indices)
+            call.open.recorder.gather(target, source, indices)
         })
     }
 
@@ -303,7 +326,7 @@ impl ops::Host for Session {
         self.call("scatter", |call| {
             let (target, indices, values) =
                 (call.view(target)?, call.view(indices)?, call.formula(&values)?);
-            call.work.recorder.scatter(
+            call.open.recorder.scatter(
                 target,
                 indices,
                 values,
@@ -315,40 +338,37 @@ impl ops::Host for Session {
     fn pack(&mut self, target: u64, source: Vec<Term>, bits: u32) -> Reply<()> {
         self.call("pack", |call| {
             let (target, source) = (call.view(target)?, call.formula(&source)?);
-            call.work.recorder.pack(target, source, bits)
+            call.open.recorder.pack(target, source, bits)
         })
     }
 
     fn unpack(&mut self, target: u64, source: u64, bits: u32) -> Reply<()> {
         self.call("unpack", |call| {
             let (target, source) = (call.view(target)?, call.view(source)?);
-            call.work.recorder.unpack(target, source, bits)
+            call.open.recorder.unpack(target, source, bits)
         })
     }
 
     fn upload(&mut self, target: u64, values: Vec<f64>) -> Reply<()> {
         self.call("upload", |call| {
             let target = call.view(target)?;
-            call.work.recorder.upload(target, values)
+            call.open.recorder.upload(target, values)
         })
     }
 
     fn read(&mut self, sources: Vec<u64>) -> Reply<Vec<f64>> {
         let started = Instant::now();
-        let values = self.call("read", |Call { work, handles, .. }| {
+        let values = self.call("read", |Call { open, host, handles, .. }| {
             let sources: Vec<View> = sources
                 .iter()
                 .map(|&source| handles.view(source).cloned())
                 .collect::<Result<_>>()?;
             // A read is not guest time, and even an empty one plans over every buffer.
-            let planning = READ_WORK + READ_WORK_PER_BUFFER * work.recorder.buffers.ids().count();
-            work.recorder.meter.charge(Limit::Work, planning as f64)?;
-            sources.iter().try_for_each(|source| work.recorder.prepare_read(source))?;
-            // SAFETY: whoever lends the session a bucket keeps its memory for it; see `Guest::record`.
-            unsafe {
-                work.flush()?;
-                work.lane.read(sources, &work.recorder.buffers)
-            }
+            let planning = READ_WORK + READ_WORK_PER_BUFFER * open.recorder.buffers.ids().count();
+            open.recorder.meter.charge(Limit::Work, planning as f64)?;
+            sources.iter().try_for_each(|source| open.recorder.prepare_read(source))?;
+            open.needs_guest = true;
+            host.read(&mut open.recorder, sources)
         });
         self.clock.waited += started.elapsed();
         values

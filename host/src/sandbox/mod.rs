@@ -8,14 +8,14 @@ mod guest;
 mod imports;
 mod load;
 mod options;
+mod recording;
 mod session;
-pub mod state;
 
 pub use builtins::builtin_names;
 pub use description::{Claims, Description};
 pub use guest::Guest;
 pub use load::HookFile;
-pub use session::{Job, Work};
+pub use recording::{Effects, Host, Recording};
 
 #[allow(unused_qualifications, clippy::undocumented_unsafe_blocks)]
 mod wit {

@@ -1,89 +1,38 @@
 //! All that a guest can reach.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use super::state::State;
-use crate::agreement::{Lane, Place};
+use super::{Host, Recording};
 use crate::error::require;
+use crate::job::Job;
 use crate::limits::{Limit, Limits, Meter, Scale, Usage, exceeded};
-use crate::log::Logger;
-use crate::plan::{Recorder, View};
-use crate::{Error, Parameter, Result};
+use crate::plan::View;
+use crate::{Error, Result};
 
-/// What lasts as long as the job, whichever hook runs.
-pub struct Job {
-    pub rank: usize,
-    pub world_size: usize,
-    pub seed: u64,
-    pub step: u64,
-    pub epoch: u64,
-    /// The digest of the parameters in the bucket that is being recorded.
-    pub layout: u64,
-    pub parameters: Arc<[Parameter]>,
-    /// The parameters that the hook sees, by their index in the model, in order.
-    pub visible: Vec<usize>,
-    pub values: BTreeMap<String, f64>,
-    pub metrics: BTreeMap<String, f64>,
-    pub state: State,
-    pub logger: Logger,
+/// What a guest is lent for a call on a bucket.
+pub struct Open {
+    pub recording: Recording,
+    /// A store's data can't borrow.
+    host: NonNull<dyn Host>,
 }
 
-impl Job {
-    /// One rank with no model, for asking a hook about itself.
-    pub fn idle() -> Self {
-        Self {
-            rank: 0,
-            world_size: 1,
-            seed: 0,
-            step: 0,
-            epoch: 0,
-            layout: 0,
-            parameters: Arc::new([]),
-            visible: Vec::new(),
-            values: BTreeMap::new(),
-            metrics: BTreeMap::new(),
-            state: State::default(),
-            logger: Arc::new(|_, _| {}),
-        }
-    }
+// SAFETY: it is made, used and dropped within one call, on one thread.
+unsafe impl Send for Open {}
 
-    pub fn slot(&self, parameter: usize, name: &str) -> Option<&super::state::Slot> {
-        self.state.get(super::state::Owner::Parameter(parameter), name)
-    }
-}
-
-/// A bucket that is being recorded.
-pub struct Work {
-    pub lane: Lane,
-    pub place: Place,
-    pub recorder: Recorder,
-    /// Counts the job's buckets.
-    pub serial: u64,
-    /// An error that all ranks already have, so no more headers may be sent.
-    pub verdict: Option<Error>,
-}
-
-impl Work {
-    /// Runs the ops so far, leaving the inputs whole.
-    ///
+impl Open {
     /// # Safety
     ///
-    /// The recorder's gradients and state must be live, and used by nothing else.
-    pub unsafe fn flush(&mut self) -> Result<()> {
-        let ops = self.recorder.take_partial();
-        let buffers = &mut self.recorder.buffers;
-        let mut plan = self.lane.plan(ops, buffers, false)?;
-        let keep = |verdict: &mut Option<Error>, error: Error| verdict.insert(error).clone();
-        if plan.executable.plan.collectives().next().is_some() {
-            plan = self
-                .lane
-                .agree(&self.place, plan, buffers)
-                .map_err(|error| keep(&mut self.verdict, error))?;
-        }
-        // SAFETY: the plan is fresh, and the caller vouches for the memory.
-        unsafe { self.lane.run(&plan) }.map_err(|error| keep(&mut self.verdict, error))
+    /// It must be used only while `host` is borrowed.
+    pub unsafe fn new(recording: Recording, host: &mut dyn Host) -> Self {
+        // SAFETY: only the lifetime changes, and the caller vouches for that.
+        let host = unsafe { std::mem::transmute::<&mut dyn Host, NonNull<dyn Host>>(host) };
+        Self { recording, host }
+    }
+
+    pub fn split(&mut self) -> (&mut Recording, &mut dyn Host) {
+        // SAFETY: see `new`.
+        (&mut self.recording, unsafe { self.host.as_mut() })
     }
 }
 
@@ -119,7 +68,7 @@ impl Handles {
 /// The time that one call into the guest has taken.
 pub struct Clock {
     pub started: Instant,
-    /// In reads, which is the host's time and the other ranks'.
+    /// In reads and in earlier buckets, which is the host's time and the other ranks'.
     pub waited: Duration,
     pub ticks: u32,
 }
@@ -135,13 +84,16 @@ impl Clock {
 }
 
 pub struct Session {
+    /// Lent for each call into the guest. In between, it is an empty one.
     pub job: Job,
     pub name: String,
     pub limits: Limits,
-    pub work: Option<Work>,
+    pub open: Option<Open>,
     pub handles: Handles,
     pub clock: Clock,
     pub usage: Usage,
+    /// The hook has asked for a trainer's value, at some time.
+    pub reads_values: bool,
     /// For calls outside any bucket.
     idle_meter: Meter,
     /// In all of the guest's memories and tables.
@@ -149,24 +101,25 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(job: Job, name: String, limits: Limits) -> Self {
+    pub fn new(job: &Job, name: String, limits: Limits) -> Self {
         let idle_meter =
             Meter::new(&limits, Scale { model_parameters: job.visible.len(), ..Scale::default() });
         Self {
-            job,
+            job: Job::of(&[]),
             name,
             limits,
-            work: None,
+            open: None,
             handles: Handles::default(),
             clock: Clock::start(),
             usage: Usage::default(),
+            reads_values: false,
             idle_meter,
             memory_bytes: 0,
         }
     }
 
     pub fn meter(&mut self) -> &mut Meter {
-        self.work.as_mut().map_or(&mut self.idle_meter, |work| &mut work.recorder.meter)
+        self.open.as_mut().map_or(&mut self.idle_meter, |open| &mut open.recording.recorder.meter)
     }
 
     fn grow(&mut self, bytes: usize) -> wasmtime::Result<bool> {

@@ -3,26 +3,16 @@
 mod combine;
 mod direct;
 mod local;
-mod nccl;
+mod shared;
 #[cfg(test)]
 mod tests;
 
 pub use direct::Direct;
 pub use local::LocalTransport;
-pub use nccl::{NcclTransport, nccl_version};
+pub use shared::SharedTransport;
 
-use crate::plan::Message;
+use crate::message::{Message, Operator};
 use crate::{DType, Result};
-
-/// How an all-reduce combines the ranks' elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Operator {
-    /// Their sum. Integers wrap.
-    Sum,
-    /// The largest.
-    Max,
-}
 
 /// One rank's end of a group's collectives.
 ///

@@ -45,7 +45,7 @@ enum Status : int {
 // support.rs has the same fields in the same order.
 struct Counters {
     uint64_t launches, syncs, device_syncs, queries, allocations, copies, memsets, collectives,
-        bytes_in_use, compilations;
+        bytes_in_use, compilations, kernels, graph_launches, instantiations;
 };
 
 extern std::atomic<uint64_t> compilations;

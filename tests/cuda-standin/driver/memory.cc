@@ -2,6 +2,7 @@
 // frees.
 
 #include "arena.h"
+#include "graphs.h"
 
 namespace standin {
 
@@ -148,15 +149,34 @@ EXPORT Status cuMemcpyDtoDAsync_v2(char* to, const char* from, size_t bytes, voi
     return Success;
 }
 
+Status prepare_memset(Device& device, char* start, uint32_t value, size_t element_bytes,
+                      size_t count, Operation& operation) {
+    if (element_bytes != 1 && element_bytes != 2 && element_bytes != 4) return InvalidValue;
+    if (uintptr_t(start) % element_bytes) return InvalidValue;
+    size_t bytes = count * element_bytes;
+    auto check = [=, &device] { require_device_memory(device, start, bytes, "a memset"); };
+    auto run = [=, &device] {
+        check();
+        if (!executes() || !bytes) return;
+        open_device_memory();
+        if (element_bytes == 1) memset(start, value, count);
+        if (element_bytes == 2) std::fill_n(reinterpret_cast<uint16_t*>(start), count, value);
+        if (element_bytes == 4) std::fill_n(reinterpret_cast<uint32_t*>(start), count, value);
+        mark_written(device, start, bytes);
+        count_traffic(start, bytes);
+    };
+    check();
+    operation = {&device, false, check, run};
+    return Success;
+}
+
 template <class T> static Status fill(char* start, T value, size_t count, void* handle) {
     WITH_STREAM(handle);
-    if (uintptr_t(start) % sizeof(T)) return InvalidValue;
+    Operation operation;
+    if (Status status = prepare_memset(device, start, value, sizeof(T), count, operation))
+        return status;
     device.counters.memsets++;
-    enqueue_access(stream, "a memset", start, count * sizeof(T), [=, &device] {
-        std::fill_n(reinterpret_cast<T*>(start), count, value);
-        mark_written(device, start, count * sizeof(T));
-        count_traffic(start, count * sizeof(T));
-    });
+    enqueue(stream, [run = std::move(operation.run)] { return run(), true; });
     return Success;
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "arena.h"
+#include "graphs.h"
 #include "grid.h"
 
 namespace standin {
@@ -172,14 +173,12 @@ static void check_argument(const Kernel& kernel, unsigned position, const void* 
     }
 }
 
-EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                             unsigned x, unsigned y, unsigned z, unsigned shared_bytes,
-                             void* handle, void** arguments, void** extra) {
-    WITH_STREAM(handle);
+Status prepare_kernel(Device& device, const KernelParams& params, Operation& operation) {
+    auto [function, grid, block, shared_bytes, arguments, extra, unused_kernel, context] = params;
     if (!function || function->device != &device) return InvalidHandle;
-    uint64_t threads = uint64_t(x) * y * z;
-    bool fits = grid_x - 1 < unsigned(INT32_MAX) && grid_y - 1 < 65535 && grid_z - 1 < 65535 &&
-                z <= 64 && threads - 1 < function->max_threads &&
+    uint64_t threads = uint64_t(block.x) * block.y * block.z;
+    bool fits = grid.x - 1 < unsigned(INT32_MAX) && grid.y - 1 < 65535 && grid.z - 1 < 65535 &&
+                block.z <= 64 && threads - 1 < function->max_threads &&
                 shared_bytes <= function->max_dynamic_shared;
     const Kernel& kernel = *function->kernel;
     if (!fits || extra || (!arguments && kernel.parameter_count)) return InvalidValue;
@@ -188,25 +187,40 @@ EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
     struct alignas(16) Chunk {
         char bytes[16];
     };
-    std::vector<std::vector<Chunk>> values;
+    auto values = std::make_shared<std::vector<std::vector<Chunk>>>();
     size_t total = 0;
     for (unsigned position = 0; position < kernel.parameter_count; position++) {
         unsigned size = function->parameter_sizes[position];
         check_argument(kernel, position, arguments[position], device);
-        memcpy(values.emplace_back((size + 15) / 16).data(), arguments[position], size);
+        memcpy(values->emplace_back((size + 15) / 16).data(), arguments[position], size);
         total += size;
     }
     if (total > MAX_ARGUMENT_BYTES) return InvalidValue;
-    device.counters.launches++;
-    uint3 grid = {grid_x, grid_y, grid_z}, block = {x, y, z};
+    auto check = [&kernel, &device, values] {
+        for (unsigned position = 0; position < values->size(); position++)
+            check_argument(kernel, position, (*values)[position].data(), device);
+    };
     Launch launch = {function->library, &kernel, &device, grid, block, shared_bytes, nullptr};
-    enqueue(stream, [launch, values = std::move(values)]() mutable {
+    auto run = [launch, values]() mutable {
         std::vector<void*> pointers;
-        for (auto& value : values) pointers.push_back(value.data());
+        for (auto& value : *values) pointers.push_back(value.data());
         launch.arguments = pointers.data();
         if (executes()) run_grid(launch);
-        return true;
-    });
+    };
+    operation = {&device, true, check, run};
+    return Success;
+}
+
+EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                             unsigned x, unsigned y, unsigned z, unsigned shared_bytes,
+                             void* handle, void** arguments, void** extra) {
+    WITH_STREAM(handle);
+    uint3 grid = {grid_x, grid_y, grid_z}, block = {x, y, z};
+    KernelParams params = {function, grid, block, shared_bytes, arguments, extra};
+    Operation operation;
+    if (Status status = prepare_kernel(device, params, operation)) return status;
+    device.counters.launches++, device.counters.kernels++;
+    enqueue(stream, [run = std::move(operation.run)] { return run(), true; });
     return Success;
 }
 

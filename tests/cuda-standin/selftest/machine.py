@@ -19,6 +19,7 @@ RAMP = [float(i) for i in range(COUNT)]
 FAULT = 99
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
+    " kernels graph_launches instantiations"
 )
 OPTIONS = "--std=c++17 --fmad=false --device-as-default-execution-space --gpu-architecture=sm_81"
 
@@ -80,6 +81,15 @@ class Machine:
         assert status == 0, text.value.decode()
         return text.raw
 
+    def function(
+        self, name: str, types: str = "u64 u64 u32 u32", source: str | None = None
+    ) -> c_void_p:
+        """A kernel of planted.cu as PTX, or one that NVRTC compiles from `source`."""
+        parameters = ",".join(f".param .{kind} p" for kind in types.split())
+        ptx = f".version 8.1\n.visible .entry {name}({parameters})\n.maxntid 256, 1, 1\n{{}}"
+        module = self.make("cuModuleLoadData", self.compile(source) if source else ptx.encode())
+        return self.make("cuModuleGetFunction", module, name.encode())
+
     def launch(
         self,
         name: str,
@@ -91,11 +101,7 @@ class Machine:
         threads: int = 64,
         source: str | None = None,
     ) -> None:
-        """Launches a kernel of planted.cu as PTX, or one that NVRTC compiles from `source`."""
-        parameters = ",".join(f".param .{kind} p" for kind in types.split())
-        ptx = f".version 8.1\n.visible .entry {name}({parameters})\n.maxntid 256, 1, 1\n{{}}"
-        module = self.make("cuModuleLoadData", self.compile(source) if source else ptx.encode())
-        function = self.make("cuModuleGetFunction", module, name.encode())
+        function = self.function(name, types, source)
         values = [x, y, c_int(COUNT), c_int(bug)]
         arguments = (c_void_p * 4)(*map(ctypes.addressof, values))
         self.call("cuLaunchKernel", function, 2, 1, 1, threads, 1, 1, 256, stream, arguments, None)

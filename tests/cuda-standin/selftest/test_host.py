@@ -131,6 +131,7 @@ class Launches(unittest.TestCase):
             machine.launch("copy", x, y)
             assert machine.read(y) == expected
             counts = {"launches": 1, "syncs": 1, "allocations": 2, "copies": 2, "bytes": 1024}
+            counts["kernels"] = 1
             assert (machine.counters(0), machine.counters(1)) == (counts, {})
 
         passes(partial(scenario, RAMP))

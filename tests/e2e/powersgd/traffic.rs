@@ -3,7 +3,7 @@ use gradhook::{Bucket, bucket_ranges};
 use super::*;
 
 #[test]
-fn a_bucket_takes_two_messages_and_one_agreement() {
+fn a_step_takes_two_messages_and_one_agreement() {
     for hook in ["powersgd", "powersgd-batched"] {
         let mut group = Group::new(&builtin(hook), &model(MIXED), 3);
         group.buckets = vec![vec![0, 1, 2], vec![3, 4, 5]];
@@ -13,7 +13,7 @@ fn a_bucket_takes_two_messages_and_one_agreement() {
         group.seeded_step(1);
         let after = group.stats();
         let counts = (after.agreements - before.agreements, after.messages - before.messages);
-        assert_eq!(counts, (2, 4), "{hook}");
+        assert_eq!(counts, (1, 2), "{hook}");
     }
 }
 

@@ -3,7 +3,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gradhook::half::{bf16, f16};
-use gradhook::{Bucket, Float, LocalTransport, Reducer, Result, Stats};
+use gradhook::{Bucket, LocalTransport, Reducer, Result, Stats};
 
 use super::{Config, DType, Error, Level, Parameter, Settings, bits, gradients};
 
@@ -50,6 +50,8 @@ pub struct Group {
     pub parameters: Vec<Parameter>,
     /// One bucket of everything, unless a test changes it.
     pub buckets: Vec<Vec<usize>>,
+    /// With a call for each bucket, and not one for the step.
+    pub goes_one_by_one: bool,
     pub loss_scale: Option<f32>,
     log: Arc<Mutex<Vec<(usize, Level, String)>>>,
 }
@@ -80,6 +82,7 @@ impl Group {
             ranks: outcomes.into_iter().flatten().collect(),
             parameters: parameters.to_vec(),
             buckets: vec![(0..parameters.len()).collect()],
+            goes_one_by_one: false,
             loss_scale: None,
             log,
         })
@@ -126,21 +129,30 @@ impl Group {
 
     pub fn try_step(&mut self, inputs: &[Vec<f32>]) -> (Vec<Result<()>>, Vec<Vec<f32>>) {
         let spans: Vec<_> = (0..self.parameters.len()).map(|index| self.span(index)).collect();
-        let Self { ranks, parameters, buckets, loss_scale, .. } = self;
+        let Self { ranks, parameters, buckets, goes_one_by_one, loss_scale, .. } = self;
+        let places =
+            |bucket: &[usize]| Vec::from_iter(bucket.iter().flat_map(|&at| spans[at].clone()));
         let step = |rank: usize, reducer: &mut Reducer| {
             let mut flat = inputs[rank].clone();
-            let outcome = buckets.iter().try_for_each(|bucket| {
-                let places = || bucket.iter().flat_map(|&index| spans[index].clone());
-                let mut values: Vec<f32> = places().map(|place| flat[place]).collect();
-                let call = Call { reducer, bucket, loss_scale: *loss_scale };
-                let outcome = match bucket.first().map(|&index| parameters[index].dtype()) {
-                    Some(DType::F16) => call.reduce(&mut values, f16::from_f32),
-                    Some(DType::BF16) => call.reduce(&mut values, bf16::from_f32),
-                    _ => call.reduce(&mut values, f32::from),
-                };
-                places().zip(values).for_each(|(place, value)| flat[place] = value);
-                outcome
+            let narrow = |bucket: &Vec<usize>| {
+                let dtype = bucket.first().map_or(DType::F32, |&index| parameters[index].dtype());
+                Typed::new(dtype, places(bucket).into_iter().map(|place| flat[place]))
+            };
+            let mut typed: Vec<_> = buckets.iter().map(narrow).collect();
+            let mut all = buckets.iter().zip(&mut typed).map(|(bucket, typed)| match *loss_scale {
+                Some(scale) => typed.bucket(bucket).with_loss_scale(scale),
+                None => typed.bucket(bucket),
             });
+            let outcome = match goes_one_by_one {
+                true => all.try_for_each(|bucket| reducer.reduce(bucket)),
+                false => reducer.reduce_all(all),
+            };
+            for (bucket, typed) in buckets.iter().zip(typed) {
+                places(bucket)
+                    .into_iter()
+                    .zip(typed.widen())
+                    .for_each(|(place, value)| flat[place] = value);
+            }
             (outcome, flat)
         };
         on_threads(ranks, step).into_iter().unzip()
@@ -185,21 +197,34 @@ impl Group {
     }
 }
 
-struct Call<'a> {
-    reducer: &'a mut Reducer,
-    bucket: &'a [usize],
-    loss_scale: Option<f32>,
+enum Typed {
+    F32(Vec<f32>),
+    F16(Vec<f16>),
+    BF16(Vec<bf16>),
 }
 
-impl Call<'_> {
-    fn reduce<T: Float + Into<f32>>(self, values: &mut [f32], narrow: fn(f32) -> T) -> Result<()> {
-        let mut typed: Vec<T> = values.iter().copied().map(narrow).collect();
-        let bucket = Bucket::new(self.bucket, &mut typed);
-        let outcome = self.reducer.reduce(match self.loss_scale {
-            Some(scale) => bucket.with_loss_scale(scale),
-            None => bucket,
-        });
-        values.iter_mut().zip(typed).for_each(|(value, result)| *value = result.into());
-        outcome
+impl Typed {
+    fn new(dtype: DType, values: impl Iterator<Item = f32>) -> Self {
+        match dtype {
+            DType::F16 => Self::F16(values.map(f16::from_f32).collect()),
+            DType::BF16 => Self::BF16(values.map(bf16::from_f32).collect()),
+            _ => Self::F32(values.collect()),
+        }
+    }
+
+    fn bucket<'a>(&'a mut self, parameters: &'a [usize]) -> Bucket<'a> {
+        match self {
+            Self::F32(values) => Bucket::new(parameters, values),
+            Self::F16(values) => Bucket::new(parameters, values),
+            Self::BF16(values) => Bucket::new(parameters, values),
+        }
+    }
+
+    fn widen(self) -> Vec<f32> {
+        match self {
+            Self::F32(values) => values,
+            Self::F16(values) => values.into_iter().map(f32::from).collect(),
+            Self::BF16(values) => values.into_iter().map(f32::from).collect(),
+        }
     }
 }

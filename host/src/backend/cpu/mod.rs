@@ -32,10 +32,9 @@ mod x86;
 
 pub use simd::Level;
 
-use std::time::{Duration, Instant};
-
 use super::{Backend, Executable, Kernels, LossScale, Memory};
 use crate::Result;
+use crate::message::Message;
 use crate::plan::{Bindings, Flag, Operands, Overwrite, Pass, Plan, Stage, View, waves};
 use crate::transport::Transport;
 use memory::{HostMemory, Workspace};
@@ -52,28 +51,28 @@ struct Code(Vec<bool>);
 pub struct Cpu {
     threads: Threads,
     parts: Workspace,
-    /// The status words, then the loss scale.
-    control: HostMemory,
+    has_bad_index: bool,
+}
+
+/// A bucket's status words, then its loss scale. No pass may run while they are borrowed.
+unsafe fn control<'a>(address: usize) -> &'a mut [f32; Flag::COUNT + 1] {
+    &mut *(address as *mut _)
+}
+
+unsafe fn binder<'a>(operands: &'a Operands, bindings: &'a Bindings) -> Binder<'a> {
+    Binder { operands, bindings, loss_scale: control(bindings.control)[Flag::COUNT] }
 }
 
 impl Cpu {
     pub fn new(threads: usize, level: Level) -> Result<Self> {
-        let control = HostMemory::zeroed((Flag::COUNT + 1) * size_of::<f32>())?;
-        Ok(Self { threads: Threads::new(threads, level), parts: Workspace::default(), control })
+        let threads = Threads::new(threads, level);
+        Ok(Self { threads, parts: Workspace::default(), has_bad_index: false })
     }
 
-    fn control(&mut self) -> &mut [f32; Flag::COUNT + 1] {
-        // SAFETY: it was allocated with this size, and no pass runs while `self` is borrowed.
-        unsafe { &mut *(self.control.address() as *mut _) }
-    }
-
-    fn binder<'a>(&mut self, operands: &'a Operands, bindings: &'a Bindings) -> Binder<'a> {
-        Binder { operands, bindings, loss_scale: self.control()[Flag::COUNT] }
-    }
-
-    fn collect_flags(&mut self) {
+    unsafe fn collect_flags(&mut self, bindings: &Bindings) {
         let raised = self.threads.take_raised();
-        for (flag, word) in self.control()[..Flag::COUNT].iter_mut().enumerate() {
+        self.has_bad_index |= raised & Flag::BadIndex.bit() != 0;
+        for (flag, word) in control(bindings.control)[..Flag::COUNT].iter_mut().enumerate() {
             if raised & 1 << flag != 0 {
                 *word = 1.0;
             }
@@ -111,11 +110,11 @@ impl Cpu {
             // Program order keeps each tensor's passes together, and so the tensor in the cache.
             passes.iter().for_each(|pass| self.run_alone(&task(pass)));
         }
-        self.collect_flags();
+        self.collect_flags(binder.bindings);
     }
 
     unsafe fn overwrite(&mut self, overwrites: &[Overwrite], bindings: &Bindings) {
-        let words = self.control()[..Flag::COUNT].iter().enumerate();
+        let words = control(bindings.control)[..Flag::COUNT].iter().enumerate();
         let raised: u8 = words.map(|(flag, &word)| u8::from(word != 0.0) << flag).sum();
         for overwrite in overwrites.iter().filter(|overwrite| overwrite.flags & raised != 0) {
             let start = bindings.address(overwrite.slot) as *mut u8;
@@ -129,16 +128,14 @@ impl Backend for Cpu {
         Ok(Box::new(HostMemory::zeroed(bytes)?))
     }
 
-    unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize> {
-        let loss_scale = match loss_scale {
+    unsafe fn begin(&mut self, address: usize, loss_scale: LossScale) -> Result<()> {
+        let control = control(address);
+        control.fill(0.0);
+        control[Flag::COUNT] = match loss_scale {
             LossScale::Value(value) => value,
             LossScale::At(address) => *(address as *const f32),
         };
-        let control = self.control();
-        let bad_index = control[Flag::BadIndex as usize];
-        control.fill(0.0);
-        (control[Flag::BadIndex as usize], control[Flag::COUNT]) = (bad_index, loss_scale);
-        Ok(self.control.address())
+        Ok(())
     }
 
     fn compile(&mut self, plan: Plan) -> Result<Executable> {
@@ -156,23 +153,22 @@ impl Backend for Cpu {
         &mut self,
         executable: &Executable,
         bindings: &Bindings,
-        transport: &mut dyn Transport,
-    ) -> Result<Duration> {
+        segment: usize,
+    ) -> Result<()> {
         let (plan, Code(are_shared)) = (&executable.plan, executable.code()?);
-        let (binder, mut in_collectives) = (self.binder(&plan.operands, bindings), Duration::ZERO);
-        for (stage, &is_shared) in plan.stages.iter().zip(are_shared) {
-            match stage {
-                Stage::Compute(passes) => self.compute(plan, passes, binder, is_shared),
-                Stage::Exchange(exchange) => {
-                    let (message, started) =
-                        (exchange.map(|slot| bindings.address(slot)), Instant::now());
-                    super::exchange_in_main_memory(&message, transport)?;
-                    in_collectives += started.elapsed();
-                }
+        for stage in plan.segment(segment) {
+            if let Stage::Compute(passes) = &plan.stages[stage] {
+                self.compute(plan, passes, binder(&plan.operands, bindings), are_shared[stage]);
             }
         }
-        self.overwrite(&plan.overwrites, bindings);
-        Ok(in_collectives)
+        if segment == plan.exchange_count() {
+            self.overwrite(&plan.overwrites, bindings);
+        }
+        Ok(())
+    }
+
+    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
+        super::exchange_in_main_memory(message, transport)
     }
 
     unsafe fn read(
@@ -181,12 +177,12 @@ impl Backend for Cpu {
         operands: &Operands,
         bindings: &Bindings,
     ) -> Result<Vec<f64>> {
-        let (binder, mut values) = (self.binder(operands, bindings), Vec::new());
+        let (binder, mut values) = (binder(operands, bindings), Vec::new());
         let core = &self.threads.own().evaluator.core;
         for source in sources.iter().map(|source| binder.tensor(source)) {
             values.extend((0..source.len).map(|index| source.get(core, index)));
         }
-        self.collect_flags();
+        self.collect_flags(bindings);
         Ok(values)
     }
 
@@ -202,8 +198,13 @@ impl Backend for Cpu {
         Ok(digest.digest())
     }
 
-    fn take_bad_index(&mut self) -> bool {
-        std::mem::take(&mut self.control()[Flag::BadIndex as usize]) != 0.0
+    fn take_bad_index(&mut self, _waits: bool) -> bool {
+        std::mem::take(&mut self.has_bad_index)
+    }
+
+    unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes);
+        Ok(())
     }
 
     unsafe fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {

@@ -1,11 +1,11 @@
-//! A compiled plan: commands, and tables with gaps for what its bindings and working memory give.
+//! A compiled segment: commands, and tables with gaps for what its bindings and working memory give.
 
 use std::ops::Range;
 
 use bytemuck::NoUninit;
 
 use super::kernel::Kernel;
-use crate::plan::{Bindings, Exchange, Slot};
+use crate::plan::{Bindings, Slot};
 
 /// A word of a table that gets its value when the table is bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
@@ -144,7 +144,6 @@ pub enum Command {
     /// Clears this many bytes of the memory for zeros.
     Clear(usize),
     Launch(Launch),
-    Exchange(Exchange),
 }
 
 #[derive(Default)]
@@ -160,6 +159,16 @@ pub struct Code {
 }
 
 impl Code {
+    /// Whether it may come upon a bad index.
+    pub fn has_indices(&self) -> bool {
+        self.commands.iter().any(|command| {
+            matches!(
+                command,
+                Command::Launch(Launch { kernel: Kernel::Gather | Kernel::Scatter, .. })
+            )
+        })
+    }
+
     /// Fills `bound`, which is as long as the tables, with what goes to the device.
     pub fn bind(&self, bases: Bases, bindings: &Bindings, bound: &mut [u8]) {
         bound.copy_from_slice(&self.tables);

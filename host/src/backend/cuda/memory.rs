@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::driver::{Event, Stream};
 use crate::Result;
@@ -41,18 +42,24 @@ impl Drop for DeviceMemory {
 
 /// Device memory that only grows, and loses its contents when it does.
 #[derive(Default)]
-pub struct Growing(Option<(Box<dyn Memory>, usize)>);
+pub struct Growing {
+    memory: Option<(Box<dyn Memory>, usize)>,
+    /// No other allocation in the process has the same, though a later one may have its address.
+    pub id: u64,
+}
 
 impl Growing {
     pub fn address(&self) -> usize {
-        self.0.as_ref().map_or(0, |(memory, _)| memory.address())
+        self.memory.as_ref().map_or(0, |(memory, _)| memory.address())
     }
 
     pub fn fit(&mut self, allocator: &dyn Allocator, bytes: usize) -> Result<()> {
-        if bytes > self.0.as_ref().map_or(0, |&(_, size)| size) {
-            self.0 = None;
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        if bytes > self.memory.as_ref().map_or(0, |&(_, size)| size) {
+            *self = Self::default();
             let size = with_slack(bytes);
-            self.0 = Some((allocator.allocate(size)?, size));
+            self.memory = Some((allocator.allocate(size)?, size));
+            self.id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -88,8 +95,16 @@ impl Pinned {
     ///
     /// No copy may be using it.
     pub unsafe fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: it has this size, and the caller vouches for the device.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.size) }
+        // SAFETY: the caller vouches for the device.
+        unsafe { self.part(0, self.size) }
+    }
+
+    /// # Safety
+    ///
+    /// The part must be inside it, and no copy may be using that part.
+    pub unsafe fn part(&mut self, start: usize, bytes: usize) -> &mut [u8] {
+        // SAFETY: the caller vouches for both.
+        unsafe { std::slice::from_raw_parts_mut((self.address + start) as *mut u8, bytes) }
     }
 }
 

@@ -1,10 +1,13 @@
-//! The CUDA backend. It compiles a plan to tables of jobs and to launches. A run fills in the
-//! tables, sends them in one copy, and enqueues the rest. Only reads and bad indices make it wait.
+//! The CUDA backend. It compiles a plan to tables of jobs and to launches. A run fills in a
+//! segment's tables, sends them in one copy, and enqueues the rest, as one graph if the segment
+//! recurs. Only reads make it wait.
 
+mod bad_index;
 mod code;
 mod compiler;
 mod driver;
 mod generate;
+mod graphs;
 mod kernel;
 mod lower;
 mod memory;
@@ -12,8 +15,7 @@ mod nvrtc;
 
 use std::mem::offset_of;
 use std::ops::Range;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,12 +25,15 @@ pub use nvrtc::Nvrtc;
 use super::{
     Allocator, Backend, Executable, Kernels, LossScale, Memory, Options, exchange_in_main_memory,
 };
-use crate::plan::{Bindings, Flag, Message, Operands, Pattern, Plan, View};
+use crate::message::{Message, Pattern};
+use crate::plan::{Bindings, CONTROL_BYTES, Flag, Operands, Plan, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
+use bad_index::BadIndexWatch;
 use code::{Bases, Code, Command, Launch};
 use compiler::Compiler;
-use driver::{Function, Stream};
+use driver::{Function, Graph, Node, Stream};
+use graphs::Graphs;
 use kernel::{Embedded, Kernel};
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
 
@@ -39,10 +44,11 @@ struct Control {
     loss_scale: f32,
     bad_index: u32,
 }
+const _: () = assert!(size_of::<Control>() == CONTROL_BYTES);
 
-/// A plan's code, and the kernels that were generated for it.
+/// The code of a plan's segments, and the kernels that were generated for it.
 struct Compiled {
-    code: Code,
+    segments: Vec<(Code, Mutex<Graphs>)>,
     generated: Vec<Function>,
 }
 
@@ -51,16 +57,16 @@ pub struct Cuda {
     embedded: Embedded,
     compiler: Compiler,
     allocator: Arc<dyn Allocator>,
-    control: Box<dyn Memory>,
     tables: Growing,
     workspace: Growing,
     zeros: Growing,
     uploads: Uploads,
     /// For reads, and for messages that go through main memory.
     landing: Pinned,
-    /// A gather or scatter has been enqueued since the bad index word was fetched.
-    may_have_bad_index: bool,
-    has_bad_index: bool,
+    bad_indices: BadIndexWatch,
+    /// Until the driver refuses one, and again for the next hook.
+    makes_graphs: bool,
+    warning: Option<String>,
 }
 
 impl Cuda {
@@ -68,20 +74,18 @@ impl Cuda {
         let stream = Arc::new(Stream::open(ordinal, options.stream)?);
         let allocator =
             options.allocator.clone().unwrap_or_else(|| Arc::new(DriverAllocator(stream.clone())));
-        // Now, because `take_bad_index` could not report a shortage.
-        let (_entered, mut landing) = (stream.context.enter()?, Pinned::new(stream.clone()));
-        landing.fit(size_of::<u32>())?;
+        let _entered = stream.context.enter()?;
         Ok(Self {
             embedded: kernel::embedded(stream.context)?,
             compiler: Compiler::new(stream.context)?,
-            control: zeroed(&stream, &*allocator, size_of::<Control>())?,
             tables: Growing::default(),
             workspace: Growing::default(),
             zeros: Growing::default(),
             uploads: Uploads::new(stream.clone()),
-            landing,
-            may_have_bad_index: false,
-            has_bad_index: false,
+            landing: Pinned::new(stream.clone()),
+            bad_indices: BadIndexWatch::new(stream.clone())?,
+            makes_graphs: true,
+            warning: None,
             allocator,
             stream,
         })
@@ -95,16 +99,15 @@ impl Cuda {
         self.uploads.reserve(code.tables.len())
     }
 
-    /// Enqueues the commands, and hands their messages to `exchange`.
-    ///
     /// # Safety
     ///
-    /// The bindings must be as [`Backend`] says.
+    /// The bindings must be as [`Backend`] says, and the graphs must be this code's.
     unsafe fn enqueue(
         &mut self,
-        Compiled { code, generated }: &Compiled,
+        code: &Code,
+        generated: &[Function],
+        graphs: Option<&mut Graphs>,
         bindings: &Bindings,
-        mut exchange: impl FnMut(&mut Self, &Message) -> Result<()>,
     ) -> Result<()> {
         self.reserve(code)?;
         let (tables, zeros) = (self.tables.address(), self.zeros.address());
@@ -114,25 +117,41 @@ impl Cuda {
             // SAFETY: they fit.
             unsafe { self.uploads.send(tables, code.tables.len(), bind) }?;
         }
-        for command in &code.commands {
-            match *command {
-                // SAFETY: it has been reserved.
-                Command::Clear(bytes) => unsafe { self.stream.zero(zeros, bytes) }?,
-                Command::Launch(Launch { kernel, tables: offsets, blocks, threads }) => {
-                    self.may_have_bad_index |= matches!(kernel, Kernel::Gather | Kernel::Scatter);
-                    let function = match kernel {
-                        Kernel::Generated(position) => generated[position],
-                        _ => self.embedded[&kernel],
-                    };
-                    let [jobs, owners, firsts] = offsets.map(|offset| tables + offset);
-                    let arguments = [jobs, owners, firsts, self.control.address()];
-                    // SAFETY: the tables have been sent, and the caller vouches for the rest.
-                    unsafe { self.stream.launch(function, blocks, threads, arguments) }?;
-                }
-                Command::Exchange(ref sent) => {
-                    exchange(self, &sent.map(|slot| bindings.address(slot)))?
+        let control = bindings.control;
+        let mut nodes = code.commands.iter().map(|command| match *command {
+            Command::Clear(bytes) => Node::Zero { address: zeros, bytes },
+            Command::Launch(Launch { kernel, tables: offsets, blocks, threads }) => {
+                let function = match kernel {
+                    Kernel::Generated(position) => generated[position],
+                    _ => self.embedded[&kernel],
+                };
+                let [jobs, owners, firsts] = offsets.map(|offset| tables + offset);
+                let arguments = [jobs, owners, firsts, control];
+                Node::Kernel { function, blocks, threads, arguments }
+            }
+        });
+        let key = graphs::Key { tables, control, zeros: self.zeros.id };
+        let mut kept = graphs.filter(|_| nodes.len() > 1).and_then(|graphs| graphs.for_run(key));
+        // SAFETY: the tables have been sent, the zeros reserved, and the caller vouches for the
+        // rest. A graph with this key has these very nodes.
+        unsafe {
+            if let Some(missing @ None) = kept.as_deref_mut().filter(|_| self.makes_graphs) {
+                // Ranks have agreed to run this, so a shortage of memory must not stop one of them.
+                match Graph::new(&self.stream, nodes.clone()) {
+                    Ok(graph) => *missing = Some(graph),
+                    Err(error) => {
+                        (self.makes_graphs, self.warning) = (false, Some(no_graphs(&error)))
+                    }
                 }
             }
+            match kept {
+                Some(Some(graph)) => graph.launch(&self.stream)?,
+                _ => nodes.try_for_each(|node| self.stream.enqueue(node))?,
+            }
+        }
+        if code.has_indices() {
+            // SAFETY: the caller vouches for the bindings, and so for the status words.
+            unsafe { self.bad_indices.watch(control + offset_of!(Control, bad_index)) }?;
         }
         Ok(())
     }
@@ -150,27 +169,9 @@ impl Cuda {
         let _entered = self.stream.context.enter()?;
         // SAFETY: the caller vouches for the bindings, and the working memory has been reserved.
         unsafe {
-            self.enqueue(&Compiled { code, generated: Vec::new() }, bindings, |_, _| Ok(()))?;
+            self.enqueue(&code, &[], None, bindings)?;
             let start = self.workspace.address();
             self.fetch(start + result.start..start + result.end)
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The message's memory must be live, and the stream must order its freeing.
-    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
-        let is_alone = transport.world_size() == 1;
-        // SAFETY: the caller vouches for the message's memory.
-        unsafe {
-            match transport.device_link() {
-                Some(link) => link.enqueue(message, self.stream.handle),
-                None if is_alone && message.send == message.receive => Ok(()),
-                None if is_alone => {
-                    self.stream.copy(message.receive, message.send, message.send_bytes)
-                }
-                None => self.exchange_by_way_of_host(message, transport),
-            }
         }
     }
 
@@ -195,41 +196,21 @@ impl Cuda {
         }
     }
 
-    /// Waits for the stream, and returns what is then at these addresses. The bad index word
-    /// comes along, which spares the next agreement a wait of its own.
+    /// Waits for the stream, and returns what is then at these addresses.
     ///
     /// # Safety
     ///
     /// The addresses must be device memory.
     unsafe fn fetch(&mut self, addresses: Range<usize>) -> Result<&[u8]> {
-        let _entered = self.stream.context.enter()?;
-        let bad_index = self.control.address() + offset_of!(Control, bad_index);
-        let bytes = addresses.len();
-        self.landing.fit(bytes + size_of::<u32>())?;
+        self.landing.fit(addresses.len())?;
         // SAFETY: the stream orders the copies, and is idle while the host uses the memory.
         unsafe {
-            let (data, word) = self.landing.bytes()[..bytes + size_of::<u32>()].split_at_mut(bytes);
-            let has_news = std::mem::take(&mut self.may_have_bad_index);
+            let data = self.landing.part(0, addresses.len());
             self.stream.download(data, addresses.start)?;
-            if has_news {
-                self.stream.download(word, bad_index)?;
-            }
             self.stream.synchronize()?;
-            if has_news && word != [0; 4] {
-                self.has_bad_index = true;
-                self.stream.set_word(bad_index, 0)?;
-            }
             Ok(data)
         }
     }
-}
-
-fn zeroed(stream: &Stream, allocator: &dyn Allocator, bytes: usize) -> Result<Box<dyn Memory>> {
-    let (_entered, bytes) = (stream.context.enter()?, bytes.max(1));
-    let memory = allocator.allocate(bytes)?;
-    // SAFETY: it has this size, and freeing it is ordered with the stream.
-    unsafe { stream.zero(memory.address(), bytes) }?;
-    Ok(memory)
 }
 
 /// Where a message's result starts, in main memory that starts with what it sends.
@@ -242,34 +223,37 @@ fn receive_offset(message: &Message) -> usize {
 
 impl Backend for Cuda {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        zeroed(&self.stream, &*self.allocator, bytes)
+        let (_entered, bytes) = (self.stream.context.enter()?, bytes.max(1));
+        let memory = self.allocator.allocate(bytes)?;
+        // SAFETY: it has this size, and freeing it is ordered with the stream.
+        unsafe { self.stream.zero(memory.address(), bytes) }?;
+        Ok(memory)
     }
 
-    unsafe fn begin(&mut self, loss_scale: LossScale) -> Result<usize> {
+    unsafe fn begin(&mut self, control: usize, loss_scale: LossScale) -> Result<()> {
         let _entered = self.stream.context.enter()?;
-        let control = self.control.address();
         let scale = control + offset_of!(Control, loss_scale);
-        // SAFETY: the control words are this backend's own, and the caller vouches for the scale.
+        // SAFETY: the caller vouches for the status words and the scale.
         unsafe {
-            self.stream.zero(control, offset_of!(Control, loss_scale))?;
+            self.stream.zero(control, size_of::<Control>())?;
             match loss_scale {
                 LossScale::Value(value) => self.stream.set_word(scale, value.to_bits()),
                 LossScale::At(address) => self.stream.copy(scale, address, size_of::<f32>()),
-            }?;
+            }
         }
-        Ok(control)
     }
 
     fn compile(&mut self, plan: Plan) -> Result<Executable> {
         let _entered = self.stream.context.enter()?;
-        let (mut code, keys) = lower::plan(&plan, self.compiler.is_on())?;
-        let is_agreed_on = plan.exchanges().next().is_some();
+        let (mut segments, keys) = lower::plan(&plan, self.compiler.is_on())?;
+        let is_agreed_on = plan.exchange_count() > 0;
         let generated = self.compiler.functions(keys, is_agreed_on)?;
         if generated.is_none() {
-            (code, _) = lower::plan(&plan, false)?;
+            (segments, _) = lower::plan(&plan, false)?;
         }
-        self.reserve(&code)?;
-        let compiled = Compiled { code, generated: generated.unwrap_or_default() };
+        segments.iter().try_for_each(|code| self.reserve(code))?;
+        let segments = segments.into_iter().map(|code| (code, Mutex::default())).collect();
+        let compiled = Compiled { segments, generated: generated.unwrap_or_default() };
         Ok(Executable { plan, code: Box::new(compiled) })
     }
 
@@ -277,19 +261,30 @@ impl Backend for Cuda {
         &mut self,
         executable: &Executable,
         bindings: &Bindings,
-        transport: &mut dyn Transport,
-    ) -> Result<Duration> {
-        let (_entered, mut in_collectives) = (self.stream.context.enter()?, Duration::ZERO);
-        let exchange = |backend: &mut Self, message: &Message| {
-            let started = Instant::now();
-            // SAFETY: the caller vouches for the bindings, and so for the message.
-            unsafe { backend.exchange(message, transport) }?;
-            in_collectives += started.elapsed();
-            Ok(())
-        };
+        segment: usize,
+    ) -> Result<()> {
+        let _entered = self.stream.context.enter()?;
+        let Compiled { segments, generated } = executable.code()?;
+        let (code, graphs) = &segments[segment];
+        let mut graphs = graphs.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller vouches for the bindings.
-        unsafe { self.enqueue(executable.code()?, bindings, exchange) }?;
-        Ok(in_collectives)
+        unsafe { self.enqueue(code, generated, Some(&mut graphs), bindings) }
+    }
+
+    unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
+        let _entered = self.stream.context.enter()?;
+        let is_alone = transport.world_size() == 1;
+        // SAFETY: the caller vouches for the message's memory.
+        unsafe {
+            match transport.device_link() {
+                Some(link) => link.enqueue(message, self.stream.handle),
+                None if is_alone && message.send == message.receive => Ok(()),
+                None if is_alone => {
+                    self.stream.copy(message.receive, message.send, message.send_bytes)
+                }
+                None => self.exchange_by_way_of_host(message, transport),
+            }
+        }
     }
 
     unsafe fn read(
@@ -318,19 +313,16 @@ impl Backend for Cuda {
 
     fn forget_hook(&mut self) {
         self.compiler.forget_hook();
+        self.makes_graphs = true;
     }
 
     fn take_warning(&mut self) -> Option<String> {
-        self.compiler.take_warning()
+        self.compiler.take_warning().or_else(|| self.warning.take())
     }
 
-    fn take_bad_index(&mut self) -> bool {
-        if self.may_have_bad_index {
-            // SAFETY: there are no addresses.
-            // A GPU that fails here fails the next call too, which can say why.
-            let _ = unsafe { self.fetch(0..0) };
-        }
-        std::mem::take(&mut self.has_bad_index)
+    fn take_bad_index(&mut self, waits: bool) -> bool {
+        // A GPU that fails here fails the next call too, which can say why.
+        self.stream.context.enter().and_then(|_entered| self.bad_indices.take(waits)) == Ok(true)
     }
 
     fn wait(&mut self, transport: &mut dyn Transport) -> Result<()> {
@@ -339,6 +331,12 @@ impl Backend for Cuda {
             Some(link) => link.wait(&mut || self.stream.is_idle()),
             None => self.stream.synchronize(),
         }
+    }
+
+    unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        let _entered = self.stream.context.enter()?;
+        // SAFETY: the caller vouches for the addresses.
+        unsafe { self.stream.copy(to, from, bytes) }
     }
 
     unsafe fn copy_in(&mut self, address: usize, bytes: &[u8]) -> Result<()> {
@@ -354,6 +352,10 @@ impl Backend for Cuda {
         unsafe { self.stream.download(bytes, address) }?;
         self.stream.synchronize()
     }
+}
+
+fn no_graphs(cause: &Error) -> String {
+    format!("GPU kernels are launched one by one, which is slower, because {cause}")
 }
 
 fn too_large() -> Error {

@@ -125,7 +125,10 @@ impl<'a> Examination<'a> {
         self.pass(Check::Loading, format!("version {}, sha256 {sha256}", description.version));
         // A hook that doesn't finish may take seconds to fail each time, so once is enough.
         match self.play_scripts(scratch) {
-            Ok(()) => self.train(),
+            Ok(()) => {
+                self.train();
+                self.test_promise();
+            }
             Err(reason) => self.report.checks.note(Check::Finishing, Status::Fail, reason),
         }
         self.report.usage = self.trial.peaks.finish();
@@ -229,6 +232,32 @@ impl<'a> Examination<'a> {
             relative_error: deviation.relative_error,
             cumulative_error: deviation.cumulative_error,
         });
+    }
+
+    /// Has the hook record every step, which the host compares with what it would have replayed.
+    fn test_promise(&mut self) {
+        if !self.hook.claims.repeats {
+            let reason = "it does not promise to repeat its calls";
+            return self.report.checks.note(Check::Promise, Status::Skipped, reason);
+        }
+        let config = self.trial.launch.config.clone().check_every(1);
+        let launch = Launch { config: &config, ..self.trial.launch.clone() };
+        let trial = Trial { launch, lr: self.trial.lr, peaks: Default::default() };
+        // On several ranks the host also compares results, whose failure has a check of its own.
+        let most_ranks =
+            if self.report.checks.failed().contains(&"agreement") { 1 } else { MOST_RANKS };
+        let warm_up = self.hook.claims.first_compressed_step as usize;
+        let played = (1..=most_ranks).try_for_each(|ranks| {
+            trial.play(&Script::new(ranks, DType::F32, warm_up), Checkpoint::None).map(drop)
+        });
+        let trained = played.and_then(|()| {
+            let (launch, sgd) =
+                (Launch { ranks: 1, ..trial.launch }, Sgd { lr: trial.lr, momentum: 0.0 });
+            let finished = digits::train(&launch, sgd, Measure::Nothing, &Checkpoints::default());
+            finished.map(drop).map_err(|error| format!("in training, {error}"))
+        });
+        self.report.checks.fail_on(Check::Promise, trained);
+        self.pass(Check::Promise, format!("it repeats its calls, also over {DEFAULT_STEPS} steps"));
     }
 
     fn pass(&mut self, check: Check, reason: impl Into<String>) {

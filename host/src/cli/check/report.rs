@@ -21,10 +21,11 @@ pub enum Check {
     Conservation,
     Resuming,
     Training,
+    Promise,
 }
 
 impl Check {
-    const ALL: [(Self, &str); 9] = [
+    const ALL: [(Self, &str); 10] = [
         (Self::Loading, "loading"),
         (Self::Finishing, "finishing"),
         (Self::Finiteness, "finiteness"),
@@ -34,6 +35,7 @@ impl Check {
         (Self::Conservation, "conservation"),
         (Self::Resuming, "resuming"),
         (Self::Training, "training"),
+        (Self::Promise, "promise"),
     ];
 }
 

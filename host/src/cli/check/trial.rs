@@ -79,15 +79,12 @@ fn take(Rank { number, reducer, .. }: &mut Rank, script: &Script, step: usize) -
     let flat = |parameters: &&[usize]| Flat::new(&script.parameters, parameters.to_vec());
     let mut buckets: Vec<Flat> = script.layout(step).iter().map(flat).collect();
     reducer.set_epoch((step / STEPS_PER_EPOCH) as u64);
-    for flat in &mut buckets {
-        let bucket = flat.fill(|index| &inputs[index]);
-        let outcome = reducer.reduce(match scene.loss_scale() {
-            Some(scale) => bucket.with_loss_scale(scale),
-            None => bucket,
-        });
-        outcome
-            .map_err(|error| error.reworded(|cause| format!("with {}, {cause}", scene.words())))?;
-    }
+    let filled = buckets.iter_mut().map(|flat| flat.fill(|index| &inputs[index]));
+    let outcome = reducer.reduce_all(filled.map(|bucket| match scene.loss_scale() {
+        Some(scale) => bucket.with_loss_scale(scale),
+        None => bucket,
+    }));
+    outcome.map_err(|error| error.reworded(|cause| format!("with {}, {cause}", scene.words())))?;
     let outputs = Flat::by_parameter(&buckets).into_iter().map(Vec::from).collect();
     let residual =
         |parameter: &Parameter| reducer.state(parameter.name(), "residual").unwrap_or_default();

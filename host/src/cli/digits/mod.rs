@@ -125,9 +125,10 @@ impl Training<'_> {
             if let Some(local) = local {
                 local.leave(step, rank.number, &gradient);
             }
-            for (parameters, span) in &buckets {
-                rank.reducer.reduce(Bucket::new(parameters, &mut gradient[span.clone()]))?;
-            }
+            let mut rest = &mut gradient[..];
+            rank.reducer.reduce_all(buckets.iter().map(|(parameters, start)| {
+                Bucket::new(parameters, rest.split_off_mut(*start..).unwrap_or_default())
+            }))?;
             sgd.step(&mut model.weights, &mut velocity, &gradient);
 
             if let Some(local) = local.as_ref().filter(|_| rank.number == 0) {
@@ -148,13 +149,12 @@ impl Training<'_> {
         Ok((model, gauge, curve))
     }
 
-    /// Each bucket's parameters and its part of the gradient. As in DDP, the last comes first.
-    fn buckets(&self) -> Vec<(Vec<usize>, Range<usize>)> {
+    /// Each bucket's parameters and its start in the gradient. As in DDP, the last comes first.
+    fn buckets(&self) -> Vec<(Vec<usize>, usize)> {
         let by_size = |bytes| bucket_ranges(&self.parameters, bytes);
         let ranges = self.launch.bucket_bytes.map_or_else(mlp::layers, by_size);
         let start = |index: usize| self.parameters[..index].iter().map(Parameter::numel).sum();
-        let bucket =
-            |range: Range<usize>| (range.clone().collect(), start(range.start)..start(range.end));
+        let bucket = |range: Range<usize>| (range.clone().collect(), start(range.start));
         ranges.into_iter().rev().map(bucket).collect()
     }
 

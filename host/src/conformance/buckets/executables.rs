@@ -1,9 +1,10 @@
 //! A plan is compiled once, and runs with the bindings of any plan like it.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
-use crate::agreement::Bound;
 use crate::conformance::harness::{Tensor, Tree, Twin, of, on_ranks, once};
+use crate::executor::Task;
 use crate::plan::{Distribution, Kind, Reduction, Unary};
 use crate::{DType, Kernels};
 
@@ -32,16 +33,15 @@ fn record(twin: &mut Twin, variant: usize, len: usize) -> Tensor {
     random
 }
 
-fn plan(twin: &mut Twin) -> Bound {
-    let ops = twin.rig.recorder.take_partial();
-    twin.rig.lane.plan(ops, &mut twin.rig.recorder.buffers, false).unwrap()
+fn plan(twin: &mut Twin) -> Task {
+    twin.rig.plan(false).unwrap()
 }
 
 #[test]
 fn other_addresses_offsets_constants_uploads_and_random_numbers_need_no_other_plan() {
     on_ranks(2, |twin, _| {
         let hasher = RandomState::new();
-        let hash = |bound: &Bound| hasher.hash_one(&bound.executable.plan);
+        let hash = |task: &Task| hasher.hash_one(task.plan());
         let random = record(twin, 1, 40);
         let expected = twin.adopt(&random);
         twin.check_all();
@@ -62,10 +62,26 @@ fn other_addresses_offsets_constants_uploads_and_random_numbers_need_no_other_pl
         assert_eq!(hash(&fresh), hash(&kept));
         assert_ne!(fresh.bindings.addresses, kept.bindings.addresses);
         kept.bindings = fresh.bindings;
-        // SAFETY: the bindings are of this bucket, and of a plan with the same hash.
-        unsafe { twin.rig.lane.run(&kept) }.unwrap();
+        twin.rig.run_task(kept).unwrap();
         assert_eq!(twin.adopt(&random), expected);
         twin.check_all();
+    });
+}
+
+#[test]
+fn a_recording_that_recurs_is_planned_twice_and_then_runs_with_new_numbers() {
+    on_ranks(2, |twin, _| {
+        let mut compiled = Vec::new();
+        for turn in 0..4 {
+            twin.begin(None);
+            let values = twin.constant(DType::F32, &[70], &[f64::from(turn), 5.0]);
+            let total = twin.evaluate((of(&values) * f64::from(turn)).reduce(Reduction::Sum, None));
+            twin.sum_over_ranks(&total);
+            twin.check_all();
+            compiled.push(twin.rig.plans[0].compiled.clone());
+        }
+        let are_same = compiled.windows(2).map(|pair| Arc::ptr_eq(&pair[0], &pair[1]));
+        assert_eq!(Vec::from_iter(are_same), [false, true, true]);
     });
 }
 
@@ -83,7 +99,10 @@ fn ranks_all_interpret_once_one_does() {
         twin.sum_over_ranks(&total);
         twin.check_all();
         let lane = &mut twin.rig.lane;
-        assert_eq!((lane.backend.kernels(), lane.stats.agreements), (Kernels::Interpreted, 2));
+        assert_eq!(
+            (lane.backend.kernels(), twin.rig.control.stats.agreements),
+            (Kernels::Interpreted, 2)
+        );
         assert!(lane.backend.take_warning().unwrap().contains("another rank"));
     });
 }

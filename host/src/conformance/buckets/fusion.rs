@@ -3,7 +3,8 @@
 use super::packing::outline;
 use crate::DType;
 use crate::conformance::harness::{REDUCTIONS, Tree, cases, cases_on_ranks, of};
-use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Pattern, Reduction, Unary};
+use crate::message::Pattern;
+use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, Unary};
 
 #[test]
 fn a_rows_reduction_shares_a_walk_with_the_ops_that_use_it() {

@@ -1,6 +1,7 @@
 use crate::DType;
 use crate::conformance::harness::{FLOATS, cases, cases_on_ranks, of, on_ranks};
-use crate::plan::{Kind, Pattern};
+use crate::message::Pattern;
+use crate::plan::Kind;
 
 #[test]
 fn hooks_see_true_units_and_outputs_get_the_scale_back() {

@@ -2,7 +2,8 @@
 
 use super::packing::messages;
 use crate::conformance::harness::{Dice, FLOATS, Tensor, Twin, cases_on_ranks, of};
-use crate::plan::{Kind, Pattern};
+use crate::message::Pattern;
+use crate::plan::Kind;
 use crate::{DType, Operator};
 
 const RANKS: usize = 3;

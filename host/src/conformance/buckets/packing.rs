@@ -1,17 +1,18 @@
 //! Which passes and messages a bucket turns into.
 
-use crate::agreement::Bound;
 use crate::conformance::harness::{FLOATS, cases_on_ranks, of, on_ranks};
-use crate::plan::{Gradient, Kind, Message, Op, Pattern, Stage};
+use crate::executor::Task;
+use crate::message::{Message, Pattern};
+use crate::plan::{Gradient, Kind, Op, Stage};
 use crate::{DType, Error, Operator};
 
-pub fn messages(Bound { executable, bindings, .. }: &Bound) -> Vec<Message> {
-    executable.plan.exchanges().map(|sent| sent.map(|slot| bindings.address(slot))).collect()
+pub fn messages(task: &Task) -> Vec<Message> {
+    (0..).map_while(|segment| task.message(segment)).collect()
 }
 
 /// The messages, and the passes over at least `len` elements, in order.
-pub fn outline(bound: &Bound, len: usize) -> Vec<String> {
-    let plan = &bound.executable.plan;
+pub fn outline(task: &Task, len: usize) -> Vec<String> {
+    let plan = task.plan();
     let name = |&index: &usize| match plan.ops[index] {
         Op::Assign { .. } => "assign",
         Op::Matmul(_) => "matmul",
@@ -56,8 +57,9 @@ fn low_rank_layers_take_three_passes_each_and_two_messages_in_all() {
             (["assign + matmul"; 3], ["matmul"; 3], ["matmul + assign"; 3]);
         let expected = [&first[..], &["message"], &second, &["message"], &third].concat();
         assert_eq!(outline(twin.finish(), 2000), expected);
-        let stats = &twin.rig.lane.stats;
-        assert_eq!((stats.agreements, stats.sent_bytes), (1, 4 * 2 * (90 + 103 + 128)));
+        let (agreements, sent) =
+            (twin.rig.control.stats.agreements, twin.rig.lane.stats.sent_bytes);
+        assert_eq!((agreements, sent), (1, 4 * 2 * (90 + 103 + 128)));
     });
 }
 
@@ -132,7 +134,7 @@ fn ranks_that_group_collectives_differently_send_them_one_by_one() {
         twin.only_on(1, |twin| twin.assign(&b, of(&b) + &a));
         twin.sum_over_ranks(&b);
         let plan = twin.finish();
-        assert!(plan.executable.plan.packing.one_by_one);
+        assert!(plan.plan().packing.one_by_one);
         assert_eq!(messages(plan).len(), 2);
     });
 }

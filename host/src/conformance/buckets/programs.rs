@@ -5,7 +5,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::conformance::harness::{Dice, FLOATS, INDEXES, Tensor, Tree, Twin, cases_on_ranks, of};
-use crate::plan::{Binary, Kind, Pattern, Reduction, Stage};
+use crate::message::Pattern;
+use crate::plan::{Binary, Kind, Reduction, Stage};
 use crate::{DType, Operator};
 
 /// Formulas are clamped to this, and sums are skipped beyond it.
@@ -222,7 +223,7 @@ fn run_programs(ranks: usize, count: u64, shapes: &[[usize; 2]]) {
         let (shape, steps) = (dice.pick(shapes), dice.size(1..=24));
         Program::new(twin, dice, shape).run(steps);
         twin.finish();
-        for plan in twin.rig.plans.iter().map(|bound| &bound.executable.plan) {
+        for plan in twin.rig.plans.iter().map(|task| task.plan()) {
             let fuses = |stage: &Stage| matches!(stage, Stage::Compute(passes) if passes.iter().any(|pass| pass.ops.len() > 1));
             fused.fetch_add(plan.stages.iter().any(fuses).into(), Ordering::Relaxed);
             repacked.fetch_add(plan.packing.one_by_one.into(), Ordering::Relaxed);

@@ -2,7 +2,8 @@
 
 use crate::conformance::harness::once;
 use crate::limits::{Limits, Meter, Scale};
-use crate::plan::{Binary, Distribution, Formula, Pattern, Recorder, Reduction, Token, View};
+use crate::message::Pattern;
+use crate::plan::{Binary, Distribution, Formula, Recorder, Reduction, Token, View};
 use crate::{DType, Error, Operator, Result};
 
 use DType::{F16, F32, I32, I64, U8};
@@ -11,7 +12,7 @@ const HUGE: usize = usize::MAX;
 
 /// A recorder with the default limits. Nothing runs, so it needs no memory.
 fn recorder() -> Recorder {
-    Recorder::new(Meter::new(&Limits::default(), Scale::default()), 0)
+    Recorder::new(Meter::new(&Limits::default(), Scale::default()))
 }
 
 fn load(view: &View) -> Formula {

@@ -15,10 +15,11 @@ pub use tensor::Tensor;
 pub use tree::{BINARY, REDUCTIONS, Tree, UNARY, of};
 pub use twin::Twin;
 
-use crate::agreement::Lane;
 use crate::backend::cpu::{Cpu, Level};
 use crate::backend::cuda::Cuda;
 use crate::backend::{Backend, Options};
+use crate::executor::Lane;
+use crate::transport::SharedTransport;
 use crate::{DType, Kernels, LocalTransport, standin};
 use rig::Rig;
 
@@ -107,8 +108,8 @@ fn run_cases(
         if backend.family == "generated cuda" { count.min(most_generated_cases()) } else { count };
     std::thread::scope(|scope| {
         let spawn = |transport: LocalTransport| {
-            let lane = Lane::new((backend.open)(), Box::new(transport));
-            let name = format!("{}, rank {}", backend.name, lane.transport.rank());
+            let lane = Lane::new((backend.open)(), SharedTransport::new(Box::new(transport)));
+            let name = format!("{}, rank {}", backend.name, lane.transport.rank);
             let generates = backend.family == "generated cuda";
             let run = move || {
                 let mut twin = Twin::new(Rig::new(lane));

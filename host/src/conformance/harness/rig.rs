@@ -5,10 +5,11 @@ use std::hash::Hasher;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::agreement::{Bound, Lane, Place};
+use crate::agreement::{Control, Position};
 use crate::backend::{LossScale, Memory};
+use crate::executor::{Entry, Lane, Task};
 use crate::limits::Meter;
-use crate::plan::{Buffer, Kind, Recorder, Token, View};
+use crate::plan::{Buffer, Kind, Placement, Recorder, Token, View};
 use crate::{DType, Result};
 
 /// Covers the scratch of all but the largest tests.
@@ -16,22 +17,24 @@ const DIRTY_BYTES: usize = 1 << 18;
 
 pub struct Rig {
     pub lane: Lane,
+    pub control: Control,
     pub recorder: Recorder,
     /// What has run in this bucket.
-    pub plans: Vec<Bound>,
-    control: usize,
+    pub plans: Vec<Task>,
+    placement: Placement,
     allocations: Vec<Box<dyn Memory>>,
     digest: Xxh3Default,
 }
 
 impl Rig {
     pub fn new(mut lane: Lane) -> Self {
-        let control = begin(&mut lane, 1.0);
+        let placement = begin(&mut lane, 1.0);
         Self {
+            control: Control::new(lane.transport.clone()),
             lane,
-            recorder: Recorder::new(Meter::unlimited(), control),
+            recorder: Recorder::new(Meter::unlimited()),
             plans: Vec::new(),
-            control,
+            placement,
             allocations: Vec::new(),
             digest: Xxh3Default::new(),
         }
@@ -39,13 +42,13 @@ impl Rig {
 
     /// Starts a bucket whose scratch memory holds garbage, so that missed zeroing shows.
     pub fn begin(&mut self, loss_scale: f32) {
-        self.control = begin(&mut self.lane, 1.0);
+        self.placement = begin(&mut self.lane, 1.0);
         self.aside(|recorder| {
             let garbage = recorder.scratch(DType::F32, &[DIRTY_BYTES / 4])?;
             recorder.assign(garbage, vec![Token::Constant(-1234.567)])
         });
-        self.control = begin(&mut self.lane, loss_scale);
-        self.recorder = Recorder::new(Meter::unlimited(), self.control);
+        self.placement = begin(&mut self.lane, loss_scale);
+        self.recorder = Recorder::new(Meter::unlimited());
         self.plans.clear();
         self.allocations.clear();
     }
@@ -64,10 +67,11 @@ impl Rig {
 
     /// What such memory holds, with the loss scale and non-finite values left as they are.
     pub fn contents(&mut self, address: usize, dtype: DType, len: usize) -> Vec<f64> {
-        let mut recorder = Recorder::new(Meter::unlimited(), self.control);
+        let mut recorder = Recorder::new(Meter::unlimited());
         let view = plain_view(&mut recorder, address, dtype, len);
         // SAFETY: callers pass part of an allocation that lasts until the next bucket.
-        let values = unsafe { self.lane.read(vec![view], &recorder.buffers) }.unwrap();
+        let values =
+            unsafe { self.lane.read(vec![view], &recorder.buffers, &self.placement) }.unwrap();
         self.note(values)
     }
 
@@ -75,21 +79,38 @@ impl Rig {
         self.recorder.prepare_read(source)?;
         self.run(false)?;
         // SAFETY: the view's buffer is in the arena or in this rig's allocations.
-        let values = unsafe { self.lane.read(vec![source.clone()], &self.recorder.buffers) }?;
+        let values = unsafe {
+            self.lane.read(vec![source.clone()], &self.recorder.buffers, &self.placement)
+        }?;
         Ok(self.note(values))
     }
 
     pub fn run(&mut self, is_final: bool) -> Result<()> {
+        let task = self.plan(is_final)?;
+        self.run_task(task)
+    }
+
+    pub fn plan(&mut self, is_final: bool) -> Result<Task> {
         let ops = if is_final { self.recorder.take_final() } else { self.recorder.take_partial() };
-        let buffers = &mut self.recorder.buffers;
-        let mut plan = self.lane.plan(ops, buffers, is_final)?;
-        if is_final || plan.executable.plan.collectives().next().is_some() {
-            plan = self.lane.agree(&Place::default(), plan, buffers)?;
-        }
-        // SAFETY: the plan is fresh, and this rig owns the gradients and the state.
-        unsafe { self.lane.run(&plan) }?;
-        self.plans.push(plan);
+        self.lane.plan(ops, &mut self.recorder.buffers, is_final, &mut self.placement)
+    }
+
+    /// Its bindings must be of this bucket.
+    pub fn run_task(&mut self, task: Task) -> Result<()> {
+        let asks = task.plan().exchange_count() > 0;
+        self.control.has_bad_index |= asks && self.lane.backend.take_bad_index(true);
+        let entry =
+            Entry { position: Position::default(), task, is_agreed: false, retired: Vec::new() };
+        let mut batch = self.lane.agree(&mut self.control, &mut vec![entry], 0, asks)?;
+        // SAFETY: this rig owns the gradients and the state.
+        unsafe { batch.run(&mut self.lane) }?;
+        self.plans.extend(batch.entries.into_iter().map(|entry| entry.task));
         Ok(())
+    }
+
+    pub fn barrier(&mut self) -> Result<()> {
+        self.control.has_bad_index |= self.lane.backend.take_bad_index(true);
+        self.control.barrier(&Position::default())
     }
 
     /// A digest of all that was read since the last call, with every NaN alike.
@@ -106,17 +127,21 @@ impl Rig {
 
     /// Runs local ops that are no part of the bucket.
     fn aside(&mut self, record: impl FnOnce(&mut Recorder) -> Result<()>) {
-        let mut recorder = Recorder::new(Meter::unlimited(), self.control);
+        let mut recorder = Recorder::new(Meter::unlimited());
         record(&mut recorder).unwrap();
-        let plan = self.lane.plan(recorder.take_partial(), &mut recorder.buffers, false).unwrap();
+        let (recorded, mut placement) =
+            (recorder.take_partial(), Placement::new(self.placement.control, 0));
+        let mut task =
+            self.lane.plan(recorded, &mut recorder.buffers, false, &mut placement).unwrap();
         // SAFETY: the plan is fresh, and uses only the arena and this rig's allocations.
-        unsafe { self.lane.run(&plan) }.unwrap();
+        unsafe { self.lane.compute(&mut task) }.unwrap();
     }
 }
 
-fn begin(lane: &mut Lane, loss_scale: f32) -> usize {
+fn begin(lane: &mut Lane, loss_scale: f32) -> Placement {
+    lane.reset().unwrap();
     // SAFETY: the scale is not given by address.
-    unsafe { lane.begin(LossScale::Value(loss_scale)) }.unwrap()
+    unsafe { lane.begin(0, LossScale::Value(loss_scale)) }.unwrap()
 }
 
 fn plain_view(recorder: &mut Recorder, address: usize, dtype: DType, len: usize) -> View {

@@ -1,4 +1,3 @@
-use crate::agreement::Place;
 use crate::conformance::harness::{Dice, INDEXES, Tensor, Twin, cases, cases_on_ranks, of, once};
 use crate::{DType, Error};
 
@@ -19,7 +18,7 @@ fn gather_picks_and_casts() {
         let target = dice.filled(twin, to, &indices.shape, |_| 9.0);
         twin.gather(&target, &source, &indices);
         twin.check_all();
-        assert!(!twin.rig.lane.backend.take_bad_index());
+        assert!(!twin.rig.lane.backend.take_bad_index(true));
     });
 }
 
@@ -36,7 +35,7 @@ fn scatter_sets_and_adds_in_order() {
         let values = dice.filled(twin, DType::F32, &values, value);
         twin.scatter(&target, &indices, of(&values) * 0.5, dice.in_turn(&[false, true]));
         twin.check_all();
-        assert!(!twin.rig.lane.backend.take_bad_index());
+        assert!(!twin.rig.lane.backend.take_bad_index(true));
     });
 }
 
@@ -74,7 +73,7 @@ fn only_minus_one_gathers_from_empty_rows() {
         let target = twin.constant(DType::F32, &[2, 20], &[9.0]);
         twin.gather(&target, &source, &indices);
         twin.check_all();
-        assert_eq!(twin.rig.lane.backend.take_bad_index(), index == 0.0);
+        assert_eq!(twin.rig.lane.backend.take_bad_index(true), index == 0.0);
     });
 }
 
@@ -92,9 +91,9 @@ fn a_bad_index_is_skipped_and_fails_every_rank_at_the_next_agreement() {
         }
         twin.check_all();
         twin.begin(None);
-        let error = twin.rig.lane.meet(&Place::default()).unwrap_err();
+        let error = twin.rig.barrier().unwrap_err();
         let is_named = |message: &str| message.contains("rank 1") && message.contains("index");
         assert!(matches!(&error, Error::Hook(message) if is_named(message)), "{error}");
-        twin.rig.lane.meet(&Place::default()).unwrap();
+        twin.rig.barrier().unwrap();
     });
 }

@@ -32,7 +32,7 @@ fn factors(
 }
 
 fn streamed(twin: &Twin) -> Vec<Streamed> {
-    let ops = twin.rig.plans.iter().flat_map(|plan| &plan.executable.plan.ops);
+    let ops = twin.rig.plans.iter().flat_map(|task| &task.plan().ops);
     ops.filter_map(|op| if let Op::Matmul(matmul) = op { Some(matmul.streamed) } else { None })
         .collect()
 }

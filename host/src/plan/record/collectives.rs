@@ -4,8 +4,8 @@ use super::{Gradient, Recorder};
 use crate::Result;
 use crate::error::require;
 use crate::limits::{Limit, Meter};
-use crate::plan::{Binary, Collective, Expr, Op, Pattern, Shape, View};
-use crate::transport::Operator;
+use crate::message::{Operator, Pattern};
+use crate::plan::{Binary, Collective, Expr, Op, Shape, View};
 
 impl Recorder {
     /// For all-reduce and broadcast, `target` and `source` must be the same view.

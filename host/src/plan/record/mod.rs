@@ -27,8 +27,8 @@ pub struct Gradient {
 
 /// Checked ops in program order, whose views are of the recorder's buffers.
 pub struct Recorded {
-    pub(super) ops: Vec<Op>,
-    pub(super) arguments: Arguments,
+    pub ops: Vec<Op>,
+    pub arguments: Arguments,
 }
 
 pub struct Recorder {
@@ -41,10 +41,9 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `control` is the address of the status words, which the loss scale follows.
-    pub fn new(meter: Meter, control: usize) -> Self {
+    pub fn new(meter: Meter) -> Self {
         Self {
-            buffers: Buffers::new(control, USUAL_COUNT),
+            buffers: Buffers::new(USUAL_COUNT),
             meter,
             pending: Vec::with_capacity(USUAL_COUNT),
             arguments: Arguments::default(),

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::plan::Message;
+use crate::message::Message;
 use crate::transport::LocalTransport;
 use crate::transport::tests::{PATIENT, noise, on_ranks};
 

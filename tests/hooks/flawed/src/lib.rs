@@ -23,11 +23,15 @@ impl Hook for Flawed {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(["none", "leaks"].contains(&&*self.flaw))
+        let repeats = self.flaw == "none" || self.flaw.contains("promise");
+        Claims::default().conserves(["none", "leaks"].contains(&&*self.flaw)).repeats(repeats)
     }
 
     fn begin_step(&mut self) {
         self.steps_seen += 1;
+        if self.flaw == "keeps_promise" && step() == 205 {
+            calls_change();
+        }
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
@@ -51,6 +55,12 @@ impl Hook for Flawed {
                 }
                 "leaks" => average(input * 0.9999),
                 "counts_in_guest_memory" => average(input * (1.0 + f64::from(self.steps_seen % 2))),
+                "breaks_promise_on_rank_2" => {
+                    average(input * if rank() == 2 && step() >= 2 { 0.5 } else { 1.0 })
+                }
+                "breaks_promise" | "keeps_promise" if step() >= 205 => average(input * 0.5),
+                "breaks_promise" | "keeps_promise" => average(input.into()),
+                "promises_by_value" => average(input * trainer_value("gain").unwrap_or(1.0)),
                 "ascends" => average(input * -1e-3),
                 "needs_even_ranks" if world_size() == 3 => fail("ranks must pair up"),
                 "needs_f32" if gradient.dtype() == DType::BF16 => fail("bf16 is new to me"),

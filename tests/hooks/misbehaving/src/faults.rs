@@ -2,7 +2,7 @@ use std::hint::black_box;
 
 use gradhook_sdk::*;
 
-pub const NAMES: [&str; 30] = [
+pub const NAMES: [&str; 31] = [
     "none",
     "endless_loop",
     "recursion",
@@ -31,9 +31,10 @@ pub const NAMES: [&str; 30] = [
     "different_dtype",
     "extra_collective",
     "drift",
-    // These two are legal: they change only the local work between the same collectives.
+    // These are legal: they change only the local work between the same collectives.
     "chained_collectives",
     "local_read",
+    "model_state",
 ];
 
 const MEBIBYTE: usize = 1 << 20;
@@ -82,6 +83,7 @@ pub fn commit(fault: &str, repeats: u64, from_an_earlier_call: Option<Tensor>) {
         "different_collective" => _ = floats(4).all_gather(),
         "different_count" => floats(5).all_reduce(),
         "different_dtype" => Tensor::zeros(DType::I32, &[4]).all_reduce(),
+        "model_state" => _ = Scope::MODEL.per_rank("shared_by_buckets", DType::F32, &[]),
         "extra_collective" => usual_collective(),
         _ => {}
     }

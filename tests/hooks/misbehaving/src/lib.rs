@@ -19,6 +19,10 @@ hook! {
         repeats: u64 = u64::MAX,
         /// Multiplies the mean, to tell the hook's result from the host's.
         gain: f64 = 1.0,
+        /// It strikes only the bucket with this parameter. Without this, all of them.
+        parameter: Option<usize> = None,
+        /// Promises to repeat its calls.
+        promises: bool = false,
     }
 }
 
@@ -28,6 +32,7 @@ const MOMENTS: [&str; 5] =
 struct Misbehaving {
     options: Options,
     from_an_earlier_call: Option<Tensor>,
+    is_in_chosen_bucket: bool,
 }
 
 impl Hook for Misbehaving {
@@ -36,17 +41,26 @@ impl Hook for Misbehaving {
     fn new(options: Options) -> Result<Self, OptionError> {
         ensure(faults::NAMES.contains(&&*options.fault), "fault", "must name a fault")?;
         ensure(MOMENTS.contains(&&*options.when), "when", "must name a moment")?;
-        let hook = Self { options, from_an_earlier_call: None };
+        let hook = Self { options, from_an_earlier_call: None, is_in_chosen_bucket: true };
         hook.reach("configure");
         Ok(hook)
     }
 
+    fn claims(&self) -> Claims {
+        Claims::default().repeats(self.options.promises)
+    }
+
     fn begin_step(&mut self) {
         self.from_an_earlier_call.get_or_insert_with(|| Tensor::zeros(DType::F32, &[1]));
+        if step() == self.options.step {
+            calls_change();
+        }
         self.reach("begin_step");
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
+        let has = |chosen| bucket.iter().any(|gradient| gradient.index() == chosen);
+        self.is_in_chosen_bucket = self.options.parameter.is_none_or(has);
         if self.strikes_with("no_output") {
             return;
         }
@@ -71,13 +85,21 @@ impl Hook for Misbehaving {
             read([bucket[0].output.sum().eval()]);
             self.reach("after_read");
         }
+        if self.options.fault == "model_state" && self.options.rank.is_none() {
+            // Each bucket's result depends on the last one's, after its collectives.
+            let total = Scope::MODEL.per_rank("shared_by_buckets", DType::F32, &[]).tensor;
+            bucket[0].output.assign(bucket[0].output + total);
+            total.assign(bucket[0].output.max());
+        }
         self.from_an_earlier_call = Some(bucket[0].input);
     }
 }
 
 impl Misbehaving {
     fn strikes(&self) -> bool {
-        step() >= self.options.step && self.options.rank.is_none_or(|chosen| chosen == rank())
+        self.is_in_chosen_bucket
+            && step() >= self.options.step
+            && self.options.rank.is_none_or(|chosen| chosen == rank())
     }
 
     fn strikes_with(&self, fault: &str) -> bool {

@@ -19,8 +19,33 @@ pub const SUCCESS: Code = 0;
 const OUT_OF_MEMORY: Code = 2;
 pub const NOT_READY: Code = 600;
 
-/// A device address, or a context, module, function, stream or event.
+/// A device address, or a context, module, function, stream, event, graph or node.
 type Pointer = usize;
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub struct KernelNodeParams {
+    pub function: Pointer,
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub arguments: *mut *mut c_void,
+    pub extra: *mut *mut c_void,
+    /// These two are read only if there is no `function`.
+    pub kernel: Pointer,
+    pub context: Pointer,
+}
+
+/// `CUDA_MEMSET_NODE_PARAMS`.
+#[repr(C)]
+pub struct MemsetNodeParams {
+    pub address: Pointer,
+    pub pitch: usize,
+    pub value: c_uint,
+    pub element_bytes: c_uint,
+    pub width: usize,
+    pub height: usize,
+}
 
 macro_rules! api {
     ($($field:ident = $symbol:literal ($($parameter:ty),*);)*) => {
@@ -55,6 +80,18 @@ api! {
         Pointer, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Pointer,
         *mut *mut c_void, *mut *mut c_void
     );
+    create_graph = "cuGraphCreate"(*mut Pointer, c_uint);
+    destroy_graph = "cuGraphDestroy"(Pointer);
+    add_kernel = "cuGraphAddKernelNode_v2"(
+        *mut Pointer, Pointer, *const Pointer, usize, *const KernelNodeParams
+    );
+    add_memset = "cuGraphAddMemsetNode"(
+        *mut Pointer, Pointer, *const Pointer, usize, *const MemsetNodeParams, Pointer
+    );
+    instantiate = "cuGraphInstantiateWithFlags"(*mut Pointer, Pointer, u64);
+    upload_graph = "cuGraphUpload"(Pointer, Pointer);
+    launch_graph = "cuGraphLaunch"(Pointer, Pointer);
+    destroy_instance = "cuGraphExecDestroy"(Pointer);
     create_stream = "cuStreamCreate"(*mut Pointer, c_uint);
     destroy_stream = "cuStreamDestroy_v2"(Pointer);
     query_stream = "cuStreamQuery"(Pointer);
@@ -157,6 +194,36 @@ impl Api {
         match texts {
             [Some(words), Some(name)] => format!("{words} ({name})"),
             _ => format!("CUDA error {code}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMSET_NODE_PARAMS};
+
+    use super::*;
+
+    macro_rules! assert_same_layout {
+        ($ours:ty, $theirs:ty, $($field:ident = $their_field:ident),*) => {
+            assert_eq!(size_of::<$ours>(), size_of::<$theirs>());
+            $(assert_eq!(offset_of!($ours, $field), offset_of!($theirs, $their_field));)*
+        };
+    }
+
+    /// The stand-in could share a mistake. cudarc's bindings are generated from cuda.h.
+    #[test]
+    fn the_structs_are_laid_out_as_in_cuda_12_0() {
+        assert_same_layout! {
+            KernelNodeParams, CUDA_KERNEL_NODE_PARAMS_v2, function = func, grid = gridDimX,
+            block = blockDimX, shared_bytes = sharedMemBytes, arguments = kernelParams,
+            extra = extra, kernel = kern, context = ctx
+        }
+        assert_same_layout! {
+            MemsetNodeParams, CUDA_MEMSET_NODE_PARAMS, address = dst, pitch = pitch,
+            value = value, element_bytes = elementSize, width = width, height = height
         }
     }
 }

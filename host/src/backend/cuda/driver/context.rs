@@ -67,7 +67,7 @@ fn gpu(api: &Api, ordinal: c_int) -> Result<Gpu> {
 #[derive(Clone, Copy)]
 pub struct Context {
     pub(super) api: &'static Api,
-    handle: usize,
+    pub(super) handle: usize,
     capability: [i32; 2],
 }
 

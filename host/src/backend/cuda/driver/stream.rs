@@ -3,7 +3,7 @@
 use std::ffi::{c_uint, c_void};
 
 use super::api::{Api, Code, NOT_READY};
-use super::{Context, Function};
+use super::{Context, Function, Node};
 use crate::Result;
 
 /// `CU_STREAM_NON_BLOCKING`: the stream does not wait for the default stream.
@@ -86,9 +86,21 @@ impl Stream {
         api.check(code, "return data")
     }
 
-    /// The kernel must take these four arguments, and all that it reaches through them must be
+    /// A kernel must take the node's four arguments, and all that it reaches through them must be
     /// on the device.
-    pub unsafe fn launch(
+    pub unsafe fn enqueue(&self, node: Node) -> Result<()> {
+        // SAFETY: the caller vouches for the node.
+        unsafe {
+            match node {
+                Node::Zero { address, bytes } => self.zero(address, bytes),
+                Node::Kernel { function, blocks, threads, arguments } => {
+                    self.launch(function, blocks, threads, arguments)
+                }
+            }
+        }
+    }
+
+    unsafe fn launch(
         &self,
         function: Function,
         blocks: u32,

@@ -30,5 +30,5 @@ pub fn checksum(regions: &[Range<usize>]) -> Result<(Code, Range<usize>)> {
         end += len.div_ceil(SPAN) * size_of::<u64>();
     }
     tables.workspace(end);
-    Ok((tables.finish()?.0, 0..end))
+    Ok((tables.end_segment()?, 0..end))
 }

@@ -23,7 +23,7 @@ pub use checksum::checksum;
 pub use tensor::Format;
 
 use super::code::Code;
-use super::generate::Needed;
+use super::generate::{Key, Needed};
 use crate::Result;
 use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, waves};
 use formula::Formula;
@@ -47,27 +47,31 @@ struct Lowering<'a> {
     generates: bool,
 }
 
-pub fn plan(plan: &Plan, generates: bool) -> Result<(Code, Needed)> {
+/// Returns each segment's code.
+pub fn plan(plan: &Plan, generates: bool) -> Result<(Vec<Code>, Needed)> {
     // Only lowering a pass shows how large its kernels are. If any is too large, we start again.
     let mut too_large = BTreeSet::new();
-    let mut tables = stages(plan, generates, &mut too_large)?;
+    let (mut segments, mut keys) = stages(plan, generates, &mut too_large)?;
     let lacks_large_ones = !too_large.is_empty();
     if lacks_large_ones {
-        tables = stages(plan, generates, &mut too_large)?;
+        (segments, keys) = stages(plan, generates, &mut too_large)?;
     }
-    settle::overwrite(&mut tables, &plan.overwrites);
-    let (code, keys) = tables.finish()?;
-    Ok((code, Needed { keys, lacks_large_ones }))
+    Ok((segments, Needed { keys, lacks_large_ones }))
 }
 
 /// Interprets the passes whose first ops are in `too_large`, and adds those that belong there.
-fn stages(plan: &Plan, generates: bool, too_large: &mut BTreeSet<usize>) -> Result<Tables> {
+fn stages(
+    plan: &Plan,
+    generates: bool,
+    too_large: &mut BTreeSet<usize>,
+) -> Result<(Vec<Code>, Vec<Key>)> {
     let mut lowering = Lowering { tables: Tables::default(), operands: &plan.operands, generates };
+    let mut segments = Vec::new();
     for stage in &plan.stages {
         let passes = match stage {
             Stage::Compute(passes) => passes,
-            Stage::Exchange(exchange) => {
-                lowering.tables.exchange(exchange);
+            Stage::Exchange(_) => {
+                segments.push(lowering.tables.end_segment()?);
                 continue;
             }
         };
@@ -100,7 +104,9 @@ fn stages(plan: &Plan, generates: bool, too_large: &mut BTreeSet<usize>) -> Resu
             lowering.tables.close()?;
         }
     }
-    Ok(lowering.tables)
+    settle::overwrite(&mut lowering.tables, &plan.overwrites);
+    segments.push(lowering.tables.end_segment()?);
+    Ok((segments, lowering.tables.into_keys()))
 }
 
 /// Returns code that puts the sources' elements in the working memory as f64, and where.
@@ -116,7 +122,7 @@ pub fn read(sources: &[View], operands: &Operands) -> Result<(Code, Range<usize>
         lowering.assign(target, lowering.operand(source).into())?;
         end += bytes(source);
     }
-    Ok((lowering.tables.finish()?.0, 0..end))
+    Ok((lowering.tables.end_segment()?, 0..end))
 }
 
 impl Lowering<'_> {

@@ -10,7 +10,7 @@ use crate::backend::cuda::code::{Code, Command, Launch, Link, Linked};
 use crate::backend::cuda::generate::Key;
 use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::backend::cuda::too_large;
-use crate::plan::{Exchange, VECTOR_BYTES};
+use crate::plan::VECTOR_BYTES;
 
 /// A line of the GPU's cache.
 const WORKSPACE_ALIGNMENT: usize = 128;
@@ -142,16 +142,17 @@ impl Tables {
         Ok(())
     }
 
-    pub fn exchange(&mut self, exchange: &Exchange) {
-        self.code.commands.push(Command::Exchange(exchange.clone()));
+    /// Takes the code so far. Later jobs start another segment, with tables of its own.
+    pub fn end_segment(&mut self) -> Result<Code> {
+        self.close()?;
+        Ok(std::mem::take(&mut self.code))
     }
 
-    /// Also returns the keys of the generated kernels, in order.
-    pub fn finish(mut self) -> Result<(Code, Vec<Key>)> {
-        self.close()?;
+    /// Those of the generated kernels, in order.
+    pub fn into_keys(self) -> Vec<Key> {
         let mut keys: Vec<_> = self.keys.into_iter().collect();
         keys.sort_unstable_by_key(|&(_, position)| position);
-        Ok((self.code, keys.into_iter().map(|(key, _)| key).collect()))
+        keys.into_iter().map(|(key, _)| key).collect()
     }
 
     fn offset_of<T: Linked>(&mut self, items: &[T]) -> usize {

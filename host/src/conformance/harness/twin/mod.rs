@@ -6,7 +6,7 @@ use super::reference::{Reference, Store, narrow};
 use super::rig::Rig;
 use super::{Tensor, Tree};
 use crate::DType;
-use crate::agreement::Bound;
+use crate::executor::Task;
 use crate::plan::{Buffer, Kind, View};
 
 pub struct Twin {
@@ -22,7 +22,7 @@ pub struct Twin {
 
 impl Twin {
     pub(super) fn new(rig: Rig) -> Self {
-        let (rank, ranks) = (rig.lane.transport.rank(), rig.lane.transport.world_size());
+        let (rank, ranks) = (rig.lane.transport.rank, rig.lane.transport.world_size);
         let (references, wholes) = (Vec::new(), Vec::new());
         Self { rig, rank, ranks, references, wholes, loss_scale: None, only_rank: None }
     }
@@ -143,7 +143,7 @@ impl Twin {
 
     /// Ends the bucket, and checks its memory and the state.
     #[track_caller]
-    pub fn finish(&mut self) -> &Bound {
+    pub fn finish(&mut self) -> &Task {
         self.rig.run(true).unwrap();
         for (whole, _) in self.wholes.clone().iter().filter(|(_, address)| address.is_some()) {
             let Store { values, scale } = &self.references[self.rank].0[whole.store];

@@ -2,7 +2,8 @@
 
 use super::Twin;
 use crate::conformance::harness::{Tensor, Tree, reference};
-use crate::plan::{Pattern, Recorder, Reduction};
+use crate::message::Pattern;
+use crate::plan::{Recorder, Reduction};
 use crate::{DType, Operator, Result};
 
 impl Twin {

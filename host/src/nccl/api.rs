@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use crate::transport::Operator;
+use crate::message::Operator;
 use crate::{DType, Error, Result, nvidia, text};
 
 /// 2.14 has the first communicators that don't block, without which nothing can time out.

@@ -1,11 +1,10 @@
 //! A hook's state. It lives in the host, so it outlasts the guest and any bucket layout.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Backend, Memory};
+use crate::backend::Memory;
 use crate::error::require;
 use crate::limits::Limit;
 use crate::plan::{Buffer, BufferId, Kind, Recorder, Shape, View, element_count};
@@ -34,14 +33,14 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Form {
+pub struct SlotSpec {
     pub role: Role,
     pub dtype: DType,
     pub shape: Shape,
 }
 
 pub struct Slot {
-    pub form: Form,
+    pub spec: SlotSpec,
     /// It comes from another hook or other options, and this hook has not claimed it yet.
     pub is_inherited: bool,
     memory: Box<dyn Memory>,
@@ -51,7 +50,7 @@ pub struct Slot {
 
 pub type Key = (Owner, String);
 
-impl Form {
+impl SlotSpec {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -66,8 +65,15 @@ impl Form {
 }
 
 impl Slot {
-    pub fn zeros(form: Form, backend: &dyn Backend) -> Result<Self> {
-        Ok(Self { memory: backend.allocate(form.bytes())?, form, is_inherited: false, claim: None })
+    pub fn new(
+        spec: SlotSpec,
+        allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
+    ) -> Result<Self> {
+        Ok(Self { memory: allocate(spec.bytes())?, spec, is_inherited: false, claim: None })
+    }
+
+    pub fn into_memory(self) -> Box<dyn Memory> {
+        self.memory
     }
 
     pub fn address(&self) -> usize {
@@ -76,17 +82,8 @@ impl Slot {
 
     pub fn buffer(&self) -> Buffer {
         let kind =
-            if self.form.role == Role::Shared { Kind::SharedState } else { Kind::PerRankState };
-        Buffer::new(kind, self.form.dtype, self.form.len()).at(self.address())
-    }
-}
-
-/// Holds the slots that a bucket has claimed until its plan has run, on whichever thread.
-pub struct Lease(Arc<OnceLock<()>>);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.0.get_or_init(|| ());
+            if self.spec.role == Role::Shared { Kind::SharedState } else { Kind::PerRankState };
+        Buffer::new(kind, self.spec.dtype, self.spec.len()).at(self.address())
     }
 }
 
@@ -96,12 +93,12 @@ pub struct State {
     bytes: usize,
     /// The layout that each parameter was last in.
     pub layouts: BTreeMap<usize, u64>,
-    /// Buckets that may still be running, by serial number.
-    leases: Vec<(u64, Arc<OnceLock<()>>)>,
+    /// Counts the slots that are gone, whose addresses a kept recording may have.
+    pub removals: u64,
     /// False spares a steady step from looking for inherited slots.
     pub may_hold_inherited: bool,
     /// The names of inherited slots that were dropped, and have not been reported.
-    pub misfits: Vec<String>,
+    pub dropped: Vec<String>,
 }
 
 impl State {
@@ -109,27 +106,26 @@ impl State {
     pub fn claim(
         &mut self,
         key: Key,
-        form: Form,
+        spec: SlotSpec,
         serial: u64,
         recorder: &mut Recorder,
-        backend: &dyn Backend,
+        allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
     ) -> Result<(View, bool)> {
-        element_count(&form.shape)?;
+        element_count(&spec.shape)?;
         if let Some(slot) = self.slots.get_mut(&key) {
-            wait_for(slot, &self.leases);
             let claimed = slot.claim.filter(|&(bucket, _)| bucket == serial);
-            if slot.form == form {
+            if slot.spec == spec {
                 let id = claimed.map_or_else(|| recorder.attach(slot.buffer()), |(_, id)| id);
                 (slot.claim, slot.is_inherited) = (Some((serial, id)), false);
-                return Ok((View::contiguous(id, 0, &form.shape), false));
+                return Ok((View::contiguous(id, 0, &spec.shape), false));
             }
             require!(
                 claimed.is_none(),
                 "the slot `{}` was already claimed in this bucket, as {:?}",
                 key.1,
-                slot.form
+                slot.spec
             );
-            self.misfits.extend(slot.is_inherited.then(|| key.1.clone()));
+            self.dropped.extend(slot.is_inherited.then(|| key.1.clone()));
             self.remove(&key);
         }
 
@@ -138,21 +134,18 @@ impl State {
             "a slot's name is 1 to {LONGEST_NAME} letters, digits, `_`, `-` or `.`, not `{}`",
             text::printable(&key.1)
         );
-        recorder.meter.reach(Limit::StateBytes, (self.bytes + form.cost()) as f64)?;
-        recorder.meter.charge(Limit::Work, form.len() as f64)?;
-        let mut slot = Slot::zeros(form, backend)?;
+        recorder.meter.reach(Limit::StateBytes, (self.bytes + spec.cost()) as f64)?;
+        recorder.meter.charge(Limit::Work, spec.len() as f64)?;
+        let mut slot = Slot::new(spec, allocate)?;
         let id = recorder.attach(slot.buffer());
         slot.claim = Some((serial, id));
-        let view = View::contiguous(id, 0, &slot.form.shape);
+        let view = View::contiguous(id, 0, &slot.spec.shape);
         self.insert(key, slot);
         Ok((view, true))
     }
 
-    pub fn lease(&mut self, serial: u64) -> Lease {
-        self.leases.retain(|(_, ended)| ended.get().is_none());
-        let ended = Arc::default();
-        self.leases.push((serial, Arc::clone(&ended)));
-        Lease(ended)
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
     }
 
     pub fn get(&self, owner: Owner, name: &str) -> Option<&Slot> {
@@ -165,15 +158,15 @@ impl State {
 
     pub fn insert(&mut self, key: Key, slot: Slot) {
         self.remove(&key);
-        self.bytes += slot.form.cost();
+        self.bytes += slot.spec.cost();
         self.may_hold_inherited |= slot.is_inherited;
         self.slots.insert(key, slot);
     }
 
     pub fn remove(&mut self, key: &Key) -> Option<Slot> {
         let slot = self.slots.remove(key)?;
-        wait_for(&slot, &self.leases);
-        self.bytes -= slot.form.cost();
+        self.removals += 1;
+        self.bytes -= slot.spec.cost();
         Some(slot)
     }
 
@@ -189,9 +182,9 @@ impl State {
 
     /// Passes the state on to a hook with other code or options. Only the residual means the
     /// same to a hook of another name.
-    pub fn bequeath(&mut self, has_same_name: bool) {
-        let misfits = self.drop_where(|_, slot| !has_same_name && slot.form.role != Role::Residual);
-        self.misfits.extend(misfits);
+    pub fn hand_over(&mut self, has_same_name: bool) {
+        let dropped = self.drop_where(|_, slot| !has_same_name && slot.spec.role != Role::Residual);
+        self.dropped.extend(dropped);
         self.slots.values_mut().for_each(|slot| slot.is_inherited = true);
         self.may_hold_inherited = true;
     }
@@ -213,12 +206,4 @@ impl State {
 pub fn is_slot_name(name: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_plain)
-}
-
-fn wait_for(slot: &Slot, leases: &[(u64, Arc<OnceLock<()>>)]) {
-    for (serial, ended) in leases {
-        if slot.claim.is_some_and(|(bucket, _)| bucket == *serial) {
-            ended.wait();
-        }
-    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::api::{self, Api, Code, IN_PROGRESS, SUCCESS};
 use super::communicator::Communicator;
 use super::watchdog::Watchdog;
-use crate::plan::{Message, Pattern};
+use crate::message::{Message, Pattern};
 use crate::transport::DeviceLink;
 use crate::{DType, Result};
 

@@ -13,21 +13,24 @@ impl Steps {
         Self { completed: 0, seen: vec![false; parameters], seen_count: 0, is_under_way: false }
     }
 
-    /// Returns whether the bucket begins a step.
+    pub fn has_seen_any(&self, parameters: &[usize]) -> bool {
+        parameters.iter().any(|&index| self.seen[index])
+    }
+
+    /// Takes parameters that this step has not seen. Returns whether they begin it.
     pub fn enter(&mut self, parameters: &[usize]) -> bool {
-        if parameters.iter().any(|&index| self.seen[index]) {
-            self.end();
-        }
         parameters.iter().for_each(|&index| self.seen[index] = true);
         self.seen_count += parameters.len();
         !std::mem::replace(&mut self.is_under_way, true)
     }
 
-    /// `is_last` is for callers that know when a step ends without some parameters.
-    pub fn leave(&mut self, is_last: bool) {
-        if self.is_under_way && (is_last || self.seen_count == self.seen.len()) {
+    /// Returns whether a step ends. `is_last` ends one without some parameters.
+    pub fn leave(&mut self, is_last: bool) -> bool {
+        let ends = self.is_under_way && (is_last || self.seen_count == self.seen.len());
+        if ends {
             self.end();
         }
+        ends
     }
 
     /// The number of the next step to begin.

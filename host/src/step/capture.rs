@@ -4,14 +4,15 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use super::{Bucket, Reducer};
-use crate::agreement::{Lane, Place};
+use super::Group;
+use crate::agreement::Position;
 use crate::backend::LossScale;
+use crate::job::Job;
 use crate::log::Logger;
 use crate::trace::TraceWriter;
-use crate::{DType, Error, Level, Parameter, Result, text};
+use crate::{Bucket, DType, Error, Level, Parameter, Result, text};
 
-pub struct Recording {
+pub struct TraceCapture {
     steps: Range<u64>,
     path: PathBuf,
     /// The file's, which stay if the first bucket turns out to have a narrower one.
@@ -20,45 +21,37 @@ pub struct Recording {
     writer: Option<io::Result<TraceWriter>>,
 }
 
-impl Reducer {
-    /// Has rank 0 write all ranks' gradients from the next `steps` steps to a file for
-    /// `gradhook run --replay`. They are unscaled, and travel uncompressed.
-    pub fn record(&mut self, path: impl AsRef<Path>, steps: u64) -> Result<()> {
-        let (path, job) = (path.as_ref(), self.director.job());
+impl TraceCapture {
+    /// Of the job's next steps.
+    pub fn new(job: &Job, path: &Path, steps: u64) -> Result<Self> {
+        if steps == 0 {
+            return Err(Error::Usage("a trace needs at least 1 step".into()));
+        }
         let create = || {
             TraceWriter::create(path, &job.parameters, steps as usize, job.world_size)
                 .map_err(|error| Error::Usage(unwritable(path, &error)))
         };
-        let writer = match &self.director.recording {
-            _ if steps == 0 => Err(Error::Usage("a trace needs at least 1 step".into())),
-            Some(_) => {
-                Err(Error::Usage("a trace is still being recorded; let it finish first".into()))
-            }
-            None => (job.rank == 0).then(create).transpose(),
-        };
-        let dtypes = job.parameters.iter().map(Parameter::dtype).collect();
-        let writer = self.all_succeed(&format!("a recording of {steps} steps"), writer)?;
-        let first = self.director.steps.next();
-        let steps = first..first.saturating_add(steps);
-        self.director.recording =
-            Some(Recording { steps, path: path.into(), dtypes, writer: writer.map(Ok) });
-        Ok(())
+        Ok(Self {
+            steps: job.steps.next()..job.steps.next().saturating_add(steps),
+            path: path.into(),
+            dtypes: job.parameters.iter().map(Parameter::dtype).collect(),
+            writer: (job.rank == 0).then(create).transpose()?.map(Ok),
+        })
     }
-}
 
-impl Recording {
     pub fn add(
         &mut self,
-        lane: &mut Lane,
-        place: &Place,
+        group: &mut Group,
+        position: &Position,
         bucket: &Bucket,
         model: &[Parameter],
     ) -> Result<()> {
-        if !self.steps.contains(&place.step) {
+        if !self.steps.contains(&position.step) {
             return Ok(());
         }
-        lane.meet(place)?;
-        lane.backend.wait(&mut *lane.transport)?;
+        group.control(false).barrier(position)?;
+        let (transport, lane) = (group.control.transport.clone(), group.lane()?);
+        lane.wait()?;
         let mut copy = |address, bytes| {
             let mut bytes = vec![0; bytes];
             // SAFETY: the bucket borrows its gradients and its loss scale.
@@ -71,15 +64,16 @@ impl Recording {
             Some(LossScale::Value(scale)) => scale,
             None => 1.0,
         };
-        for (index, address) in bucket.places(model).filter(|&(index, _)| model[index].numel() > 0)
+        for (index, span) in
+            bucket.spans(model, bucket.address).filter(|(_, span)| !span.is_empty())
         {
-            let scaled = copy(address, model[index].numel() * bucket.dtype.size())?;
+            let scaled = copy(span.start, span.len())?;
             let unscaled =
                 self.dtypes[index].encode(bucket.dtype.decode(&scaled).map(|value| value / scale));
             let own = model[index].to_logical(unscaled);
-            let mut all = vec![0; own.len() * lane.transport.world_size()];
-            lane.transport.all_gather(&own, &mut all)?;
-            let step = (place.step - self.steps.start) as usize;
+            let mut all = vec![0; own.len() * transport.world_size];
+            transport.lock().all_gather(&own, &mut all)?;
+            let step = (position.step - self.steps.start) as usize;
             if let Some(Ok(writer)) = &mut self.writer
                 && let Err(error) = all
                     .chunks(own.len())

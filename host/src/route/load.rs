@@ -4,26 +4,23 @@ use std::collections::{BTreeMap, HashSet};
 
 use wildmatch::WildMatch;
 
-use super::Settings;
 use crate::agreement::Manifest;
 use crate::checkpoint::Identity;
-use crate::sandbox::{Guest, HookFile, Job};
-use crate::transport::Transport;
-use crate::{Config, Error, Level, OnFailure, Parameter, Result, text};
+use crate::job::Job;
+use crate::log::Logger;
+use crate::sandbox::{Guest, HookFile};
+use crate::{Claims, Config, Error, Level, OnFailure, Parameter, Result, text};
 
-/// A hook that has started, with no state yet.
+/// A hook that has started.
 pub struct Loaded {
     pub guest: Guest,
     pub identity: Identity,
     pub config: Config,
 }
 
-pub fn load_hook(
-    config: &Config,
-    parameters: &[Parameter],
-    transport: &dyn Transport,
-    settings: &Settings,
-) -> Result<(Loaded, Manifest)> {
+/// Starts the hook in a new job, and returns that too.
+pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest)> {
+    let parameters = &job.parameters.clone()[..];
     let mut names = HashSet::new();
     for parameter in parameters {
         parameter.check()?;
@@ -36,16 +33,8 @@ pub fn load_hook(
     }
 
     let file = HookFile::load(config)?;
-    let job = Job {
-        rank: transport.rank(),
-        world_size: transport.world_size(),
-        seed: settings.seed,
-        parameters: parameters.into(),
-        visible: visible(config, parameters, settings),
-        logger: settings.logger.clone(),
-        ..Job::idle()
-    };
-    let guest = Guest::start(&file, config, job)?;
+    job.visible = visible(config, parameters, &job.logger);
+    let guest = Guest::start(&file, config, &mut job)?;
     if config.on_failure == OnFailure::Dense && guest.claims.applies_momentum {
         return Err(Error::Config(format!(
             "{}the hook {} applies momentum, which falling back to plain averaging would silently drop; use on_failure = \"raise\"",
@@ -53,13 +42,16 @@ pub fn load_hook(
             guest.description.name
         )));
     }
-    let identity = identify(&guest, file.sha256);
-    let manifest =
-        Manifest::new(parameters, &identity.sha256, shared_settings(config, &identity, settings));
-    Ok((Loaded { guest, identity, config: config.clone() }, manifest))
+    let identity = identify(&guest, &job, file.sha256);
+    let manifest = Manifest::new(
+        parameters,
+        &identity.sha256,
+        shared_settings(config, &identity, guest.claims, job.seed),
+    );
+    Ok((Loaded { guest, identity, config: config.clone() }, job, manifest))
 }
 
-fn visible(config: &Config, parameters: &[Parameter], settings: &Settings) -> Vec<usize> {
+fn visible(config: &Config, parameters: &[Parameter], log: &Logger) -> Vec<usize> {
     let mut visible: Vec<usize> = (0..parameters.len()).collect();
     for pattern in &config.exclude {
         let matcher = WildMatch::new(pattern);
@@ -71,15 +63,15 @@ fn visible(config: &Config, parameters: &[Parameter], settings: &Settings) -> Ve
                 "the exclude pattern `{pattern}` matches no parameter; it must match whole names, such as `{}`",
                 first.name()
             );
-            (settings.logger)(Level::Warning, &text::printable(&message));
+            log(Level::Warning, &text::printable(&message));
         }
     }
     visible
 }
 
 /// An option that is set to its default equals one left out.
-fn identify(guest: &Guest, sha256: String) -> Identity {
-    let (job, description) = (guest.job(), &guest.description);
+fn identify(guest: &Guest, job: &Job, sha256: String) -> Identity {
+    let description = &guest.description;
     let options = description.options.iter().filter_map(|spec| {
         let value = guest.options.get(&spec.name).or(spec.default.as_ref())?;
         Some((spec.name.clone(), value.to_string()))
@@ -100,7 +92,8 @@ fn identify(guest: &Guest, sha256: String) -> Identity {
 fn shared_settings(
     config: &Config,
     hook: &Identity,
-    settings: &Settings,
+    claims: Claims,
+    seed: u64,
 ) -> BTreeMap<String, String> {
     let options =
         hook.options.iter().map(|(name, value)| (format!("the option `{name}`"), value.clone()));
@@ -111,7 +104,10 @@ fn shared_settings(
         ),
         ("on_failure", config.on_failure.to_string()),
         ("check_every", config.check_every.to_string()),
-        ("the seed", settings.seed.to_string()),
+        ("hold_bytes", config.hold_bytes.to_string()),
+        ("the claim `repeats`", claims.repeats.to_string()),
+        ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
+        ("the seed", seed.to_string()),
         ("gradhook's version", env!("CARGO_PKG_VERSION").into()),
     ];
     options.chain(others.map(|(key, value)| (key.into(), value))).collect()

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result};
 use half::{bf16, f16};
 
 use super::{Api, NcclTransport};
-use crate::plan::{Message, Pattern};
+use crate::message::{Message, Pattern};
 use crate::standin::{self, Options};
 use crate::{DType, Error, LocalTransport, Operator, Result, Transport, random};
 

@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -9,19 +10,19 @@ use crate::{DType, Error, Float, Parameter, Result, text};
 /// Gradients that are reduced together, in place.
 #[derive(Debug)]
 pub struct Bucket<'a> {
-    pub(super) parameters: &'a [usize],
-    pub(super) address: usize,
-    pub(super) dtype: DType,
-    pub(super) len: usize,
-    pub(super) loss_scale: Option<LossScale>,
+    pub(crate) parameters: Cow<'a, [usize]>,
+    pub(crate) address: usize,
+    pub(crate) dtype: DType,
+    pub(crate) len: usize,
+    pub(crate) loss_scale: Option<LossScale>,
     /// False for main memory, whatever the reducer's device.
-    pub(super) is_on_device: bool,
+    pub(crate) is_on_device: bool,
     /// For each parameter, whether this rank computed a gradient for it.
-    pub(super) used: Option<&'a [bool]>,
+    pub(crate) used: Option<Cow<'a, [bool]>>,
+    /// The caller throws away the result of a parameter that no rank used.
+    pub(crate) discards_unused: bool,
     /// This rank has run out of data, and discards the result.
-    pub(super) is_shadow: bool,
-    /// The size at which the caller's usual buckets end.
-    cap_bytes: usize,
+    pub(crate) is_shadow: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -43,7 +44,7 @@ impl<'a> Bucket<'a> {
     #[doc(hidden)]
     pub unsafe fn at(parameters: &'a [usize], address: usize, dtype: DType, len: usize) -> Self {
         Self {
-            parameters,
+            parameters: parameters.into(),
             address,
             dtype,
             len,
@@ -51,7 +52,7 @@ impl<'a> Bucket<'a> {
             is_on_device: true,
             used: None,
             is_shadow: false,
-            cap_bytes: usize::MAX,
+            discards_unused: false,
             borrow: PhantomData,
         }
     }
@@ -73,7 +74,13 @@ impl<'a> Bucket<'a> {
     /// Says for each parameter whether this rank computed a gradient for it, as all ranks then must.
     /// One that no rank used is left as it is, and its state waits for a later step.
     pub fn with_used(self, used: &'a [bool]) -> Self {
-        Self { used: Some(used), ..self }
+        Self { used: Some(used.into()), ..self }
+    }
+
+    /// Says that the result of a parameter that no rank used may be anything.
+    #[doc(hidden)]
+    pub fn discarding_unused(self) -> Self {
+        Self { discards_unused: true, ..self }
     }
 
     /// Says that this rank only takes part so that the others can go on.
@@ -82,49 +89,86 @@ impl<'a> Bucket<'a> {
         Self { is_shadow, ..self }
     }
 
-    /// Says that the caller's usual buckets end once they have `bytes`, which must be the same on
-    /// all ranks. [`Overlapped`](super::Overlapped) reduces a larger one in pieces of that size.
-    #[doc(hidden)]
-    pub fn with_cap(self, bytes: usize) -> Self {
-        Self { cap_bytes: bytes, ..self }
+    /// The same bucket, which no longer shows that it borrows its gradients.
+    pub(crate) fn into_owned(self) -> Bucket<'static> {
+        Bucket {
+            parameters: self.parameters.into_owned().into(),
+            address: self.address,
+            dtype: self.dtype,
+            len: self.len,
+            loss_scale: self.loss_scale,
+            is_on_device: self.is_on_device,
+            used: self.used.map(|used| used.into_owned().into()),
+            discards_unused: self.discards_unused,
+            is_shadow: self.is_shadow,
+            borrow: PhantomData,
+        }
     }
 
-    /// Runs of whole parameters, each a bucket of its own, so that scratch memory follows the cap
-    /// and not the model. A bucket that could have been filled to the cap in some order stays
-    /// whole. So does a faulty one, to be refused.
-    pub(super) fn pieces(self, model: &[Parameter]) -> Vec<Self> {
-        let size = |&index: &usize| model.get(index).map_or(0, Parameter::numel);
-        let largest = self.parameters.iter().map(size).max().unwrap_or(0);
-        let rest = self.len.saturating_sub(largest).saturating_mul(self.dtype.size());
-        if rest < self.cap_bytes.max(1) || self.check(model).is_err() {
+    /// False if it could have been filled to `bytes` in some order. The bucket must be checked.
+    pub(crate) fn is_larger_than_any_that_ends_at(
+        &self,
+        model: &[Parameter],
+        bytes: usize,
+    ) -> bool {
+        let largest = self.parameters.iter().map(|&index| model[index].numel()).max().unwrap_or(0);
+        (self.len - largest) * self.dtype.size() >= bytes.max(1)
+    }
+
+    /// Runs of whole parameters that end once they have `bytes`. The bucket must be checked.
+    pub(crate) fn cut(self, model: &[Parameter], bytes: usize) -> Vec<Self> {
+        if self.parameters.is_empty() {
             return vec![self];
         }
-        let own: Vec<_> = self.parameters.iter().map(|&index| model[index].clone()).collect();
         let mut address = self.address;
         let cut = |range: Range<usize>| {
-            let parameters = &self.parameters[range.clone()];
-            let (len, used) = (parameters.iter().map(size).sum(), self.used.map(|all| &all[range]));
-            let piece = Self { parameters, address, len, used, ..self };
+            let parameters = self.parameters[range.clone()].to_vec();
+            let len = parameters.iter().map(|&index| model[index].numel()).sum();
+            let used = self.used.as_ref().map(|all| all[range].to_vec().into());
+            let piece = Self { parameters: parameters.into(), address, len, used, ..self };
             address += piece.bytes();
             piece
         };
-        bucket_ranges(&own, self.cap_bytes).into_iter().map(cut).collect()
+        runs(self.parameters.iter().map(|&index| &model[index]), bytes)
+            .into_iter()
+            .map(cut)
+            .collect()
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.len * self.dtype.size()
     }
 
-    /// Each parameter's index and address. The bucket must be checked.
-    pub(super) fn places(&self, model: &[Parameter]) -> impl Iterator<Item = (usize, usize)> {
-        self.parameters.iter().scan(self.address, |next, &index| {
-            let address = *next;
+    /// Each parameter's index and addresses, if the bucket is at `start`. It must be checked.
+    pub(crate) fn spans(
+        &self,
+        model: &[Parameter],
+        start: usize,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.parameters.iter().scan(start, |next, &index| {
+            let start = *next;
             *next += model[index].numel() * self.dtype.size();
-            Some((index, address))
+            Some((index, start..*next))
         })
     }
 
-    pub(super) fn check(&self, model: &[Parameter]) -> Result<()> {
+    /// `digest` is its [`layout_digest`].
+    pub(crate) fn in_words(&self, model: &[Parameter], digest: u64) -> String {
+        let words = match *self.parameters {
+            [] => "an empty bucket".into(),
+            [only] => format!("a bucket of `{}`", model[only].name()),
+            [first, .., last] => format!(
+                "a bucket of {} parameters from `{}` to `{}` (layout {:04x})",
+                self.parameters.len(),
+                model[first].name(),
+                model[last].name(),
+                digest as u16
+            ),
+        };
+        format!("{words} in {}", self.dtype)
+    }
+
+    pub(crate) fn check(&self, model: &[Parameter]) -> Result<()> {
         let refuse = |problem: String| Err(Error::Usage(problem));
         let mut sorted = self.parameters.to_vec();
         sorted.sort_unstable();
@@ -153,7 +197,7 @@ impl<'a> Bucket<'a> {
                 self.len
             ));
         }
-        if self.used.is_some_and(|used| used.len() != self.parameters.len()) {
+        if self.used.as_ref().is_some_and(|used| used.len() != self.parameters.len()) {
             return refuse("a bucket's `used` needs one entry for each of its parameters".into());
         }
         match self.loss_scale {
@@ -165,35 +209,28 @@ impl<'a> Bucket<'a> {
     }
 }
 
-/// A digest of some parameters' names, and the same in words.
-pub fn layout(parameters: &[usize], model: &[Parameter]) -> (u64, String) {
+/// A digest of some parameters' names. Checkpoints hold it.
+pub fn layout_digest(parameters: &[usize], model: &[Parameter]) -> u64 {
     let mut digest = Xxh3Default::new();
     for &index in parameters {
         digest.update(model[index].name().as_bytes());
         digest.update(&[0xff]);
     }
-    let digest = digest.digest();
-    let words = match *parameters {
-        [] => "an empty bucket".into(),
-        [only] => format!("a bucket of `{}`", model[only].name()),
-        [first, .., last] => format!(
-            "a bucket of {} parameters from `{}` to `{}` (layout {:04x})",
-            parameters.len(),
-            model[first].name(),
-            model[last].name(),
-            digest as u16
-        ),
-    };
-    (digest, words)
+    digest.digest()
 }
 
 /// Cuts a model into runs of parameters of one dtype. Each run ends as soon as it has `bytes`.
 pub fn bucket_ranges(parameters: &[Parameter], bytes: usize) -> Vec<Range<usize>> {
+    runs(parameters.iter(), bytes)
+}
+
+fn runs<'a>(parameters: impl Iterator<Item = &'a Parameter>, bytes: usize) -> Vec<Range<usize>> {
     let (mut ranges, mut start, mut filled) = (Vec::new(), 0, 0);
-    for (index, parameter) in parameters.iter().enumerate() {
+    let mut parameters = parameters.enumerate().peekable();
+    while let Some((index, parameter)) = parameters.next() {
         filled += parameter.numel() * parameter.dtype().size();
         if filled >= bytes
-            || parameters.get(index + 1).is_none_or(|next| next.dtype() != parameter.dtype())
+            || parameters.peek().is_none_or(|(_, next)| next.dtype() != parameter.dtype())
         {
             ranges.push(start..index + 1);
             (start, filled) = (index + 1, 0);

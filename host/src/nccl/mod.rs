@@ -9,10 +9,10 @@ mod watchdog;
 
 use std::time::Duration;
 
-use super::{DeviceLink, Operator, Transport};
 use crate::agreement::share;
 use crate::backend::cuda::Context;
-use crate::{DType, Error, Result};
+use crate::transport::{DeviceLink, Transport};
+use crate::{DType, Error, Operator, Result};
 use api::{Api, UniqueId};
 use communicator::Communicator;
 use link::Link;

@@ -1,0 +1,90 @@
+//! Agreements that have no plan to run.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::control::Topic;
+use super::gather::{groups, share};
+use super::header::{FAILED, Phase, REFUSED};
+use super::{Control, Position};
+use crate::{Error, Result, text};
+
+impl Control {
+    /// Waits for all ranks, and brings out a fault from the last plan.
+    pub fn barrier(&mut self, position: &Position) -> Result<()> {
+        self.compare(position, Phase::Barrier, 0).map(drop)
+    }
+
+    /// Takes this rank's turn in an agreement with an error, and returns what all ranks get.
+    pub fn fail(&mut self, position: &Position, error: Error) -> Error {
+        self.exchange(position, Topic::Error(error.clone(), FAILED)).err().unwrap_or(error)
+    }
+
+    /// Like [`Control::fail`], from a rank that has not touched its state.
+    pub fn refuse(&mut self, position: &Position, error: Error) -> Error {
+        self.exchange(position, Topic::Error(error.clone(), REFUSED)).err().unwrap_or(error)
+    }
+
+    /// How many ranks refused in the last exchange.
+    pub fn refusals(&self) -> usize {
+        self.headers.iter().filter(|header| header.failed == REFUSED).count()
+    }
+
+    /// After a barrier, gives every rank's value, or their errors as one. The outer error is the link's.
+    pub fn share<T: Serialize + DeserializeOwned>(
+        &mut self,
+        own: Result<T>,
+    ) -> Result<Result<Vec<T>>> {
+        share(&mut **self.transport.lock(), own)
+    }
+
+    /// Whether all ranks have a script for the step, and the same one.
+    pub fn open(&mut self, position: &Position, script: Option<u64>) -> Result<bool> {
+        let own = script.map_or(0, |digest| digest.max(1));
+        Ok(self.compare(position, Phase::Opening, own)?.all(|other| other == own) && own != 0)
+    }
+
+    /// Turns this rank's marks on the model's parameters into whether any rank has marked each.
+    pub fn marked_anywhere(&mut self, position: &Position, marks: &mut [bool]) -> Result<()> {
+        if self.marks.is_empty() {
+            // Headers must have one size on all ranks, so all must be known to be here.
+            self.compare(position, Phase::Marks, 0).map(drop)?;
+        }
+        let byte = |marks: &[bool]| marks.iter().rfold(0, |byte, &mark| byte << 1 | u8::from(mark));
+        self.marks = marks.chunks(8).map(byte).collect();
+        self.compare(position, Phase::Marks, 0).map(drop)?;
+        let mut any = self.marks.clone();
+        for bytes in self.all_marks() {
+            any.iter_mut().zip(bytes).for_each(|(any, byte)| *any |= byte);
+        }
+        for (index, mark) in marks.iter_mut().enumerate() {
+            *mark = any[index / 8] >> (index % 8) & 1 != 0;
+        }
+        Ok(())
+    }
+
+    /// Fails the hook unless all ranks that have a checksum of their result have the same.
+    pub fn compare_results(&mut self, position: &Position, checksum: Option<u64>) -> Result<()> {
+        let own = checksum.map_or(0, |checksum| checksum.max(1));
+        let mut groups = groups(self.compare(position, Phase::Barrier, own)?);
+        groups.retain(|&(checksum, _)| checksum != 0);
+        let [(_, odd), .., (_, usual)] = &groups[..] else { return Ok(()) };
+        Err(Error::Hook(format!(
+            "the hook {} gave {} another result than {} at step {}, so the replicas may have drifted apart since the last check; go on from one rank's weights, and test the hook with `gradhook check`",
+            position.hook,
+            text::ranks(odd),
+            text::ranks(usual),
+            position.step
+        )))
+    }
+
+    fn compare(
+        &mut self,
+        position: &Position,
+        phase: Phase,
+        own: u64,
+    ) -> Result<impl Iterator<Item = u64>> {
+        self.exchange(position, Topic::Number(phase, own))?;
+        Ok(self.headers.iter().map(|header| header.packing))
+    }
+}

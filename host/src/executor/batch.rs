@@ -1,0 +1,127 @@
+//! Runs several buckets in lockstep, so that their small messages travel as one.
+
+use super::{Lane, Task};
+use crate::Result;
+use crate::agreement::Position;
+use crate::backend::Memory;
+use crate::limits::Meter;
+use crate::message::{Message, Pattern};
+use crate::plan::{Buffer, Kind, Placement, Recorder, View};
+
+/// A bucket's task.
+pub struct Entry {
+    pub position: Position,
+    pub task: Task,
+    /// All ranks are known to have a task like it, so it may have started.
+    pub is_agreed: bool,
+    /// State that this task is the last to use.
+    #[expect(dead_code, reason = "it is only kept alive")]
+    pub retired: Vec<Box<dyn Memory>>,
+}
+
+pub(super) enum Action {
+    /// An entry's next segment.
+    Compute(usize),
+    Send(Message),
+    /// Copies messages into one, sends that, and copies the results back.
+    SendTogether(Box<Task>, Vec<Message>),
+}
+
+/// Entries that all ranks run by the same actions.
+pub struct Batch {
+    pub entries: Vec<Entry>,
+    pub(super) actions: Vec<Action>,
+}
+
+impl Batch {
+    /// # Safety
+    ///
+    /// Each entry's task must be as [`Lane::compute`] needs.
+    pub unsafe fn run(&mut self, lane: &mut Lane) -> Result<()> {
+        // SAFETY: the caller vouches for the tasks, and every message is one of theirs.
+        let run = |action: &mut Action| unsafe {
+            match action {
+                Action::Compute(entry) => lane.compute(&mut self.entries[*entry].task),
+                Action::Send(message) => lane.exchange(message).map(|()| lane.count_bytes(message)),
+                Action::SendTogether(task, messages) => {
+                    lane.compute(task)?;
+                    task.message(0).map_or(Ok(()), |whole| lane.exchange(&whole))?;
+                    messages.iter().for_each(|message| lane.count_bytes(message));
+                    lane.compute(task)
+                }
+            }
+        };
+        self.actions.iter_mut().try_for_each(run).inspect_err(|_| {
+            // A collective that was given up may still write to their retired state.
+            std::mem::forget(std::mem::take(&mut self.entries));
+        })
+    }
+}
+
+impl Lane {
+    /// Messages of one kind that are under `small_bytes` go together. The order of all messages
+    /// depends on their kinds and sizes alone.
+    pub(super) fn order(&mut self, entries: &[Entry], small_bytes: usize) -> Result<Vec<Action>> {
+        let unstarted = (0..entries.len()).filter(|&entry| entries[entry].task.segments_run == 0);
+        let mut actions: Vec<_> = unstarted.map(Action::Compute).collect();
+        let mut segments = vec![0; entries.len()];
+        loop {
+            let next = |entry: usize| Some((entry, entries[entry].task.message(segments[entry])?));
+            let mut waiting: Vec<_> = (0..entries.len()).filter_map(next).collect();
+            let Some(&(_, Message { pattern, dtype, .. })) = waiting.first() else {
+                return Ok(actions);
+            };
+            waiting.retain(|(_, message)| (message.pattern, message.dtype) == (pattern, dtype));
+            waiting.iter().for_each(|&(entry, _)| segments[entry] += 1);
+
+            let (mut small, mut alone): (Vec<_>, Vec<_>) =
+                waiting.into_iter().partition(|(_, message)| message.send_bytes < small_bytes);
+            if let [(first, _), _, ..] = small[..] {
+                let (members, messages): (Vec<_>, Vec<_>) = small.into_iter().unzip();
+                let task = self.merge(&messages, entries[first].task.bindings.control)?;
+                actions.push(Action::SendTogether(Box::new(task), messages));
+                actions.extend(members.into_iter().map(Action::Compute));
+            } else {
+                alone.splice(..0, small.pop());
+            }
+            for (entry, message) in alone {
+                actions.extend([Action::Send(message), Action::Compute(entry)]);
+            }
+        }
+    }
+
+    /// With no peer to wait for, each bucket runs to its end while it is in the cache.
+    pub(super) fn order_alone(entries: &[Entry]) -> Vec<Action> {
+        let mut actions = Vec::new();
+        for (entry, Entry { task, .. }) in entries.iter().enumerate() {
+            actions.extend((task.segments_run == 0).then_some(Action::Compute(entry)));
+            let messages = (0..).map_while(|segment| task.message(segment));
+            actions.extend(messages.flat_map(|sent| [Action::Send(sent), Action::Compute(entry)]));
+        }
+        actions
+    }
+
+    /// A plan whose collectives are the messages, which it packs as any plan does.
+    fn merge(&mut self, messages: &[Message], control: usize) -> Result<Task> {
+        let (mut recorder, ranks) = (Recorder::new(Meter::unlimited()), self.transport.world_size);
+        for message in messages {
+            let &Message { pattern, dtype, send, send_bytes, receive, .. } = message;
+            let mut view = |address, shape: &[usize]| {
+                let buffer = Buffer::new(Kind::Scratch, dtype, shape.iter().product());
+                View::contiguous(recorder.attach(buffer.at(address)), 0, shape)
+            };
+            let len = send_bytes / dtype.size();
+            let [source, target] = match pattern {
+                Pattern::AllGather => [view(send, &[len]), view(receive, &[ranks, len])],
+                Pattern::AllToAll => [send, receive].map(|end| view(end, &[ranks, len / ranks])),
+                Pattern::AllReduce(_) | Pattern::Broadcast { .. } => {
+                    let whole = view(send, &[len]);
+                    [whole.clone(), whole]
+                }
+            };
+            recorder.collective(pattern, target, source, ranks)?;
+        }
+        let recorded = recorder.take_partial();
+        self.plan(recorded, &mut recorder.buffers, false, &mut Placement::new(control, 0))
+    }
+}

@@ -1,0 +1,12 @@
+//! Turns recordings into tasks, and runs those that ranks have agreed on.
+
+mod agree;
+mod batch;
+mod kept;
+mod lane;
+mod lanes;
+
+pub use batch::{Batch, Entry};
+pub use kept::Compiled;
+pub use lane::{Lane, Task};
+pub use lanes::{LaneThread, Lanes};

@@ -1,0 +1,65 @@
+//! Decides which buckets wait for each other. A bucket's messages are not known until it is
+//! recorded, which may be later and on another thread, so the rule goes by the last step's totals.
+
+use serde::{Deserialize, Serialize};
+
+/// Buckets that wait together all keep their scratch memory, so a group ends at about this much.
+const MOST_SCRATCH_BYTES: f64 = (64 << 20) as f64;
+
+/// What the last step's buckets came to. It is the same on all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pace {
+    pub dense_bytes: u64,
+    pub sent_bytes: u64,
+    pub scratch_bytes: u64,
+}
+
+/// Cuts a step's buckets into groups.
+pub struct Cutter {
+    /// In bytes of gradients.
+    cap: f64,
+    held: f64,
+}
+
+impl Pace {
+    /// Before the first step, the hook is taken to send as much as it gets.
+    pub fn cutter(self, hold_bytes: usize) -> Cutter {
+        let per = |bytes: u64| self.dense_bytes.max(1) as f64 / bytes.max(1) as f64;
+        let cap = hold_bytes as f64 * per(self.sent_bytes);
+        Cutter { cap: cap.min(MOST_SCRATCH_BYTES * per(self.scratch_bytes)), held: 0.0 }
+    }
+}
+
+impl Cutter {
+    /// Takes the next bucket's size.
+    pub fn ends_group(&mut self, bytes: usize) -> bool {
+        self.held += bytes as f64;
+        let is_full = self.held >= self.cap;
+        if is_full {
+            self.held = 0.0;
+        }
+        is_full
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn ends(sent: u64, scratch: u64, hold: u64) -> Vec<usize> {
+        let pace = Pace { dense_bytes: 200 * MIB, sent_bytes: sent, scratch_bytes: scratch };
+        let mut cutter = pace.cutter(hold as usize);
+        (1..=8).filter(|_| cutter.ends_group(25 << 20)).collect()
+    }
+
+    #[test]
+    fn a_group_ends_when_enough_bytes_wait_or_it_has_enough_scratch() {
+        assert_eq!(ends(200 * MIB, 0, 4 * MIB), [1, 2, 3, 4, 5, 6, 7, 8]);
+        assert_eq!(ends(8 * MIB, 0, 4 * MIB), [4, 8]);
+        assert_eq!(ends(MIB, MIB, 4 * MIB), [0; 0]);
+        assert_eq!(ends(MIB, 200 * MIB, 4 * MIB), [3, 6]);
+        assert_eq!(ends(MIB, MIB, 0).len(), 8);
+    }
+}

@@ -1,0 +1,236 @@
+//! Takes buckets off the thread that runs backward. One worker records them and agrees on them in
+//! order, and each lane's thread runs its groups.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::Reducer;
+use crate::executor::LaneThread;
+use crate::job::pace::Cutter;
+use crate::step::Lookahead;
+use crate::{Bucket, Error, Parameter, Result};
+
+/// What the worker does just before it takes a bucket, such as ordering a stream behind its writes.
+pub type Prelude = Box<dyn FnOnce() -> Result<()> + Send>;
+
+type Order = Box<dyn FnOnce(&mut Reducer) -> Result<()> + Send>;
+
+#[derive(Default)]
+struct Queue {
+    /// With whether someone will ask for the outcome.
+    orders: VecDeque<(Order, bool)>,
+    /// An order's ticket is the number of orders up to it.
+    given: u64,
+    done: u64,
+    /// The first error since the last outcome.
+    error: Option<Error>,
+    /// The errors that have not been asked for yet, by ticket.
+    outcomes: BTreeMap<u64, Error>,
+    /// Callers that are blocked until the worker catches up.
+    waiting: usize,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+/// A reducer whose buckets are handed over one by one, and waited for together.
+///
+/// The caller provides the threads, and calls [`Self::serve`] on each.
+pub struct Pipeline {
+    reducer: Mutex<Reducer>,
+    shared: Arc<Shared>,
+    lane_threads: Vec<Mutex<Option<LaneThread>>>,
+    /// From a step's first bucket to its end.
+    step: Mutex<Option<(Cutter, Arc<[Parameter]>)>>,
+    is_gated: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    fn change<T>(&self, change: impl FnOnce(&mut Queue) -> T) -> T {
+        let result = change(&mut lock(&self.queue));
+        self.changed.notify_all();
+        result
+    }
+
+    fn wait_until(&self, holds: impl Fn(&Queue) -> bool) -> MutexGuard<'_, Queue> {
+        let waited = self.changed.wait_while(lock(&self.queue), |queue| !holds(queue));
+        waited.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns whether the worker has got past the ticket, or has ended.
+    fn catch_up(&self, ticket: u64, timeout: Duration) -> bool {
+        let is_behind = |queue: &mut Queue| queue.done < ticket;
+        if !is_behind(&mut lock(&self.queue)) {
+            return true;
+        }
+        self.change(|queue| queue.waiting += 1);
+        let waited = self.changed.wait_timeout_while(lock(&self.queue), timeout, is_behind);
+        let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        queue.waiting -= 1;
+        !is_behind(&mut queue)
+    }
+}
+
+impl Pipeline {
+    /// If it `is_gated`, collectives are launched only while the caller waits, which it does at the
+    /// end of each group. They then have one place among the caller's own on all ranks, as NCCL
+    /// needs.
+    pub fn new(mut reducer: Reducer, is_gated: bool) -> Self {
+        let (shared, group) = (Arc::<Shared>::default(), &mut reducer.dispatcher.group);
+        if is_gated {
+            let shared = shared.clone();
+            let gate =
+                move || drop(shared.wait_until(|queue| queue.waiting > 0 || queue.is_closed));
+            group.gate = Some(Arc::new(gate));
+        }
+        let lane_threads =
+            group.lanes.start_threads().into_iter().map(Some).map(Mutex::new).collect();
+        Self {
+            reducer: Mutex::new(reducer),
+            shared,
+            lane_threads,
+            step: Mutex::new(None),
+            is_gated,
+        }
+    }
+
+    /// How many threads it needs.
+    pub fn threads(&self) -> usize {
+        1 + self.lane_threads.len()
+    }
+
+    /// Does one thread's work, until [`Self::close`].
+    pub fn serve(&self, thread: usize) {
+        match thread.checked_sub(1) {
+            Some(lane) => {
+                let work = self.lane_threads.get(lane).and_then(|work| lock(work).take());
+                work.into_iter().for_each(LaneThread::serve)
+            }
+            None => self.work(),
+        }
+    }
+
+    /// Has the threads end. What they have not started is dropped.
+    pub fn close(&self) {
+        self.shared.change(|queue| queue.is_closed = true);
+    }
+
+    /// The reducer, once the worker has caught up.
+    pub fn lock(&self) -> MutexGuard<'_, Reducer> {
+        let given = lock(&self.shared.queue).given;
+        self.shared.catch_up(given, Duration::MAX);
+        lock(&self.reducer)
+    }
+
+    /// Hands over a step's next bucket, or this rank's reason to fail all ranks. All ranks must
+    /// have the same buckets. One that is larger than those that end at `usual_bytes` is reduced
+    /// in pieces, so that scratch memory follows that size and not the model.
+    ///
+    /// # Safety
+    ///
+    /// The bucket's memory must be live, and used by nothing else, until the step's end has been
+    /// waited for.
+    pub unsafe fn submit(
+        &self,
+        bucket: Result<Bucket<'static>>,
+        usual_bytes: usize,
+        prelude: Option<Prelude>,
+    ) {
+        let mut step = lock(&self.step);
+        let (cutter, model) = step.get_or_insert_with(|| {
+            let dispatcher = &self.lock().dispatcher;
+            (dispatcher.cutter(), dispatcher.job.parameters.clone())
+        });
+        let pieces = bucket.and_then(|bucket| {
+            bucket.check(model)?;
+            let is_unusual = bucket.is_larger_than_any_that_ends_at(model, usual_bytes);
+            let pieces = if is_unusual { bucket.cut(model, usual_bytes) } else { vec![bucket] };
+            let mark = |piece: Bucket<'static>| (cutter.ends_group(piece.bytes()), piece);
+            Ok(pieces.into_iter().map(mark).collect::<Vec<_>>())
+        });
+        drop(step);
+        let ends_group = pieces.iter().flatten().any(|&(ends_group, _)| ends_group);
+        let order = move |Reducer { dispatcher, .. }: &mut Reducer| {
+            let ready =
+                pieces.and_then(|pieces| prelude.map_or(Ok(()), |run| run()).map(|()| pieces));
+            let mut pieces = ready.or_else(|error| dispatcher.refuse(error))?.into_iter();
+            // SAFETY: the caller vouches for the memory.
+            pieces.try_for_each(|(ends_group, piece)| unsafe {
+                dispatcher.arrive(piece, ends_group, Lookahead::SameOnAllRanks)
+            })
+        };
+        let ticket = self.give(Box::new(order), false);
+        if self.is_gated && ends_group {
+            self.shared.catch_up(ticket, Duration::MAX);
+        }
+    }
+
+    /// Ends the step, whether or not every parameter has come. Returns a ticket to wait for.
+    pub fn end_step(&self) -> u64 {
+        *lock(&self.step) = None;
+        self.give(Box::new(|reducer| reducer.deliver(true)), true)
+    }
+
+    /// Has the worker do something, and returns a ticket to wait for.
+    pub fn start(&self, work: impl FnOnce(&mut Reducer) -> Result<()> + Send + 'static) -> u64 {
+        self.give(Box::new(work), true)
+    }
+
+    /// The first error since the ticket before, which is given once. None if the time runs out.
+    pub fn wait(&self, ticket: u64, timeout: Duration) -> Option<Result<()>> {
+        self.shared.catch_up(ticket, timeout).then(|| {
+            let mut queue = lock(&self.shared.queue);
+            let ended = || Error::Usage("gradhook's worker has ended; restart the job".into());
+            let error = queue.outcomes.remove(&ticket).or((queue.done == u64::MAX).then(ended));
+            error.map_or(Ok(()), Err)
+        })
+    }
+
+    fn give(&self, order: Order, has_outcome: bool) -> u64 {
+        self.shared.change(|queue| {
+            queue.orders.push_back((order, has_outcome));
+            queue.given += 1;
+            queue.given
+        })
+    }
+
+    fn work(&self) {
+        let _ending = Ending(self);
+        loop {
+            let mut queue =
+                self.shared.wait_until(|queue| queue.is_closed || !queue.orders.is_empty());
+            let Some((order, has_outcome)) = queue.orders.pop_front().filter(|_| !queue.is_closed)
+            else {
+                return;
+            };
+            drop(queue);
+            let outcome = order(&mut lock(&self.reducer));
+            self.shared.change(|queue| {
+                queue.done += 1;
+                queue.error = queue.error.take().or(outcome.err());
+                if let Some(error) = queue.error.take_if(|_| has_outcome) {
+                    queue.outcomes.insert(queue.done, error);
+                }
+            });
+        }
+    }
+}
+
+/// Leaves nobody waiting for the worker, even after a panic.
+struct Ending<'a>(&'a Pipeline);
+
+impl Drop for Ending<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.reducer).dispatcher.group.lanes.stop_threads();
+        self.0.shared.change(|queue| queue.done = u64::MAX);
+    }
+}

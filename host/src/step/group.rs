@@ -1,0 +1,128 @@
+//! The buckets that wait for each other, and the lane that they will run on.
+
+use std::sync::Arc;
+
+use super::script::Script;
+use crate::agreement::{Control, Position};
+use crate::executor::{Entry, Lane, Lanes};
+use crate::{Error, Result};
+
+/// Returns when collectives may be launched.
+pub type Gate = Arc<dyn Fn() + Send + Sync>;
+
+pub struct Group {
+    pub lanes: Lanes,
+    pub control: Control,
+    pub gate: Option<Gate>,
+    pub(super) script: Script,
+    pub(super) hold_bytes: usize,
+    /// The most scratch that any rank's buckets had taken at the last agreement on some.
+    pub(super) scratch_bytes: u64,
+    held: Vec<Entry>,
+    /// Groups take the lanes in turn, so that one's waiting overlaps the next one's work.
+    lane: usize,
+    /// The lane's scratch memory is this group's.
+    has_begun: bool,
+}
+
+impl Group {
+    pub fn new(lanes: Lanes, control: Control, hold_bytes: usize) -> Self {
+        Self {
+            lanes,
+            control,
+            gate: None,
+            script: Script::default(),
+            hold_bytes,
+            scratch_bytes: 0,
+            held: Vec::new(),
+            lane: 0,
+            has_begun: false,
+        }
+    }
+
+    /// Ready for an exchange. If it `waits`, that tells of every bad index so far.
+    pub fn control(&mut self, waits: bool) -> &mut Control {
+        for lane in self.lanes.at_home() {
+            self.control.has_bad_index |= lane.backend.take_bad_index(waits);
+        }
+        &mut self.control
+    }
+
+    pub fn lane(&mut self) -> Result<&mut Lane> {
+        self.lanes.get(self.lane)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    /// Comes before a bucket takes any scratch memory.
+    pub(super) fn begin(&mut self) -> Result<&mut Lane> {
+        let lane = self.lanes.get(self.lane)?;
+        if !std::mem::replace(&mut self.has_begun, true) {
+            lane.reset()?;
+        }
+        Ok(lane)
+    }
+
+    /// With `starts`, an entry that is agreed on does what it can before its first message.
+    ///
+    /// # Safety
+    ///
+    /// This group's lane must have made its task, and the gradients and state in the task must be
+    /// live and used by nothing else until [`Self::finish`] or [`Self::restart`] returns.
+    pub(super) unsafe fn hold(&mut self, mut entry: Entry, starts: bool) -> Result<()> {
+        if starts && entry.is_agreed && self.control.transport.world_size > 1 {
+            // SAFETY: the caller vouches for the task.
+            let started = unsafe { self.lane()?.compute(&mut entry.task) };
+            self.lanes.remember(started)?;
+        }
+        self.held.push(entry);
+        Ok(())
+    }
+
+    /// Runs what is held, beside later buckets if the lane has a thread, and starts a new group.
+    pub(super) fn release(&mut self) -> Result<()> {
+        self.run(true)?;
+        (self.lane, self.has_begun) = ((self.lane + 1) % self.lanes.count(), false);
+        Ok(())
+    }
+
+    /// Runs all buckets so far to their ends.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        self.run(false)?;
+        self.lanes.finish()
+    }
+
+    /// Drops what is held. The next group takes the first lane, so that a bucket has the same lane
+    /// in every step, and each lane's scratch memory settles.
+    pub(super) fn restart(&mut self) {
+        let _ = self.lanes.finish();
+        self.held.clear();
+        (self.lane, self.has_begun, self.control.scratch_bytes) = (0, false, 0);
+    }
+
+    /// Tells the other ranks of this one's error, and returns what all get.
+    pub(super) fn fail(&mut self, position: &Position, error: Error) -> Error {
+        self.lanes.check().err().unwrap_or_else(|| self.control(false).fail(position, error))
+    }
+
+    fn run(&mut self, may_overlap: bool) -> Result<()> {
+        while !self.held.is_empty() {
+            self.script.note_end_of_group();
+            let asks = !self.script.is_followed;
+            if asks {
+                self.control(false);
+            }
+            let lane = self.lanes.get(self.lane)?;
+            let batch = lane.agree(&mut self.control, &mut self.held, self.hold_bytes, asks)?;
+            if asks {
+                self.scratch_bytes = self.control.most_scratch_bytes();
+            }
+            self.gate.iter().for_each(|gate| gate());
+            // SAFETY: see `hold`.
+            unsafe { self.lanes.launch(self.lane, batch, may_overlap && self.held.is_empty()) }?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,317 @@
+//! Takes a step's buckets from the caller, through their route, to their results.
+
+mod capture;
+mod closing;
+mod group;
+mod open;
+mod script;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use capture::TraceCapture;
+pub use group::Group;
+pub use script::Lookahead;
+
+use crate::agreement::Position;
+use crate::backend::Arena;
+use crate::checkpoint::Identity;
+use crate::executor::Entry;
+use crate::job::Job;
+use crate::job::bucket::layout_digest;
+use crate::job::pace::{Cutter, Pace};
+use crate::route::{Loaded, Route};
+use crate::{Bucket, Error, Result, Stats};
+use open::OpenBucket;
+use script::Script;
+
+/// A bucket whose result the caller doesn't have yet.
+struct Arrival {
+    bucket: Bucket<'static>,
+    position: Position,
+    ends_group: bool,
+    /// For each parameter, whether any rank used it.
+    used: Vec<bool>,
+    backup: Option<usize>,
+}
+
+pub struct Dispatcher {
+    pub job: Job,
+    pub route: Route,
+    pub group: Group,
+    pub capture: Option<TraceCapture>,
+    arrivals: Vec<Arrival>,
+    /// How many of those have been through the route.
+    recorded: usize,
+    lookahead: Lookahead,
+    backups: Arena,
+    has_backups: bool,
+    /// No rank had any state in the last step.
+    is_stateless: bool,
+    /// The payload before the first of the arrivals.
+    earlier_payload: u64,
+}
+
+impl Dispatcher {
+    pub fn new(job: Job, hook: Loaded, group: Group) -> Self {
+        Self {
+            route: Route::new(hook, &job),
+            job,
+            group,
+            capture: None,
+            arrivals: Vec::new(),
+            recorded: 0,
+            lookahead: Lookahead::None,
+            backups: Arena::default(),
+            has_backups: false,
+            is_stateless: false,
+            earlier_payload: 0,
+        }
+    }
+
+    /// Changes the hook between steps. The new one sees the parameters `visible`.
+    pub fn replace_hook(&mut self, hook: Loaded, visible: Vec<usize>) {
+        (self.job.visible, self.group.hold_bytes) = (visible, hook.config.hold_bytes);
+        let old = std::mem::replace(&mut self.route, Route::new(hook, &self.job));
+        self.group.lanes.at_home().for_each(|lane| lane.forget_hook());
+        self.restart_at(self.job.steps.next(), &old.hook.identity);
+    }
+
+    /// Goes on from a step, with the state that `earlier` has left in the job.
+    pub fn restart_at(&mut self, step: u64, earlier: &Identity) {
+        self.job.steps.restart_at(step);
+        if *earlier != self.route.hook.identity || self.route.has_fallen_back {
+            self.job.pace = Pace::default();
+        }
+        self.route.take_over(&mut self.job, earlier);
+        (self.group.script, self.backups, self.is_stateless) = Default::default();
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.group.lanes.stats();
+        stats.absorb(&self.group.control.stats);
+        stats.absorb(&self.job.stats);
+        stats.absorb(&self.job.earlier_stats);
+        Stats { steps: self.job.step(), ..stats }
+    }
+
+    pub fn restart_stats(&mut self, earlier: Stats) {
+        self.group.lanes.at_home().for_each(|lane| lane.stats = Stats::default());
+        (self.group.control.stats, self.job.stats) = Default::default();
+        self.job.earlier_stats = earlier;
+    }
+
+    /// For the buckets up to the next delivery.
+    pub fn cutter(&self) -> Cutter {
+        self.job.pace.cutter(self.group.hold_bytes)
+    }
+
+    /// This rank's position when it is doing something other than reducing a bucket.
+    pub fn position(&self, doing: &str) -> Position {
+        Position {
+            hook: self.route.hook.identity.name.clone(),
+            step: self.job.step(),
+            epoch: self.job.epoch,
+            layout: xxh3_64(doing.as_bytes()),
+            bucket: doing.into(),
+        }
+    }
+
+    /// Fails if the job has, or if some bucket has not been delivered.
+    pub fn check_idle(&self) -> Result<()> {
+        self.group.lanes.check()?;
+        match self.arrivals.is_empty() {
+            true => Ok(()),
+            false => Err(Error::Usage(
+                "a step is under way, or was interrupted; call this between steps".into(),
+            )),
+        }
+    }
+
+    /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
+    /// If they all do so, the job can go on.
+    pub fn refuse<T>(&mut self, error: Error) -> Result<T> {
+        self.group.lanes.check()?;
+        let position = self.position("a refused bucket");
+        let error = self.group.control(false).refuse(&position, error);
+        match self.group.control.refusals() == self.job.world_size {
+            true => Err(error),
+            false => self.fail(error),
+        }
+    }
+
+    /// The bucket must be checked. An error is one that all ranks have.
+    ///
+    /// # Safety
+    ///
+    /// The bucket's memory must be live, and used by nothing else, until this or a later call
+    /// fails, or [`Self::deliver`] returns.
+    pub unsafe fn arrive(
+        &mut self,
+        bucket: Bucket,
+        ends_group: bool,
+        lookahead: Lookahead,
+    ) -> Result<()> {
+        self.group.lanes.check()?;
+        if self.job.steps.has_seen_any(&bucket.parameters) {
+            self.deliver(true)?;
+        }
+        if self.job.steps.enter(&bucket.parameters) {
+            self.route.begin_step();
+        }
+        if self.arrivals.is_empty() {
+            (self.lookahead, self.earlier_payload) = (lookahead, self.payload());
+        }
+        let mut bucket = bucket.into_owned();
+        if bucket.discards_unused && self.is_stateless && self.route.promises_to_repeat() {
+            // Nothing can be lost in a result that is thrown away.
+            bucket.used = None;
+        }
+        let digest = layout_digest(&bucket.parameters, &self.job.parameters);
+        let position = Position {
+            layout: digest ^ bucket.dtype as u64,
+            bucket: bucket.in_words(&self.job.parameters, digest),
+            ..self.position("")
+        };
+        self.job.stats.dense_bytes += bucket.bytes() as u64;
+        // A trace takes exchanges of its own, which must not pass those of held buckets.
+        let ends_group = ends_group || self.capture.is_some();
+        let used = vec![true; bucket.parameters.len()];
+        self.arrivals.push(Arrival { bucket, position, ends_group, used, backup: None });
+        if let (Some(capture), [.., arrival]) = (&mut self.capture, &self.arrivals[..])
+            && let Err(error) = capture.add(
+                &mut self.group,
+                &arrival.position,
+                &arrival.bucket,
+                &self.job.parameters,
+            )
+        {
+            return self.fail(error);
+        }
+        self.advance_or_fall_back(false)
+    }
+
+    /// Leaves every bucket with its result. A step also ends once every parameter has come.
+    pub fn deliver(&mut self, ends_step: bool) -> Result<()> {
+        self.group.lanes.check()?;
+        if !self.arrivals.is_empty() {
+            self.advance_or_fall_back(true)?;
+            self.job.pace = Pace {
+                dense_bytes: self
+                    .arrivals
+                    .iter()
+                    .map(|arrival| arrival.bucket.bytes() as u64)
+                    .sum(),
+                sent_bytes: self.payload() - self.earlier_payload,
+                scratch_bytes: self.group.scratch_bytes,
+            };
+            self.is_stateless = !self.group.control.any_has_state();
+            self.group.script.end_step(self.group.control.all_are_repeatable());
+            self.forget_arrivals();
+        }
+        if self.job.steps.leave(ends_step) {
+            self.route.end_step(&mut self.job);
+            if let Some(capture) =
+                self.capture.take_if(|capture| capture.is_complete(self.job.step()))
+            {
+                capture.finish(&self.job.logger);
+            }
+        }
+        Ok(())
+    }
+
+    fn payload(&self) -> u64 {
+        self.group.lanes.stats().payload.total()
+    }
+
+    fn forget_arrivals(&mut self) {
+        self.group.restart();
+        self.arrivals.clear();
+        (self.recorded, self.has_backups) = (0, false);
+    }
+
+    fn fail<T>(&mut self, error: Error) -> Result<T> {
+        self.forget_arrivals();
+        self.group.lanes.remember(Err(error))
+    }
+
+    fn advance_or_fall_back(&mut self, closes: bool) -> Result<()> {
+        let outcome = match self.advance(closes) {
+            Err(error) if self.may_fall_back(&error) => {
+                self.fall_back(&error).and_then(|()| self.advance(closes))
+            }
+            outcome => outcome,
+        };
+        outcome.or_else(|error| self.fail(error))
+    }
+
+    fn advance(&mut self, closes: bool) -> Result<()> {
+        while let waiting @ [_, ..] = &self.arrivals[self.recorded..] {
+            let last = waiting.iter().position(|arrival| arrival.ends_group);
+            let group = &waiting[..last.map_or(waiting.len(), |last| last + 1)];
+            let indices = self.recorded..self.recorded + group.len();
+            if group.iter().any(|arrival| arrival.bucket.used.is_some()) {
+                // One exchange of marks serves a group, and no bucket can be recorded before it.
+                if last.is_none() && !closes {
+                    return Ok(());
+                }
+                if last.is_none() {
+                    self.lookahead = Lookahead::None;
+                }
+                self.exchange_marks(indices.clone())?;
+            }
+            for index in indices {
+                self.record(index)?;
+                self.recorded += 1;
+            }
+        }
+        if closes { self.close() } else { Ok(()) }
+    }
+
+    fn exchange_marks(&mut self, indices: std::ops::Range<usize>) -> Result<()> {
+        let (arrivals, mut marks) =
+            (&mut self.arrivals[indices], vec![false; self.job.parameters.len()]);
+        for Arrival { bucket, .. } in &*arrivals {
+            for (place, &index) in bucket.parameters.iter().enumerate() {
+                marks[index] = bucket.used.as_ref().is_none_or(|used| used[place]);
+            }
+        }
+        self.group.control(false).marked_anywhere(&arrivals[0].position, &mut marks)?;
+        for Arrival { bucket, used, .. } in arrivals {
+            *used = bucket.parameters.iter().map(|&index| marks[index]).collect();
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, index: usize) -> Result<()> {
+        let backed_up = self.back_up(index);
+        let Self { job, route, group, .. } = self;
+        let Arrival { bucket, position, used, ends_group, .. } = &self.arrivals[index];
+        backed_up.map_err(|error| group.fail(position, error))?;
+        // SAFETY: see `arrive`. A slot that a task uses is dropped only after the task has run.
+        let mut open = unsafe { OpenBucket::new(group, position, bucket) }?;
+
+        let entered = route.enter(job, bucket, used, &mut open);
+        let recording = open.settle(entered)?;
+        let may_repeat = self.lookahead != Lookahead::None && self.capture.is_none();
+        if index == 0 && may_repeat && open.group.script.is_likely && route.may_replay(job) {
+            let script = open.group.script.digest(route.era(), self.lookahead);
+            open.group.script.is_followed = open.group.control(false).open(position, script)?;
+        }
+        let prepared = route.prepare(job, bucket, used, recording, &mut open);
+        let prepared = open.settle(prepared)?;
+
+        group.control.has_state = !job.state.is_empty();
+        group.control.scratch_bytes += prepared.task.scratch_bytes() as u64;
+        let (task, retired) = (prepared.task, prepared.retired);
+        let mut entry = Entry { position: position.clone(), task, is_agreed: false, retired };
+        group.script.note(bucket, &entry, group.is_empty(), prepared.is_kept.then(|| route.era()));
+        group.control.is_repeatable = group.script.is_repeatable();
+        entry.is_agreed = group.script.is_followed;
+        // SAFETY: as above.
+        unsafe { group.hold(entry, !ends_group) }?;
+        if prepared.shares_state {
+            group.finish()?;
+        }
+        if *ends_group { group.release() } else { Ok(()) }
+    }
+}
