@@ -2,14 +2,27 @@
 //!
 //! Eight fields always fill a whole number of bytes, so each group of eight stands alone.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::convert::{self, Stored};
 use super::elementwise::{Evaluator, Program, TILE};
 use super::simd::{LANES, kernel};
 use super::tensor::{Core, Tensor};
+use crate::DType;
 use crate::plan::Binary;
 
 pub const GROUP: usize = 8;
+
+/// Each byte's bits, as a byte each.
+const SPREAD: [[u8; 8]; 256] = {
+    let (mut table, mut index) = ([[0; 8]; 256], 0);
+    while index < 256 * 8 {
+        table[index / 8][index % 8] = ((index / 8) >> (index % 8)) as u8 & 1;
+        index += 1;
+    }
+    table
+};
 
 /// Rows of `fields` fields, each `bits` wide.
 #[derive(Clone, Copy)]
@@ -39,10 +52,10 @@ impl Fields {
         source: &Program,
         range: Range<usize>,
     ) {
-        let (mut spare, mut bytes) = ([0.0; TILE], [0; 2 * TILE + 16]);
+        let (mut spare, mut bytes) = (MaybeUninit::<[f32; TILE]>::uninit(), [0; 2 * TILE + 16]);
         self.tiles(range, |start, count, first_byte, byte_count| {
             let values = std::slice::from_raw_parts(
-                evaluator.values(source, start, count, spare.as_mut_ptr()),
+                evaluator.values(source, start, count, spare.as_mut_ptr().cast()),
                 count,
             );
             pack(evaluator.core.level, values, self.bits, &mut bytes);
@@ -55,16 +68,36 @@ impl Fields {
     }
 
     pub unsafe fn unpack(self, core: &Core, target: &Tensor, source: &Tensor, range: Range<usize>) {
-        let (mut values, mut bytes) = ([0.0; TILE], [0; 2 * TILE + 16]);
+        let (mut values, mut bytes) = (MaybeUninit::<[f32; TILE]>::uninit(), [0; 2 * TILE + 16]);
+        let values = values.as_mut_ptr().cast::<f32>();
         self.tiles(range, |start, count, first_byte, byte_count| {
             if source.is_contiguous() {
                 source.pointer(first_byte).copy_to_nonoverlapping(bytes.as_mut_ptr(), byte_count);
             } else {
                 (0..byte_count).for_each(|at| bytes[at] = *source.pointer(first_byte + at));
             }
-            unpack(core.level, &bytes, self.bits, &mut values[..count.next_multiple_of(LANES)]);
-            target.store(core, start, count, values.as_ptr());
+            if self.bits > 1 {
+                unpack(core.level, &bytes, self.bits, values, count);
+            } else if target.dtype.size() == 1 && target.is_contiguous() {
+                return spread(&bytes, target.pointer(start), count);
+            } else {
+                let mut fields = [0; TILE];
+                spread(&bytes, fields.as_mut_ptr(), count);
+                convert::widen(core.level, DType::U8, fields.as_ptr(), 1, values, count);
+            }
+            target.store(core, start, count, values);
         });
+    }
+}
+
+/// Stores each of the first `count` bits as a byte.
+unsafe fn spread(bytes: &[u8], fields: *mut u8, count: usize) {
+    let whole = count / GROUP;
+    for (group, &byte) in bytes[..whole].iter().enumerate() {
+        fields.cast::<[u8; GROUP]>().add(group).write(SPREAD[usize::from(byte)]);
+    }
+    for at in whole * GROUP..count {
+        fields.add(at).write(SPREAD[usize::from(bytes[whole])][at % GROUP]);
     }
 }
 
@@ -73,7 +106,8 @@ kernel! {
     unsafe fn pack<L>(values: &[f32], bits: usize, bytes: &mut [u8]) {
         if bits == 1 {
             for (values, bytes) in values.chunks(LANES).zip(bytes.as_chunks_mut::<2>().0) {
-                let is_set = L::splat(1.0).binary(Binary::LessOrEqual, L::load_first(values.as_ptr(), values.len()));
+                let values = f32::load(values.as_ptr(), values.len());
+                let is_set = L::splat(1.0).binary(Binary::LessOrEqual, values);
                 *bytes = (is_set.at_least(1) as u16).to_le_bytes();
             }
             return;
@@ -88,24 +122,15 @@ kernel! {
         }
     }
 
-    /// `bytes` must have 16 to spare, and `values` a multiple of 16 elements.
-    unsafe fn unpack<L>(bytes: &[u8], bits: usize, values: &mut [f32]) {
-        if bits == 1 {
-            for (values, &bytes) in values.as_chunks_mut::<LANES>().0.iter_mut().zip(bytes.as_chunks::<2>().0) {
-                let word = u32::from(u16::from_le_bytes(bytes));
-                for (lane, value) in values.iter_mut().enumerate() {
-                    *value = if word & 1 << lane == 0 { 0.0 } else { 1.0 };
-                }
-            }
-            return;
-        }
+    /// `bytes` must have 16 to spare, and `values` room for whole groups.
+    unsafe fn unpack<L>(bytes: &[u8], bits: usize, values: *mut f32, count: usize) {
         let largest = ((1u32 << bits) - 1) as u16;
-        for (group, values) in values.chunks_mut(GROUP).enumerate() {
+        for group in 0..count.div_ceil(GROUP) {
             let mut word = [0; 16];
             word.copy_from_slice(&bytes[group * bits..][..16]);
             let mut word = u128::from_le_bytes(word);
-            for value in values {
-                *value = f32::from(word as u16 & largest);
+            for at in 0..GROUP {
+                values.add(group * GROUP + at).write(f32::from(word as u16 & largest));
                 word >>= bits;
             }
         }

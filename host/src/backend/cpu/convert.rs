@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use crate::DType;
 
-/// A float type in memory, 16 at a time.
+/// A type in memory, 16 at a time.
 pub trait Stored: Copy + Default {
     unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L;
     unsafe fn narrow<L: Lanes>(values: L) -> [Self; LANES];
@@ -46,7 +46,7 @@ impl Stored for f32 {
     }
 }
 
-macro_rules! halves {
+macro_rules! narrow_types {
     ($($type:ty: $widen:ident $narrow:ident),*) => {$(
         impl Stored for $type {
             #[inline(always)]
@@ -62,7 +62,7 @@ macro_rules! halves {
     )*};
 }
 
-halves!(f16: from_f16 to_f16, bf16: from_bf16 to_bf16);
+narrow_types!(f16: from_f16 to_f16, bf16: from_bf16 to_bf16, i8: from_i8 to_i8, u8: from_u8 to_u8);
 
 /// `target[i * strides.1] = convert(source[i * strides.0])`.
 #[inline(always)]
@@ -109,16 +109,6 @@ unsafe fn convert_vectors<L: Lanes, S: Stored, T: Stored>(
     }
 }
 
-/// An `as` cast that vectorises.
-#[inline(always)]
-fn saturate(value: f32, low: f32, high: f32) -> i32 {
-    let value = if value.is_nan() { 0.0 } else { value };
-    let value = if value < low { low } else { value };
-    let value = if value > high { high } else { value };
-    // SAFETY: it is now a number in range.
-    unsafe { value.to_int_unchecked() }
-}
-
 kernel! {
     pub unsafe fn widen<L>(dtype: DType, source: *const u8, stride: usize, target: *mut f32, count: usize) {
         let (target, strides) = (target.cast(), (stride, 1));
@@ -126,6 +116,8 @@ kernel! {
             (DType::F32, 1) => convert_vectors::<L, f32, f32>(source, target, count),
             (DType::F16, 1) => convert_vectors::<L, f16, f32>(source, target, count),
             (DType::BF16, 1) => convert_vectors::<L, bf16, f32>(source, target, count),
+            (DType::I8, 1) => convert_vectors::<L, i8, f32>(source, target, count),
+            (DType::U8, 1) => convert_vectors::<L, u8, f32>(source, target, count),
             (DType::F32, _) => convert_each(source, target, strides, count, |x: f32| x),
             (DType::F16, _) => convert_each(source, target, strides, count, f16::to_f32),
             (DType::BF16, _) => convert_each(source, target, strides, count, bf16::to_f32),
@@ -142,13 +134,22 @@ kernel! {
             (DType::F32, 1) => convert_vectors::<L, f32, f32>(source, target, count),
             (DType::F16, 1) => convert_vectors::<L, f32, f16>(source, target, count),
             (DType::BF16, 1) => convert_vectors::<L, f32, bf16>(source, target, count),
+            (DType::I8, 1) => convert_vectors::<L, f32, i8>(source, target, count),
+            (DType::U8, 1) => convert_vectors::<L, f32, u8>(source, target, count),
             (DType::F32, _) => convert_each(source, target, strides, count, |x: f32| x),
             (DType::F16, _) => convert_each(source, target, strides, count, f16::from_f32),
             (DType::BF16, _) => convert_each(source, target, strides, count, bf16::from_f32),
             (DType::I32, _) => convert_each(source, target, strides, count, |x: f32| x as i32),
             (DType::I64, _) => convert_each(source, target, strides, count, |x: f32| x as i64),
-            (DType::I8, _) => convert_each(source, target, strides, count, |x| saturate(x, -128.0, 127.0) as i8),
-            (DType::U8, _) => convert_each(source, target, strides, count, |x| saturate(x, 0.0, 255.0) as u8),
+            (DType::I8, _) => convert_each(source, target, strides, count, |x: f32| x as i8),
+            (DType::U8, _) => convert_each(source, target, strides, count, |x: f32| x as u8),
+        }
+    }
+
+    pub unsafe fn scale<L>(source: *const f32, factor: f32, target: *mut f32, count: usize) {
+        for at in (0..count).step_by(LANES) {
+            let lanes = LANES.min(count - at);
+            f32::store(f32::load::<L>(source.add(at), lanes).times(factor), target.add(at), lanes);
         }
     }
 

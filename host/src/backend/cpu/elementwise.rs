@@ -1,15 +1,17 @@
-//! Evaluates expressions a tile at a time, so that intermediate values stay in the cache.
+//! Evaluates expressions: in registers if they are f32, and else a tile at a time.
 
-use smallvec::SmallVec;
-
-use super::convert::Stored;
+use super::linear::{copy_around_cache, is_worth_bypassing};
+use super::lookahead::Lookahead;
 use super::memory::Workspace;
-use super::scalar::{Real, has_exact_reciprocal};
-use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
+use super::registers::{self, Job, Sink};
+use super::scalar::Real;
+use super::simd::{LANES, LINE};
+use super::steps::Code;
 use super::tensor::{Binder, Core, Tensor};
+use crate::DType;
 use crate::plan::{Binary, Expr, Term, Unary};
 
-/// Long enough to hide the cost of interpreting, and short enough for several to fit in L1.
+/// Long enough to hide the cost of starting one, and short enough for several to fit in L1.
 pub const TILE: usize = 1024;
 
 /// Gives each op a loop of its own, in which it is a constant.
@@ -30,7 +32,9 @@ macro_rules! each_op {
     };
 }
 
-enum Instruction {
+pub(super) use each_op;
+
+pub enum Instruction {
     Load(Tensor),
     Constant(f64),
     Product,
@@ -42,25 +46,39 @@ enum Instruction {
 /// An expression bound to memory.
 pub struct Program {
     instructions: Vec<Instruction>,
+    code: Code,
     pub len: usize,
     /// Whether it needs f64, to be exact on i32 and i64 values.
     pub is_wide: bool,
+    /// Whether it is assigned by stores around the cache, which a fence must follow.
+    bypasses_cache: bool,
 }
 
 /// A thread's means to run programs.
 pub struct Evaluator {
     pub core: Core,
+    pub lookahead: Lookahead,
     tiles: Workspace,
 }
 
-#[derive(Clone, Copy)]
-enum Value {
-    Tile(*const f32),
-    Scalar(f32),
+fn loads(instructions: &[Instruction]) -> impl Iterator<Item = &Tensor> {
+    instructions.iter().filter_map(|instruction| match instruction {
+        Instruction::Load(tensor) => Some(tensor),
+        _ => None,
+    })
+}
+
+/// Whether it needs f64, to be exact on i32 and i64 values.
+pub fn is_wide(expr: &Expr, binder: Binder) -> bool {
+    expr.views().any(|view| binder.operands[view].dtype.is_index())
 }
 
 impl Program {
     pub fn new(expr: &Expr, binder: Binder) -> Self {
+        Self::of_terms(&expr.terms, expr.len(), binder)
+    }
+
+    pub fn of_terms(terms: &[Term], len: usize, binder: Binder) -> Self {
         let bind = |term: &Term| match *term {
             Term::Load(ref view) => Instruction::Load(binder.tensor(view)),
             Term::Constant(value) => Instruction::Constant(value),
@@ -70,8 +88,16 @@ impl Program {
             Term::Binary(op) => Instruction::Binary(op),
             Term::Select => Instruction::Select,
         };
-        let is_wide = expr.views().any(|view| binder.operands[view].dtype.is_index());
-        Self { instructions: expr.terms.iter().map(bind).collect(), len: expr.len(), is_wide }
+        let instructions: Vec<_> = terms.iter().map(bind).collect();
+        let is_wide = loads(&instructions).any(|tensor| tensor.dtype.is_index());
+        Self { code: Code::new(&instructions), instructions, len, is_wide, bypasses_cache: false }
+    }
+
+    /// For a target that nothing reads soon. A small one, or one that it reads, stays cached.
+    pub fn bypass_cache_for(&mut self, target: &Tensor) {
+        let is_in_place = loads(&self.instructions).any(|tensor| tensor.coincides_with(target));
+        self.bypasses_cache =
+            target.dtype == DType::F32 && is_worth_bypassing(target) && !is_in_place;
     }
 
     /// The same program, with its results going to `target`.
@@ -81,6 +107,11 @@ impl Program {
 
     pub fn as_tensor(&self) -> Option<&Tensor> {
         if let [Instruction::Load(tensor)] = &self.instructions[..] { Some(tensor) } else { None }
+    }
+
+    /// Whether it only loads a tensor whose elements lie apart.
+    fn is_gathered(&self) -> bool {
+        self.as_tensor().is_some() && self.code.gathers
     }
 
     pub fn is_zero(&self) -> bool {
@@ -94,7 +125,7 @@ impl Program {
 
 impl Evaluator {
     pub fn new(core: Core) -> Self {
-        Self { core, tiles: Workspace::default() }
+        Self { core, lookahead: Lookahead::default(), tiles: Workspace::default() }
     }
 
     /// Returns where the values are: in a tensor that already holds them, or else in `spare`.
@@ -160,6 +191,15 @@ impl Evaluator {
         if let Some(source) = program.as_tensor().filter(|source| target.copies_raw_from(source)) {
             return target.copy_raw(source, start, count);
         }
+        let is_only_moved = program.is_product() || program.is_gathered();
+        if let Some(sink) = Sink::of(target, start).filter(|_| !program.is_wide && !is_only_moved) {
+            return match program.bypasses_cache {
+                true => {
+                    self.run_around_cache(program, start, count, sink, target.pointer(start).cast())
+                }
+                false => self.run(program, start, count, product, sink),
+            };
+        }
         for done in (0..count).step_by(TILE) {
             let (start, length, product) =
                 (start + done, TILE.min(count - done), product.wrapping_add(done));
@@ -183,43 +223,70 @@ impl Evaluator {
         product: *const f32,
         target: Option<*mut f32>,
     ) -> *const f32 {
-        let (core, instructions) = (&self.core, &program.instructions);
-        let tiles = self.tiles.reserve::<f32>(instructions.len() * TILE);
-        let mut stack = SmallVec::<[Value; 8]>::new();
-        for (position, instruction) in instructions.iter().enumerate() {
-            let depth = stack.len() - instruction.arity();
-            // Only the last instruction may store to the target, which others may still read.
-            let is_last = position + 1 == instructions.len();
-            let result = target.filter(|_| is_last).unwrap_or(tiles.add(depth * TILE));
-            let value = match (instruction, &stack[depth..]) {
-                (Instruction::Load(tensor), _) if tensor.is_uniform() => {
-                    Value::Scalar(tensor.get(core, 0) as f32)
-                }
-                (Instruction::Load(tensor), _) => {
-                    Value::Tile(tensor.load(core, start, count, result))
-                }
-                (&Instruction::Constant(value), _) => Value::Scalar(value as f32),
-                (Instruction::Product, _) => Value::Tile(product),
-                (&Instruction::Unary(op), &[Value::Scalar(x)]) => Value::Scalar(x.unary(op)),
-                (&Instruction::Binary(op), &[Value::Scalar(x), Value::Scalar(y)]) => {
-                    Value::Scalar(x.binary(op, y))
-                }
-                (instruction, arguments) => {
-                    apply(core.level, instruction, arguments, result, count);
-                    Value::Tile(result)
-                }
-            };
-            stack.truncate(depth);
-            stack.push(value);
-        }
-        match (stack[0], target) {
-            (Value::Tile(values), None) => values,
-            (Value::Tile(values), Some(target)) if values == target => values,
-            (value, target) => {
-                let target = target.unwrap_or(tiles);
-                apply(core.level, &Instruction::Product, &[value], target, count);
+        let space = registers::working_space(&program.instructions);
+        let spare = target.unwrap_or(self.tiles.reserve::<f32>(space + TILE).add(space));
+        let values = match &program.instructions[..] {
+            [Instruction::Load(tensor)] => tensor.load(&self.core, start, count, spare),
+            [Instruction::Product] => product,
+            _ => {
+                self.run(program, start, count, product, Sink::plain(spare));
+                spare
+            }
+        };
+        match target {
+            Some(target) if values != target => {
+                values.copy_to(target, count);
                 target
             }
+            _ => values,
+        }
+    }
+
+    unsafe fn run(
+        &mut self,
+        Program { instructions, code, .. }: &Program,
+        start: usize,
+        count: usize,
+        product: *const f32,
+        sink: Sink,
+    ) {
+        let space = self.tiles.reserve(registers::working_space(instructions));
+        let (core, mut done) = (&self.core, 0);
+        while done < count {
+            let count = if code.gathers { TILE.min(count - done) } else { count };
+            let (start, product, sink) =
+                (start + done, product.wrapping_add(done), sink.after(done));
+            let job = Job { code, instructions, core, space, product, start, count, sink };
+            registers::run(core.level, &job, &mut self.lookahead);
+            done += count;
+        }
+    }
+
+    /// Results wait in a tile until they fill the target's cache lines, as a store around the
+    /// cache is slow for part of one.
+    unsafe fn run_around_cache(
+        &mut self,
+        program: &Program,
+        start: usize,
+        count: usize,
+        sink: Sink,
+        target: *mut f32,
+    ) {
+        let space = registers::working_space(&program.instructions) + LANES;
+        let tile = self.tiles.reserve::<f32>(space + TILE).add(space);
+        let (overhang, mut stored) = (target.addr() % LINE / size_of::<f32>(), 0);
+        for done in (0..count).step_by(TILE) {
+            let end = count.min(done + TILE);
+            self.run(program, start + done, end - done, std::ptr::null(), sink.diverted_to(tile));
+            let ready = if end < count { end - overhang } else { end };
+            copy_around_cache(
+                self.core.level,
+                tile.sub(done - stored),
+                target.add(stored),
+                ready - stored,
+            );
+            tile.sub(LANES).copy_from_nonoverlapping(tile.add(TILE - LANES), LANES);
+            stored = ready;
         }
     }
 
@@ -264,76 +331,12 @@ impl Evaluator {
 }
 
 impl Instruction {
-    fn arity(&self) -> usize {
+    pub fn arity(&self) -> usize {
         match self {
             Self::Load(_) | Self::Constant(_) | Self::Product => 0,
             Self::Unary(_) => 1,
             Self::Binary(_) => 2,
             Self::Select => 3,
         }
-    }
-}
-
-/// A tile, or a scalar as a vector that doesn't advance, so that one loop serves both.
-#[derive(Clone, Copy)]
-struct Source(*const f32, usize);
-
-impl Source {
-    #[inline(always)]
-    unsafe fn load<L: Lanes>(self, at: usize, lanes: usize) -> L {
-        prefetch(self.0.add(at * self.1), PREFETCH_BYTES);
-        f32::load(self.0.add(at * self.1), lanes)
-    }
-}
-
-/// Stores `$vector` to each part of `$result`, which may be one of the sources.
-macro_rules! map {
-    ($result:ident, $count:ident, |$at:ident, $lanes:ident| $vector:expr) => {{
-        let whole = $count - $count % LANES;
-        for $at in (0..whole).step_by(LANES) {
-            let $lanes = LANES;
-            L::store($vector, $result.add($at));
-        }
-        let ($at, $lanes) = (whole, $count - whole);
-        if $lanes > 0 {
-            L::store_first($vector, $result.add($at), $lanes);
-        }
-    }};
-}
-
-kernel! {
-    /// Applies an instruction to tiles. One that takes no arguments copies the one it is given.
-    unsafe fn apply<L>(instruction: &Instruction, arguments: &[Value], result: *mut f32, count: usize) {
-        let mut splats = [[0.0; LANES]; 3];
-        let mut sources = [Source(std::ptr::null(), 0); 3];
-        for ((source, splat), argument) in sources.iter_mut().zip(&mut splats).zip(arguments) {
-            *source = match *argument {
-                Value::Tile(values) => Source(values, 1),
-                Value::Scalar(value) => {
-                    *splat = [value; LANES];
-                    Source(splat.as_ptr(), 0)
-                }
-            };
-        }
-        let [x, y, z] = sources;
-        match (instruction, arguments) {
-            (Instruction::Binary(Binary::Divide), &[_, Value::Scalar(divisor)]) if has_exact_reciprocal(divisor) => {
-                map!(result, count, |at, lanes| x.load::<L>(at, lanes).times(divisor.recip()));
-            }
-            (&Instruction::Unary(op), _) => each_op!(Unary op => {
-                map!(result, count, |at, lanes| x.load::<L>(at, lanes).unary(op))
-            }),
-            (&Instruction::Binary(op), _) => each_op!(Binary op => {
-                map!(result, count, |at, lanes| x.load::<L>(at, lanes).binary(op, y.load(at, lanes)))
-            }),
-            (Instruction::Select, _) => map!(result, count, |at, lanes| {
-                x.load::<L>(at, lanes).select(y.load(at, lanes), z.load(at, lanes))
-            }),
-            _ => map!(result, count, |at, lanes| x.load::<L>(at, lanes)),
-        }
-    }
-
-    pub unsafe fn scale<L>(source: *const f32, factor: f32, target: *mut f32, count: usize) {
-        map!(target, count, |at, lanes| Source(source, 1).load::<L>(at, lanes).times(factor));
     }
 }

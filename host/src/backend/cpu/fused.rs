@@ -6,13 +6,15 @@
 use super::convert::{Stored, any_at_least};
 use super::gemm::{self, Left, Operands};
 use super::linear::{PlainSum, is_worth_bypassing};
-use super::simd::{LANES, Lanes, kernel};
+use super::simd::{LANES, LINE, Lanes, kernel, prefetch};
 use super::tensor::{Core, Tensor};
 use crate::DType;
 use crate::plan::{Binary, Flag, overflow_bits};
 
 /// Rows that are far apart, and so each a stream that the processor fetches ahead in.
 const STREAMS: usize = 4;
+/// A shorter row that starts within a cache line has too few whole ones to store around the cache.
+const SHORTEST_SHIFTED_ROW: usize = 32 * LANES;
 
 impl PlainSum {
     /// Computes the part of the target that is `o.a`, and `o.c` from it. `o.b` is transposed.
@@ -33,8 +35,9 @@ impl PlainSum {
 
     /// Computes the part of x that is `o.c`, and the target from it.
     pub unsafe fn after_multiplying(&self, core: &Core, o: Operands) {
-        let fills_lines =
-            o.m.is_multiple_of(LANES) && o.c.align_offset(size_of::<[f32; LANES]>()) == 0;
+        // Rows that start within a line need `b` from any column on, which a packed one can't give.
+        let can_shift = o.b_panel == LANES && o.m >= SHORTEST_SHIFTED_ROW;
+        let fills_lines = o.m.is_multiple_of(LANES) && (can_shift || o.c.align_offset(LINE) == 0);
         let bypasses_cache = fills_lines && is_worth_bypassing(&self.x);
         let [x, target] = multiply_and_sum(core.level, o, self.seen_from(&self.x), bypasses_cache);
         self.x.note_overflow(core, x);
@@ -140,10 +143,19 @@ unsafe fn update_block<L: Lanes, const ROWS: usize>(
 
 #[inline(always)]
 unsafe fn update_rows<L: Lanes, const ROWS: usize>(
-    o: Operands,
+    mut o: Operands,
     bypasses_cache: bool,
     sum: &mut Updating<L>,
 ) {
+    let head = o.c.align_offset(LINE);
+    if bypasses_cache && head > 0 {
+        // Lines that two rows share go through the cache, where a miss would hold up later stores.
+        for i in 0..ROWS {
+            prefetch(o.c.add(i * o.c_stride), o.m * size_of::<f32>());
+        }
+        update_block::<L, ROWS>(o, (0, head), false, sum);
+        o = Operands { b: o.b.add(head), c: o.c.add(head), m: o.m - head, ..o };
+    }
     let whole = o.m - o.m % LANES;
     for column in (0..whole).step_by(LANES) {
         update_block::<L, ROWS>(o, (column, LANES), bypasses_cache, sum);

@@ -1,13 +1,13 @@
 //! `target = a x + b y`, in one loop with its casts, loss scale and checks.
 //!
 //! Most of a hook's traffic to memory has this form: residuals, momentum, averaging, casts.
-//! The interpreter gives the same bits, but takes a turn through the cache for each step.
+//! The interpreter gives the same bits, but reads memory as one stream, which is slower.
 
 use half::{bf16, f16};
 
 use super::convert::Stored;
 use super::scalar::has_exact_reciprocal;
-use super::simd::{LANES, Lanes, kernel};
+use super::simd::{LANES, LINE, Lanes, kernel};
 use super::tensor::{Binder, Core, Tensor};
 use crate::DType;
 use crate::plan::overflow_bits;
@@ -320,9 +320,22 @@ kernel! {
         }
     }
 
+    /// Copies to memory without fetching it, but for parts of lines at the ends.
+    pub unsafe fn copy_around_cache<L>(source: *const f32, target: *mut f32, count: usize) {
+        let head = target.align_offset(LINE).min(count);
+        let end = count - (count - head) % LANES;
+        for at in (head..end).step_by(LANES) {
+            L::bypass_cache(L::load(source.add(at)).to_array(), target.add(at).cast());
+        }
+        for (at, lanes) in [(0, head), (end, count - end)] {
+            if lanes > 0 {
+                L::load_first(source.add(at), lanes).store_first(target.add(at), lanes);
+            }
+        }
+    }
+
     /// Zeroes memory without fetching it.
     pub unsafe fn zero_around_cache<L>(start: *mut u8, bytes: usize) {
-        const LINE: usize = size_of::<[f32; LANES]>();
         let head = start.align_offset(LINE).min(bytes);
         let end = bytes - (bytes - head) % LINE;
         start.write_bytes(0, head);

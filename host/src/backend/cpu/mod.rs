@@ -9,21 +9,25 @@
 #![allow(clippy::needless_range_loop)]
 
 mod bits;
+mod cholesky;
 mod convert;
 mod elementwise;
 mod fused;
 mod gemm;
 mod indexing;
 mod linear;
+mod lookahead;
 mod matmul;
 mod memory;
 mod orthonormalize;
 mod pass;
 mod random;
 mod reduce;
+mod registers;
 mod scalar;
 mod selection;
 mod simd;
+mod steps;
 mod tensor;
 mod threads;
 mod top_k;

@@ -1,5 +1,7 @@
-//! Modified Gram-Schmidt in f64, where no f32 column's norm can overflow or underflow.
+//! Orthonormalisation in f64, where no f32 column's norm can overflow or underflow. Modified
+//! Gram-Schmidt takes the matrices that are too thin or too close to dependent for Cholesky QR.
 
+use super::cholesky;
 use super::memory::Workspace;
 use super::simd::{LANES, kernel};
 use super::tensor::{Core, Tensor};
@@ -11,12 +13,30 @@ const DEPENDENT: f64 = 1e-8;
 /// A column that keeps less than this share has had the basis's own errors magnified, which
 /// would compound from column to column. A second sweep removes them.
 const CANCELLED: f64 = 0.25;
+/// Fewer columns are cheap to transpose, and would leave most of Cholesky QR's lanes idle.
+const FEWEST_CHOLESKY_COLUMNS: usize = 4;
 
-/// `target` holds each matrix transposed, so that columns are runs of elements.
+/// `transposed` is `target` with each matrix transposed, so that columns are runs of elements.
 pub unsafe fn orthonormalize(
     core: &Core,
     space: &mut Workspace,
-    target: &Tensor,
+    [target, transposed]: [&Tensor; 2],
+    shape @ [rows, columns]: [usize; 2],
+    epsilon: f64,
+) {
+    for start in (0..target.len).step_by(rows * columns) {
+        let is_done = columns >= FEWEST_CHOLESKY_COLUMNS
+            && cholesky::try_orthonormalize(core, space, (target, start), shape, epsilon);
+        if !is_done {
+            gram_schmidt(core, space, (transposed, start), shape, epsilon);
+        }
+    }
+}
+
+unsafe fn gram_schmidt(
+    core: &Core,
+    space: &mut Workspace,
+    (transposed, start): (&Tensor, usize),
     [rows, columns]: [usize; 2],
     epsilon: f64,
 ) {
@@ -24,23 +44,21 @@ pub unsafe fn orthonormalize(
     let wide = space.reserve::<f64>(size + columns + size.div_ceil(2));
     let narrow = wide.add(size + columns).cast::<f32>();
     let (matrix, lengths) = std::slice::from_raw_parts_mut(wide, size + columns).split_at_mut(size);
-    for start in (0..target.len).step_by(size) {
-        let values = std::slice::from_raw_parts(target.load(core, start, size, narrow), size);
-        matrix.iter_mut().zip(values).for_each(|(wide, &value)| *wide = value.into());
+    let values = std::slice::from_raw_parts(transposed.load(core, start, size, narrow), size);
+    matrix.iter_mut().zip(values).for_each(|(wide, &value)| *wide = value.into());
 
-        sweep(core.level, matrix, rows, epsilon, lengths);
+    sweep(core.level, matrix, rows, epsilon, lengths);
 
-        let results = std::slice::from_raw_parts_mut(narrow, size);
-        for ((results, column), length) in
-            results.chunks_mut(rows).zip(matrix.chunks(rows)).zip(&*lengths)
-        {
-            results
-                .iter_mut()
-                .zip(column)
-                .for_each(|(result, value)| *result = (value * length) as f32);
-        }
-        target.store(core, start, size, narrow);
+    let results = std::slice::from_raw_parts_mut(narrow, size);
+    for ((results, column), length) in
+        results.chunks_mut(rows).zip(matrix.chunks(rows)).zip(&*lengths)
+    {
+        results
+            .iter_mut()
+            .zip(column)
+            .for_each(|(result, value)| *result = (value * length) as f32);
     }
+    transposed.store(core, start, size, narrow);
 }
 
 #[inline(always)]

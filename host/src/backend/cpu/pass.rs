@@ -12,22 +12,26 @@ use super::bits::{Fields, GROUP};
 use super::elementwise::{Evaluator, Program, TILE};
 use super::indexing::Indexing;
 use super::linear::{Linear, PlainSum, is_worth_bypassing, zero_around_cache};
+use super::lookahead::Streams;
 use super::matmul::{Matmul, Panels};
 use super::memory::Workspace;
 use super::orthonormalize::orthonormalize;
 use super::random;
-use super::reduce::Reduce;
+use super::reduce::{Reduce, unrolled_sum};
 use super::selection::Selector;
 use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
 use super::top_k::TopK;
-use crate::plan::{Law, Op, Pass, View, Walk};
+use crate::plan::{Expr, Law, Op, Pass, Reduction, View, Walk};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
 const CHUNK: usize = 1 << 19;
 /// Elements in a strip, at least. That is a few pages for each of a kernel's streams, and several
 /// tensors' strips still fit in L2.
 const STRIP: usize = 16384;
+/// Elements in a strip of a pass that looks ahead, and so needs no long streams. Two tensors'
+/// strips fit in L1.
+const SHORT_STRIP: usize = 4096;
 /// Parts are a whole number of cache lines, so that threads don't share one.
 const PART_ALIGNMENT: usize = 16;
 
@@ -56,6 +60,7 @@ impl Worker {
 }
 
 /// An op with a walk, bound to memory.
+#[expect(clippy::large_enum_variant, reason = "a box would be allocated for each product")]
 enum Kernel {
     Assign(Tensor, Program),
     Linear(Linear),
@@ -75,21 +80,24 @@ impl Kernel {
         Some(match op {
             Op::Assign { target, source } => {
                 let target = binder.tensor(target);
-                if let Some(linear) = Linear::recognize(&target, source, binder, !is_last) {
-                    return Some(Self::Linear(linear));
-                }
-                let source = Program::new(source, binder).for_target(&target);
-                let is_large_zero =
-                    source.is_zero() && target.is_contiguous() && is_worth_bypassing(&target);
-                if is_large_zero && is_last {
-                    Self::Zero(target)
-                } else {
-                    Self::Assign(target, source)
+                match Linear::recognize(&target, source, binder, !is_last) {
+                    Some(linear) => Self::Linear(linear),
+                    None => Self::assign(target, source, binder, is_last),
                 }
             }
             &Op::Reduce { ref target, ref source, reduction, length, inner } => {
-                let (target, source) = (binder.tensor(target), Program::new(source, binder));
-                Self::Reduce(Reduce { target, source, reduction, length, inner })
+                let target = binder.tensor(target);
+                let is_float_sum = reduction == Reduction::Sum && target.dtype.is_float();
+                match is_float_sum.then(|| unrolled_sum(source, length, inner, binder)).flatten() {
+                    Some(sum) => Self::assign(target, &sum, binder, is_last),
+                    None => Self::Reduce(Reduce::new(
+                        target,
+                        source,
+                        reduction,
+                        [length, inner],
+                        binder,
+                    )),
+                }
             }
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
             &Op::Random { ref target, law, parameters, stream } => {
@@ -110,6 +118,27 @@ impl Kernel {
             }
             _ => return None,
         })
+    }
+
+    fn assign(target: Tensor, source: &Expr, binder: Binder, is_last: bool) -> Self {
+        let source = Program::new(source, binder).for_target(&target);
+        if is_last && source.is_zero() && target.is_contiguous() && is_worth_bypassing(&target) {
+            Self::Zero(target)
+        } else {
+            Self::Assign(target, source)
+        }
+    }
+
+    /// How many of its loops over each element advance a lookahead, unless it has no use for one.
+    fn loops(&self) -> Option<usize> {
+        match self {
+            Self::Assign(_, source) | Self::Pack(_, _, source) => {
+                Some(usize::from(source.as_tensor().is_none() && !source.is_zero()))
+            }
+            Self::Reduce(reduce) => Some(reduce.loops()),
+            Self::Linear(_) | Self::Unpack(..) => Some(0),
+            _ => None,
+        }
     }
 
     /// How many f32 each chunk needs for its part of the result.
@@ -189,6 +218,8 @@ pub struct Task<'a> {
     turns: SmallVec<[Turn; 2]>,
     /// An op that can't go strip by strip, and so runs after the others.
     whole: Option<&'a Op>,
+    /// What to ask for a strip ahead, and how many loops share the asking.
+    lookahead: Option<(Streams, usize)>,
     len: usize,
     strip: usize,
     chunk: usize,
@@ -203,6 +234,7 @@ impl<'a> Task<'a> {
             binder,
             turns: SmallVec::new(),
             whole: None,
+            lookahead: None,
             len: 0,
             strip: 1,
             chunk: 1,
@@ -228,8 +260,16 @@ impl<'a> Task<'a> {
             task.turns.push(Turn { kernel, part, span });
         }
         let granule = rows * row * if has_fields { GROUP } else { 1 };
+        if let ([_], [Turn { kernel: Kernel::Assign(target, source), .. }]) =
+            (&pass.ops[..], &mut task.turns[..])
+        {
+            source.bypass_cache_for(target);
+        } else if len > SHORT_STRIP && granule <= STRIP {
+            task.look_ahead(pass, ops, len);
+        }
         task.strip = match &task.turns[..] {
             [] => return task,
+            _ if task.lookahead.is_some() => SHORT_STRIP.next_multiple_of(granule),
             [only] => match only.kernel {
                 Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_) => CHUNK,
                 Kernel::ProductThenSum(_) => CHUNK.next_multiple_of(granule),
@@ -240,6 +280,34 @@ impl<'a> Task<'a> {
         task.len = len;
         task.chunk = CHUNK.max(32 * task.parts_per_chunk).next_multiple_of(task.strip);
         task
+    }
+
+    /// For several ops with a formula or a reduction among them. Products, sums and lone ops have
+    /// loops that keep memory busy by themselves.
+    fn look_ahead(&mut self, pass: &Pass, ops: &[Op], len: usize) {
+        let count_loops = |turns: &[Turn]| -> Option<usize> {
+            turns.iter().filter(|turn| turn.span == 1).map(|turn| turn.kernel.loops()).sum()
+        };
+        let is_alone = self.turns.iter().filter(|turn| turn.span == 1).count() < 2;
+        if is_alone || matches!(count_loops(&self.turns), None | Some(0)) {
+            return;
+        }
+        let (mut streams, binder) = (Streams::default(), self.binder);
+        // Every op has a turn but the last, which may run whole.
+        for (op, turn) in pass.ops.iter().map(|&index| &ops[index]).zip(&mut self.turns) {
+            // A sum's own loop is made for long streams from memory, and asks for nothing ahead.
+            if let (Kernel::Linear(_), Op::Assign { target, source }) = (&turn.kernel, op) {
+                turn.kernel = Kernel::assign(binder.tensor(target), source, binder, false);
+            }
+            if !matches!(turn.kernel, Kernel::Zero(_)) {
+                op.visit(|view, access| {
+                    if access.streamed && view.len() == len {
+                        streams.add(&binder.tensor(view));
+                    }
+                });
+            }
+        }
+        self.lookahead = count_loops(&self.turns).map(|loops| (streams, loops));
     }
 
     /// Makes one kernel of `next` and the one before it, where there is a loop for both.
@@ -281,6 +349,10 @@ impl<'a> Task<'a> {
         let (start, end) = (chunk * self.chunk, self.len.min((chunk + 1) * self.chunk));
         for strip in (start..end).step_by(self.strip) {
             let strip_end = end.min(strip + self.strip);
+            if let Some((streams, loops)) = &self.lookahead {
+                let next = strip_end..self.len.min(strip_end + self.strip);
+                worker.evaluator.lookahead.aim(streams, next, *loops);
+            }
             for (Turn { kernel, part, span }, panels) in self.turns.iter().zip(&mut worker.panels) {
                 let part = parts.add(chunk * self.parts_per_chunk + part);
                 let own =
@@ -288,6 +360,7 @@ impl<'a> Task<'a> {
                 kernel.strip(&mut worker.evaluator, panels, own, part, strip == start);
             }
         }
+        worker.evaluator.lookahead.stop();
         fence();
     }
 
@@ -333,8 +406,8 @@ unsafe fn run_whole(op: &Op, binder: Binder, worker: &mut Worker) {
             let mut transposed = target.clone();
             transposed.transpose();
             let shape = [last_axis(&transposed), last_axis(target)];
-            let (target, epsilon) = (binder.tensor(&transposed), binder.number(*epsilon));
-            orthonormalize(&evaluator.core, columns, &target, shape, epsilon);
+            let views = [&tensor(target), &tensor(&transposed)];
+            orthonormalize(&evaluator.core, columns, views, shape, binder.number(*epsilon));
         }
         Op::Compact { indices, count, source, threshold } => {
             selector.compact(

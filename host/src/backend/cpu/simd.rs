@@ -9,6 +9,8 @@ use super::scalar::{Real, magnitude};
 use crate::plan::{Binary, Unary};
 
 pub const LANES: usize = 16;
+/// The f64 that take the room of a vector.
+pub const DOUBLES: usize = LANES / 2;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +74,16 @@ pub trait Lanes: Copy {
     unsafe fn to_array(self) -> [f32; LANES];
     /// `self * factor + addend`, rounded once.
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+
+    /// `factor * values + addend`, rounded once.
+    #[inline(always)]
+    unsafe fn mul_add_f64(
+        factor: f64,
+        values: [f64; DOUBLES],
+        addend: [f64; DOUBLES],
+    ) -> [f64; DOUBLES] {
+        std::array::from_fn(|lane| factor.mul_add(values[lane], addend[lane]))
+    }
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -199,6 +211,44 @@ pub trait Lanes: Copy {
     unsafe fn to_bf16(self) -> [bf16; LANES] {
         self.to_array().map(bf16::from_f32)
     }
+
+    #[inline(always)]
+    unsafe fn from_i8(values: [i8; LANES]) -> Self {
+        Self::from_array(values.map(f32::from))
+    }
+
+    /// Truncates and saturates, and makes NaN 0.
+    #[inline(always)]
+    unsafe fn to_i8(self) -> [i8; LANES] {
+        self.to_array().map(|x| saturate(x, -128.0, 127.0) as i8)
+    }
+
+    #[inline(always)]
+    unsafe fn from_u8(values: [u8; LANES]) -> Self {
+        Self::from_array(values.map(f32::from))
+    }
+
+    #[inline(always)]
+    unsafe fn to_u8(self) -> [u8; LANES] {
+        self.to_array().map(|x| saturate(x, 0.0, 255.0) as u8)
+    }
+
+    /// Exchanges each lane with the one `DISTANCE` away, which is a power of two.
+    #[inline(always)]
+    unsafe fn swap<const DISTANCE: usize>(self) -> Self {
+        let values = self.to_array();
+        Self::from_array(std::array::from_fn(|lane| values[lane ^ DISTANCE]))
+    }
+}
+
+/// An `as` cast that vectorises.
+#[inline(always)]
+fn saturate(value: f32, low: f32, high: f32) -> i32 {
+    let value = if value.is_nan() { 0.0 } else { value };
+    let value = if value < low { low } else { value };
+    let value = if value > high { high } else { value };
+    // SAFETY: it is now a number in range.
+    unsafe { value.to_int_unchecked() }
 }
 
 /// Plain arrays, which the compiler vectorises for the target's baseline, such as NEON.
@@ -225,6 +275,8 @@ impl Lanes for Portable {
     }
 }
 
+/// Bytes in a cache line.
+pub const LINE: usize = 64;
 /// How far ahead of a stream to ask for memory. The processor's own prefetcher stops at
 /// each page, and whenever the ops of a fused pass take turns.
 pub const PREFETCH_BYTES: usize = 4096;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use super::convert::{self, any_at_least};
-use super::elementwise::{self, TILE};
+use super::elementwise::TILE;
 use super::scalar::{MAGNITUDE_BITS, magnitude};
 use super::simd::Level;
 use crate::DType;
@@ -47,7 +47,7 @@ impl Binder<'_> {
     pub fn tensor(self, view: &View) -> Tensor {
         let (operand, mut outer) = (self.operands[view], view.merged_dims());
         Tensor {
-            address: self.bindings.address(operand.slot),
+            address: self.bindings.address(operand.slot) + view.offset * operand.dtype.size(),
             dtype: operand.dtype,
             len: view.len(),
             inner: outer.pop().unwrap_or(Dim { size: 1, stride: 1 }),
@@ -94,9 +94,22 @@ impl Tensor {
         self.outer.is_empty() && self.inner.stride == 1
     }
 
-    /// Whether all of its elements are one element.
-    pub fn is_uniform(&self) -> bool {
-        self.outer.is_empty() && (self.inner.stride == 0 || self.inner.size == 1)
+    /// How many elements are evenly spaced before they start elsewhere, and their spacing. The
+    /// count is `usize::MAX` if they never do.
+    pub fn run(&self) -> (usize, usize) {
+        let Dim { size, stride } = self.inner;
+        (if self.outer.is_empty() { usize::MAX } else { size }, if size == 1 { 0 } else { stride })
+    }
+
+    /// Whether its runs are evenly spaced too, and more than one.
+    pub fn is_matrix(&self) -> bool {
+        self.outer.len() == 1
+    }
+
+    /// The start of a row of an f32 matrix.
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> *const f32 {
+        (self.address as *const f32).wrapping_add(row * self.outer[0].stride)
     }
 
     /// The address of an element, if kernels can work on this tensor where it is.
@@ -113,13 +126,14 @@ impl Tensor {
     #[inline(always)]
     pub fn pointer(&self, index: usize) -> *mut u8 {
         let mut offset = index * self.inner.stride;
-        if !self.outer.is_empty() {
+        if let [outermost, between @ ..] = &self.outer[..] {
             offset = index % self.inner.size * self.inner.stride;
             let mut rest = index / self.inner.size;
-            for dim in self.outer.iter().rev() {
+            for dim in between.iter().rev() {
                 offset += rest % dim.size * dim.stride;
                 rest /= dim.size;
             }
+            offset += rest * outermost.stride;
         }
         (self.address + offset * self.dtype.size()) as *mut u8
     }
@@ -188,7 +202,7 @@ impl Tensor {
             convert::widen(core.level, self.dtype, run, self.inner.stride, spare.add(done), length);
         });
         if self.scale != 1.0 {
-            elementwise::scale(core.level, spare, 1.0 / self.scale, spare, count);
+            convert::scale(core.level, spare, 1.0 / self.scale, spare, count);
         }
         if is_bad(spare) {
             core.raise(Flag::BadInput);
@@ -207,7 +221,7 @@ impl Tensor {
         let tile = tile.as_mut_ptr().cast();
         for done in (0..count).step_by(TILE) {
             let length = TILE.min(count - done);
-            elementwise::scale(core.level, values.add(done), self.scale, tile, length);
+            convert::scale(core.level, values.add(done), self.scale, tile, length);
             self.store_scaled(core, start + done, length, tile);
         }
     }

@@ -6,7 +6,7 @@ use std::mem::transmute;
 use half::{bf16, f16};
 
 use super::scalar::MAGNITUDE_BITS;
-use super::simd::{LANES, Lanes};
+use super::simd::{DOUBLES, LANES, Lanes};
 use crate::plan::{Binary, Unary};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
@@ -69,6 +69,12 @@ macro_rules! register_ops {
             as_float(max_int(as_int(peak), magnitude(x)))
         }
 
+        /// Truncates what is at most `high`. NaN gives 0, and what is below i32's range its least.
+        #[inline(always)]
+        pub unsafe fn truncate_up_to(x: $float, high: f32) -> $int {
+            truncate(choose::<_CMP_UNORD_Q>(x, x, splat(0.0), min(x, splat(high))))
+        }
+
         /// Each lane's bf16, in its low half.
         #[inline(always)]
         pub unsafe fn round_to_bf16(x: $float) -> $int {
@@ -86,7 +92,7 @@ mod ymm {
         add = _mm256_add_ps, subtract = _mm256_sub_ps, multiply = _mm256_mul_ps,
         divide = _mm256_div_ps, min = _mm256_min_ps, max = _mm256_max_ps, sqrt = _mm256_sqrt_ps,
         round = _mm256_round_ps, add_int = _mm256_add_epi32, max_int = _mm256_max_epi32,
-        shift_right = _mm256_srli_epi32
+        shift_right = _mm256_srli_epi32, truncate = _mm256_cvttps_epi32
     );
 
     #[inline(always)]
@@ -125,7 +131,7 @@ mod zmm {
         add = _mm512_add_ps, subtract = _mm512_sub_ps, multiply = _mm512_mul_ps,
         divide = _mm512_div_ps, min = _mm512_min_ps, max = _mm512_max_ps, sqrt = _mm512_sqrt_ps,
         round = _mm512_roundscale_ps, add_int = _mm512_add_epi32, max_int = _mm512_max_epi32,
-        shift_right = _mm512_srli_epi32
+        shift_right = _mm512_srli_epi32, truncate = _mm512_cvttps_epi32
     );
 
     #[inline(always)]
@@ -192,6 +198,20 @@ impl Lanes for Avx2 {
     const REGISTERS: usize = 8;
 
     per_register!(ymm, _mm256_fmadd_ps, _mm256_set1_ps, 0 1);
+
+    #[inline(always)]
+    unsafe fn mul_add_f64(
+        factor: f64,
+        values: [f64; DOUBLES],
+        addend: [f64; DOUBLES],
+    ) -> [f64; DOUBLES] {
+        let [values, addend]: [[__m256d; 2]; 2] = transmute([values, addend]);
+        let factor = _mm256_set1_pd(factor);
+        transmute([
+            _mm256_fmadd_pd(factor, values[0], addend[0]),
+            _mm256_fmadd_pd(factor, values[1], addend[1]),
+        ])
+    }
 
     #[inline(always)]
     unsafe fn peak_anywhere(self, other: Self) -> Self {
@@ -274,6 +294,47 @@ impl Lanes for Avx2 {
         let packed = _mm256_packus_epi32(ymm::round_to_bf16(self.0), ymm::round_to_bf16(self.1));
         transmute(_mm256_permute4x64_epi64(packed, 0b11_01_10_00))
     }
+
+    #[inline(always)]
+    unsafe fn from_i8(values: [i8; LANES]) -> Self {
+        let (low, high) = (values.as_ptr().cast(), values.as_ptr().add(8).cast());
+        Self(
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(low))),
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(high))),
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn to_i8(self) -> [i8; LANES] {
+        let [low, high] = self.to_i16(127.0);
+        transmute(_mm_packs_epi16(low, high))
+    }
+
+    #[inline(always)]
+    unsafe fn from_u8(values: [u8; LANES]) -> Self {
+        let (low, high) = (values.as_ptr().cast(), values.as_ptr().add(8).cast());
+        Self(
+            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(low))),
+            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(high))),
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn to_u8(self) -> [u8; LANES] {
+        let [low, high] = self.to_i16(255.0);
+        transmute(_mm_packus_epi16(low, high))
+    }
+}
+
+impl Avx2 {
+    #[inline(always)]
+    unsafe fn to_i16(self, high: f32) -> [__m128i; 2] {
+        let packed = _mm256_packs_epi32(
+            ymm::truncate_up_to(self.0, high),
+            ymm::truncate_up_to(self.1, high),
+        );
+        transmute(_mm256_permute4x64_epi64(packed, 0b11_01_10_00))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -284,6 +345,16 @@ impl Lanes for Avx512 {
     const REGISTERS: usize = 32;
 
     per_register!(zmm, _mm512_fmadd_ps, _mm512_set1_ps, 0);
+
+    #[inline(always)]
+    unsafe fn mul_add_f64(
+        factor: f64,
+        values: [f64; DOUBLES],
+        addend: [f64; DOUBLES],
+    ) -> [f64; DOUBLES] {
+        let [values, addend]: [__m512d; 2] = transmute([values, addend]);
+        transmute(_mm512_fmadd_pd(_mm512_set1_pd(factor), values, addend))
+    }
 
     #[inline(always)]
     unsafe fn pair_peaks(self, other: Self) -> Self {
@@ -353,5 +424,33 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn to_bf16(self) -> [bf16; LANES] {
         transmute(_mm512_cvtepi32_epi16(zmm::round_to_bf16(self.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn from_i8(values: [i8; LANES]) -> Self {
+        Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute::<[i8; LANES], __m128i>(values))))
+    }
+
+    #[inline(always)]
+    unsafe fn to_i8(self) -> [i8; LANES] {
+        transmute(_mm512_cvtsepi32_epi8(zmm::truncate_up_to(self.0, 127.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn from_u8(values: [u8; LANES]) -> Self {
+        Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(transmute::<[u8; LANES], __m128i>(values))))
+    }
+
+    #[inline(always)]
+    unsafe fn to_u8(self) -> [u8; LANES] {
+        let values = _mm512_max_epi32(zmm::truncate_up_to(self.0, 255.0), _mm512_setzero_si512());
+        transmute(_mm512_cvtepi32_epi8(values))
+    }
+
+    #[inline(always)]
+    unsafe fn swap<const DISTANCE: usize>(self) -> Self {
+        let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+        let others = _mm512_xor_si512(lanes, _mm512_set1_epi32(DISTANCE as i32));
+        Self(_mm512_permutexvar_ps(others, self.0))
     }
 }

@@ -7,3 +7,4 @@ mod non_finite;
 mod packing;
 mod programs;
 mod rejections;
+mod streaming;

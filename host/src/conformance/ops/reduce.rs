@@ -116,3 +116,28 @@ fn reductions_span_chunks() {
         twin.check_all();
     });
 }
+
+#[test]
+fn reductions_of_magnitudes_are_exact_and_keep_a_non_finite_element() {
+    cases(12, |twin, dice| {
+        let length = dice.in_turn(&[5, 64, 83, 4500]);
+        let source = dice.filled(twin, DType::F32, &[3, length], |dice| dice.integer(99));
+        let element = source.slice(0, 1, 1, 1).slice(1, dice.size(0..=length - 1), 1, 1);
+        twin.assign(&element, dice.in_turn(&[-100.0, f64::NAN, f64::NEG_INFINITY]));
+        for (reduction, axis) in reductions(&source.shape) {
+            twin.evaluate(of(&source).abs().reduce(reduction, axis));
+        }
+        twin.check_all();
+    });
+}
+
+#[test]
+fn a_sum_of_one_or_two_rows_is_rounded_once() {
+    cases(12, |twin, dice| {
+        let (rows, length) = (dice.in_turn(&[1, 2]), dice.pick(&[3, 130, 600]));
+        let codes = dice.filled(twin, DType::I8, &[2, rows, 3, length], |dice| dice.integer(127));
+        let scales = dice.filled(twin, DType::F32, &[rows, 3, 1], Dice::any_value);
+        twin.evaluate((of(&codes) * &scales).reduce(Reduction::Sum, Some(1)));
+        twin.check_all();
+    });
+}

@@ -1,0 +1,343 @@
+//! Runs an f32 expression on a block of elements that stays in vector registers.
+//!
+//! The block is an accumulator: each step combines it with a scalar or with memory. Casts, the
+//! loss scale and the checks for non-finite values happen on the way in and out.
+
+use half::{bf16, f16};
+
+use super::convert::Stored;
+use super::elementwise::{Instruction, TILE, each_op};
+use super::lookahead::{INTERVAL, Lookahead};
+use super::scalar::{Real, has_exact_reciprocal};
+use super::simd::{LANES, LINE, Lanes, PREFETCH_BYTES, kernel, prefetch};
+use super::steps::{Code, Setup, Step, Value};
+use super::tensor::{Core, Tensor};
+use crate::DType;
+use crate::plan::{Binary, Flag, Unary, overflow_bits};
+
+/// From one instruction's tile to the next. A whole page would put them all in the same cache sets.
+const TILE_STRIDE: usize = TILE + 4 * LANES;
+/// The room of a slot for each position that an instruction can have, in f32.
+const SLOTS: usize = (u8::MAX as usize + 1) * size_of::<Slot>() / size_of::<f32>();
+
+/// A loop over the vectors of a block. The compiler unrolls a plain one too late to keep the block
+/// in registers.
+macro_rules! unrolled {
+    ($i:ident in $count:ident $body:block) => {
+        unrolled!($i in $count $body 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    ($i:ident in $count:ident $body:block $($index:literal)+) => {{
+        $(if const { $index < $count } {
+            let $i: usize = $index;
+            $body
+        })+
+    }};
+}
+
+/// Where an instruction's result is during a run. Pointers are to where the job's first element
+/// would be, if the run went back that far.
+#[derive(Clone, Copy)]
+struct Slot {
+    values: *const f32,
+    /// The elements before they are widened.
+    stored: *const u8,
+    scalar: f32,
+}
+
+/// Contiguous memory for results, from the first of them on.
+#[derive(Clone, Copy)]
+pub struct Sink {
+    pointer: *mut u8,
+    dtype: DType,
+    scale: f32,
+    on_overflow: Option<Flag>,
+}
+
+impl Sink {
+    pub fn plain(values: *mut f32) -> Self {
+        Self { pointer: values.cast(), dtype: DType::F32, scale: 1.0, on_overflow: None }
+    }
+
+    pub fn of(tensor: &Tensor, start: usize) -> Option<Self> {
+        let &Tensor { dtype, scale, on_overflow, .. } = tensor;
+        (tensor.is_contiguous() && !dtype.is_index()).then(|| Self {
+            pointer: tensor.pointer(start),
+            dtype,
+            scale,
+            on_overflow,
+        })
+    }
+
+    /// With the same scale and checks.
+    pub fn diverted_to(self, values: *mut f32) -> Self {
+        Self { pointer: values.cast(), ..self }
+    }
+
+    pub fn after(self, count: usize) -> Self {
+        Self { pointer: self.pointer.wrapping_add(count * self.dtype.size()), ..self }
+    }
+}
+
+/// One call's work.
+pub struct Job<'a> {
+    pub code: &'a Code,
+    pub instructions: &'a [Instruction],
+    pub core: &'a Core,
+    /// As many f32 as [`working_space`] says.
+    pub space: *mut f32,
+    pub product: *const f32,
+    pub start: usize,
+    pub count: usize,
+    pub sink: Sink,
+}
+
+/// The slots, and a tile for each instruction.
+pub fn working_space(instructions: &[Instruction]) -> usize {
+    SLOTS + instructions.len() * TILE_STRIDE
+}
+
+impl Job<'_> {
+    #[inline(always)]
+    unsafe fn slot(&self, at: u8) -> *mut Slot {
+        self.space.cast::<Slot>().add(at.into())
+    }
+
+    #[inline(always)]
+    unsafe fn tile(&self, at: u8) -> *mut f32 {
+        self.space.add(SLOTS + usize::from(at) * TILE_STRIDE)
+    }
+
+    /// For the code's `row`th run, of which the job's part starts after `done` of its elements.
+    #[inline(always)]
+    unsafe fn set_up(&self, setups: &[(u8, Setup)], row: usize, done: usize) {
+        for &(at, setup) in setups {
+            let (slot, index) = (self.slot(at), self.start + done);
+            match (setup, &self.instructions[usize::from(at)]) {
+                (Setup::Column, Instruction::Load(tensor)) => (*slot).scalar = *tensor.row(row),
+                (Setup::Scalar([x, y, z]), instruction) => {
+                    let scalar = |at| (*self.slot(at)).scalar;
+                    (*slot).scalar = match *instruction {
+                        Instruction::Load(ref tensor) => tensor.get(self.core, index) as f32,
+                        Instruction::Constant(value) => value as f32,
+                        Instruction::Unary(op) => scalar(x).unary(op),
+                        Instruction::Binary(op) => scalar(x).binary(op, scalar(y)),
+                        _ => scalar(x).select(scalar(y), scalar(z)),
+                    }
+                }
+                (Setup::InPlace, Instruction::Load(tensor)) => {
+                    let first = tensor.pointer(index).wrapping_sub(done * tensor.dtype.size());
+                    ((*slot).stored, (*slot).values) = (first, first.cast());
+                }
+                (Setup::Gathered, Instruction::Load(tensor)) => {
+                    (*slot).values = tensor.load(self.core, index, self.count, self.tile(at));
+                }
+                _ => (*slot).values = self.product,
+            }
+        }
+    }
+}
+
+/// Which elements a block holds.
+#[derive(Clone, Copy)]
+struct Place {
+    /// How many of the job's come before it.
+    offset: usize,
+    /// In each vector. Only a block of one vector may have fewer than 16.
+    lanes: usize,
+    /// Whether loads and stores ask for the memory ahead of them.
+    prefetches: bool,
+}
+
+#[inline(always)]
+fn prefetch_block<S, const N: usize>(first: *const S) {
+    for line in 0..(N * LANES * size_of::<S>()).div_ceil(LINE) {
+        prefetch(first, PREFETCH_BYTES + line * LINE);
+    }
+}
+
+#[inline(always)]
+unsafe fn source<S, const N: usize>(elements: *const S, place: Place) -> *const S {
+    let first = elements.wrapping_add(place.offset);
+    // Bytes are cheap to ask for, and the lookahead misses those that a sum along columns reads.
+    if place.prefetches || size_of::<S>() == 1 {
+        prefetch_block::<S, N>(first);
+    }
+    first
+}
+
+#[inline(always)]
+unsafe fn widen<L: Lanes, S: Stored, const N: usize>(
+    block: &mut [L; N],
+    slot: *const Slot,
+    place: Place,
+) {
+    let first = source::<S, N>((*slot).stored.cast(), place);
+    unrolled!(i in N {
+        block[i] = S::load(first.add(i * LANES), place.lanes);
+    });
+}
+
+#[inline(always)]
+unsafe fn narrow<L: Lanes, S: Stored, const N: usize>(block: &[L; N], sink: Sink, place: Place) {
+    let first = sink.pointer.cast::<S>().add(place.offset);
+    if place.prefetches {
+        prefetch_block::<S, N>(first);
+    }
+    unrolled!(i in N {
+        S::store(block[i], first.add(i * LANES), place.lanes);
+    });
+}
+
+/// Whether the magnitude of any element, as an integer, is at least `bits`.
+#[inline(always)]
+unsafe fn reaches<L: Lanes, const N: usize>(block: &[L; N], lanes: usize, bits: u32) -> bool {
+    let mut peaks = [L::splat(0.0); 2];
+    unrolled!(i in N {
+        peaks[i % 2] = peaks[i % 2].peak(block[i]);
+    });
+    // Lanes past the end hold what the steps made of 0, which may be NaN.
+    peaks[0].peak(peaks[1]).at_least(bits) & ((1 << lanes) - 1) != 0
+}
+
+#[inline(always)]
+unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: Place) {
+    let mut block = [L::splat(0.0); N];
+
+    // Replaces each vector `$x` by `$result`, with a loop for each kind of each other operand.
+    macro_rules! update {
+        ($x:ident => $result:expr) => {
+            unrolled!(i in N {
+                let $x = block[i];
+                block[i] = $result;
+            })
+        };
+        ($x:ident $(, $name:ident = $value:ident)+ => $result:expr) => {
+            update!(@[i] $x $(, $name = $value)+ => $result)
+        };
+        (@[$i:ident] $x:ident => $result:expr) => {
+            unrolled!($i in N {
+                let $x = block[$i];
+                block[$i] = $result;
+            })
+        };
+        (@[$i:ident] $x:ident, $name:ident = $value:ident $(, $names:ident = $values:ident)*
+            => $result:expr) => {
+            if $value.is_scalar {
+                let $name = L::splat((*job.slot($value.at)).scalar);
+                update!(@[$i] $x $(, $names = $values)* => $result)
+            } else {
+                let first = source::<f32, N>((*job.slot($value.at)).values, place);
+                update!(@[$i] $x $(, $names = $values)* => {
+                    let $name: L = f32::load(first.add($i * LANES), place.lanes);
+                    $result
+                })
+            }
+        };
+    }
+
+    for &step in steps {
+        match step {
+            Step::Load(value) => update!(_x, y = value => y),
+            Step::Widen(at, dtype) => match dtype {
+                DType::F16 => widen::<L, f16, N>(&mut block, job.slot(at), place),
+                DType::BF16 => widen::<L, bf16, N>(&mut block, job.slot(at), place),
+                DType::I8 => widen::<L, i8, N>(&mut block, job.slot(at), place),
+                DType::U8 => widen::<L, u8, N>(&mut block, job.slot(at), place),
+                _ => widen::<L, f32, N>(&mut block, job.slot(at), place),
+            },
+            Step::Times(factor) => update!(x => x.times(factor)),
+            Step::Clean => {
+                let limit = overflow_bits(DType::F32);
+                if reaches(&block, place.lanes, limit) {
+                    job.core.raise(Flag::BadInput);
+                    update!(x => x.zero_from(limit));
+                }
+            }
+            Step::Spill(at) => {
+                let tile = job.tile(at);
+                (*job.slot(at)).values = tile.wrapping_sub(place.offset);
+                unrolled!(i in N {
+                    block[i].store(tile.add(i * LANES));
+                });
+            }
+            Step::Unary(op) => each_op!(Unary op => update!(x => x.unary(op))),
+            Step::Left(Binary::Divide, Value { at, is_scalar: true })
+                if has_exact_reciprocal((*job.slot(at)).scalar) =>
+            {
+                let factor = (*job.slot(at)).scalar.recip();
+                update!(x => x.times(factor));
+            }
+            Step::Left(op, value) => {
+                each_op!(Binary op => update!(x, y = value => x.binary(op, y)))
+            }
+            Step::Right(op, value) => {
+                each_op!(Binary op => update!(y, x = value => x.binary(op, y)))
+            }
+            Step::Select(first, second) => {
+                update!(x, yes = first, no = second => x.select(yes, no))
+            }
+        }
+    }
+
+    let sink = job.sink;
+    if sink.scale != 1.0 {
+        update!(x => x.times(sink.scale));
+    }
+    if let Some(flag) = sink.on_overflow
+        && reaches(&block, place.lanes, overflow_bits(sink.dtype))
+    {
+        job.core.raise(flag);
+    }
+    match sink.dtype {
+        DType::F16 => narrow::<L, f16, N>(&block, sink, place),
+        DType::BF16 => narrow::<L, bf16, N>(&block, sink, place),
+        DType::I8 => narrow::<L, i8, N>(&block, sink, place),
+        DType::U8 => narrow::<L, u8, N>(&block, sink, place),
+        _ => narrow::<L, f32, N>(&block, sink, place),
+    }
+}
+
+/// Takes whole blocks of `N` vectors, up to `end`.
+#[inline(always)]
+unsafe fn run_blocks<L: Lanes, const N: usize>(
+    job: &Job,
+    lookahead: &mut Lookahead,
+    place: &mut Place,
+    end: usize,
+) {
+    let steps = &job.code.steps[..];
+    while end - place.offset >= N * LANES {
+        if place.offset % INTERVAL < N * LANES {
+            lookahead.advance();
+        }
+        run_block::<L, N>(job, steps, Place { lanes: LANES, ..*place });
+        place.offset += N * LANES;
+    }
+}
+
+kernel! {
+    pub unsafe fn run<L>(job: &Job, lookahead: &mut Lookahead) {
+        let Code { once, each_run, steps, run, .. } = job.code;
+        let (mut row, mut end) = match *run {
+            usize::MAX => (0, job.count),
+            run => (job.start / run, job.count.min(run - job.start % run)),
+        };
+        let mut place = Place { offset: 0, lanes: LANES, prefetches: lookahead.is_idle() };
+        job.set_up(once, row, 0);
+        while place.offset < job.count {
+            job.set_up(each_run, row, place.offset);
+            if L::REGISTERS >= 32 {
+                run_blocks::<L, 16>(job, lookahead, &mut place, end);
+            } else {
+                run_blocks::<L, 8>(job, lookahead, &mut place, end);
+            }
+            run_blocks::<L, 4>(job, lookahead, &mut place, end);
+            while place.offset < end {
+                place.lanes = LANES.min(end - place.offset);
+                run_block::<L, 1>(job, steps, place);
+                place.offset += place.lanes;
+            }
+            (row, end) = (row + 1, job.count.min(end.saturating_add(*run)));
+        }
+    }
+}
