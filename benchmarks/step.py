@@ -42,7 +42,7 @@ def measure(
 
     def share(stage: str) -> str:
         seconds = per_step(lambda stats: stats["seconds"][stage])
-        return f"{median(ratios(seconds, ours.steps)):.1%}"
+        return f"{median(ratios(seconds, ours.steps)):.2%}"
 
     counts = [median(per_step(itemgetter(count))) for count in ("agreements", "messages")]
     times = [milliseconds(ours.steps), ratio(ours.steps, ours.copies)]

@@ -64,6 +64,12 @@ impl Claims {
         self.with("repeats", Value::Boolean(yes))
     }
 
+    /// Its results depend on the ranks' residuals only through their mean, as PowerSGD's do. Each
+    /// rank's own may then grow without bound, so the host replaces large ones by that mean.
+    pub fn linear(self, yes: bool) -> Self {
+        self.with("linear", Value::Boolean(yes))
+    }
+
     fn with(mut self, name: &'static str, value: Value) -> Self {
         self.0.push((name, value));
         self

@@ -3,7 +3,8 @@
 //! ranks get it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::agreement::{contrast, gather};
@@ -11,7 +12,7 @@ pub use crate::backend::{Allocator, Memory};
 pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
-pub use crate::reducer::{Pipeline, Prelude};
+pub use crate::reducer::{Locked, Pipeline, Prelude};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Bucket, Claims, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
@@ -74,10 +75,30 @@ pub fn holds_anywhere(reducer: &mut Reducer, doing: &str, fact: bool) -> Result<
 /// Swaps the hook, unless `accept` refuses its claims on any rank.
 pub fn swap(
     reducer: &mut Reducer,
-    config: Result<&Config>,
+    config_and_spread: Result<(&Config, u64)>,
     accept: impl FnOnce(Claims) -> Result<()>,
 ) -> Result<()> {
-    reducer.swap_if(config, accept)
+    reducer.swap_if(config_and_spread, accept)
+}
+
+/// The reducer's config, with some options set.
+pub fn config_with(reducer: &Reducer, options: &[(String, crate::Value)]) -> Config {
+    reducer.config_with(options.iter().map(|(name, value)| (&**name, value.clone())))
+}
+
+/// Saves to a folder that a framework has set aside for this model, whoever saved there before.
+pub fn save_over(reducer: &mut Reducer, folder: &Path) -> Result<()> {
+    reducer.save_over(folder)
+}
+
+/// Whether the hook keeps anything from step to step on this rank.
+pub fn has_state(reducer: &Reducer) -> bool {
+    reducer.has_state()
+}
+
+/// Whether the hook has asked for one of the trainer's values.
+pub fn reads_values(reducer: &Reducer) -> bool {
+    reducer.reads_values()
 }
 
 /// Restores snapshots.
@@ -135,11 +156,11 @@ pub unsafe fn on_stream(
     settings.device(crate::Device::Cuda(gpu)).borrow(stream, allocator)
 }
 
-/// [`NcclTransport::connect`], for a transport of any type.
+/// [`NcclTransport::connect`], for a transport of any type, and a timeout that may change.
 pub fn connect_nccl(
     host: Box<dyn Transport>,
     gpu: usize,
-    timeout: Duration,
+    timeout: Arc<Mutex<Duration>>,
 ) -> Result<NcclTransport> {
     NcclTransport::over(host, gpu, timeout)
 }

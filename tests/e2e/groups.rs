@@ -80,6 +80,17 @@ fn a_steady_step_takes_one_agreement_and_a_message_for_each_round() {
 }
 
 #[test]
+fn dgc_is_replayed_where_its_tensors_are_too_small_to_sample() {
+    let replays = |config: Config| {
+        let mut group = four_buckets(&config);
+        let results = Vec::from_iter((0..5).map(|step| group.seeded_step(step)));
+        (results, group.stats().replays)
+    };
+    let config = builtin("dgc").option("compress_ratio", 0.001);
+    assert_eq!(replays(config.clone()), (replays(config.check_every(1)).0, 3 * BUCKETS as u64));
+}
+
+#[test]
 fn a_hook_that_makes_no_promise_takes_an_agreement_for_each_group() {
     assert_eq!(counts(&misbehaving("none")), (1, 1));
     assert_eq!(counts(&misbehaving("none").hold_bytes(0)), (4, 4));
@@ -137,6 +148,40 @@ fn a_fault_in_any_bucket_is_contained() {
             }
         }
     }
+}
+
+#[test]
+fn a_bucket_that_is_recorded_again_is_agreed_on_though_it_sends_the_same() {
+    let config = misbehaving("trap").option("rank", 1).option("parameter", 2).option("gain", 2);
+    let config = config.option("promises", true).option("step", 0).on_failure(OnFailure::Dense);
+    let mut group = Group::new(&config.hold_bytes(0), &model(&[&[4], &[4], &[4]]), RANKS);
+    for step in 0..6 {
+        // Two experts of one shape share a bucket, and the second comes into use.
+        let used = [step < 4, step >= 4];
+        let results = group.each(|rank, reducer| {
+            let (mut first, mut experts) = ([rank as f32; 4], [rank as f32; 8]);
+            let first_bucket = Bucket::new(&[0], &mut first).with_used(&[true]);
+            reducer
+                .reduce_all([first_bucket, Bucket::new(&[1, 2], &mut experts).with_used(&used)])
+                .unwrap();
+            first[0]
+        });
+        assert_eq!(results, [if step < 4 { 2.0 } else { 1.0 }; RANKS]);
+        assert_eq!(group.stats().replays > 0, step >= 2);
+    }
+}
+
+#[test]
+fn a_bad_index_falls_back_while_a_trace_is_recorded() {
+    let config =
+        misbehaving("bad_index").option("rank", 2).option("parameter", 7).option("gain", 2);
+    let (mut group, folder) =
+        (four_buckets(&config.on_failure(OnFailure::Dense)), tempfile::tempdir().unwrap());
+    let trace = folder.path().join("trace.safetensors");
+    group.each(|_, reducer| reducer.record(&trace, 1).unwrap());
+    let inputs = group.gradients(0);
+    assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "the step");
+    assert!(trace.exists());
 }
 
 #[test]

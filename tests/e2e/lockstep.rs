@@ -69,7 +69,7 @@ fn a_bad_bucket_on_one_rank_fails_on_all() {
         (&[7], 4, 1.0, "a bucket names parameter 7"),
         (&[0, 0], 8, 1.0, "a bucket names the parameter `p0` twice"),
         (&[0], 5, 1.0, "a bucket has 5 elements, and its parameters have 4"),
-        (&[0], 4, 0.0, "the loss scale must be a positive number"),
+        (&[0], 4, -1.0, "the loss scale must be finite and not negative"),
     ];
     for (parameters, length, scale, problem) in cases {
         let script = |rank, reducer: &mut Reducer| match rank {

@@ -1,5 +1,6 @@
 //! End-to-end tests through the public API and real `.wasm` files, filed by topic.
 
+mod advice;
 mod allocation;
 mod averaging;
 mod builtins;
@@ -13,13 +14,17 @@ mod drift;
 mod faults;
 mod frozen;
 mod groups;
+mod histories;
 mod limits;
 mod loading;
 mod lockstep;
 mod non_finite;
 mod powersgd;
 mod replays;
+mod residuals;
+mod savers;
 mod sdk;
+mod skipped_steps;
 mod structure;
 mod support;
 mod swap;

@@ -57,8 +57,8 @@ fn replays_give_the_bits_that_recording_every_step_gives() {
         assert_eq!(first_difference, None, "{name}");
         assert_eq!(metrics, recorded_metrics, "{name}");
         assert_eq!(none, 0, "{name}");
-        // `signsgd` has four steps in every run, and `dgc` replays buckets that it doesn't sample.
-        assert!(replays > 20, "{name} replayed {replays} buckets");
+        // `dgc` samples in all of these buckets, and `signsgd` has four steps in every run.
+        assert_eq!(replays > 20, name != "dgc", "{name} replayed {replays} buckets");
     }
 }
 

@@ -29,8 +29,9 @@ fn the_hook_sees_the_job_as_the_trainer_set_it() {
     let described = ["tour: conv [2, 4, 5, 3] BF16 120 [2, 60]", "tour: scalar [] BF16 1 [1, 1]"];
     assert_eq!(group.logged(1, Level::Info), described);
     let warnings = group.logged(1, Level::Warning);
-    assert_eq!((warnings.len(), &*warnings[0]), (2, "tour: conv"));
-    assert_mentions(&warnings[1], &["moves more bytes than plain averaging"]);
+    assert_eq!((warnings.len(), &*warnings[1]), (3, "tour: conv"));
+    assert_mentions(&warnings[0], &["whole gradients until step 1"]);
+    assert_mentions(&warnings[2], &["moves more bytes than plain averaging"]);
 
     group.set_epoch(7);
     group.ranks[1].set_value("lr", 0.25);

@@ -52,7 +52,12 @@ fn no_gradient_is_lost_from_powersgd_to_dgc_to_dense() {
         let (mut group, mut ledger) = under_way(ranks);
         let residuals = group.residuals();
         swap(&mut group, &without_momentum("dgc").on_failure(on_failure));
-        assert_eq!(group.residuals(), residuals);
+        let of_ranks = |at: usize| residuals.iter().map(move |own| own[at]);
+        let mean = (0..residuals[0].len()).map(|at| of_ranks(at).sum::<f64>() / ranks as f64);
+        let mean = Vec::from_iter(mean);
+        for own in group.residuals() {
+            assert!(own.iter().zip(&mean).all(|(own, mean)| (own - mean).abs() < 1e-6));
+        }
         ledger.run(&mut group, 4);
         assert!(ledger.largest() > 0.1);
 

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import importlib
+import logging.handlers
 import multiprocessing
 import os
 import pickle
@@ -66,6 +67,13 @@ def assert_same_on_all_ranks(value, group=None):
             assert other == first
         else:
             torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def warnings():
+    """Returns a function that gives all that gradhook has logged since."""
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("gradhook").addHandler(handler)
+    return lambda: " ".join(record.getMessage() for record in handler.buffer)
 
 
 def _work(rank, world_size, folder, timeout, call):

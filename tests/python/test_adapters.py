@@ -1,14 +1,16 @@
 """Each framework calls the hook on two ranks, and resumes it from its own checkpoint."""
 
+import datetime
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from models import POWERSGD, mlp
-from ranks import assert_same_on_all_ranks, on_ranks
+from models import AT_ONCE, POWERSGD, backward, mean_residuals, mlp
+from ranks import assert_same_on_all_ranks, on_ranks, warnings
 
 DATA = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
+LOADER = torch.utils.data.DataLoader(DATA, batch_size=4)
 STEPS_PER_EPOCH = 4
 
 
@@ -32,9 +34,7 @@ def assert_resumes(train):
     return hook
 
 
-@on_ranks(2)
-def test_lightning(tmp_path):
-    import gradhook.lightning
+def lightning_module(momentum=0.5, fails=False):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -43,30 +43,128 @@ def test_lightning(tmp_path):
             self.layers = mlp()
 
         def training_step(self, inputs, index):
+            if fails and index == 2:
+                raise MemoryError
             return self.layers(inputs).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.5, momentum=0.5)
+            return torch.optim.SGD(self.parameters(), lr=0.5, momentum=momentum)
+
+    return Module()
+
+
+def lightning_trainer(*callbacks, **keywords):
+    import lightning
+
+    as_under_torchrun()
+    quiet = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_checkpointing": len(callbacks) > 1,
+    }
+    return lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", callbacks=list(callbacks), **quiet, **keywords
+    )
+
+
+@on_ranks(2)
+def test_lightning(tmp_path):
+    import gradhook.lightning
 
     def train(epochs, resumes, policy=("powersgd", POWERSGD)):
-        module, callback = Module(), gradhook.lightning.Callback(policy[0], options=policy[1])
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=2,
-            strategy="ddp",
-            max_epochs=epochs,
-            callbacks=[callback],
-            **quiet,
+        module, callback = (
+            lightning_module(),
+            gradhook.lightning.Callback(policy[0], options=policy[1]),
         )
-        file, loader = tmp_path / "last.ckpt", torch.utils.data.DataLoader(DATA, batch_size=4)
-        trainer.fit(module, loader, ckpt_path=file if resumes else None)
+        trainer, file = lightning_trainer(callback, max_epochs=epochs), tmp_path / "last.ckpt"
+        trainer.fit(module, LOADER, ckpt_path=file if resumes else None)
         trainer.save_checkpoint(file)
         return module.state_dict(), callback.hook
 
     assert '"epoch":1' in assert_resumes(train).state_dict()["gradhook"]
     with pytest.raises(gradhook.ConfigError, match="momentum=0.5"):
         train(1, False, ("dgc", {}))
+
+
+@on_ranks(2)
+def test_lightning_keeps_the_state_for_a_second_fit_and_warns_of_clipping():
+    import gradhook.lightning
+
+    logged, weights = warnings(), []
+    callback = gradhook.lightning.Callback("dgc", options=AT_ONCE["dgc"])
+    for fits in [[2], [1, 2]]:
+        module, trainer = lightning_module(0), lightning_trainer(callback)
+        for epochs in fits:
+            trainer.fit_loop.max_epochs = epochs
+            trainer.fit(module, LOADER)
+        assert callback.hook.stats()["steps"] == 2 * STEPS_PER_EPOCH
+        weights.append(module.state_dict())
+    torch.testing.assert_close(*weights)
+    assert logged() == ""
+    lightning_trainer(callback, max_epochs=1, gradient_clip_val=1).fit(module, LOADER)
+    assert logged().count("gradient_clip_val") == 1
+
+
+@on_ranks(2)
+def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
+    import gradhook.lightning
+    from gradhook import _frameworks
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+    def saved_after(error, module, hook, **options):
+        callback = gradhook.lightning.Callback(hook, options=options)
+        emergency = OnExceptionCheckpoint(tmp_path, error.__name__)
+        with pytest.raises(error):
+            lightning_trainer(callback, emergency, max_epochs=1).fit(module, LOADER)
+        return torch.load(emergency.ckpt_path, weights_only=False), callback.hook
+
+    logged, failing = warnings(), test_hooks / "misbehaving.wasm"
+    saved, _ = saved_after(gradhook.HookError, lightning_module(), failing, fault="trap", step=2)
+    assert saved["global_step"] == 2 and "gradhook" not in saved
+    assert "without the hook's state" in logged()
+
+    saved, hook = saved_after(MemoryError, lightning_module(fails=True), "topk")
+    own = saved["gradhook"][dist.get_rank()]
+    assert torch.equal(
+        own["layers.0.weight/residual"], hook.state_dict()["layers.0.weight/residual"]
+    )
+
+    _frameworks._EMERGENCY_PATIENCE = datetime.timedelta(seconds=0.2)
+    if dist.get_rank() == 0:
+        with pytest.raises(gradhook.TransportError, match="waiting for rank 1"):
+            _frameworks.gather_states(hook, is_emergency=True)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_accelerate_gives_each_model_a_folder_and_warns_of_clipping(tmp_path):
+    import accelerate
+    import gradhook.accelerate
+
+    def start(hooked):
+        accelerator = accelerate.Accelerator(cpu=True)
+        models = accelerator.prepare(mlp(), mlp())
+        hooks = [gradhook.accelerate.register(accelerator, models[at], "dgc") for at in hooked]
+        return accelerator, models, hooks
+
+    def residuals(hooks):
+        return [mean_residuals(hook) for hook in hooks]
+
+    as_under_torchrun()
+    logged, (accelerator, models, hooks) = warnings(), start([0, 1])
+    for step, model in enumerate(models):
+        backward(model, step)
+        accelerator.clip_grad_norm_(model.parameters(), float("inf"))
+    assert "clipping" not in logged()
+    for _ in range(2):
+        assert accelerator.clip_grad_norm_(models[0].parameters(), max_norm=1e-9) > 0
+    assert logged().count("clipping is on") == 1
+    accelerator.save_state(tmp_path)
+    dist.barrier()
+    accelerator, _, resumed = start([1, 0])
+    accelerator.load_state(tmp_path)
+    torch.testing.assert_close(residuals(resumed), residuals(hooks)[::-1], rtol=0, atol=0)
+    assert all(hook.stats()["steps"] == 1 for hook in resumed)
 
 
 @on_ranks(2)
@@ -96,9 +194,7 @@ def test_accelerate(tmp_path):
     assert_resumes(train)
 
 
-@on_ranks(2)
-def test_transformers_trainer(tmp_path):
-    import gradhook.transformers
+def transformers_trainer(folder, **keywords):
     import transformers
 
     class Model(torch.nn.Module):
@@ -109,26 +205,52 @@ def test_transformers_trainer(tmp_path):
         def forward(self, inputs):
             return {"loss": self.layers(inputs).square().mean()}
 
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=4,
+        optim="sgd",
+        learning_rate=0.5,
+        lr_scheduler_type="constant",
+        disable_tqdm=True,
+        **keywords,
+    )
+    return transformers.Trainer(Model(), arguments, train_dataset=[{"inputs": x} for x in DATA])
+
+
+@on_ranks(2)
+def test_the_trainer_saves_on_all_ranks_when_one_is_told_to_stop_and_warns_of_clipping(tmp_path):
+    import gradhook.transformers
+
+    as_under_torchrun()
+    logged = warnings()
+    trainer = transformers_trainer(tmp_path, enable_jit_checkpoint=True, save_strategy="no")
+    [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
+    callback = gradhook.transformers.register(trainer, "dgc")
+
+    def end_the_timer(*_):
+        if dist.get_rank() == 1 and trainer.state.global_step == 1:
+            jit.jit_manager._enable_checkpoint()
+
+    trainer.model.layers.register_forward_hook(end_the_timer)
+    trainer.train()
+    dist.barrier()
+    assert trainer.state.global_step == 2 and os.listdir(tmp_path) == ["checkpoint-2"]
+    callback.hook.load(tmp_path / "checkpoint-2/gradhook")
+    assert callback.hook.stats()["steps"] == 2
+    assert logged().count("max_grad_norm=0") == 1
+
+
+@on_ranks(2)
+def test_transformers_trainer(tmp_path):
+    import gradhook.transformers
+
     def train(epochs, resumes):
-        arguments = transformers.TrainingArguments(
-            tmp_path,
-            use_cpu=True,
-            num_train_epochs=epochs,
-            per_device_train_batch_size=4,
-            optim="sgd",
-            learning_rate=0.5,
-            lr_scheduler_type="constant",
-            save_strategy="epoch",
-            disable_tqdm=True,
-        )
-        model = Model()
-        trainer = transformers.Trainer(
-            model, arguments, train_dataset=[{"inputs": x} for x in DATA]
-        )
+        trainer = transformers_trainer(tmp_path, num_train_epochs=epochs, save_strategy="epoch")
         callback = gradhook.transformers.register(trainer, "powersgd", options=POWERSGD)
         trainer.train(f"{tmp_path}/checkpoint-{STEPS_PER_EPOCH}" if resumes else None)
         dist.barrier()
-        return model.state_dict(), callback.hook
+        return trainer.model.state_dict(), callback.hook
 
     assert '"epoch":1' in assert_resumes(train).state_dict()["gradhook"]
 

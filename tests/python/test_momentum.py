@@ -1,11 +1,9 @@
-import logging.handlers
-
 import gradhook
 import pytest
 import torch
 import torch.distributed as dist
 from models import AT_ONCE, backward, batch, ddp_mlp, mlp
-from ranks import assert_same_on_all_ranks, on_ranks
+from ranks import assert_same_on_all_ranks, on_ranks, warnings
 
 SHAPES = {"w": (32, 32)}
 
@@ -83,12 +81,6 @@ def test_dgcsgd_with_dgc_takes_the_steps_of_sgd(momentum, nesterov):
             backward(network, step)
             optimizer.step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-
-
-def warnings():
-    handler = logging.handlers.BufferingHandler(100)
-    logging.getLogger("gradhook").addHandler(handler)
-    return lambda: " ".join(record.getMessage() for record in handler.buffer)
 
 
 @pytest.mark.parametrize("as_views", [False, True])

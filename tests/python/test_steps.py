@@ -9,8 +9,9 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, exact_mean, unheld
+from models import AT_ONCE, POWERSGD, backward, batch, ddp_mlp, exact_mean, gradients, unheld
 from ranks import assert_same_on_all_ranks, on_ranks
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 LAYERS = 6
 
@@ -64,6 +65,56 @@ def test_falling_back_in_mid_step_averages_every_bucket(test_hooks, tmp_path, fa
         torch.testing.assert_close(backward(model, step), expected)
 
 
+@on_ranks(2)
+def test_two_models_in_one_backward_may_come_in_any_order():
+    models = [ddp_mlp(process_group=dist.new_group()) for _ in range(2)]
+    for model in models:
+        gradhook.register(model, "dense")
+    for step in range(4):
+        in_order = models[:: 1 - 2 * dist.get_rank()]
+        for model in models:
+            # After its first step, DDP's forward rebuilds the buckets with its peers.
+            if step == 1:
+                model.reducer._rebuild_buckets()
+            model.zero_grad()
+        sum(model(batch(step)).square().mean() for model in in_order).backward()
+        for model in models:
+            torch.testing.assert_close(gradients(model), exact_mean(step))
+
+
+class Optional(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = (torch.nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x, is_whole):
+        return self.last(self.middle(self.first(x)) if is_whole else self.first(x)).square().mean()
+
+
+@on_ranks(2)
+def test_an_unused_gradient_that_is_a_view_of_the_bucket_stays_as_it_was(test_hooks):
+    model = DDP(Optional(), find_unused_parameters=True, gradient_as_bucket_view=True)
+    gradhook.register(model, test_hooks / "flawed.wasm", {"flaw": "promises_by_value"}).set_value(
+        "gain", 2
+    )
+    model(batch(0), True).backward()
+    accumulated = model.module.middle.weight.grad.clone()
+    for step in range(3):
+        model(batch(step), False).backward()
+    assert torch.equal(model.module.middle.weight.grad, accumulated)
+
+
+@on_ranks(2)
+def test_a_bucket_that_one_rank_skips_in_a_steady_step_is_named(tmp_path):
+    keywords = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = DDP(Optional(), bucket_cap_mb=0.001, **keywords)
+    gradhook.register(model, unheld("dense", tmp_path))
+    for step in range(4):
+        model(batch(step), True).backward()
+    with pytest.raises(gradhook.MismatchError, match="middle"):
+        model(batch(4), dist.get_rank() == 0).backward()
+
+
 class Fail(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -111,11 +162,13 @@ def test_on_a_gpu_one_thread_launches_collectives_and_only_while_backward_waits(
 ):
     gpu = emulated_gpu.install(standin, dist.get_rank())
     model, launched = ddp_mlp(LAYERS), []
-    emulated_gpu.register(model, test_hooks / "misbehaving.wasm", {"when": "after_read"})
+    hook = emulated_gpu.register(model, test_hooks / "misbehaving.wasm", {"when": "after_read"})
     backward(model, 0)
     before = len(gpu.collectives)
 
     def dawdle(gradient):
+        assert hook.stats()["steps"] == 1
+        hook.set_epoch(0)
         time.sleep(0.5)
         launched.append(len(gpu.collectives) - before)
 
@@ -135,7 +188,8 @@ def test_on_a_gpu_groups_that_end_in_mid_step_match_the_cpu(standin, tmp_path):
     gradhook.register(on_cpu, config, POWERSGD)
     for step in range(5):
         torch.testing.assert_close(backward(on_gpu, step), backward(on_cpu, step))
-    assert steady_counts(on_gpu, hook) == [1, LAYERS]
+    # Groups of one, two, two and one bucket.
+    assert steady_counts(on_gpu, hook) == [1, 2 * 4]
 
 
 SHAPES = {"a": (40, 30), "b": (30,), "c": (50, 20)}

@@ -45,7 +45,7 @@ impl Hook for Demo {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        let mut uploaded = BTreeMap::new();
+        let (mut uploaded, lr) = (BTreeMap::new(), trainer_value("lr"));
         for gradient in bucket.iter().filter(|gradient| gradient.numel() > 0) {
             let [n, m] = gradient.matrix_shape();
             let [a, b] = [n, m].map(|side| largest_divisor(side, self.options.compression_chunk));
@@ -53,9 +53,7 @@ impl Hook for Demo {
                 [a, b].map(|side| *uploaded.entry(side).or_insert_with(|| self.basis(side)));
             let chunks = |all: Tensor| all.reshape(&[n / a, a, m / b, b]).permute(&[0, 2, 1, 3]);
 
-            let delta = gradient.state().per_rank("momentum", DType::F32, gradient.shape()).tensor;
-            delta.assign(self.options.compression_decay * delta + gradient.input);
-            let mut delta = chunks(delta);
+            let mut delta = chunks(self.accumulate(gradient, lr));
 
             let spectra = product(left, delta, right.t()).eval();
             let count = n / a * (m / b);
@@ -77,6 +75,19 @@ impl Hook for Demo {
 }
 
 impl Demo {
+    /// Gradients enter the momentum times the learning rate, if the trainer gives one.
+    fn accumulate(&self, gradient: &Gradient, lr: Option<f64>) -> Tensor {
+        let delta = gradient.state().per_rank("momentum", DType::F32, gradient.shape()).tensor;
+        let weight = lr.unwrap_or(1.0);
+        let mut decay = self.options.compression_decay;
+        // Momentum from before there was a rate, as in an old checkpoint, gets the first one.
+        if lr.is_some() && gradient.state().shared("has_lr", DType::U8, &[]).is_new {
+            decay *= weight;
+        }
+        delta.assign(decay * delta + weight * gradient.input);
+        delta
+    }
+
     /// The orthonormal DCT-II, with a row for each frequency.
     fn basis(&mut self, size: usize) -> Tensor {
         let element = |at: usize| {

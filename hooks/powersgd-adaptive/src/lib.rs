@@ -39,6 +39,8 @@ struct Layer {
     rank: Tensor,
     /// The norm of the mean residual, as last measured.
     error: Tensor,
+    /// The step after the one that it was measured in.
+    due: Tensor,
 }
 
 impl Hook for Adaptive {
@@ -53,7 +55,7 @@ impl Hook for Adaptive {
 
     fn claims(&self) -> Claims {
         let start = self.options.start_powerSGD_iter;
-        Claims::default().conserves(true).first_compressed_step(start).repeats(true)
+        Claims::default().conserves(true).first_compressed_step(start).repeats(true).linear(true)
     }
 
     fn trial_options() -> Vec<(&'static str, Value)> {
@@ -84,6 +86,7 @@ impl Hook for Adaptive {
                     compress(gradient, &layer, self.ranks[gradient.index()]);
                     if self.measures_at(step()) {
                         measure(gradient, &layer);
+                        layer.due.assign((step() + 1) as f64);
                     }
                 }
                 _ => gradient.average(),
@@ -142,6 +145,7 @@ impl Adaptive {
             q: state.shared("q", DType::F32, &[m, highest]).or_init(draw),
             rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
             error: state.shared("error", DType::F32, &[]).tensor,
+            due: state.shared("due", DType::I64, &[]).tensor,
         })
     }
 
@@ -160,6 +164,14 @@ impl Adaptive {
 
     fn choose_ranks(&mut self) {
         let layers = self.layers();
+        // A layer that was idle in the last step, as experts often are, still has its residual.
+        for ((parameter, layer), due) in
+            layers.iter().zip(read(layers.iter().map(|(_, layer)| layer.due)))
+        {
+            if due != step() as f64 {
+                measure(parameter, layer);
+            }
+        }
         let columns = |layer: &Layer| layer.q.norm_along(0).eval();
         let numbers = read(layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]));
         let mut numbers = numbers.into_iter();

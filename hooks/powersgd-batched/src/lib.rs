@@ -27,7 +27,11 @@ hook! {
     }
 }
 
-struct BatchedPowerSgd(Options);
+struct BatchedPowerSgd {
+    options: Options,
+    /// No earlier step has been counted.
+    is_first_count: bool,
+}
 
 impl Hook for BatchedPowerSgd {
     type Options = Options;
@@ -50,14 +54,15 @@ impl Hook for BatchedPowerSgd {
         )?;
         let frequency = options.compression_stats_logging_frequency;
         ensure(frequency >= 1, "compression_stats_logging_frequency", "must be at least 1")?;
-        Ok(Self(options))
+        Ok(Self { options, is_first_count: false })
     }
 
     fn claims(&self) -> Claims {
         Claims::default()
-            .conserves(self.0.use_error_feedback)
-            .first_compressed_step(self.0.start_powerSGD_iter)
+            .conserves(self.options.use_error_feedback)
+            .first_compressed_step(self.options.start_powerSGD_iter)
             .repeats(true)
+            .linear(true)
     }
 
     fn trial_options() -> Vec<(&'static str, Value)> {
@@ -68,34 +73,38 @@ impl Hook for BatchedPowerSgd {
     }
 
     fn begin_step(&mut self) {
-        let compressed_steps = step().saturating_sub(self.0.start_powerSGD_iter);
-        let frequency = self.0.compression_stats_logging_frequency;
+        let Some(compressed_steps) = step().checked_sub(self.options.start_powerSGD_iter) else {
+            return;
+        };
+        let (before, after) = count_elements(0, 0);
+        self.is_first_count = after == 0.0;
+        if self.is_first_count {
+            // Only this step's `reduce` sets the rate, which a replay would keep as it was.
+            return calls_change();
+        }
+        let rate = before / after;
+        set_metric("compression_rate", rate);
+        let frequency = self.options.compression_stats_logging_frequency;
         if compressed_steps > 0 && (compressed_steps - 1).is_multiple_of(frequency) {
-            let (before, after) = count_elements(0, 0);
-            if after > 0.0 {
-                let rate = before / after;
-                log(
-                    Level::Info,
-                    &format!("sent {after} of {before} elements, {rate:.1} times fewer"),
-                );
-            }
+            log(Level::Info, &format!("sent {after} of {before} elements, {rate:.1} times fewer"));
         }
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
         let length: usize = bucket.iter().map(|gradient| gradient.numel()).sum();
         let side = (length as f64).sqrt().ceil() as usize;
-        let rank = self.0.matrix_approximation_rank.min(side);
+        let rank = self.options.matrix_approximation_rank.min(side);
 
         // State is claimed from step 0, so that memory can't run out when compression starts.
         let q = bucket.state().shared("q", DType::F32, &[side, rank]);
-        if q.is_new || !self.0.warm_start {
-            q.tensor.fill_normal(Key::new(bucket[0].name()).with(self.0.random_seed as u64));
+        if q.is_new || !self.options.warm_start {
+            q.tensor.fill_normal(Key::new(bucket[0].name()).with(self.options.random_seed as u64));
         }
-        let residual = |gradient: &Gradient| self.0.use_error_feedback.then(|| gradient.residual());
+        let residual =
+            |gradient: &Gradient| self.options.use_error_feedback.then(|| gradient.residual());
         let residuals: Vec<_> = bucket.iter().map(residual).collect();
 
-        if step() < self.0.start_powerSGD_iter {
+        if step() < self.options.start_powerSGD_iter {
             for gradient in bucket {
                 gradient.output.assign(gradient.input / world_size());
                 gradient.output.all_reduce();
@@ -118,14 +127,17 @@ impl Hook for BatchedPowerSgd {
                 residual -= gradient.output;
             }
         }
-        count_elements(length, 2 * side * rank);
+        let (before, after) = count_elements(length, 2 * side * rank);
+        if self.is_first_count && after > 0.0 {
+            set_metric("compression_rate", before / after);
+        }
     }
 }
 
 impl BatchedPowerSgd {
     /// Replaces `matrix` with a low-rank approximation of its mean over ranks.
     fn approximate(&self, matrix: Tensor, q: Tensor) {
-        let epsilon = self.0.orthogonalization_epsilon;
+        let epsilon = self.options.orthogonalization_epsilon;
         q.orthonormalize(epsilon);
         let p = matrix.matmul(q).eval();
         p.all_reduce();
@@ -151,8 +163,5 @@ fn split(flat: Tensor, bucket: &Bucket) -> Vec<Tensor> {
 fn count_elements(before: usize, after: usize) -> (f64, f64) {
     let before = add_metric("elements_before_compression", before as f64);
     let after = add_metric("elements_after_compression", after as f64);
-    if after > 0.0 {
-        set_metric("compression_rate", before / after);
-    }
     (before, after)
 }

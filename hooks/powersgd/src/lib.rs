@@ -27,7 +27,11 @@ hook! {
     }
 }
 
-struct PowerSgd(Options);
+struct PowerSgd {
+    options: Options,
+    /// No earlier step has been counted.
+    is_first_count: bool,
+}
 
 impl Hook for PowerSgd {
     type Options = Options;
@@ -50,14 +54,15 @@ impl Hook for PowerSgd {
         )?;
         let frequency = options.compression_stats_logging_frequency;
         ensure(frequency >= 1, "compression_stats_logging_frequency", "must be at least 1")?;
-        Ok(Self(options))
+        Ok(Self { options, is_first_count: false })
     }
 
     fn claims(&self) -> Claims {
         Claims::default()
-            .conserves(self.0.use_error_feedback)
-            .first_compressed_step(self.0.start_powerSGD_iter)
+            .conserves(self.options.use_error_feedback)
+            .first_compressed_step(self.options.start_powerSGD_iter)
             .repeats(true)
+            .linear(true)
     }
 
     fn trial_options() -> Vec<(&'static str, Value)> {
@@ -68,22 +73,25 @@ impl Hook for PowerSgd {
     }
 
     fn begin_step(&mut self) {
-        let compressed_steps = step().saturating_sub(self.0.start_powerSGD_iter);
-        let frequency = self.0.compression_stats_logging_frequency;
+        let Some(compressed_steps) = step().checked_sub(self.options.start_powerSGD_iter) else {
+            return;
+        };
+        let (before, after) = count_elements(0, 0);
+        self.is_first_count = after == 0.0;
+        if self.is_first_count {
+            // Only this step's `reduce` sets the rate, which a replay would keep as it was.
+            return calls_change();
+        }
+        let rate = before / after;
+        set_metric("compression_rate", rate);
+        let frequency = self.options.compression_stats_logging_frequency;
         if compressed_steps > 0 && (compressed_steps - 1).is_multiple_of(frequency) {
-            let (before, after) = count_elements(0, 0);
-            if after > 0.0 {
-                let rate = before / after;
-                log(
-                    Level::Info,
-                    &format!("sent {after} of {before} elements, {rate:.1} times fewer"),
-                );
-            }
+            log(Level::Info, &format!("sent {after} of {before} elements, {rate:.1} times fewer"));
         }
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        let started = step() >= self.0.start_powerSGD_iter;
+        let started = step() >= self.options.start_powerSGD_iter;
         let (mut before, mut after) = (0, 0);
         for gradient in bucket {
             // State is claimed from step 0, so that memory can't run out when compression starts.
@@ -95,7 +103,10 @@ impl Hook for PowerSgd {
             } as u64;
         }
         if started {
-            count_elements(before, after);
+            let (before, after) = count_elements(before, after);
+            if self.is_first_count && after > 0.0 {
+                set_metric("compression_rate", before / after);
+            }
         }
     }
 }
@@ -110,18 +121,19 @@ impl PowerSgd {
     /// The rank to compress at, if compressing is worth it.
     fn rank_for(&self, parameter: &Parameter) -> Option<usize> {
         let [n, m] = parameter.matrix_shape();
-        let rank = self.0.matrix_approximation_rank.min(n).min(m);
+        let rank = self.options.matrix_approximation_rank.min(n).min(m);
         let (n, m, r) = (n as f64, m as f64, rank as f64);
-        ((n + m) * r * self.0.min_compression_rate < n * m).then_some(rank)
+        ((n + m) * r * self.options.min_compression_rate < n * m).then_some(rank)
     }
 
     fn claim(&self, parameter: &Parameter, rank: usize) -> Layer {
         let [n, m] = parameter.matrix_shape();
         let q = parameter.state().shared("q", DType::F32, &[m, rank]);
-        if q.is_new || !self.0.warm_start {
-            q.tensor.fill_normal(Key::new(parameter.name()).with(self.0.random_seed as u64));
+        if q.is_new || !self.options.warm_start {
+            q.tensor.fill_normal(Key::new(parameter.name()).with(self.options.random_seed as u64));
         }
-        let residual = self.0.use_error_feedback.then(|| parameter.residual().reshape(&[n, m]));
+        let residual =
+            self.options.use_error_feedback.then(|| parameter.residual().reshape(&[n, m]));
         Layer { residual, q: q.tensor, rank }
     }
 
@@ -129,7 +141,7 @@ impl PowerSgd {
     fn compress(&self, gradient: &Gradient, &Layer { residual, q, rank }: &Layer) -> usize {
         let [n, m] = gradient.matrix_shape();
         let (input, output) = (gradient.input.reshape(&[n, m]), gradient.output.reshape(&[n, m]));
-        let epsilon = self.0.orthogonalization_epsilon;
+        let epsilon = self.options.orthogonalization_epsilon;
 
         let mut matrix = residual.unwrap_or(input);
         if residual.is_some() {
@@ -160,8 +172,5 @@ fn average(gradient: &Gradient) -> usize {
 fn count_elements(before: u64, after: u64) -> (f64, f64) {
     let before = add_metric("elements_before_compression", before as f64);
     let after = add_metric("elements_after_compression", after as f64);
-    if after > 0.0 {
-        set_metric("compression_rate", before / after);
-    }
     (before, after)
 }

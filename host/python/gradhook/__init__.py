@@ -27,6 +27,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "DeviceError",
+    "DistributedState",
     "Error",
     "Hook",
     "HookError",
@@ -40,12 +41,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from gradhook._dcp import DistributedState
     from gradhook._ddp import Hook, register
     from gradhook._optimizer import DGCSGD
     from gradhook._reducer import Reducer
 else:
     # Importing PyTorch takes seconds, which the `gradhook` command should not pay.
-    _HOMES = {"DGCSGD": "_optimizer", "Hook": "_ddp", "Reducer": "_reducer", "register": "_ddp"}
+    _HOMES = {
+        "DGCSGD": "_optimizer",
+        "DistributedState": "_dcp",
+        "Hook": "_ddp",
+        "Reducer": "_reducer",
+        "register": "_ddp",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

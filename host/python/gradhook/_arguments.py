@@ -29,6 +29,12 @@ def count(name: str, given: Any) -> int:
     raise UsageError(f"{name} must be a whole number from 0, and is {given!r}")
 
 
+def pairs(options: Options | None) -> list[tuple[str, object]]:
+    if not isinstance(options, Mapping | None):
+        raise UsageError(f"options must be a dict of names and values, and is {options!r}")
+    return [(str(name), value) for name, value in (options or {}).items() if value is not None]
+
+
 def policy(
     hook: Path,
     options: Options | None,
@@ -36,11 +42,9 @@ def policy(
     exclude: Sequence[str],
     replaces: _native.Policy | None = None,
 ) -> _native.Policy:
-    if not isinstance(options, Mapping | None):
-        raise UsageError(f"options must be a dict of names and values, and is {options!r}")
     return _native.Policy(
         path("the hook", hook),
-        [(str(name), value) for name, value in (options or {}).items() if value is not None],
+        pairs(options),
         None if on_failure is None else str(on_failure),
         [exclude] if isinstance(exclude, str) else [str(each) for each in exclude or ()],
         replaces,

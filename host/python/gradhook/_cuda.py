@@ -43,14 +43,17 @@ class Gpu:
         self.stream_handle: int = self._stream.cuda_stream
         self.group_has_nccl = _has_nccl(group)
         self.route = "nccl" if transport == "nccl" else "group" if self.group_has_nccl else "gloo"
-        usual = dist.default_pg_timeout if group is None else _link.timeout_of(group)
-        self.timeout_seconds = timeout_seconds or usual.total_seconds()
+        self._timeout = _link.Timeout(group, timeout_seconds)
         # The collectives of a rank that is alone wait for nobody.
         self._has_nccl_peers = self.route != "gloo" and group is not None and group.size() > 1
         self.must_order = (
             self._has_nccl_peers and self.route == "nccl" and not _launch_order.is_implicit()
         )
         """gradhook has a communicator of its own, and NCCL may not order it with PyTorch's."""
+
+    @property
+    def timeout_seconds(self) -> float:
+        return self._timeout.now().total_seconds()
 
     def connect(self, must_order: bool) -> None:
         """Takes what ranks have agreed on. PyTorch connects a group at its first call."""

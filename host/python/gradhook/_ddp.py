@@ -18,6 +18,7 @@ from gradhook._arguments import Options, Path
 from gradhook._errors import UsageError, attempt
 from gradhook._job import Job, Keywords
 from gradhook._momentum import Optimizers
+from gradhook._results import ResultWatch
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
 # With two, one group of buckets' waiting overlaps the next one's work.
@@ -42,7 +43,8 @@ def register(
         model: A `DistributedDataParallel` model, which may be compiled.
         hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
         options: The hook's options, over those of the config file.
-        optimizer: Checked not to apply momentum that the hook has already applied.
+        optimizer: Checked not to apply momentum that the hook has already applied. The hook can
+            read its learning rate.
         scaler: With it, the hook sees gradients without the loss scale.
         on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
         exclude: Patterns for names of parameters to average exactly, unseen by the hook.
@@ -69,8 +71,11 @@ class Hook(Job):
         )
         self._is_first_step = True
         self._pending: list[tuple[torch.Tensor, Future[torch.Tensor]]] = []
+        self._ticket: int | None = None
         self._has_warned_of_unknown_parameters = False
-        self._sample = self._watch_accumulation(ddp)
+        self._sample: torch.Tensor | None = None
+        self._results: ResultWatch | None = None
+        self._watch_results(ddp)
         if self._gpu is not None and self._gpu.holds_up_caller() and self._group.rank() == 0:
             logging.getLogger("gradhook").warning(
                 'with transport="nccl", backward waits for the hook, since two NCCL '
@@ -79,6 +84,11 @@ class Hook(Job):
             )
         ddp.register_forward_pre_hook(_BeforeForward(self))
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
+
+    def discard_step(self) -> None:
+        super().discard_step()
+        if self._results is not None:
+            self._results.forget()
 
     def _watch_use(self, ddp: Any) -> set[int]:
         """The parameters that have a gradient to send. DDP knows, but only after the last bucket."""
@@ -91,14 +101,19 @@ class Hook(Job):
                 weakref.finalize(self, parameter.register_post_accumulate_grad_hook(mark).remove)
         return used
 
-    def _watch_accumulation(self, ddp: Any) -> torch.Tensor | None:
-        """One parameter shows whether gradients are cleared between reductions."""
-        parameters = reversed(list(ddp.module.parameters()))
-        sample = next((p for p in parameters if id(p) in self._indices), None)
-        if sample is not None:
-            guard = self._momentum
-            weakref.finalize(self, sample.register_hook(lambda _: guard.note_backward()).remove)
-        return sample
+    def _watch_results(self, ddp: Any) -> None:
+        """One parameter shows whether gradients are applied and cleared between reductions."""
+        parameters = [p for p in ddp.module.parameters() if id(p) in self._indices]
+        if not parameters:
+            return
+        guard, results = self._momentum, ResultWatch(parameters, self._momentum.optimizers())
+        self._sample, self._results = parameters[-1], results
+
+        def before_accumulation(_: object) -> None:
+            guard.note_backward()
+            results.note_backward()
+
+        weakref.finalize(self, self._sample.register_hook(before_accumulation).remove)
 
     def _reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         ddp, gradients = self._ddp(), bucket.buffer()
@@ -112,6 +127,10 @@ class Hook(Job):
         else:
             spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
             future = self._submit(gradients, spec)
+
+        if bucket.is_last() and self._gpu is None and self._pending:
+            # The rest of backward may be another model's, which must not hold these buckets up.
+            self._ticket = self._engine.end_step()
 
         # DDP's own wait would ignore Ctrl-C, and lose the error's class.
         if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
@@ -130,11 +149,17 @@ class Hook(Job):
             )
         if ddp.process_group is not self._group:
             raise UsageError("the model's process group has changed; wrap and register it anew")
+        if not self._pending:
+            self._begin_step()
         used = None
         if self._used is not None:
             used = [index in self._used for index in parameters]
             self._used.difference_update(parameters)
-        return self._describe_bucket(gradients, parameters, used, is_shadow)
+        return self._describe_bucket(gradients, parameters, used, is_shadow)._replace(
+            # A view of the bucket is the parameter's gradient, whatever DDP copies back.
+            discards_unused=not ddp.gradient_as_bucket_view,
+            may_be_skipped=ddp.skip_all_reduce_unused_params,
+        )
 
     def _submit(
         self, gradients: torch.Tensor, spec: BucketSpec | Exception
@@ -151,19 +176,23 @@ class Hook(Job):
     def _finish_buckets(self) -> None:
         if not self._pending:
             return
-        pending, self._pending = self._pending, []
+        pending, ticket, self._pending, self._ticket = self._pending, self._ticket, [], None
 
         def wait() -> None:
-            self._workers.wait(self._engine.end_step(), [gradients for gradients, _ in pending])
+            self._workers.wait(ticket or self._engine.end_step(), [each for each, _ in pending])
 
         try:
             self._gpu.run(None, wait) if self._gpu else wait()
         except BaseException as error:
+            # PyTorch annotates `set_exception` as taking a result.
+            failure: Any = RuntimeError(str(error))
             for _, future in pending:
-                future.set_exception(RuntimeError(str(error)))
+                future.set_exception(failure)
             if (ddp := self._ddp()) is not None:
                 # DDP is left in mid-step, and would blame unused parameters at the next forward.
-                ddp.register_forward_pre_hook(functools.partial(_fail_again, error))
+                # The error itself would keep the model alive, through its traceback.
+                again = functools.partial(_fail_again, type(error), error.args)
+                ddp.register_forward_pre_hook(again)
             raise
         for gradients, future in pending:
             self._gpu.fulfil(future, gradients) if self._gpu else future.set_result(gradients)
@@ -171,11 +200,17 @@ class Hook(Job):
             self._gpu.buckets.clear()
 
     def _end_step(self) -> None:
-        self._is_first_step = False
+        self._is_first_step, has_buckets = False, bool(self._pending)
         self._finish_buckets()
-        if self._applies_momentum and self._sample is not None and _is_in_backward():
+        if has_buckets and _is_in_backward():
             # Queued now, it runs after DDP's own callback has written the gradients.
-            _after_backward(functools.partial(self._momentum.note_result, self._sample))
+            _after_backward(self._note_result)
+
+    def _note_result(self) -> None:
+        if self._applies_momentum and self._sample is not None:
+            self._momentum.note_result(self._sample)
+        if self._results is not None:
+            self._results.note_result(self._engine.has_state)
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse
@@ -237,5 +272,5 @@ def _mark(used: set[int], index: int, parameter: torch.Tensor) -> None:
         used.add(index)
 
 
-def _fail_again(error: BaseException, *arguments: object) -> NoReturn:
-    raise error
+def _fail_again(kind: type[BaseException], arguments: tuple[object, ...], *_: object) -> NoReturn:
+    raise kind(*arguments)

@@ -1,17 +1,19 @@
 """One rank's part in a job: all that `Hook` and `Reducer` have in common."""
 
+import gc
 import json
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
+import torch.distributed as dist
 
-from gradhook import _arguments, _cuda, _link, _native, _state
+from gradhook import _arguments, _cuda, _dcp, _link, _native, _state
 from gradhook._arguments import Options, Path
 from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
-from gradhook._specs import GRADIENT_DTYPES, BucketSpec, ParameterSpec
+from gradhook._specs import GRADIENT_DTYPES, BucketSpec, ParameterSpec, SettingsSpec
 from gradhook._workers import Workers
 
 
@@ -34,6 +36,13 @@ class Keywords(NamedTuple):
     transport: str
 
 
+class Place(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    group: int = 0
+    """The global rank of the group's first member, which tells a job's groups apart."""
+
+
 class Job:
     _model: Model
     _policy: _native.Policy
@@ -45,16 +54,18 @@ class Job:
         """With no `lanes` of their own, buckets share the link that agreements take."""
         self._keywords = keywords
         self._gpu: _cuda.Gpu | None = None
+        self._place = _locate(group)
+        self._follows_lr = keywords.optimizer is not None
+        self._has_saved = False
         job = attempt(lambda: self._prepare(describe(), hook, group))
         is_ready = not isinstance(job, Exception)
         links = []
         if group is not None and group.size() > 1:
             timeout = self._policy.timeout_seconds if is_ready else None
-            links = _link.connect(group, 1 + lanes, timeout)
+            links = _link.connect(group, 1 + lanes, _link.Timeout(group, timeout))
         seed, cap = (self._seed, self._model.bucket_cap_bytes) if is_ready else (0, 0)
-        self._engine = _native.Engine(
-            job, links or [None] * (1 + lanes), torch.get_num_threads(), seed, self._gpu, cap
-        )
+        settings = SettingsSpec(torch.get_num_threads(), seed, self._place.group)
+        self._engine = _native.Engine(job, links or [None] * (1 + lanes), settings, self._gpu, cap)
         self._workers = Workers(self._engine, links, self._gpu)
         weakref.finalize(self, self._workers.close)
         self._note_claims()
@@ -73,16 +84,22 @@ class Job:
         self._engine.set_epoch(_arguments.count("the epoch", epoch))
 
     def set_value(self, name: str, value: SupportsFloat) -> None:
-        """Sets a named number that the hook can read."""
+        """Sets a named number that the hook can read. Setting `"lr"` replaces the optimizer's."""
         try:
             self._engine.set_value(name, float(value))
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"set_value takes a name and a number, and got {name!r} and {value!r}"
             ) from error
+        self._follows_lr &= name != "lr"
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's state, with tensors under `"<parameter name>/<slot>"`."""
+        """A copy of this rank's state, with tensors under `"<parameter name>/<slot>"`.
+
+        `torch.distributed.checkpoint` gets the form of `DistributedState`, which it can load.
+        """
+        if _dcp.is_calling():
+            return _dcp.DistributedState(self).state_dict()
         return _state.take(self._engine)
 
     def load_state_dict(self, state: _state.StateDict | Sequence[_state.StateDict]) -> None:
@@ -91,10 +108,17 @@ class Job:
         The list may be from another world size. If this fails, the live state is untouched.
         """
         self._all_check("a load", self._check_momentum)
-        _state.restore(self._engine, state)
+        self._in_order(lambda: _dcp.restore(self, state))
 
     def save(self, directory: Path) -> None:
-        """Called on all ranks. The directory's last checkpoint stays until this one is whole."""
+        """Called on all ranks. The directory's last checkpoint stays until this one is whole.
+
+        A directory with the checkpoint of another model, group or live hook is refused.
+        """
+        if not self._has_saved:
+            self._has_saved = True
+            # A hook that has been dropped must not pass for a live one that owns the directory.
+            gc.collect()
         self._all_check("a save", lambda: _arguments.path("the directory", directory))
         self._engine.save(directory)
 
@@ -102,21 +126,45 @@ class Job:
         """Called on all ranks. The checkpoint may be from another world size, device or hook."""
         self._all_check("a load", lambda: _arguments.path("the directory", directory))
         self._all_check("a load", self._check_momentum)
-        self._engine.load(directory)
+        self._in_order(lambda: self._engine.load(directory))
+
+    def discard_step(self) -> None:
+        """Called on all ranks when the trainer has thrown the last result away, as after a spike.
+
+        State that jumped in that step is cleared. A step that is not finite needs no call.
+        """
+        self._engine.discard_step()
 
     def swap(
-        self, hook: Path, options: Options | None = None, *, on_failure: str | None = None
+        self,
+        hook: Path,
+        options: Options | None = None,
+        *,
+        on_failure: str | None = None,
+        spread_over: int = 1,
     ) -> None:
-        """Called on all ranks between steps. If the new hook fails on any, the old one stays."""
+        """Called on all ranks between steps. If the new hook fails on any, the old one stays.
+
+        If the new hook keeps no residual, the old one's is added to the next `spread_over` results.
+        """
         on_failure = on_failure or self._keywords.on_failure
         exclude = self._keywords.exclude
-        policy = attempt(
-            lambda: _arguments.policy(hook, options, on_failure, exclude, self._policy)
+        request = attempt(
+            lambda: (
+                _arguments.policy(hook, options, on_failure, exclude, self._policy),
+                _arguments.count("spread_over", spread_over),
+            )
         )
-        self._engine.swap(policy, self._momentum.conflict())
-        if not isinstance(policy, Exception):
-            self._policy = policy
+        self._in_order(lambda: self._engine.swap(request, self._momentum.conflict()))
+        if not isinstance(request, Exception):
+            self._policy = request[0]
         self._keywords = self._keywords._replace(on_failure=on_failure)
+        self._note_claims()
+
+    def set_options(self, options: Options) -> None:
+        """Like a swap to the same hook, in which the other options stay as they are."""
+        pairs = attempt(lambda: _arguments.pairs(options))
+        self._engine.set_options(pairs, self._momentum.conflict())
         self._note_claims()
 
     def record(self, path: Path, steps: int = 3) -> None:
@@ -140,6 +188,10 @@ class Job:
         self._gpu = _cuda.open_gpu(model.device, group, transport, self._policy.timeout_seconds)
         return self._policy, model.parameters
 
+    def _in_order(self, call: Callable[[], object]) -> None:
+        """For a call that may average residuals, which on a GPU takes the side stream."""
+        self._gpu.run(None, call) if self._gpu else call()
+
     def _all_check(self, doing: str, check: Callable[[], object]) -> None:
         outcome = attempt(check)
         self._engine.all_succeed(doing, outcome if isinstance(outcome, Exception) else None)
@@ -151,6 +203,20 @@ class Job:
     def _check_momentum(self) -> None:
         if self._applies_momentum and (conflict := self._momentum.conflict()):
             raise ConfigError(conflict)
+
+    def _begin_step(self) -> None:
+        """Passes on what the trainer may have changed since the last one."""
+        if self._gpu is not None and self._gpu.route == "nccl":
+            self._engine.set_nccl_timeout(self._gpu.timeout_seconds)
+        rates: list[Any] = self._momentum.learning_rates() if self._follows_lr else []
+        if any(torch.is_tensor(rate) and rate.device.type != "cpu" for rate in rates):
+            if self._engine.reads_values():
+                self._momentum.warn_once(
+                    "the optimizer's learning rate is on the GPU, where reading it would wait, so "
+                    'the hook doesn\'t get it; if it needs it, call set_value("lr", ...) at each step'
+                )
+        elif rates:
+            self._engine.set_value("lr", max(map(float, rates)))
 
     def _describe_bucket(
         self,
@@ -182,3 +248,11 @@ class Job:
             return None, None
         address = self._gpu.scale_address(scaler) if self._gpu else None
         return (None, address) if address else (scaler.get_scale(), None)
+
+
+def _locate(group: Any) -> Place:
+    if group is None:
+        return Place()
+    # PyTorch has no global ranks for a group that was made by hand.
+    first = attempt(lambda: dist.get_global_rank(group, 0))
+    return Place(group.rank(), group.size(), first if isinstance(first, int) else 0)

@@ -9,11 +9,13 @@ import datetime
 import threading
 import time
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gradhook import _forks
 from gradhook._errors import TransportError
 from gradhook._specs import DTYPES
 
@@ -24,7 +26,7 @@ Memory = tuple[int, int]
 _POLL = datetime.timedelta(milliseconds=100)
 _NAP_SECONDS = 0.01
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
-# an interruption, and works in place only on large float sums, whose memory is then leaked.
+# an interruption, and works in place only on large float sums, whose memory is then kept.
 _IN_PLACE_BYTES = 1 << 16
 # Slicing a tensor and `ctypes.memmove` both let go of the GIL, and getting it back from a busy
 # thread can take milliseconds. So slices are kept, and a copy of up to this size holds the GIL.
@@ -42,19 +44,53 @@ def leak(*objects: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
-def connect(group: Any, count: int, timeout_seconds: float | None) -> list["Link"]:
-    """Makes so many links. Only the group's ranks take part."""
-    timeout = (
-        timeout_of(group)
-        if timeout_seconds is None
-        else datetime.timedelta(seconds=timeout_seconds)
-    )
+# Collectives that were given up, and what must live until they have ended.
+_abandoned: list[tuple[list[Any], object]] = []
+leak(_abandoned)
+
+
+def keep_for_abandoned(links: Sequence["Link"], *objects: object) -> None:
+    """Keeps them for as long as Gloo may use the memory of a collective that was given up."""
+    if works := [link.abandoned for link in links if link.abandoned is not None]:
+        _abandoned.append((works, objects))
+
+
+def _free_abandoned() -> None:
+    for at in reversed(range(len(_abandoned))):
+        if all(work.is_completed() for work in _abandoned[at][0]):
+            del _abandoned[at]
+
+
+class Timeout:
+    """The configured one, or else the group's, which a job may change at any time."""
+
+    def __init__(self, group: Any, seconds: float | None) -> None:
+        is_configured = seconds is not None
+        kinds = [] if group is None or is_configured else group._device_types
+        options = [getattr(group._get_backend(kind), "options", None) for kind in kinds]
+        self._options: list[Any] = [own for own in options if hasattr(own, "_timeout")]
+        self._otherwise = (
+            dist.default_pg_timeout if seconds is None else datetime.timedelta(seconds=seconds)
+        )
+
+    def now(self) -> datetime.timedelta:
+        return min([own._timeout for own in self._options], default=self._otherwise)
+
+
+def connect(
+    group: Any, count: int, timeout: Timeout, patience: datetime.timedelta | None = None
+) -> list["Link"]:
+    """Makes so many links. Only the group's ranks take part, and have `patience` to turn up."""
+    _free_abandoned()
+    limit = timeout.now()
     rank, size, closing = group.rank(), group.size(), threading.Event()
     try:
         store = group.get_group_store()
-        name = _agree_on_name(dist.PrefixStore("gradhook", store), rank, size, timeout)
+        name = _agree_on_name(dist.PrefixStore("gradhook", store), rank, size, patience or limit)
         stores = [dist.PrefixStore(f"gradhook/{name}/{link}", store) for link in range(count)]
-        return [Link(dist.ProcessGroupGloo(own, rank, size, timeout), closing) for own in stores]
+        with _forks.private_sockets():
+            groups = [dist.ProcessGroupGloo(own, rank, size, limit) for own in stores]
+        return [Link(gloo, closing, timeout) for gloo in groups]
     except RuntimeError as error:
         raise TransportError(
             f"rank {rank} could not connect to the group's other ranks: {error}\n"
@@ -87,12 +123,6 @@ def _agree_on_name(store: Any, rank: int, size: int, timeout: datetime.timedelta
     return fresh
 
 
-def timeout_of(group: Any) -> datetime.timedelta:
-    options = [getattr(group._get_backend(kind), "options", None) for kind in group._device_types]
-    timeouts = [own._timeout for own in options if hasattr(own, "_timeout") and own is not None]
-    return min(timeouts, default=dist.default_pg_timeout)
-
-
 class _Staging:
     """Bytes of our own for Gloo to work on, which only ever grow."""
 
@@ -115,11 +145,12 @@ class _Staging:
 class Link:
     """Collectives that one thread calls at a time."""
 
-    def __init__(self, gloo: Any, closing: threading.Event) -> None:
+    def __init__(self, gloo: Any, closing: threading.Event, timeout: Timeout) -> None:
         self.rank: int = gloo.rank()
         self.world_size: int = gloo.size()
-        self.is_abandoned = False
-        """Gloo may still be using the memory of a collective that was given up."""
+        self.abandoned: Any = None
+        """A collective that was given up, whose memory Gloo may still be using."""
+        self._timeout, self._limit = timeout, gloo.options._timeout
         self._gloo = gloo
         self._closing = closing
         self._sent, self._received = _Staging(), _Staging()
@@ -158,6 +189,16 @@ class Link:
             self._run("broadcast", [staged], options)
             _copy_out(staged, data)
 
+    def gather(self, own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
+        """Gives all ranks the size of each one's bytes, and rank 0 the bytes, end to end."""
+        sizes = torch.zeros(self.world_size, dtype=torch.int64, device="cpu")
+        sizes[self.rank] = len(own)
+        self._run("allreduce", [sizes])
+        received = sizes.tolist() if self.rank == 0 else [0] * self.world_size
+        parts = torch.empty(sum(received), dtype=torch.uint8, device="cpu")
+        self._run("alltoall_base", parts, own, received, [len(own)] + [0] * (self.world_size - 1))
+        return sizes.tolist(), parts
+
     def interrupt(self) -> None:
         """Fails every link's collectives, now and later. Any thread may call it."""
         self._closing.set()
@@ -175,6 +216,9 @@ class Link:
         work = None
         try:
             self._check_open()
+            if (limit := self._timeout.now()) != self._limit:
+                self._gloo._set_default_timeout(limit)
+                self._limit = limit
             work = getattr(self._gloo, collective)(*arguments)
             self._latest = (work, arguments)
             while not _has_ended(work):
@@ -182,8 +226,8 @@ class Link:
         except BaseException as error:
             self.interrupt()
             if work is not None and not work.is_completed():
-                self.is_abandoned = True
-                leak(self._gloo, self._latest)
+                self.abandoned = work
+                keep_for_abandoned([self], self._gloo, self._latest)
             work = self._latest = None
             self.disconnect()
             if isinstance(error, RuntimeError):

@@ -1,4 +1,4 @@
-"""Keeps an optimizer from applying momentum that the hook has already applied."""
+"""Keeps an optimizer from applying momentum that the hook has applied, and from clipping it."""
 
 import logging
 import weakref
@@ -25,6 +25,8 @@ class MomentumGuard:
         self._optimizers: list[Any] = [each for each in listed if each is not None]
         self._indices = indices
         self._visible: set[int] = set()
+        self._applies_momentum = False
+        self._clipping_cure: str | None = None
         self._warnings: set[str] = set()
         self._result: tuple[weakref.ref[torch.Tensor], tuple[int, int] | None] | None = None
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):
@@ -34,34 +36,51 @@ class MomentumGuard:
 
     def adopt(self, applies_momentum: bool, visible: Collection[int]) -> None:
         """Takes note of a new hook, which sees the parameters with these indices."""
-        self._visible = set(visible)
+        self._visible, self._applies_momentum = set(visible), applies_momentum
+        self._check_clipping()
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         if not applies_momentum:
             if any(group.get(DECAY_ONLY) and group["momentum"] for group in groups):
-                self._warn_once(
+                self.warn_once(
                     "neither this hook nor DGCSGD applies momentum to the gradient; "
                     "use torch.optim.SGD"
                 )
         elif not groups:
-            self._warn_once(
+            self.warn_once(
                 f"the hook applies momentum, so the optimizer must not: {_ADVICE}. "
                 "Pass optimizer= to have this checked."
             )
         elif any(self._holds(group, seen=False) and not _momentum_of(group) for group in groups):
-            self._warn_once(
+            self.warn_once(
                 "excluded parameters get no momentum from the hook; "
                 "put them in a group of torch.optim.SGD that has momentum"
             )
 
+    def optimizers(self) -> list[Any]:
+        """Those of this model. One that has copies of the weights can't be told from another's."""
+        own = [each for each in self._optimizers if any(map(self._is_own, each.param_groups))]
+        return own or self._optimizers
+
+    def learning_rates(self) -> list[object]:
+        """Those of the groups with parameters that the hook sees, or else of all groups."""
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        seen = [group for group in groups if self._holds(group, seen=True)]
+        return [group["lr"] for group in seen or groups if group.get("lr") is not None]
+
+    def note_clipping(self, cure: str) -> None:
+        """The trainer clips gradients, which `cure` turns off."""
+        self._clipping_cure = cure
+        self._check_clipping()
+
     def note_result(self, parameter: torch.Tensor) -> None:
         """Call it once DDP has written the parameter's gradient."""
-        self._result = (weakref.ref(parameter), _stamp(parameter))
+        self._result = (weakref.ref(parameter), stamp(parameter))
 
     def note_backward(self) -> None:
         """Call it before backward adds to that gradient."""
         result, self._result = self._result, None
-        if result and result[1] and _stamp(result[0]()) == result[1]:
-            self._warn_once(
+        if result and result[1] and stamp(result[0]()) == result[1]:
+            self.warn_once(
                 "backward is adding to gradients that already hold the hook's momentum, which "
                 "makes training diverge; call zero_grad, and accumulate under no_sync"
             )
@@ -79,6 +98,17 @@ class MomentumGuard:
                     )
         return None
 
+    def _check_clipping(self) -> None:
+        if self._applies_momentum and self._clipping_cure:
+            self.warn_once(
+                "gradient clipping is on, and the hook applies momentum, so what is clipped is the "
+                "hook's update and not a gradient, which can shrink every step many times over; "
+                f"{self._clipping_cure}"
+            )
+
+    def _is_own(self, group: Mapping[str, Any]) -> bool:
+        return self._holds(group, seen=True) or self._holds(group, seen=False)
+
     def _holds(self, group: Mapping[str, Any], seen: bool) -> bool:
         """Whether the group has a parameter of the model that the hook sees, or doesn't."""
         if self._indices is None:
@@ -86,13 +116,13 @@ class MomentumGuard:
         indices = (self._indices.get(id(parameter)) for parameter in group["params"])
         return any(index is not None and (index in self._visible) == seen for index in indices)
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             logging.getLogger("gradhook").warning("%s", message)
 
 
-def _stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
+def stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
     """It changes when the gradient is replaced or written to."""
     gradient = None if parameter is None else parameter.grad
     return None if gradient is None else (id(gradient), gradient._version)

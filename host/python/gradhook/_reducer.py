@@ -116,6 +116,7 @@ class Reducer(Job):
                 f"the tensor has {flat.numel()} elements, and the shapes add up to {self._length}"
             )
         whole = self._describe_bucket(flat, self._indices)
+        self._begin_step()
         if not self._has_dtype:
             self._engine.set_dtype(whole.dtype)
         return whole

@@ -14,6 +14,12 @@ DTYPE_NAMES = GRADIENT_DTYPES | {
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
+class SettingsSpec(NamedTuple):
+    threads: int
+    seed: int
+    group: int
+
+
 class ParameterSpec(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -30,6 +36,8 @@ class BucketSpec(NamedTuple):
     loss_scale_address: int | None
     used: list[bool] | None
     is_shadow: bool
+    discards_unused: bool = False
+    may_be_skipped: bool = False
 
 
 class StateSpec(NamedTuple):

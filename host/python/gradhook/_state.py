@@ -1,6 +1,6 @@
 """Converts between the host's snapshots and state dicts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,7 +27,8 @@ def take(engine: _native.Engine) -> dict[str, Any]:
     return state
 
 
-def restore(engine: _native.Engine, given: StateDict | Sequence[StateDict]) -> None:
+def restore(engine: _native.Engine, given: object) -> None:
+    """Takes a state or a list of them. Anything else fails all ranks."""
     states = given if isinstance(given, list | tuple) else [given]
     borrowed: list[torch.Tensor] = []
     engine.restore(attempt(lambda: [_describe(state, borrowed) for state in states]))

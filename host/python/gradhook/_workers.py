@@ -13,7 +13,7 @@ import torch
 from gradhook import _native
 from gradhook._cuda import Gpu
 from gradhook._errors import Error
-from gradhook._link import Link, leak
+from gradhook._link import Link, keep_for_abandoned, leak
 
 
 class Workers:
@@ -50,8 +50,7 @@ class Workers:
         try:
             yield
         except BaseException:
-            if any(link.is_abandoned for link in self._links):
-                leak(self._engine, tensors)
+            keep_for_abandoned(self._links, self._engine, tensors)
             raise
 
     def close(self) -> None:
@@ -76,5 +75,4 @@ class Workers:
     def _serve(self, index: int) -> None:
         with self._gpu.on_stream() if self._gpu else contextlib.nullcontext():
             self._engine.serve(index)
-        if any(link.is_abandoned for link in self._links):
-            leak(self)
+        keep_for_abandoned(self._links, self)

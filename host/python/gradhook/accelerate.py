@@ -1,6 +1,8 @@
 """gradhook for Hugging Face Accelerate."""
 
+import math
 import os
+import weakref
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from gradhook._arguments import Path
 from gradhook._ddp import Hook
 
 __all__ = ["register"]
+
+_FIRST = "gradhook"
 
 
 def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: Any) -> Hook | None:
@@ -23,12 +27,55 @@ def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: A
         model, accelerator.num_processes, hook, defaults | keywords
     )
     if registered is not None:
-        place = next((i for i, other in enumerate(accelerator._models) if other is model), 0)
-        name = f"gradhook_{place}" if place else "gradhook"
-        accelerator.register_save_state_pre_hook(
-            lambda models, weights, folder: registered.save(os.path.join(folder, name))
-        )
-        accelerator.register_load_state_pre_hook(
-            lambda models, folder: _frameworks.load_if_saved(registered, os.path.join(folder, name))
-        )
+        _join_checkpoints(accelerator, model, registered)
+        for method in ("clip_grad_norm_", "clip_grad_value_"):
+            _watch_clipping(accelerator, method, registered)
     return registered
+
+
+def _join_checkpoints(accelerator: Any, model: torch.nn.Module, hook: Hook) -> None:
+    handles = vars(accelerator).setdefault("_gradhook_handles", {})
+    name = _folder_name(accelerator, model) or f"gradhook_unprepared_{len(handles)}"
+
+    def save(models: object, weights: object, folder: str) -> None:
+        _frameworks.save(hook, os.path.join(folder, name))
+
+    def load(models: object, folder: str) -> None:
+        # Older checkpoints have the first model's folder, whichever model had the hook.
+        names = dict.fromkeys([name, _FIRST] if len(handles) == 1 else [name])
+        _frameworks.load_if_saved(hook, *(os.path.join(folder, each) for each in names))
+
+    # After `free_memory`, new models take the places of old ones.
+    for handle in handles.get(name, ()):
+        handle.remove()
+    handles[name] = (
+        accelerator.register_save_state_pre_hook(save),
+        accelerator.register_load_state_pre_hook(load),
+    )
+
+
+def _folder_name(accelerator: Any, model: torch.nn.Module) -> str | None:
+    """By the model's place, as for its weights. Accelerate lists models without their wrappers."""
+    own = {id(parameter) for parameter in model.parameters()}
+    for place, other in enumerate(accelerator._models):
+        if {id(parameter) for parameter in other.parameters()} == own:
+            return f"{_FIRST}_{place}" if place else _FIRST
+    return None
+
+
+def _watch_clipping(accelerator: Any, method: str, registered: Hook) -> None:
+    """Accelerate has no setting for clipping. The loop calls it."""
+    clip, reference = getattr(accelerator, method), weakref.ref(registered)
+
+    def watched(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
+        listed = parameters if torch.is_tensor(parameters) else list(parameters)
+        limit = arguments[0] if arguments else keywords.get("max_norm")
+        # An infinite limit only measures the norm.
+        is_limited = not (isinstance(limit, float) and math.isinf(limit))
+        if is_limited and (hook := reference()) is not None:
+            tensors = [listed] if torch.is_tensor(listed) else listed
+            if any(id(tensor) in hook._indices for tensor in tensors):
+                hook._momentum.note_clipping("don't call the accelerator's clip_grad methods")
+        return clip(listed, *arguments, **keywords)
+
+    setattr(accelerator, method, watched)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from lightning.pytorch import Callback as LightningCallback
 
 from gradhook import _frameworks
 from gradhook._arguments import Path
 from gradhook._ddp import Hook
+from gradhook._errors import CheckpointError, Error, attempt
 
 __all__ = ["Callback"]
 
@@ -30,6 +30,7 @@ class Callback(LightningCallback):
         # `DDPStrategy`'s own hook option does nothing except on CUDA.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         keywords = {"optimizer": trainer.optimizers, "scaler": scaler} | self._keywords
+        earlier = self.hook
         self.hook = _frameworks.register_unless_alone(
             trainer.strategy.model, trainer.world_size, self._policy, keywords
         )
@@ -39,6 +40,10 @@ class Callback(LightningCallback):
                 _frameworks.warn_of_no_state()
             else:
                 self.hook.load_state_dict(loaded)
+        elif self.hook is not None and earlier is not None and trainer.global_step > 0:
+            _carry_over(earlier, self.hook)
+        if self.hook is not None and trainer.gradient_clip_val:
+            self.hook._momentum.note_clipping("leave gradient_clip_val out of the Trainer")
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -48,10 +53,24 @@ class Callback(LightningCallback):
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # All ranks come here, and only rank 0's checkpoint is written.
         if self.hook is not None and "optimizer_states" in checkpoint:
-            states: Any = [None] * trainer.world_size if trainer.is_global_zero else None
-            dist.gather_object(self.hook.state_dict(), states, dst=0)
-            checkpoint["gradhook"] = states
+            try:
+                checkpoint["gradhook"] = _frameworks.gather_states(self.hook, trainer.interrupted)
+            except Error as error:
+                # The weights matter more, above all in the checkpoint that follows a failure.
+                _frameworks.log.warning("the checkpoint goes without the hook's state: %s", error)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit":
             self._loaded = checkpoint.get("gradhook")
+
+
+def _carry_over(earlier: Hook, hook: Hook) -> None:
+    """Each `fit` wraps the model anew, and so needs a new hook, while the trainer's steps go on."""
+    state = attempt(earlier.state_dict)
+    try:
+        hook.load_state_dict([] if isinstance(state, Exception) else state)
+    except CheckpointError as error:
+        cause = state if isinstance(state, Exception) else error
+        _frameworks.log.warning(
+            "the hook starts at its step 0, without its state from the last fit: %s", cause
+        )

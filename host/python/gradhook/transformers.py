@@ -34,13 +34,14 @@ class Callback(TrainerCallback):
         self._trainer, self._policy, self._keywords = trainer, hook, keywords
         self._resumes_from: str | None = None
         self._wrapped: weakref.ref[Any] | None = None
+        self._jit: Any = None
         # Callbacks are told neither where a checkpoint is being written, nor which one is read.
         save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
 
         def save_with_hook(folder: str) -> None:
             save(folder)
             if self.hook is not None:
-                self.hook.save(os.path.join(folder, "gradhook"))
+                _frameworks.save(self.hook, os.path.join(folder, "gradhook"))
 
         def load_with_hook(folder: str | None) -> None:
             load(folder)
@@ -57,6 +58,10 @@ class Callback(TrainerCallback):
                 model, args.world_size, self._policy, defaults | self._keywords
             )
             self._wrapped = weakref.ref(model)
+        if self.hook is not None:
+            self._take_over_jit_checkpoints()
+            if (args.max_grad_norm or 0) > 0:
+                self.hook._momentum.note_clipping("set max_grad_norm=0 in the TrainingArguments")
         folder, self._resumes_from = self._resumes_from, None
         if self.hook is not None and folder is not None:
             _frameworks.load_if_saved(self.hook, os.path.join(folder, "gradhook"))
@@ -64,3 +69,36 @@ class Callback(TrainerCallback):
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self.hook is not None:
             self.hook.set_epoch(int(state.epoch or 0))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._is_jit_checkpoint_due():
+            self._jit.on_step_end(args, state, control, **others)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._is_jit_checkpoint_due():
+            self._jit.on_epoch_end(args, state, control, **others)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._jit is not None:
+            self._jit.on_train_end(args, state, control, **others)
+
+    def _take_over_jit_checkpoints(self) -> None:
+        """The Trainer's callback saves on each rank's own timer, even before the optimizer's step."""
+        handler = self._trainer.callback_handler
+        for callback in handler.callbacks:
+            if getattr(callback, "jit_manager", None) is not None:
+                self._jit = callback
+        # A new list, since the handler is going through the old one.
+        handler.callbacks = [each for each in handler.callbacks if each is not self._jit]
+
+    def _is_jit_checkpoint_due(self) -> bool:
+        """On all ranks, once any has been told to stop."""
+        if self._jit is None or self.hook is None:
+            return False
+        manager = self._jit.jit_manager
+        is_due = self.hook._engine.holds_anywhere(
+            "a look for a signal to stop", manager.is_checkpoint_requested
+        )
+        if is_due:
+            manager.is_checkpoint_requested = True
+        return is_due

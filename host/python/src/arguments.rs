@@ -23,6 +23,13 @@ pub fn dtype(name: &str) -> Result<DType> {
 }
 
 #[derive(FromPyObject)]
+pub struct SettingsSpec {
+    pub threads: usize,
+    pub seed: u64,
+    pub group: u64,
+}
+
+#[derive(FromPyObject)]
 pub struct ParameterSpec {
     name: String,
     shape: Vec<usize>,
@@ -50,6 +57,8 @@ struct BucketSpec {
     loss_scale_address: Option<usize>,
     used: Option<Vec<bool>>,
     is_shadow: bool,
+    discards_unused: bool,
+    may_be_skipped: bool,
 }
 
 /// # Safety
@@ -68,8 +77,7 @@ pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
             bucket = bucket.with_loss_scale_at(address);
         }
         if let Some(used) = &spec.used {
-            // Only DDP has unused parameters.
-            bucket = bucket.with_used(used).discarding_unused();
+            bucket = bucket.with_used(used).unused(spec.discards_unused, spec.may_be_skipped);
         }
         Ok(frontend::detach(bucket.shadow(spec.is_shadow)))
     }

@@ -16,7 +16,6 @@ struct GpuSpec {
     stream_handle: usize,
     route: String,
     must_order: bool,
-    timeout_seconds: f64,
 }
 
 pub struct Gpu {
@@ -55,15 +54,13 @@ impl Gpu {
         &self,
         host: Box<dyn Transport>,
         must_order: bool,
+        timeout: Arc<Mutex<Duration>>,
     ) -> Result<Box<dyn Transport>> {
         self.pytorch
             .call(Error::Transport, |gpu| gpu.call_method1("connect", (must_order,)).map(drop))?;
-        let GpuSpec { ordinal, ref route, timeout_seconds, .. } = self.spec;
+        let GpuSpec { ordinal, ref route, .. } = self.spec;
         Ok(match &**route {
-            "nccl" => {
-                let timeout = Duration::try_from_secs_f64(timeout_seconds).unwrap_or(Duration::MAX);
-                Box::new(frontend::connect_nccl(host, ordinal, timeout)?)
-            }
+            "nccl" => Box::new(frontend::connect_nccl(host, ordinal, timeout)?),
             "group" => Box::new(GroupTransport { host, pytorch: self.pytorch.clone() }),
             _ => host,
         })

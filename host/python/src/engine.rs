@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gradhook::frontend::{self, Pipeline, Prelude, Setup};
@@ -11,11 +11,11 @@ use gradhook::{Claims, Error, Level, LocalTransport, Result, Settings, Transport
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::arguments::{self, ParameterSpec, StateSpec, or_error};
+use crate::arguments::{self, ParameterSpec, SettingsSpec, StateSpec, or_error};
 use crate::cuda::Gpu;
 use crate::errors;
 use crate::link::{Interruption, TorchTransport};
-use crate::policy::Policy;
+use crate::policy::{self, Policy};
 
 /// How soon a wait notices Ctrl-C.
 const POLL: Duration = Duration::from_millis(100);
@@ -27,6 +27,8 @@ pub struct Engine {
     reducer: Pipeline,
     /// The size at which the caller's usual buckets end, on all ranks.
     bucket_bytes: usize,
+    /// That of gradhook's own NCCL communicator, if it has one.
+    nccl_timeout: Arc<Mutex<Duration>>,
     outbox: Outbox,
 }
 
@@ -67,16 +69,17 @@ impl Engine {
         py: Python,
         job: &Bound<PyAny>,
         links: Vec<Option<Bound<PyAny>>>,
-        threads: usize,
-        seed: u64,
+        settings: SettingsSpec,
         gpu: Option<Bound<PyAny>>,
         bucket_bytes: usize,
     ) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel();
         let outbox = Outbox { messages: receiver.into(), interruption: Interruption::default() };
+        let SettingsSpec { threads, seed, group } = settings;
         let settings = Settings::default()
             .threads(threads)
             .seed(seed)
+            .group(group)
             .logger(move |level, message| drop(sender.send((level, message.into()))));
 
         let mut transports: Vec<Box<dyn Transport>> = Vec::new();
@@ -86,6 +89,8 @@ impl Engine {
                 None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
             });
         }
+        let seconds = gpu.as_ref().map(|gpu| gpu.getattr("timeout_seconds")?.extract());
+        let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
         let job = or_error::<(Policy, Vec<ParameterSpec>)>(job).and_then(|(policy, specs)| {
             let parameters = specs.iter().map(ParameterSpec::to_parameter);
@@ -102,16 +107,17 @@ impl Engine {
                 // Buckets on a GPU are only enqueued, so there is no waiting to overlap.
                 transports.truncate(1);
                 (settings, is_gated) = (gpu.apply(settings), !transports.is_empty());
+                let connect = |host| gpu.connect(host, setup.must_order, nccl_timeout.clone());
                 match transports.pop() {
-                    Some(data) => transports.push(gpu.connect(data, setup.must_order)?),
-                    None => control = gpu.connect(control, setup.must_order)?,
+                    Some(data) => transports.push(connect(data)?),
+                    None => control = connect(control)?,
                 }
             }
             let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
             let reducer = frontend::join(job.map_err(Error::clone), control, transports, settings)?;
             Ok((Pipeline::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
-        Ok(Self { reducer, bucket_bytes, outbox })
+        Ok(Self { reducer, bucket_bytes, nccl_timeout, outbox })
     }
 
     /// How many threads must call `serve` before anything is submitted or started.
@@ -132,18 +138,27 @@ impl Engine {
     fn reduce(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<()> {
         // SAFETY: the package holds the tensor until this call returns.
         let whole = unsafe { arguments::bucket(whole) };
-        self.outbox.call(py, || frontend::reduce_in_pieces(&mut self.reducer.lock(), whole, bytes))
+        self.outbox.call(py, || {
+            frontend::reduce_in_pieces(&mut *self.reducer.between_steps()?, whole, bytes)
+        })
     }
 
     /// The same on the worker. Returns a ticket for `wait`.
-    fn start(&self, whole: &Bound<PyAny>, bytes: usize) -> u64 {
+    fn start(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<u64> {
         // SAFETY: the package holds the tensor until the ticket has been waited for.
         let whole = unsafe { arguments::bucket(whole) };
-        self.reducer.start(move |reducer| frontend::reduce_in_pieces(reducer, whole, bytes))
+        let ticket =
+            self.reducer.start(move |reducer| frontend::reduce_in_pieces(reducer, whole, bytes));
+        ticket.map_err(|error| errors::to_python(py, error))
     }
 
     /// The worker calls `prelude` just before it takes the bucket.
-    fn submit(&self, py: Python, bucket: &Bound<PyAny>, prelude: Option<Py<PyAny>>) {
+    fn submit(
+        &self,
+        py: Python,
+        bucket: &Bound<PyAny>,
+        prelude: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
         // SAFETY: the package holds the tensor until the step's end has been waited for.
         let bucket = unsafe { arguments::bucket(bucket) };
         let prelude = prelude.map(|prelude| -> Prelude {
@@ -153,7 +168,9 @@ impl Engine {
             Box::new(move || Python::attach(call))
         });
         // SAFETY: as above.
-        py.detach(|| unsafe { self.reducer.submit(bucket, self.bucket_bytes, prelude) });
+        let outcome =
+            py.detach(|| unsafe { self.reducer.submit(bucket, self.bucket_bytes, prelude) });
+        outcome.map_err(|error| errors::to_python(py, error))
     }
 
     /// Returns a ticket for `wait`.
@@ -169,46 +186,60 @@ impl Engine {
     }
 
     fn holds_anywhere(&self, py: Python, doing: &str, fact: bool) -> PyResult<bool> {
-        self.outbox.call(py, || frontend::holds_anywhere(&mut self.reducer.lock(), doing, fact))
+        self.outbox
+            .call(py, || frontend::holds_anywhere(&mut *self.reducer.between_steps()?, doing, fact))
     }
 
     /// Fails on all ranks if `problem` is an exception on any.
     fn all_succeed(&self, py: Python, doing: &str, problem: &Bound<PyAny>) -> PyResult<()> {
         let own = or_error::<Option<bool>>(problem).map(drop);
-        self.outbox.call(py, || frontend::all_succeed(&mut self.reducer.lock(), doing, own))
+        self.outbox
+            .call(py, || frontend::all_succeed(&mut *self.reducer.between_steps()?, doing, own))
     }
 
     fn set_dtype(&self, py: Python, dtype: &str) -> PyResult<()> {
         self.outbox.call(py, || {
-            frontend::set_dtype(&mut self.reducer.lock(), arguments::dtype(dtype)?);
+            frontend::set_dtype(&mut *self.reducer.between_steps()?, arguments::dtype(dtype)?);
             Ok(())
         })
     }
 
-    fn set_epoch(&self, py: Python, epoch: u64) {
-        py.detach(|| self.reducer.lock().set_epoch(epoch));
+    fn set_epoch(&self, py: Python, epoch: u64) -> PyResult<()> {
+        self.outbox.call(py, || self.reducer.set(move |reducer| reducer.set_epoch(epoch)))
     }
 
-    fn set_value(&self, py: Python, name: &str, value: f64) {
-        py.detach(|| self.reducer.lock().set_value(name, value));
+    fn set_value(&self, py: Python, name: String, value: f64) -> PyResult<()> {
+        self.outbox.call(py, || self.reducer.set(move |reducer| reducer.set_value(&name, value)))
     }
 
-    fn applies_momentum(&self, py: Python) -> bool {
-        py.detach(|| self.reducer.lock().claims().applies_momentum)
+    fn set_nccl_timeout(&self, seconds: f64) {
+        *self.nccl_timeout.lock().unwrap_or_else(PoisonError::into_inner) = duration(seconds);
     }
 
-    fn visible(&self, py: Python) -> Vec<usize> {
-        py.detach(|| frontend::visible(&self.reducer.lock()))
+    fn has_state(&self, py: Python) -> PyResult<bool> {
+        self.outbox.call(py, || Ok(frontend::has_state(&*self.reducer.lock()?)))
+    }
+
+    fn reads_values(&self, py: Python) -> PyResult<bool> {
+        self.outbox.call(py, || Ok(frontend::reads_values(&*self.reducer.lock()?)))
+    }
+
+    fn applies_momentum(&self, py: Python) -> PyResult<bool> {
+        self.outbox.call(py, || Ok(self.reducer.lock()?.claims().applies_momentum))
+    }
+
+    fn visible(&self, py: Python) -> PyResult<Vec<usize>> {
+        self.outbox.call(py, || Ok(frontend::visible(&*self.reducer.lock()?)))
     }
 
     /// As JSON, and the metrics apart, since they may be infinite.
-    fn stats(&self, py: Python) -> (String, BTreeMap<String, f64>) {
-        let stats = py.detach(|| self.reducer.lock().stats());
-        (serde_json::to_string(&stats).unwrap_or_default(), stats.metrics)
+    fn stats(&self, py: Python) -> PyResult<(String, BTreeMap<String, f64>)> {
+        let stats = self.outbox.call(py, || self.reducer.stats())?;
+        Ok((serde_json::to_string(&stats).unwrap_or_default(), stats.metrics))
     }
 
     fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<(String, SavedTensors<'py>)> {
-        let snapshot = self.outbox.call(py, || self.reducer.lock().snapshot())?;
+        let snapshot = self.outbox.call(py, || self.reducer.between_steps()?.snapshot())?;
         let (header, tensors) = frontend::take_apart(snapshot);
         let tensors = tensors.into_iter().map(|(key, tensor)| {
             (key, (tensor.dtype.to_string(), tensor.shape, PyByteArray::new(py, &tensor.bytes)))
@@ -223,39 +254,78 @@ impl Engine {
             let copy = |spec: StateSpec| unsafe { spec.copy() };
             let snapshots: Result<Vec<_>> =
                 specs.and_then(|specs| specs.into_iter().map(copy).collect());
-            frontend::restore(&mut self.reducer.lock(), snapshots.as_deref().map_err(Error::clone))
+            frontend::restore(
+                &mut *self.reducer.between_steps()?,
+                snapshots.as_deref().map_err(Error::clone),
+            )
         })
     }
 
     fn save(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.lock().save(folder))
+        self.outbox.call(py, || self.reducer.between_steps()?.save(folder))
+    }
+
+    fn save_over(&self, py: Python, folder: PathBuf) -> PyResult<()> {
+        self.outbox.call(py, || frontend::save_over(&mut *self.reducer.between_steps()?, &folder))
     }
 
     fn load(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.lock().load(folder))
+        self.outbox.call(py, || self.reducer.between_steps()?.load(folder))
     }
 
     fn record(&self, py: Python, path: PathBuf, steps: u64) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.lock().record(path, steps))
+        self.outbox.call(py, || self.reducer.between_steps()?.record(path, steps))
     }
 
-    /// A hook that applies momentum is refused with `momentum_conflict`, if there is one.
+    fn discard_step(&self, py: Python) -> PyResult<()> {
+        self.outbox.call(py, || self.reducer.between_steps()?.discard_step())
+    }
+
+    /// Takes a policy, and the steps to spread a residual over.
     fn swap(
         &self,
         py: Python,
-        policy: &Bound<PyAny>,
+        request: &Bound<PyAny>,
         momentum_conflict: Option<String>,
     ) -> PyResult<()> {
-        let policy = or_error::<Policy>(policy);
-        let accept = |claims: Claims| match momentum_conflict {
-            Some(conflict) if claims.applies_momentum => Err(Error::Config(conflict)),
-            _ => Ok(()),
-        };
+        let request = or_error::<(Policy, u64)>(request);
         self.outbox.call(py, || {
-            let config = policy.as_ref().map(|policy| &policy.0).map_err(Error::clone);
-            frontend::swap(&mut self.reducer.lock(), config, accept)
+            let request =
+                request.as_ref().map(|(policy, steps)| (&policy.0, *steps)).map_err(Error::clone);
+            frontend::swap(
+                &mut *self.reducer.between_steps()?,
+                request,
+                refusing(momentum_conflict),
+            )
         })
     }
+
+    fn set_options(
+        &self,
+        py: Python,
+        options: &Bound<PyAny>,
+        momentum_conflict: Option<String>,
+    ) -> PyResult<()> {
+        let options = or_error::<Vec<(String, Bound<PyAny>)>>(options).and_then(policy::values);
+        self.outbox.call(py, || {
+            let mut reducer = self.reducer.between_steps()?;
+            let config = options.map(|options| frontend::config_with(&reducer, &options));
+            let request = config.as_ref().map(|config| (config, 1)).map_err(Error::clone);
+            frontend::swap(&mut reducer, request, refusing(momentum_conflict))
+        })
+    }
+}
+
+/// Refuses a hook that applies momentum, if there is a conflict to give as the reason.
+fn refusing(momentum_conflict: Option<String>) -> impl FnOnce(Claims) -> Result<()> {
+    |claims| match momentum_conflict {
+        Some(conflict) if claims.applies_momentum => Err(Error::Config(conflict)),
+        _ => Ok(()),
+    }
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
 fn alone() -> Result<LocalTransport> {

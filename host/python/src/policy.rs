@@ -28,8 +28,8 @@ impl Policy {
             if let Some(old) = replaces {
                 config = frontend::in_place_of(&old.0, config);
             }
-            for (name, given) in &options {
-                config = config.option(name, value(name, given)?);
+            for (name, value) in values(options)? {
+                config = config.option(&name, value);
             }
             if let Some(on_failure) = on_failure {
                 config = config.on_failure(on_failure.parse()?);
@@ -43,6 +43,13 @@ impl Policy {
     fn timeout_seconds(&self) -> Option<f64> {
         frontend::configured_timeout(&self.0).map(|timeout| timeout.as_secs_f64())
     }
+}
+
+pub fn values(options: Vec<(String, Bound<PyAny>)>) -> Result<Vec<(String, Value)>> {
+    options
+        .into_iter()
+        .map(|(name, given)| value(&name, &given).map(|value| (name, value)))
+        .collect()
 }
 
 fn value(name: &str, given: &Bound<PyAny>) -> Result<Value> {

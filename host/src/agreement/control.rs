@@ -1,12 +1,15 @@
 //! Exchanges headers over the control transport.
 
+use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::difference::{Work, different_work, failure, mismatch};
 use super::gather::gather;
-use super::header::{FAILED, HAS_STATE, Header, IS_REPEATABLE, Phase, Verdict, judge};
+use super::header::{
+    FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, IS_SHADOW, Phase, Verdict, judge,
+};
 use crate::plan::Plan;
 use crate::stats::{Stats, timed};
 use crate::transport::SharedTransport;
@@ -56,11 +59,15 @@ pub(super) enum Topic<'a> {
 pub struct Control {
     pub transport: SharedTransport,
     pub stats: Stats,
-    /// These four go into the next header.
+    /// These go into the next header.
     pub has_bad_index: bool,
     pub has_state: bool,
     pub is_repeatable: bool,
+    pub is_shadow: bool,
+    pub has_lost_state: bool,
     pub scratch_bytes: u64,
+    /// Those that have said so, until the caller takes them.
+    pub ranks_that_lost_state: BTreeSet<usize>,
     /// Every rank's, from the last exchange.
     pub(super) headers: Vec<Header>,
     /// A bit for each parameter, which follows every header once marks have been exchanged.
@@ -77,7 +84,10 @@ impl Control {
             has_bad_index: false,
             has_state: false,
             is_repeatable: false,
+            is_shadow: false,
+            has_lost_state: false,
             scratch_bytes: 0,
+            ranks_that_lost_state: BTreeSet::new(),
             marks: Vec::new(),
             received: Vec::new(),
         }
@@ -101,6 +111,11 @@ impl Control {
     /// As of the last exchange.
     pub fn all_are_repeatable(&self) -> bool {
         self.headers.iter().all(|header| header.facts & IS_REPEATABLE != 0)
+    }
+
+    /// As of the last exchange.
+    pub fn any_is_shadow(&self) -> bool {
+        self.headers.iter().any(|header| header.facts & IS_SHADOW != 0)
     }
 
     /// Every rank's marks, from the last exchange.
@@ -146,8 +161,13 @@ impl Control {
 
     fn header(&self, position: &Position, topic: &Topic) -> Header {
         let Position { step, epoch, layout, .. } = *position;
-        let facts =
-            u8::from(self.has_state) * HAS_STATE + u8::from(self.is_repeatable) * IS_REPEATABLE;
+        let facts = [
+            (self.has_state, HAS_STATE),
+            (self.is_repeatable, IS_REPEATABLE),
+            (self.is_shadow, IS_SHADOW),
+            (self.has_lost_state, HAS_LOST_STATE),
+        ];
+        let facts = facts.into_iter().map(|(holds, bit)| u8::from(holds) * bit).sum();
         let scratch_bytes = self.scratch_bytes;
         let header = Header { facts, scratch_bytes, step, epoch, layout, ..Header::default() };
         match *topic {
@@ -183,6 +203,10 @@ impl Control {
         for (header, bytes) in self.headers.iter_mut().zip(self.received.chunks(sent.len())) {
             *header = bytemuck::pod_read_unaligned(&bytes[..size_of::<Header>()]);
         }
+        self.has_lost_state = false;
+        let losers =
+            (0..).zip(&self.headers).filter(|(_, header)| header.facts & HAS_LOST_STATE != 0);
+        self.ranks_that_lost_state.extend(losers.map(|(rank, _)| rank));
         self.stats.agreements += 1;
         self.stats.control_bytes += sent.len() as u64;
         Ok(())

@@ -10,7 +10,7 @@ pub struct Header {
     pub phase: u8,
     /// A bit for each kind of [`Kernels`] that its plans were compiled to.
     pub kernels: u8,
-    /// [`HAS_STATE`] and [`IS_REPEATABLE`].
+    /// [`HAS_STATE`] and the bits that follow it.
     pub facts: u8,
     /// How many plans it is about.
     pub plans: u32,
@@ -34,6 +34,10 @@ pub const REFUSED: u8 = 2;
 pub const HAS_STATE: u8 = 1;
 /// The next step can replay all of this one's buckets so far.
 pub const IS_REPEATABLE: u8 = 2;
+/// This rank has run out of data.
+pub const IS_SHADOW: u8 = 4;
+/// An overflow that no peer saw has zeroed some of its state.
+pub const HAS_LOST_STATE: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

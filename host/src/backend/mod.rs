@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use arena::Arena;
 
 use crate::message::{Message, Pattern};
-use crate::plan::{Bindings, Operands, Plan, View};
+use crate::plan::{Bindings, Faults, Operands, Plan, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
 
@@ -150,6 +150,9 @@ pub trait Backend: Send {
     /// Whether an op has skipped a bad index since the last call. Unless it `waits`, work that
     /// the device has not finished is left for a later call.
     fn take_bad_index(&mut self, waits: bool) -> bool;
+
+    /// Those of the buckets since the last call, which it waits for.
+    fn take_faults(&mut self) -> Faults;
 
     /// Waits until all work so far is done, with the transport's timeout.
     fn wait(&mut self, _transport: &mut dyn Transport) -> Result<()> {

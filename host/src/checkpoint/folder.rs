@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Snapshot, VERSION, file, parse_stamped, refusal};
+use super::{FORMAT, Run, Saver, Snapshot, VERSION, file, parse_stamped, refusal};
 use crate::{Result, files};
 
 const INDEX: &str = "gradhook-checkpoint.json";
+/// It is there during a save, and says whose that is.
+const CLAIM: &str = "gradhook-saving.json";
 
 pub struct Folder<'a>(pub &'a Path);
 
@@ -27,6 +29,22 @@ struct Index {
     version: u64,
     #[serde(flatten)]
     current: Generation,
+    saver: Saver,
+}
+
+/// What the index and a claim both have.
+#[derive(Serialize, Deserialize)]
+struct Signed {
+    saver: Saver,
+}
+
+/// Keeps other savers out of a folder until it is dropped.
+pub struct Claim(PathBuf);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
 }
 
 impl Folder<'_> {
@@ -59,6 +77,36 @@ impl Folder<'_> {
         Ok(snapshot)
     }
 
+    /// Fails if another saver is writing here. One rank calls it, before [`Self::check_saver`].
+    pub fn claim(&self, run: &Run) -> Result<Claim> {
+        let path = self.0.join(CLAIM);
+        let made = files::temporary_beside(&path).and_then(|mut file| {
+            serde_json::to_writer(&mut file, &Signed { saver: run.saver })?;
+            Ok(file.persist_noclobber(&path)?)
+        });
+        // A kill may have left the claim. A folder that can't be written fails the save later.
+        if made.is_err() {
+            self.check_signature(CLAIM, run, "an unfinished save")?;
+        }
+        Ok(Claim(path))
+    }
+
+    /// Fails if the checkpoint here is one that `run` may not replace.
+    pub fn check_saver(&self, run: &Run) -> Result<()> {
+        self.check_signature(INDEX, run, "the checkpoint")
+    }
+
+    fn check_signature(&self, name: &str, run: &Run, holding: &str) -> Result<()> {
+        let json = std::fs::read(self.0.join(name)).unwrap_or_default();
+        let signed = serde_json::from_slice::<Signed>(&json).ok();
+        signed.and_then(|signed| run.conflict(signed.saver)).map_or(Ok(()), |other| {
+            Err(refusal(format!(
+                "{} holds {holding} of {other}, which this save would destroy; give each hook a folder of its own, or delete {name} there if that state is not needed",
+                self.0.display()
+            )))
+        })
+    }
+
     /// A number that no file here has yet.
     pub fn next_generation(&self) -> u64 {
         let taken = self.names().filter_map(|name| generation_of(&name));
@@ -70,12 +118,12 @@ impl Folder<'_> {
     }
 
     /// Call this once every rank has written.
-    pub fn commit(&self, current: Generation) -> Result<()> {
+    pub fn commit(&self, current: Generation, saver: Saver) -> Result<()> {
         let path = self.0.join(INDEX);
         self.writing(files::temporary_beside(&path).and_then(|mut file| {
             serde_json::to_writer_pretty(
                 &mut file,
-                &Index { format: FORMAT, version: VERSION, current },
+                &Index { format: FORMAT, version: VERSION, current, saver },
             )?;
             writeln!(file)?;
             files::commit(file, &path)
@@ -86,7 +134,8 @@ impl Folder<'_> {
     /// No rank may be writing.
     pub fn clear(&self, is_obsolete: impl Fn(u64) -> bool) {
         for name in self.names() {
-            let is_own = |name: &str| name == INDEX || generation_of(name).is_some();
+            let is_own =
+                |name: &str| [INDEX, CLAIM].contains(&name) || generation_of(name).is_some();
             if files::intended_name(&name).is_some_and(is_own)
                 || generation_of(&name).is_some_and(&is_obsolete)
             {

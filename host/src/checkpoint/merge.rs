@@ -42,7 +42,7 @@ pub fn select(
     }
     for other in 1..saved_ranks {
         let other = read(other)?;
-        if (other.header.step, &other.header.hook) != (merged.header.step, &merged.header.hook) {
+        if other.header.origin() != merged.header.origin() {
             return Err(refusal(
                 "the ranks' states are from different steps or runs; load one whole checkpoint",
             ));

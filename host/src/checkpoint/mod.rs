@@ -3,17 +3,20 @@
 mod file;
 mod folder;
 mod merge;
+mod saver;
 mod state;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 pub use folder::{Folder, Generation};
 pub use merge::select;
+pub use saver::{Run, Saver};
 
 use crate::job::pace::Pace;
 use crate::job::state::Role;
+use crate::job::upkeep::Upkeep;
 use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
@@ -62,7 +65,11 @@ pub struct Header {
     /// It decides which messages are merged, and so how some transports round their sums.
     #[serde(default)]
     pub pace: Pace,
+    #[serde(default)]
+    pub upkeep: Upkeep,
     pub(crate) payload: Payload,
+    #[serde(default)]
+    pub saver: Saver,
 }
 
 /// State passes unchanged between hooks that are equal in this.
@@ -77,6 +84,28 @@ pub struct Identity {
     pub applies_momentum: bool,
 }
 
+impl Identity {
+    /// What differs from `earlier`, each in words that can follow "with".
+    pub fn changes_from(&self, earlier: &Self) -> Vec<String> {
+        if self.name != earlier.name {
+            return vec![format!("the hook {} in place of {}", self.name, earlier.name)];
+        }
+        let mut changes = Vec::new();
+        if self.sha256 != earlier.sha256 {
+            changes.push(format!("another build of the hook {}", self.name));
+        }
+        for name in BTreeSet::from_iter(self.options.keys().chain(earlier.options.keys())) {
+            let [now, was] =
+                [self, earlier].map(|hook| hook.options.get(name).map_or("unset", String::as_str));
+            changes.extend((now != was).then(|| format!("{name} = {now} in place of {was}")));
+        }
+        if self.excluded != earlier.excluded {
+            changes.push("other excluded parameters".into());
+        }
+        changes
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotInfo {
     pub owner: SavedOwner,
@@ -85,6 +114,13 @@ pub struct SlotInfo {
     /// As the hook claimed it. None stands for the parameter's own, in any memory order.
     pub shape: Option<Vec<usize>>,
     pub inherited: bool,
+    /// These three are as in a live slot.
+    #[serde(default)]
+    pub is_mean: bool,
+    #[serde(default)]
+    pub shares_left: u64,
+    #[serde(default)]
+    pub usual_norm: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

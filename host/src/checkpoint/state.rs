@@ -2,10 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{FORMAT, Header, Identity, SavedOwner, SlotInfo, Snapshot, Tensor, VERSION, refusal};
+use super::{
+    FORMAT, Header, Identity, SavedOwner, Saver, SlotInfo, Snapshot, Tensor, VERSION, refusal,
+};
 use crate::backend::Backend;
 use crate::job::Job;
+use crate::job::pace::Pace;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
+use crate::job::upkeep::Upkeep;
 use crate::plan::element_count;
 use crate::{DType, Parameter, Result, Stats};
 
@@ -14,6 +18,7 @@ impl Snapshot {
     pub(crate) fn take(
         job: &Job,
         hook: Identity,
+        saver: Saver,
         stats: Stats,
         backend: &mut dyn Backend,
     ) -> Result<Self> {
@@ -43,8 +48,16 @@ impl Snapshot {
                 }
             };
             let key = format!("{prefix}/{name}");
-            let info =
-                SlotInfo { owner, name: name.clone(), role, shape, inherited: slot.is_inherited };
+            let info = SlotInfo {
+                owner,
+                name: name.clone(),
+                role,
+                shape,
+                inherited: slot.is_inherited,
+                is_mean: slot.is_mean,
+                shares_left: slot.shares_left,
+                usual_norm: slot.usual_norm,
+            };
             slots.insert(key.clone(), info);
             tensors.insert(key, tensor);
         }
@@ -57,6 +70,7 @@ impl Snapshot {
             format: FORMAT.into(),
             version: VERSION,
             hook,
+            saver,
             step: stats.steps,
             epoch: job.epoch,
             rank: job.rank,
@@ -73,6 +87,7 @@ impl Snapshot {
             values: as_text(&job.values),
             metrics: as_text(&job.metrics),
             pace: job.pace,
+            upkeep: job.upkeep,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), ..stats },
         };
@@ -104,7 +119,8 @@ impl Snapshot {
                 if let Owner::Parameter(index) = owner { Some(&model[index]) } else { None };
             let (spec, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
             let mut slot = Slot::new(spec, |bytes| backend.allocate(bytes))?;
-            slot.is_inherited = info.inherited;
+            (slot.is_inherited, slot.is_mean) = (info.inherited, info.is_mean);
+            (slot.shares_left, slot.usual_norm) = (info.shares_left, info.usual_norm);
             // SAFETY: the slot is new, and `fit` has checked that it has this size.
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
             state.insert((owner, info.name.clone()), slot);
@@ -161,6 +177,11 @@ impl SlotInfo {
 }
 
 impl Header {
+    /// What the states in one checkpoint have in common.
+    pub fn origin(&self) -> (Saver, u64, Identity, Pace, Upkeep) {
+        (self.saver, self.step, self.hook.clone(), self.pace, self.upkeep)
+    }
+
     pub fn values(&self) -> BTreeMap<String, f64> {
         numbers(&self.values)
     }

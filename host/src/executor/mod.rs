@@ -2,6 +2,7 @@
 
 mod agree;
 mod batch;
+mod chores;
 mod kept;
 mod lane;
 mod lanes;

@@ -21,6 +21,8 @@ pub struct Bucket<'a> {
     pub(crate) used: Option<Cow<'a, [bool]>>,
     /// The caller throws away the result of a parameter that no rank used.
     pub(crate) discards_unused: bool,
+    /// Some rank may leave it out by mistake, so ranks must agree on every group.
+    pub(crate) may_be_skipped: bool,
     /// This rank has run out of data, and discards the result.
     pub(crate) is_shadow: bool,
     borrow: PhantomData<&'a mut [u8]>,
@@ -53,6 +55,7 @@ impl<'a> Bucket<'a> {
             used: None,
             is_shadow: false,
             discards_unused: false,
+            may_be_skipped: false,
             borrow: PhantomData,
         }
     }
@@ -77,10 +80,11 @@ impl<'a> Bucket<'a> {
         Self { used: Some(used.into()), ..self }
     }
 
-    /// Says that the result of a parameter that no rank used may be anything.
+    /// Says whether the result of a parameter that no rank used may be anything, and whether a
+    /// rank may leave out a bucket of such parameters.
     #[doc(hidden)]
-    pub fn discarding_unused(self) -> Self {
-        Self { discards_unused: true, ..self }
+    pub fn unused(self, discards_unused: bool, may_be_skipped: bool) -> Self {
+        Self { discards_unused, may_be_skipped, ..self }
     }
 
     /// Says that this rank only takes part so that the others can go on.
@@ -100,6 +104,7 @@ impl<'a> Bucket<'a> {
             is_on_device: self.is_on_device,
             used: self.used.map(|used| used.into_owned().into()),
             discards_unused: self.discards_unused,
+            may_be_skipped: self.may_be_skipped,
             is_shadow: self.is_shadow,
             borrow: PhantomData,
         }
@@ -201,8 +206,9 @@ impl<'a> Bucket<'a> {
             return refuse("a bucket's `used` needs one entry for each of its parameters".into());
         }
         match self.loss_scale {
-            Some(LossScale::Value(scale)) if !(scale.is_normal() && scale > 0.0) => {
-                refuse(format!("the loss scale must be a positive number, and is {scale}"))
+            // A scaler's goes on halving as long as steps overflow, and may reach 0.
+            Some(LossScale::Value(scale)) if !(scale.is_finite() && scale >= 0.0) => {
+                refuse(format!("the loss scale must be finite and not negative, and is {scale}"))
             }
             _ => Ok(()),
         }

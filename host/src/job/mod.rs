@@ -4,6 +4,7 @@ pub mod bucket;
 pub mod pace;
 pub mod state;
 mod steps;
+pub mod upkeep;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use crate::{Parameter, Stats, random};
 use pace::Pace;
 use state::{Owner, Slot, State};
 use steps::Steps;
+use upkeep::Upkeep;
 
 pub struct Job {
     pub rank: usize,
@@ -23,6 +25,9 @@ pub struct Job {
     /// How many buckets have been recorded or replayed.
     pub buckets: u64,
     pub pace: Pace,
+    pub upkeep: Upkeep,
+    /// What the host has sent on its own account, to average residuals.
+    pub hosts_payload: u64,
     /// What lanes and agreements don't count.
     pub stats: Stats,
     /// From before the checkpoint that was loaded.
@@ -51,6 +56,8 @@ impl Job {
             epoch: 0,
             buckets: 0,
             pace: Pace::default(),
+            upkeep: Upkeep::default(),
+            hosts_payload: 0,
             stats: Stats::default(),
             earlier_stats: Stats::default(),
             layout: 0,

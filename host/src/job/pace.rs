@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 /// Buckets that wait together all keep their scratch memory, so a group ends at about this much.
 const MOST_SCRATCH_BYTES: f64 = (64 << 20) as f64;
 
+/// The link is idle until the first group goes. So in a step of several, that one is smaller, as
+/// DDP's first bucket is.
+const FIRST_SHARE: f64 = 0.25;
+
 /// What the last step's buckets came to. It is the same on all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pace {
@@ -14,29 +18,31 @@ pub struct Pace {
     pub scratch_bytes: u64,
 }
 
-/// Cuts a step's buckets into groups.
+/// Cuts a step's buckets into groups. It counts bytes of gradients.
 pub struct Cutter {
-    /// In bytes of gradients.
     cap: f64,
-    held: f64,
+    /// What is left until this group ends.
+    room: f64,
 }
 
 impl Pace {
     /// Before the first step, the hook is taken to send as much as it gets.
     pub fn cutter(self, hold_bytes: usize) -> Cutter {
         let per = |bytes: u64| self.dense_bytes.max(1) as f64 / bytes.max(1) as f64;
-        let cap = hold_bytes as f64 * per(self.sent_bytes);
-        Cutter { cap: cap.min(MOST_SCRATCH_BYTES * per(self.scratch_bytes)), held: 0.0 }
+        let by_messages = hold_bytes as f64 * per(self.sent_bytes);
+        let cap = by_messages.min(MOST_SCRATCH_BYTES * per(self.scratch_bytes));
+        let first_share = if self.sent_bytes > hold_bytes as u64 { FIRST_SHARE } else { 1.0 };
+        Cutter { cap, room: cap.min(first_share * by_messages) }
     }
 }
 
 impl Cutter {
     /// Takes the next bucket's size.
     pub fn ends_group(&mut self, bytes: usize) -> bool {
-        self.held += bytes as f64;
-        let is_full = self.held >= self.cap;
+        self.room -= bytes as f64;
+        let is_full = self.room <= 0.0;
         if is_full {
-            self.held = 0.0;
+            self.room = self.cap;
         }
         is_full
     }
@@ -57,7 +63,7 @@ mod tests {
     #[test]
     fn a_group_ends_when_enough_bytes_wait_or_it_has_enough_scratch() {
         assert_eq!(ends(200 * MIB, 0, 4 * MIB), [1, 2, 3, 4, 5, 6, 7, 8]);
-        assert_eq!(ends(8 * MIB, 0, 4 * MIB), [4, 8]);
+        assert_eq!(ends(8 * MIB, 0, 4 * MIB), [1, 5]);
         assert_eq!(ends(MIB, MIB, 4 * MIB), [0; 0]);
         assert_eq!(ends(MIB, 200 * MIB, 4 * MIB), [3, 6]);
         assert_eq!(ends(MIB, MIB, 0).len(), 8);

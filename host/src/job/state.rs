@@ -15,7 +15,7 @@ const LONGEST_NAME: usize = 128;
 /// What a slot costs beyond its elements, so that the limit on bytes also bounds their number.
 const OVERHEAD_BYTES: usize = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Owner {
     /// By its index in the model.
     Parameter(usize),
@@ -43,6 +43,12 @@ pub struct Slot {
     pub spec: SlotSpec,
     /// It comes from another hook or other options, and this hook has not claimed it yet.
     pub is_inherited: bool,
+    /// It is an inherited residual that all ranks have made the same.
+    pub is_mean: bool,
+    /// The steps over which the host adds it to the results, if the hook leaves it unclaimed.
+    pub shares_left: u64,
+    /// As last measured after a step that was applied, or 0.
+    pub usual_norm: f64,
     memory: Box<dyn Memory>,
     /// The last bucket to claim it, by serial number, and its buffer there.
     claim: Option<(u64, BufferId)>,
@@ -69,7 +75,15 @@ impl Slot {
         spec: SlotSpec,
         allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
     ) -> Result<Self> {
-        Ok(Self { memory: allocate(spec.bytes())?, spec, is_inherited: false, claim: None })
+        Ok(Self {
+            memory: allocate(spec.bytes())?,
+            spec,
+            is_inherited: false,
+            is_mean: false,
+            shares_left: 1,
+            usual_norm: 0.0,
+            claim: None,
+        })
     }
 
     pub fn into_memory(self) -> Box<dyn Memory> {
@@ -116,7 +130,7 @@ impl State {
             let claimed = slot.claim.filter(|&(bucket, _)| bucket == serial);
             if slot.spec == spec {
                 let id = claimed.map_or_else(|| recorder.attach(slot.buffer()), |(_, id)| id);
-                (slot.claim, slot.is_inherited) = (Some((serial, id)), false);
+                (slot.claim, slot.is_inherited, slot.is_mean) = (Some((serial, id)), false, false);
                 return Ok((View::contiguous(id, 0, &spec.shape), false));
             }
             require!(
@@ -150,6 +164,14 @@ impl State {
 
     pub fn get(&self, owner: Owner, name: &str) -> Option<&Slot> {
         self.slots.get(&(owner, name.to_owned()))
+    }
+
+    pub fn get_mut(&mut self, key: &Key) -> Option<&mut Slot> {
+        self.slots.get_mut(key)
+    }
+
+    pub fn spread_payouts(&mut self, steps: u64) {
+        self.slots.values_mut().for_each(|slot| slot.shares_left = steps);
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&Key, &Slot)> {

@@ -5,12 +5,15 @@ pub struct Steps {
     pub completed: u64,
     seen: Vec<bool>,
     seen_count: usize,
+    /// What the step before had.
+    seen_before: Vec<bool>,
     pub is_under_way: bool,
 }
 
 impl Steps {
     pub fn new(parameters: usize) -> Self {
-        Self { completed: 0, seen: vec![false; parameters], seen_count: 0, is_under_way: false }
+        let (seen, seen_before) = (vec![false; parameters], vec![true; parameters]);
+        Self { completed: 0, seen, seen_count: 0, seen_before, is_under_way: false }
     }
 
     pub fn has_seen_any(&self, parameters: &[usize]) -> bool {
@@ -33,6 +36,11 @@ impl Steps {
         ends
     }
 
+    /// Whether the step under way still lacks a parameter that the step before had.
+    pub fn expects_more(&self) -> bool {
+        self.is_under_way && self.seen_before.iter().zip(&self.seen).any(|(&was, &is)| was && !is)
+    }
+
     /// The number of the next step to begin.
     pub fn next(&self) -> u64 {
         self.completed + u64::from(self.is_under_way)
@@ -46,6 +54,9 @@ impl Steps {
 
     fn end(&mut self) {
         self.completed += 1;
+        if self.is_under_way {
+            self.seen_before.copy_from_slice(&self.seen);
+        }
         self.seen.fill(false);
         (self.seen_count, self.is_under_way) = (0, false);
     }

@@ -1,7 +1,7 @@
 //! A communicator's life: from joining, through the collectives in flight, to its end or abort.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use super::api::{Api, Code, IN_PROGRESS, NON_BLOCKING, SUCCESS, UniqueId};
@@ -23,7 +23,8 @@ pub struct Communicator {
     pub api: &'static Api,
     pub size: usize,
     context: Context,
-    timeout: Duration,
+    /// The caller may change it.
+    timeout: Arc<Mutex<Duration>>,
     state: Mutex<State>,
 }
 
@@ -43,7 +44,7 @@ impl Communicator {
         id: UniqueId,
         rank: usize,
         size: usize,
-        timeout: Duration,
+        timeout: Arc<Mutex<Duration>>,
     ) -> Result<Self> {
         let (_entered, mut handle) = (context.enter()?, 0);
         // SAFETY: NCCL checks the numbers, and copies the id and the config.
@@ -51,7 +52,7 @@ impl Communicator {
         api.check(code, "connecting")?;
         let state = State { handle: Ok(handle), in_flight: VecDeque::new(), since: Instant::now() };
         let communicator = Self { api, size, context, timeout, state: Mutex::new(state) };
-        communicator.complete("connecting", timeout)?;
+        communicator.complete("connecting", communicator.timeout())?;
         Ok(communicator)
     }
 
@@ -66,7 +67,7 @@ impl Communicator {
             let event = Event::new()?;
             self.api.check(self.call(calls)?, doing)?;
             // Until then the collective is not in the stream, and later work could pass it.
-            self.complete(doing, self.timeout)?;
+            self.complete(doing, self.timeout())?;
             // SAFETY: the caller vouches for the stream.
             unsafe { event.record_on(stream) }?;
             let mut state = self.lock();
@@ -97,7 +98,7 @@ impl Communicator {
             let mut state = self.lock();
             while let Some(oldest) = state.in_flight.front() {
                 if !oldest.has_passed()? {
-                    return self.within(self.timeout, state.since.elapsed(), doing);
+                    return self.within(self.timeout(), state.since.elapsed(), doing);
                 }
                 state.in_flight.pop_front();
                 state.since = Instant::now();
@@ -130,7 +131,7 @@ impl Communicator {
         self.wait(&mut || Ok(self.lock().in_flight.is_empty()))?;
         // SAFETY: the handle is live, and nothing is in flight.
         self.api.check(self.call(|handle| unsafe { (self.api.finalize)(handle) })?, "closing")?;
-        self.complete("closing", self.timeout.min(GOODBYE))?;
+        self.complete("closing", self.timeout().min(GOODBYE))?;
         let handle = self.lock().handle.clone()?;
         // SAFETY: the handle is live, and this is its last use.
         unsafe { self.end(self.api.destroy, handle) };
@@ -155,7 +156,7 @@ impl Communicator {
                 drop(sender);
             });
         match spawned {
-            Ok(_) => drop(receiver.recv_timeout(ENDING.min(self.timeout))),
+            Ok(_) => drop(receiver.recv_timeout(ENDING.min(self.timeout()))),
             // Blocking here is better than leaving the GPU stuck.
             Err(_) => end(),
         }
@@ -191,6 +192,10 @@ impl Communicator {
     fn call(&self, call: impl FnOnce(usize) -> Code) -> Result<Code> {
         let state = self.lock();
         state.handle.clone().map(call)
+    }
+
+    fn timeout(&self) -> Duration {
+        *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

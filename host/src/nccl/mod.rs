@@ -7,6 +7,7 @@ mod link;
 mod tests;
 mod watchdog;
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::agreement::share;
@@ -32,13 +33,13 @@ impl NcclTransport {
     /// Connects the ranks of `host`, which all call this, each with the ordinal of a GPU of its
     /// own. They all get the same error if any has no driver, no NCCL or no such GPU.
     pub fn connect(host: impl Transport + 'static, gpu: usize, timeout: Duration) -> Result<Self> {
-        Self::over(Box::new(host), gpu, timeout)
+        Self::over(Box::new(host), gpu, Arc::new(timeout.into()))
     }
 
     pub(crate) fn over(
         mut host: Box<dyn Transport>,
         gpu: usize,
-        timeout: Duration,
+        timeout: Arc<Mutex<Duration>>,
     ) -> Result<Self> {
         let (rank, size) = (host.rank(), host.world_size());
 

@@ -63,6 +63,22 @@ impl Buffer {
         Self { address: Some(address), defined: self.len, ..self }
     }
 
+    pub fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn scaled(self, scaled: bool) -> Self {
+        Self { scaled, ..self }
+    }
+
+    /// Consecutive parts of at most `len` elements. It must have its memory.
+    pub fn pieces(self, len: usize) -> impl Iterator<Item = Self> {
+        (0..self.len).step_by(len).map(move |start| {
+            let address = self.address.unwrap_or(0) + start * self.dtype.size();
+            Self::new(self.kind, self.dtype, len.min(self.len - start)).at(address)
+        })
+    }
+
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.size()
     }

@@ -30,6 +30,28 @@ impl Flag {
     }
 }
 
+/// What has gone wrong in some buckets.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Faults {
+    /// A flag came back with the last message, which all ranks have seen.
+    pub is_void_on_all_ranks: bool,
+    /// A result overflowed after that.
+    pub overflowed_late: bool,
+    /// This rank's own state overflowed after that, so no peer knows.
+    pub has_lost_state: bool,
+}
+
+impl Faults {
+    /// Takes a finished bucket's status words.
+    pub fn note(&mut self, words: &[f32]) {
+        let is_raised = |flag: Flag| words[flag as usize] != 0.0;
+        let is_known = is_raised(Flag::AnyOverflow);
+        self.is_void_on_all_ranks |= is_known || is_raised(Flag::AnyBadInput);
+        self.overflowed_late |= is_raised(Flag::Overflow) && !is_known;
+        self.has_lost_state |= is_raised(Flag::LocalOverflow) && !is_known;
+    }
+}
+
 /// What a backend looks out for in an operand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Watch {
@@ -89,7 +111,9 @@ pub(super) fn overwrites(buffers: &Buffers, binder: &mut Binder) -> Vec<Overwrit
             _ if !buffer.dtype.is_float() || buffer.len == 0 => continue,
             Kind::Output { .. } => (OVERFLOW | BAD_INPUT, NAN),
             Kind::SharedState if buffer.written => (OVERFLOW, 0),
-            Kind::PerRankState if buffer.written => (OVERFLOW | Flag::LocalOverflow.bit(), 0),
+            Kind::PerRankState if buffer.written => {
+                (Flag::LocalOverflow.bit() | Flag::AnyOverflow.bit(), 0)
+            }
             _ => continue,
         };
         let (Some(address), bytes) = (buffer.address, buffer.bytes()) else { continue };

@@ -19,7 +19,7 @@ mod view;
 pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};
 pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
-pub use flags::{Flag, Overwrite, Watch, overflow_bits};
+pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};
 pub use op::{
     Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Reduction, Streamed, Walk,
 };

@@ -12,11 +12,12 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use pipeline::{Pipeline, Prelude};
+pub use pipeline::{Locked, Pipeline, Prelude};
 pub use settings::Settings;
 
 use crate::agreement::{Control, verify};
 use crate::backend::{self, Device};
+use crate::checkpoint::Run;
 use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
 use crate::route::load_hook;
@@ -37,6 +38,7 @@ use traffic::TrafficWatch;
 pub struct Reducer {
     dispatcher: Dispatcher,
     settings: Settings,
+    run: Run,
     staging: Staging,
     traffic: TrafficWatch,
     warnings: Vec<String>,
@@ -72,10 +74,12 @@ impl Reducer {
         let manifest = ready.as_ref().map(|((.., manifest), _)| manifest.clone());
         verify(&mut **control.lock(), manifest.map_err(Error::clone))?;
         let ((hook, job, _), lanes) = ready?;
+        let run = persist::start_run(&mut **control.lock(), settings.group, &job.parameters)?;
         let group = Group::new(Lanes::new(lanes), Control::new(control), hook.config.hold_bytes);
         let mut reducer = Self {
             dispatcher: Dispatcher::new(job, hook, group),
             settings,
+            run,
             staging: Staging::default(),
             traffic: TrafficWatch::from_start(),
             warnings: Vec::new(),
@@ -110,7 +114,17 @@ impl Reducer {
     /// Waits for all ranks. A bad index in a hook is reported with a later bucket, so call
     /// this after the last one.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.barrier("no bucket to reduce")
+        self.dispatcher.check_idle()?;
+        self.dispatcher.note_faults();
+        self.barrier("no bucket to reduce")?;
+        self.dispatcher.settle_state()
+    }
+
+    /// Says that the trainer has thrown the last step's result away, as after a spike in the loss.
+    /// State that jumped in that step is cleared on all ranks. A non-finite step needs no call.
+    pub fn discard_step(&mut self) -> Result<()> {
+        self.barrier("a step to discard")?;
+        self.dispatcher.discard_step()
     }
 
     /// Sets the epoch, for schedules such as DGC's warm-up. All ranks must do so at the same step.
@@ -230,10 +244,8 @@ impl Reducer {
         let Dispatcher { job, route, .. } = &self.dispatcher;
         // The step in which the host takes over may send its buckets twice.
         if !route.has_fallen_back && !job.steps.is_under_way {
-            let (stats, hook) = (self.dispatcher.stats(), &route.hook.identity.name);
-            if let Some(warning) = self.traffic.step_ended(&stats, hook, job.world_size) {
-                (job.logger)(Level::Warning, &warning);
-            }
+            let warning = self.traffic.step_ended(&self.dispatcher.stats(), job, &route.hook);
+            warning.iter().for_each(|warning| (job.logger)(Level::Warning, warning));
         }
         Ok(())
     }

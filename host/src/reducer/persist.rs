@@ -4,22 +4,54 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Reducer;
-use crate::checkpoint::{self, Folder, Generation, Tensor};
+use crate::checkpoint::{self, Folder, Generation, Header, Run, Tensor};
 use crate::step::Dispatcher;
-use crate::{Error, Result, Snapshot, Stats};
+use crate::{Error, Level, Parameter, Result, Snapshot, Stats, Transport, text};
 
 pub(crate) type Extras = BTreeMap<String, Tensor>;
 
+/// Gives all ranks the same run.
+pub(super) fn start_run(
+    transport: &mut dyn Transport,
+    group: u64,
+    parameters: &[Parameter],
+) -> Result<Run> {
+    let mut all = vec![[0u64; 2]; transport.world_size()];
+    let own = [Run::draw(), group];
+    transport.all_gather(bytemuck::bytes_of(&own), bytemuck::cast_slice_mut(&mut all))?;
+    let [run, group] = all.first().copied().unwrap_or(own);
+    Ok(Run::new(run, group, parameters))
+}
+
 impl Reducer {
+    /// Ends a step that has left some parameters out, so that it can be saved. Otherwise it ends
+    /// when one of its parameters comes again.
+    pub fn end_step(&mut self) -> Result<()> {
+        self.dispatcher.check_idle()?;
+        match self.dispatcher.job.steps.is_under_way {
+            true => self.deliver(true),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the hook keeps anything from step to step on this rank.
+    pub(crate) fn has_state(&self) -> bool {
+        !self.dispatcher.job.state.is_empty()
+    }
+
+    pub(crate) fn reads_values(&self) -> bool {
+        self.dispatcher.route.hook.guest.reads_values()
+    }
+
     /// Copies this rank's state, between steps. No other rank takes part.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         self.check_whole()?;
-        self.dispatcher.check_idle()?;
+        self.dispatcher.note_faults();
         let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
         let Dispatcher { job, route, group, .. } = &mut self.dispatcher;
         let lane = group.lane()?;
         lane.wait()?;
-        Snapshot::take(job, route.hook.identity.clone(), stats, &mut *lane.backend)
+        Snapshot::take(job, route.hook.identity.clone(), self.run.saver, stats, &mut *lane.backend)
     }
 
     /// Goes on from this rank's own snapshot, or from those of all saved ranks in order, of which
@@ -29,6 +61,7 @@ impl Reducer {
     }
 
     /// Writes all ranks' state to a folder. Its last checkpoint stays until this one is whole.
+    /// A folder with the checkpoint of another model, group or live reducer is refused.
     pub fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         self.save_with(folder.as_ref(), Extras::new())
     }
@@ -40,12 +73,27 @@ impl Reducer {
     }
 
     pub(crate) fn save_with(&mut self, folder: &Path, extras: Extras) -> Result<()> {
+        self.write(Folder(folder), extras, true)
+    }
+
+    /// For a folder that a framework has set aside for this model, and writes over at will.
+    pub(crate) fn save_over(&mut self, folder: &Path) -> Result<()> {
+        self.write(Folder(folder), Extras::new(), false)
+    }
+
+    fn write(&mut self, folder: Folder, extras: Extras, spares_others: bool) -> Result<()> {
         const DOING: &str = "a save";
         self.check_whole()?;
         self.synchronize()?;
-        let folder = Folder(folder);
-        let generation =
-            self.share(DOING, Ok(folder.next_generation()))?.into_iter().max().unwrap_or(1);
+        let claims = spares_others && self.dispatcher.job.rank == 0;
+        let claim = claims.then(|| folder.claim(&self.run)).transpose();
+        let next = claim.as_ref().map_err(Error::clone).and_then(|_| {
+            if spares_others {
+                folder.check_saver(&self.run)?;
+            }
+            Ok(folder.next_generation())
+        });
+        let generation = self.share(DOING, next)?.into_iter().max().unwrap_or(1);
         let saving = Generation { generation, world_size: self.dispatcher.job.world_size };
 
         let written = self
@@ -53,8 +101,9 @@ impl Reducer {
             .and_then(|snapshot| folder.write(saving, &Snapshot { extras, ..snapshot }));
         self.all_succeed(DOING, written)
             .inspect_err(|_| folder.clear(|other| other == generation))?;
-        self.all_succeed(DOING, folder.commit(saving))?;
+        self.all_succeed(DOING, folder.commit(saving, self.run.saver))?;
         folder.clear(|other| other != generation);
+        drop(claim);
         // Nobody may copy the folder, or save to it again, while a rank is still clearing up.
         self.all_succeed(DOING, Ok(()))
     }
@@ -95,9 +144,7 @@ impl Reducer {
             state.dropped = dropped;
             Ok((snapshot, state))
         });
-        let origin = built
-            .as_ref()
-            .map(|(Snapshot { header, .. }, _)| (header.step, header.hook.clone(), header.pace));
+        let origin = built.as_ref().map(|(snapshot, _)| snapshot.header.origin());
         let origins = self.share("a load", origin.map_err(Error::clone))?;
         if origins.iter().any(|origin| *origin != origins[0]) {
             return Err(Error::Checkpoint(
@@ -106,6 +153,8 @@ impl Reducer {
         }
 
         let (Snapshot { header, extras, .. }, state) = built?;
+        self.report_changes(&header);
+        self.run.note_load(header.saver);
         self.traffic.skip_step();
         let dispatcher = &mut self.dispatcher;
         dispatcher.restart_stats(Stats { payload: header.payload, ..header.stats.clone() });
@@ -114,10 +163,31 @@ impl Reducer {
         (job.state, job.epoch, job.metrics, job.pace) =
             (state, header.epoch, header.metrics(), header.pace);
         job.values.extend(header.values());
+        job.upkeep = header.upkeep;
         dispatcher.restart_at(header.step, &header.hook);
+        if header.hook.name != dispatcher.route.hook.identity.name {
+            dispatcher.level_residuals()?;
+        }
         Ok(extras)
     }
 
+    fn report_changes(&self, saved: &Header) {
+        let warn = |message: &str| (self.settings.logger)(Level::Warning, message);
+        let changes = self.dispatcher.route.hook.identity.changes_from(&saved.hook);
+        if !changes.is_empty() {
+            warn(&text::printable(&format!(
+                "the checkpoint is resumed with {}; its state is handed over as in a swap",
+                text::list(changes)
+            )));
+        }
+        if saved.saver.run != 0 && saved.saver.group != self.run.saver.group {
+            warn(
+                "the checkpoint was saved by another group of ranks; if the job has several, give each a folder of its own",
+            );
+        }
+    }
+
+    /// Fails unless all of the state is from the end of one step.
     fn check_whole(&self) -> Result<()> {
         self.dispatcher.group.lanes.check().map_err(|error| {
             error.reworded(|cause| {
@@ -125,6 +195,13 @@ impl Reducer {
                     "the state may be half updated, and is not saved, after this failure: {cause}"
                 )
             })
-        })
+        })?;
+        self.dispatcher.check_idle()?;
+        match self.dispatcher.job.steps.expects_more() {
+            true => Err(Error::Usage(
+                "only some of this step's parameters have been reduced; save between steps, and call `end_step` after a step that leaves some out".into(),
+            )),
+            false => Ok(()),
+        }
     }
 }

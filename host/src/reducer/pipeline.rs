@@ -2,14 +2,16 @@
 //! order, and each lane's thread runs its groups.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use super::Reducer;
 use crate::executor::LaneThread;
 use crate::job::pace::Cutter;
-use crate::step::Lookahead;
-use crate::{Bucket, Error, Parameter, Result};
+use crate::step::{Gate, Lookahead};
+use crate::{Bucket, Error, Parameter, Result, Stats};
 
 /// What the worker does just before it takes a bucket, such as ordering a stream behind its writes.
 pub type Prelude = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -43,11 +45,48 @@ struct Shared {
 /// The caller provides the threads, and calls [`Self::serve`] on each.
 pub struct Pipeline {
     reducer: Mutex<Reducer>,
+    holder: Holder,
     shared: Arc<Shared>,
     lane_threads: Vec<Mutex<Option<LaneThread>>>,
-    /// From a step's first bucket to its end.
-    step: Mutex<Option<(Cutter, Arc<[Parameter]>)>>,
+    step: Mutex<Option<OpenStep>>,
     is_gated: bool,
+}
+
+/// What the caller's thread needs from a step's first bucket to its end.
+struct OpenStep {
+    cutter: Cutter,
+    model: Arc<[Parameter]>,
+    earlier_stats: Option<Stats>,
+}
+
+/// The caller that has the reducer, and the statistics from when it took it. A transport may run a
+/// signal handler on that thread, which would wait for the reducer for ever.
+type Holder = Mutex<Option<(ThreadId, Stats)>>;
+
+/// A caller's hold on the reducer.
+pub struct Locked<'a> {
+    reducer: MutexGuard<'a, Reducer>,
+    holder: &'a Holder,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Reducer;
+
+    fn deref(&self) -> &Reducer {
+        &self.reducer
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Reducer {
+        &mut self.reducer
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        *lock(self.holder) = None;
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -86,16 +125,11 @@ impl Pipeline {
     /// needs.
     pub fn new(mut reducer: Reducer, is_gated: bool) -> Self {
         let (shared, group) = (Arc::<Shared>::default(), &mut reducer.dispatcher.group);
-        if is_gated {
-            let shared = shared.clone();
-            let gate =
-                move || drop(shared.wait_until(|queue| queue.waiting > 0 || queue.is_closed));
-            group.gate = Some(Arc::new(gate));
-        }
         let lane_threads =
             group.lanes.start_threads().into_iter().map(Some).map(Mutex::new).collect();
         Self {
             reducer: Mutex::new(reducer),
+            holder: Holder::default(),
             shared,
             lane_threads,
             step: Mutex::new(None),
@@ -124,16 +158,51 @@ impl Pipeline {
         self.shared.change(|queue| queue.is_closed = true);
     }
 
-    /// The reducer, once the worker has caught up.
-    pub fn lock(&self) -> MutexGuard<'_, Reducer> {
+    /// The reducer, once the worker has caught up. Fails if this thread has it already.
+    pub fn lock(&self) -> Result<Locked<'_>> {
+        self.check_not_nested()?;
         let given = lock(&self.shared.queue).given;
         self.shared.catch_up(given, Duration::MAX);
-        lock(&self.reducer)
+        let reducer = lock(&self.reducer);
+        *lock(&self.holder) = Some((thread::current().id(), reducer.stats()));
+        Ok(Locked { reducer, holder: &self.holder })
     }
 
-    /// Hands over a step's next bucket, or this rank's reason to fail all ranks. All ranks must
-    /// have the same buckets. One that is larger than those that end at `usual_bytes` is reduced
-    /// in pieces, so that scratch memory follows that size and not the model.
+    /// The same, but in mid-step it fails at once, where the worker may be waiting for a peer.
+    pub fn between_steps(&self) -> Result<Locked<'_>> {
+        self.check_not_nested()?;
+        if lock(&self.step).is_some() {
+            return Err(Error::Usage(
+                "a step is under way, or was interrupted; call this between steps".into(),
+            ));
+        }
+        self.lock()
+    }
+
+    /// Inside another call on this thread, they are those from before that call. In a gated step
+    /// they are those from before the step, since to wait for the worker would open the gate.
+    pub fn stats(&self) -> Result<Stats> {
+        let of_step = || lock(&self.step).as_ref().and_then(|step| step.earlier_stats.clone());
+        self.stats_if_nested().or_else(of_step).map_or_else(|| Ok(self.lock()?.stats()), Ok)
+    }
+
+    /// Changes a setting for what is handed over from now on, without waiting for the worker.
+    pub fn set(&self, change: impl FnOnce(&mut Reducer) + Send + 'static) -> Result<()> {
+        let is_behind = |queue: &Queue| queue.done < queue.given;
+        if !is_behind(&lock(&self.shared.queue)) {
+            return self.lock().map(|mut reducer| change(&mut reducer));
+        }
+        let order = move |reducer: &mut Reducer| {
+            change(reducer);
+            Ok(())
+        };
+        self.give(Box::new(order), false);
+        Ok(())
+    }
+
+    /// Hands over a step's next bucket, or this rank's reason to fail all ranks. Unless it may be
+    /// skipped, ranks are trusted to have the same buckets. One that is larger than those that end
+    /// at `usual_bytes` is reduced in pieces, so that scratch follows that size and not the model.
     ///
     /// # Safety
     ///
@@ -144,12 +213,19 @@ impl Pipeline {
         bucket: Result<Bucket<'static>>,
         usual_bytes: usize,
         prelude: Option<Prelude>,
-    ) {
+    ) -> Result<()> {
         let mut step = lock(&self.step);
-        let (cutter, model) = step.get_or_insert_with(|| {
-            let dispatcher = &self.lock().dispatcher;
-            (dispatcher.cutter(), dispatcher.job.parameters.clone())
-        });
+        let OpenStep { cutter, model, .. } = match &mut *step {
+            Some(begun) => begun,
+            none => {
+                let reducer = self.lock()?;
+                none.insert(OpenStep {
+                    cutter: reducer.dispatcher.cutter(),
+                    model: reducer.dispatcher.job.parameters.clone(),
+                    earlier_stats: self.is_gated.then(|| reducer.stats()),
+                })
+            }
+        };
         let pieces = bucket.and_then(|bucket| {
             bucket.check(model)?;
             let is_unusual = bucket.is_larger_than_any_that_ends_at(model, usual_bytes);
@@ -165,13 +241,16 @@ impl Pipeline {
             let mut pieces = ready.or_else(|error| dispatcher.refuse(error))?.into_iter();
             // SAFETY: the caller vouches for the memory.
             pieces.try_for_each(|(ends_group, piece)| unsafe {
-                dispatcher.arrive(piece, ends_group, Lookahead::SameOnAllRanks)
+                let lookahead =
+                    if piece.may_be_skipped { Lookahead::None } else { Lookahead::SameOnAllRanks };
+                dispatcher.arrive(piece, ends_group, lookahead)
             })
         };
         let ticket = self.give(Box::new(order), false);
         if self.is_gated && ends_group {
             self.shared.catch_up(ticket, Duration::MAX);
         }
+        Ok(())
     }
 
     /// Ends the step, whether or not every parameter has come. Returns a ticket to wait for.
@@ -181,8 +260,12 @@ impl Pipeline {
     }
 
     /// Has the worker do something, and returns a ticket to wait for.
-    pub fn start(&self, work: impl FnOnce(&mut Reducer) -> Result<()> + Send + 'static) -> u64 {
-        self.give(Box::new(work), true)
+    pub fn start(
+        &self,
+        work: impl FnOnce(&mut Reducer) -> Result<()> + Send + 'static,
+    ) -> Result<u64> {
+        self.check_not_nested()?;
+        Ok(self.give(Box::new(work), true))
     }
 
     /// The first error since the ticket before, which is given once. None if the time runs out.
@@ -195,6 +278,19 @@ impl Pipeline {
         })
     }
 
+    fn stats_if_nested(&self) -> Option<Stats> {
+        let holder = lock(&self.holder);
+        holder.as_ref().filter(|(id, _)| *id == thread::current().id()).map(|held| held.1.clone())
+    }
+
+    fn check_not_nested(&self) -> Result<()> {
+        self.stats_if_nested().map_or(Ok(()), |_| {
+            Err(Error::Usage(
+                "this call has interrupted another one of gradhook's, as from a signal handler; have the handler set a flag, and make the call between steps".into(),
+            ))
+        })
+    }
+
     fn give(&self, order: Order, has_outcome: bool) -> u64 {
         self.shared.change(|queue| {
             queue.orders.push_back((order, has_outcome));
@@ -204,7 +300,14 @@ impl Pipeline {
     }
 
     fn work(&self) {
-        let _ending = Ending(self);
+        let (_ending, shared) = (Ending(self), self.shared.clone());
+        let gate =
+            move || match shared.wait_until(|queue| queue.waiting > 0 || queue.is_closed).is_closed
+            {
+                true => Err(Error::Transport("this process is ending".into())),
+                false => Ok(()),
+            };
+        let gate = self.is_gated.then(|| Arc::new(gate) as Gate);
         loop {
             let mut queue =
                 self.shared.wait_until(|queue| queue.is_closed || !queue.orders.is_empty());
@@ -213,7 +316,12 @@ impl Pipeline {
                 return;
             };
             drop(queue);
-            let outcome = order(&mut lock(&self.reducer));
+            let mut reducer = lock(&self.reducer);
+            // A caller that has locked the reducer launches its collectives itself.
+            reducer.dispatcher.group.gate = gate.clone();
+            let outcome = order(&mut reducer);
+            reducer.dispatcher.group.gate = None;
+            drop(reducer);
             self.shared.change(|queue| {
                 queue.done += 1;
                 queue.error = queue.error.take().or(outcome.err());

@@ -11,13 +11,14 @@ use crate::transport::SharedTransport;
 pub struct Settings {
     pub(super) backend: backend::Options,
     pub(super) seed: u64,
+    pub(super) group: u64,
     pub(super) logger: Logger,
 }
 
 impl Default for Settings {
     /// The CPU, one thread, seed 0, and logging through `tracing`.
     fn default() -> Self {
-        Self { backend: Default::default(), seed: 0, logger: log::to_tracing() }
+        Self { backend: Default::default(), seed: 0, group: 0, logger: log::to_tracing() }
     }
 }
 
@@ -53,6 +54,12 @@ impl Settings {
     /// Seeds the hook's random numbers. It must be the same on all ranks.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Numbers this group of ranks, in a job that has several, such as a model-parallel one. A save
+    /// then refuses to replace another group's checkpoint. Rank 0's number counts.
+    pub fn group(self, group: u64) -> Self {
+        Self { group, ..self }
     }
 
     /// Where the hook's and the host's messages go.

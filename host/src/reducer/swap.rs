@@ -5,25 +5,56 @@ use super::traffic::TrafficWatch;
 use crate::agreement::verify;
 use crate::job::Job;
 use crate::route::load_hook;
-use crate::{Claims, Config, Error, Result};
+use crate::{Claims, Config, Error, Result, Value};
 
 impl Reducer {
-    /// Changes to another hook or other options, between steps. The residual passes to the new
-    /// hook, or into the next result if that keeps none. If the new hook fails to load on any
-    /// rank, the old one stays on all.
+    /// Changes to another hook or other options, between steps. The mean of the ranks' residuals
+    /// passes to the new hook, or into the next result if that keeps none. If the new hook fails to
+    /// load on any rank, the old one stays on all.
     pub fn swap(&mut self, config: &Config) -> Result<()> {
-        self.swap_if(Ok(config), |_| Ok(()))
+        self.swap_spread_over(config, 1)
     }
 
-    /// The same, with this rank's own reasons to refuse.
+    /// The same, and a residual that the new hook doesn't keep goes into so many results in equal
+    /// shares. All at once, gradient clipping would throw most of it away.
+    pub fn swap_spread_over(&mut self, config: &Config, steps: u64) -> Result<()> {
+        self.swap_if(Ok((config, steps)), |_| Ok(()))
+    }
+
+    /// Like a swap to the same hook, in which the other options stay as they are.
+    pub fn set_options<'a>(
+        &mut self,
+        options: impl IntoIterator<Item = (&'a str, Value)>,
+    ) -> Result<()> {
+        self.swap(&self.config_with(options))
+    }
+
+    pub(crate) fn config_with<'a>(
+        &self,
+        options: impl IntoIterator<Item = (&'a str, Value)>,
+    ) -> Config {
+        let hook = &self.dispatcher.route.hook;
+        let mut config = hook.config.clone();
+        // The file may have changed since it was loaded.
+        config.sha256 = Some(hook.identity.sha256.clone());
+        options.into_iter().fold(config, |config, (name, value)| config.option(name, value))
+    }
+
+    /// A swap with this rank's own reasons to refuse.
     pub(crate) fn swap_if(
         &mut self,
-        config: Result<&Config>,
+        request: Result<(&Config, u64)>,
         accept: impl FnOnce(Claims) -> Result<()>,
     ) -> Result<()> {
         // With the old hook's faults brought out first, they can't be laid on the new one.
         self.synchronize()?;
-        self.all_succeed("a swap", Ok(()))?;
+        let all_steps = self.share("a swap", Ok(request.as_ref().ok().map(|&(_, steps)| steps)))?;
+        let config = request.and_then(|(config, steps)| match steps {
+            1.. if all_steps.iter().flatten().all(|&other| other == steps) => Ok(config),
+            _ => Err(Error::Usage(
+                "spread_over must be at least 1 step, and the same on all ranks".into(),
+            )),
+        });
         let transport = self.dispatcher.group.control.transport.clone();
         let job = self.settings.job(&self.dispatcher.job.parameters, &transport);
         let loaded = config
@@ -38,8 +69,13 @@ impl Reducer {
         }
 
         let (hook, Job { visible, .. }, _) = loaded?;
+        let is_another = hook.identity.name != self.dispatcher.route.hook.identity.name;
         self.dispatcher.replace_hook(hook, visible);
+        let job = &mut self.dispatcher.job;
+        job.metrics.clear();
+        all_steps[0].into_iter().for_each(|steps| job.state.spread_payouts(steps));
         self.traffic = TrafficWatch::default();
-        self.agree_on_kernels()
+        self.agree_on_kernels()?;
+        if is_another { self.dispatcher.level_residuals() } else { Ok(()) }
     }
 }

@@ -1,5 +1,7 @@
-//! Warns once about a hook that loads the links more than no hook would.
+//! Warns once about a hook that loads the links as much as no hook would, or more.
 
+use crate::job::Job;
+use crate::route::Loaded;
 use crate::stats::Payload;
 use crate::{Stats, text};
 
@@ -8,8 +10,8 @@ const TOLERATED: f64 = 1.02;
 
 #[derive(Default)]
 pub struct TrafficWatch {
-    /// Link bytes and dense bytes when the last step ended.
-    mark: Option<(u64, u64)>,
+    /// Some totals of bytes when the last step ended.
+    mark: Option<[u64; 4]>,
     has_warned: bool,
 }
 
@@ -20,22 +22,33 @@ impl TrafficWatch {
     }
 
     pub fn from_start() -> Self {
-        Self { mark: Some((0, 0)), has_warned: false }
+        Self { mark: Some([0; 4]), has_warned: false }
     }
 
-    pub fn step_ended(&mut self, stats: &Stats, hook: &str, world_size: usize) -> Option<String> {
-        let (link_before, dense_before) =
-            self.mark.replace((stats.link_bytes, stats.dense_bytes))?;
-        let moved = (stats.link_bytes - link_before) as f64;
-        let plain = Payload::dense(stats.dense_bytes - dense_before).link_bytes(world_size);
-        if self.has_warned || plain == 0.0 || moved <= TOLERATED * plain {
+    pub fn step_ended(&mut self, stats: &Stats, job: &Job, hook: &Loaded) -> Option<String> {
+        let now = [stats.link_bytes, stats.sent_bytes, stats.dense_bytes, job.hosts_payload];
+        let before = self.mark.replace(now)?;
+        let [moved, sent, dense, by_host] = std::array::from_fn(|at| now[at] - before[at]);
+        if self.has_warned || dense == 0 || by_host > 0 || job.state.may_hold_inherited {
             return None;
         }
+        let (name, claims, world_size) = (&hook.identity.name, hook.guest.claims, job.world_size);
+        let plain = Payload::dense(dense).link_bytes(world_size);
+        let warning = if moved as f64 > TOLERATED * plain {
+            format!(
+                "on {world_size} ranks the hook {name} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; compress more, or use a hook that all-reduces, as an all-gather's traffic grows with the ranks",
+                text::bytes(moved as f64),
+                text::bytes(plain.round())
+            )
+        } else if claims.compresses && job.step() > claims.first_compressed_step && sent >= dense {
+            format!(
+                "the hook {name} has compressed nothing in step {}; its options may leave out tensors as small or as thin as these, such as LoRA's, so lower its rank or use a hook that quantises",
+                job.step() - 1
+            )
+        } else {
+            return None;
+        };
         self.has_warned = true;
-        Some(format!(
-            "on {world_size} ranks the hook {hook} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; compress more, or use a hook that all-reduces, as an all-gather's traffic grows with the ranks",
-            text::bytes(moved.round()),
-            text::bytes(plain.round())
-        ))
+        Some(warning)
     }
 }

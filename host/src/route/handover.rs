@@ -2,13 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::backend::Memory;
 use crate::checkpoint::Identity;
 use crate::job::Job;
-use crate::job::state::{Owner, RESIDUAL, Role};
-use crate::message::{Operator, Pattern};
-use crate::plan::{Binary, Gradient, Recorder, Token, View};
-use crate::{Level, Result, text};
+use crate::job::state::Role;
+use crate::{Level, text};
 
 /// `job` is the new hook's, and already holds the old one's state. Returns whether they differ.
 pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
@@ -16,9 +13,11 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
         return false;
     }
     job.state.hand_over(old.name == new.name);
-    if old.name != new.name {
+    // A new build alone, as after an upgrade, goes on counting.
+    if (&old.name, &old.options) != (&new.name, &new.options) {
         job.metrics.clear();
     }
+    job.upkeep.restart();
     report_dropped(job);
     if old.applies_momentum && !new.applies_momentum {
         let message = format!(
@@ -28,33 +27,6 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
         (job.logger)(Level::Warning, &text::printable(&message));
     }
     true
-}
-
-/// If the hook has left an inherited residual unclaimed, adds its mean to the output. Returns its
-/// memory, which must outlive the plan.
-pub fn pay_out_residual(
-    job: &mut Job,
-    parameter: usize,
-    gradient: &Gradient,
-    recorder: &mut Recorder,
-) -> Result<Option<Box<dyn Memory>>> {
-    if !job.state.may_hold_inherited {
-        return Ok(None);
-    }
-    let key = (Owner::Parameter(parameter), RESIDUAL.to_owned());
-    let is_orphan = job.state.get(key.0, RESIDUAL).is_some_and(|slot| slot.is_inherited);
-    let Some(slot) = is_orphan.then(|| job.state.remove(&key)).flatten() else { return Ok(None) };
-    let residual = View::contiguous(recorder.attach(slot.buffer()), 0, &slot.spec.shape);
-
-    let formula =
-        |left: &View, right, op| vec![Token::Tensor(left.clone()), right, Token::Binary(op)];
-    let ranks = Token::Constant(job.world_size as f64);
-    recorder.assign(residual.clone(), formula(&residual, ranks, Binary::Divide))?;
-    let sum = Pattern::AllReduce(Operator::Sum);
-    recorder.collective(sum, residual.clone(), residual.clone(), job.world_size)?;
-    let output = &gradient.output;
-    recorder.assign(output.clone(), formula(output, Token::Tensor(residual), Binary::Add))?;
-    Ok(Some(slot.into_memory()))
 }
 
 /// Ends the new hook's first step. The residual of a parameter that was not in it waits on.

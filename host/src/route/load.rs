@@ -107,6 +107,7 @@ fn shared_settings(
         ("hold_bytes", config.hold_bytes.to_string()),
         ("the claim `repeats`", claims.repeats.to_string()),
         ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
+        ("the claim `linear`", claims.is_linear.to_string()),
         ("the seed", seed.to_string()),
         ("gradhook's version", env!("CARGO_PKG_VERSION").into()),
     ];

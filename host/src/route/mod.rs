@@ -3,6 +3,7 @@
 
 mod handover;
 mod load;
+mod payout;
 mod replay;
 
 use std::ops::Range;
@@ -21,6 +22,7 @@ use crate::limits::{Meter, Scale};
 use crate::plan::{Arguments, Gradient, Recorder, virtual_bucket};
 use crate::sandbox::{Host, Recording};
 use crate::{Bucket, Error, Kernels, Level, OnFailure, Result, text};
+use payout::Payout;
 use replay::{Conditions, Key, Replay, Replays};
 
 /// Makes a bucket's task.
@@ -39,8 +41,9 @@ pub struct Prepared {
     pub retired: Vec<Box<dyn Memory>>,
     /// Later buckets may use the same state, so it must finish before they start.
     pub shares_state: bool,
-    /// The next step can replay it.
+    /// The next step is likely to replay it.
     pub is_kept: bool,
+    pub is_replayed: bool,
 }
 
 pub struct Route {
@@ -49,11 +52,17 @@ pub struct Route {
     pub has_fallen_back: bool,
     /// Some state is from another hook or other options, and this hook has not had its first step.
     is_taking_over: bool,
+    has_begun: bool,
     /// The hook is owed a call to `begin_step`.
     begins_step: bool,
     /// That call has said that this step is unlike the others.
     is_step_unusual: bool,
+    /// The trainer has changed a value that it may read, and may well do so in every step.
+    has_new_values: bool,
+    /// The epoch and the count of changed values, when the step began.
+    told: (u64, u64),
     replays: Replays,
+    pub payout: Payout,
     visible_elements: usize,
 }
 
@@ -70,9 +79,13 @@ impl Route {
             hook,
             has_fallen_back: false,
             is_taking_over: false,
+            has_begun: false,
             begins_step: false,
             is_step_unusual: false,
+            has_new_values: false,
+            told: (0, 0),
             replays: Replays::default(),
+            payout: Payout::default(),
             visible_elements: job.visible.iter().map(|&index| job.parameters[index].numel()).sum(),
         }
     }
@@ -80,20 +93,36 @@ impl Route {
     /// Starts afresh on state that `earlier` has left in the job.
     pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) {
         self.replays.clear();
-        self.has_fallen_back = false;
+        (self.has_fallen_back, self.payout) = Default::default();
         handover::report_dropped(job);
         self.is_taking_over =
             handover::begin(job, earlier, &self.hook.identity) || job.state.may_hold_inherited;
     }
 
-    pub fn begin_step(&mut self) {
-        self.begins_step = true;
+    pub fn begin_step(&mut self, job: &Job) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.warn_of_warm_up(job);
+        }
+        (self.begins_step, self.has_new_values) = (true, false);
         self.replays.begin_step();
     }
 
     pub fn end_step(&mut self, job: &mut Job) {
         if std::mem::take(&mut self.is_taking_over) {
             handover::drop_unclaimed(job);
+        }
+    }
+
+    /// Users mistake a hook that waits for one that doesn't work.
+    fn warn_of_warm_up(&self, job: &Job) {
+        let (start, name) =
+            (self.hook.guest.claims.first_compressed_step, &self.hook.identity.name);
+        if job.step() < start {
+            let message = format!(
+                "the hook {name} sends whole gradients until step {start}, and the job is at step {}; `gradhook inspect` lists the option that sets this",
+                job.step()
+            );
+            (job.logger)(Level::Warning, &message);
         }
     }
 
@@ -146,6 +175,7 @@ impl Route {
         job: &mut Job,
         bucket: &Bucket,
         used: &[bool],
+        follows_script: bool,
         planner: &mut dyn Planner,
     ) -> Result<Recording> {
         let present = bucket.parameters.iter().zip(used).filter(|(_, used)| **used);
@@ -156,7 +186,9 @@ impl Route {
         job.buckets += 1;
         let mut recording = Recording::new(Recorder::new(self.meter(job, bucket)), job.buckets);
         let guest = &mut self.hook.guest;
-        if std::mem::take(&mut self.begins_step) && !self.has_fallen_back {
+        let begins_step = std::mem::take(&mut self.begins_step);
+        self.is_step_unusual &= !begins_step;
+        if begins_step && !self.has_fallen_back {
             recording = guest.begin_step(job, recording, planner)?;
             self.is_step_unusual = recording.has_tensor_calls;
             // It runs in every step, so a replay need not repeat what it does.
@@ -166,13 +198,24 @@ impl Route {
                 self.replays.clear();
             }
         }
-        self.replays.expect(Conditions {
+        let conditions = Conditions {
             epoch: job.epoch,
             value_changes: if guest.reads_values() { job.value_changes } else { 0 },
             slot_removals: job.state.removals,
             is_compressing: job.step() >= guest.claims.first_compressed_step,
             kernels: planner.kernels()?,
-        });
+        };
+        // Ranks that follow a script can't tell each other of a change, so it waits for its end.
+        if !follows_script {
+            let earlier = self.replays.expect(conditions);
+            self.has_new_values |= earlier.value_changes != conditions.value_changes;
+        }
+        // The hook may have seen the old ones in `begin_step`, and act on them for this step only.
+        let told = (job.epoch, job.value_changes);
+        if begins_step {
+            self.told = told;
+        }
+        self.is_step_unusual |= told != self.told && !follows_script;
         Ok(recording)
     }
 
@@ -196,13 +239,22 @@ impl Route {
                 }
                 let task = planner.bind(replay.compiled.clone(), replay.advance(job))?;
                 job.stats.replays += 1;
-                (Prepared { task, retired: Vec::new(), shares_state, is_kept: false }, Some(replay))
+                (
+                    Prepared {
+                        task,
+                        retired: Vec::new(),
+                        shares_state,
+                        is_kept: false,
+                        is_replayed: true,
+                    },
+                    Some(replay),
+                )
             }
             earlier => self.record(job, bucket, used, recording, earlier, planner)?,
         };
         if let Some((key, replay)) = key.zip(replay) {
             self.replays.keep(key, replay);
-            prepared.is_kept = true;
+            prepared.is_kept = !self.has_new_values;
         }
         Ok(prepared)
     }
@@ -230,14 +282,14 @@ impl Route {
         for (_, gradient) in &for_host {
             recorder.average_exactly(gradient, job.world_size)?;
         }
-        let mut retired = Vec::new();
-        for (index, gradient) in for_hook.iter().chain(&for_host) {
-            retired.extend(handover::pay_out_residual(job, *index, gradient, &mut recorder)?);
+        let mut shares = Vec::new();
+        for gradient in for_hook.iter().chain(&for_host) {
+            shares.extend(self.payout.pay(job, gradient, &mut recorder, planner)?);
         }
         let task = planner.plan(&mut recorder)?;
 
         let (shares_state, is_repeatable) =
-            (effects.shares_state, !needs_guest && retired.is_empty());
+            (effects.shares_state, !needs_guest && shares.is_empty());
         let replay = self.promises_to_repeat().then(|| Replay {
             compiled: task.compiled.clone(),
             arguments: task.bindings.arguments.clone(),
@@ -249,7 +301,8 @@ impl Route {
                 "it promised to repeat its calls, and has now made them with {difference}, so the steps since the last check may have run stale ones; call `calls_change` in `begin_step` when they do, or drop the claim `repeats`"
             )));
         }
-        let prepared = Prepared { task, retired, shares_state, is_kept: false };
+        let retired = shares.into_iter().filter_map(|share| share.retired).collect();
+        let prepared = Prepared { task, retired, shares_state, is_kept: false, is_replayed: false };
         Ok((prepared, replay.filter(|_| is_repeatable)))
     }
 

@@ -95,10 +95,12 @@ impl Replays {
         self.era += 1;
     }
 
-    pub fn expect(&mut self, conditions: Conditions) {
-        if std::mem::replace(&mut self.conditions, conditions) != conditions {
+    /// Returns the conditions so far.
+    pub fn expect(&mut self, conditions: Conditions) -> Conditions {
+        if self.conditions != conditions {
             self.clear();
         }
+        std::mem::replace(&mut self.conditions, conditions)
     }
 
     pub fn take(&mut self, key: &Key) -> Option<Replay> {

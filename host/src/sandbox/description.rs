@@ -39,6 +39,11 @@ pub struct Claims {
     pub first_compressed_step: u64,
     /// It makes the same calls from step to step, so the host may replay them.
     pub repeats: bool,
+    /// Its results depend on the ranks' residuals only through their mean.
+    pub is_linear: bool,
+    /// It has claimed a first compressed step, and so means to compress.
+    #[serde(skip)]
+    pub(crate) compresses: bool,
 }
 
 impl Description {
@@ -70,11 +75,12 @@ impl Claims {
                 ("applies-momentum", Value::Boolean(yes)) => claims.applies_momentum = yes,
                 ("conserves", Value::Boolean(yes)) => claims.conserves = yes,
                 ("repeats", Value::Boolean(yes)) => claims.repeats = yes,
+                ("linear", Value::Boolean(yes)) => claims.is_linear = yes,
                 ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {
                     claims.learning_rate = Some(rate)
                 }
                 ("first-compressed-step", Value::Integer(step)) => {
-                    claims.first_compressed_step = step.max(0) as u64
+                    (claims.first_compressed_step, claims.compresses) = (step.max(0) as u64, true)
                 }
                 _ => {}
             }

@@ -11,6 +11,7 @@ impl Dispatcher {
     pub(super) fn close(&mut self) -> Result<()> {
         self.group.finish()?;
         let position = self.position("the end of its buckets");
+        self.bound_residuals(&position)?;
         if self.route.is_check_due(&self.job) {
             let results = self
                 .arrivals
@@ -24,6 +25,9 @@ impl Dispatcher {
             let abstains = self.arrivals.iter().any(|arrival| arrival.bucket.is_shadow);
             self.group.control(true).compare_results(&position, (!abstains).then_some(checksum))
         } else if self.route.may_fall_back() {
+            // Unlike a wait for the status words alone, this one has the transport's timeout.
+            let waited = self.group.lane()?.wait();
+            self.group.lanes.remember(waited)?;
             self.group.control(true).barrier(&position)
         } else {
             Ok(())
@@ -68,6 +72,7 @@ impl Dispatcher {
                 }?;
             }
         }
+        lane.wait()?;
         self.group.control(true).has_bad_index = false;
         (self.recorded, self.backups, self.group.script) =
             (0, Default::default(), Script::default());

@@ -1,14 +1,22 @@
 //! The buckets that wait for each other, and the lane that they will run on.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::script::Script;
 use crate::agreement::{Control, Position};
 use crate::executor::{Entry, Lane, Lanes};
+use crate::plan::Buffer;
 use crate::{Error, Result};
 
-/// Returns when collectives may be launched.
-pub type Gate = Arc<dyn Fn() + Send + Sync>;
+/// Elements in one message. It is staged in scratch memory, which is then kept.
+const AVERAGED_AT_ONCE: usize = 2 << 20;
+
+/// Returns when collectives may be launched, and fails if they never may.
+pub type Gate = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 pub struct Group {
     pub lanes: Lanes,
@@ -107,6 +115,49 @@ impl Group {
         self.lanes.check().err().unwrap_or_else(|| self.control(false).fail(position, error))
     }
 
+    /// What any rank has. An error is one that all ranks have.
+    pub(super) fn pool<T: Ord + Serialize + DeserializeOwned>(
+        &mut self,
+        position: &Position,
+        own: Vec<T>,
+    ) -> Result<BTreeSet<T>> {
+        self.control(false).barrier(position)?;
+        Ok(self.control.share(Ok(own))??.into_iter().flatten().collect())
+    }
+
+    /// Replaces f32 buffers by their means over ranks. An error is one that all ranks have.
+    ///
+    /// # Safety
+    ///
+    /// They must be live, and no task may be held or running.
+    pub(super) unsafe fn average(
+        &mut self,
+        position: &Position,
+        buffers: Vec<Buffer>,
+    ) -> Result<()> {
+        let mut pieces =
+            buffers.into_iter().flat_map(|buffer| buffer.pieces(AVERAGED_AT_ONCE)).peekable();
+        while pieces.peek().is_some() {
+            let mut room = AVERAGED_AT_ONCE;
+            let next = std::iter::from_fn(|| {
+                let piece = pieces.next_if(|piece| piece.len <= room)?;
+                room -= piece.len;
+                Some(piece)
+            });
+            let planned =
+                self.lane().and_then(|lane| lane.reset().and_then(|()| lane.mean_task(next)));
+            let task = planned.map_err(|error| self.fail(position, error))?;
+            let entry =
+                Entry { position: position.clone(), task, is_agreed: false, retired: Vec::new() };
+            let batch =
+                self.lanes.get(self.lane)?.agree(&mut self.control, &mut vec![entry], 0, true)?;
+            self.gate.iter().try_for_each(|gate| gate())?;
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { self.lanes.launch(self.lane, batch, false) }?;
+        }
+        Ok(())
+    }
+
     fn run(&mut self, may_overlap: bool) -> Result<()> {
         while !self.held.is_empty() {
             self.script.note_end_of_group();
@@ -119,7 +170,7 @@ impl Group {
             if asks {
                 self.scratch_bytes = self.control.most_scratch_bytes();
             }
-            self.gate.iter().for_each(|gate| gate());
+            self.gate.iter().try_for_each(|gate| gate())?;
             // SAFETY: see `hold`.
             unsafe { self.lanes.launch(self.lane, batch, may_overlap && self.held.is_empty()) }?;
         }

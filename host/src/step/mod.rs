@@ -4,12 +4,14 @@ mod capture;
 mod closing;
 mod group;
 mod open;
+mod residuals;
 mod script;
+mod spikes;
 
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use capture::TraceCapture;
-pub use group::Group;
+pub use group::{Gate, Group};
 pub use script::Lookahead;
 
 use crate::agreement::Position;
@@ -32,6 +34,9 @@ struct Arrival {
     /// For each parameter, whether any rank used it.
     used: Vec<bool>,
     backup: Option<usize>,
+    is_captured: bool,
+    /// Its gradients' norms, in the steps that need them.
+    norms: Vec<f64>,
 }
 
 pub struct Dispatcher {
@@ -47,6 +52,10 @@ pub struct Dispatcher {
     has_backups: bool,
     /// No rank had any state in the last step.
     is_stateless: bool,
+    /// Some rank had run out of data in it.
+    had_shadows: bool,
+    /// A step has begun, and its first bucket has not been through the route.
+    is_step_new: bool,
     /// The payload before the first of the arrivals.
     earlier_payload: u64,
 }
@@ -64,6 +73,8 @@ impl Dispatcher {
             backups: Arena::default(),
             has_backups: false,
             is_stateless: false,
+            had_shadows: false,
+            is_step_new: false,
             earlier_payload: 0,
         }
     }
@@ -82,6 +93,8 @@ impl Dispatcher {
         if *earlier != self.route.hook.identity || self.route.has_fallen_back {
             self.job.pace = Pace::default();
         }
+        // What earlier steps did is no longer in the state.
+        self.group.lanes.at_home().for_each(|lane| _ = lane.backend.take_faults());
         self.route.take_over(&mut self.job, earlier);
         (self.group.script, self.backups, self.is_stateless) = Default::default();
     }
@@ -97,7 +110,7 @@ impl Dispatcher {
     pub fn restart_stats(&mut self, earlier: Stats) {
         self.group.lanes.at_home().for_each(|lane| lane.stats = Stats::default());
         (self.group.control.stats, self.job.stats) = Default::default();
-        self.job.earlier_stats = earlier;
+        (self.job.earlier_stats, self.job.hosts_payload) = (earlier, 0);
     }
 
     /// For the buckets up to the next delivery.
@@ -156,7 +169,8 @@ impl Dispatcher {
             self.deliver(true)?;
         }
         if self.job.steps.enter(&bucket.parameters) {
-            self.route.begin_step();
+            self.route.begin_step(&self.job);
+            self.is_step_new = true;
         }
         if self.arrivals.is_empty() {
             (self.lookahead, self.earlier_payload) = (lookahead, self.payload());
@@ -172,21 +186,20 @@ impl Dispatcher {
             bucket: bucket.in_words(&self.job.parameters, digest),
             ..self.position("")
         };
+        self.group.control.is_shadow = bucket.is_shadow;
         self.job.stats.dense_bytes += bucket.bytes() as u64;
         // A trace takes exchanges of its own, which must not pass those of held buckets.
         let ends_group = ends_group || self.capture.is_some();
         let used = vec![true; bucket.parameters.len()];
-        self.arrivals.push(Arrival { bucket, position, ends_group, used, backup: None });
-        if let (Some(capture), [.., arrival]) = (&mut self.capture, &self.arrivals[..])
-            && let Err(error) = capture.add(
-                &mut self.group,
-                &arrival.position,
-                &arrival.bucket,
-                &self.job.parameters,
-            )
-        {
-            return self.fail(error);
-        }
+        self.arrivals.push(Arrival {
+            bucket,
+            position,
+            ends_group,
+            used,
+            backup: None,
+            is_captured: false,
+            norms: Vec::new(),
+        });
         self.advance_or_fall_back(false)
     }
 
@@ -205,11 +218,21 @@ impl Dispatcher {
                 scratch_bytes: self.group.scratch_bytes,
             };
             self.is_stateless = !self.group.control.any_has_state();
+            self.had_shadows = self.group.control.any_is_shadow();
             self.group.script.end_step(self.group.control.all_are_repeatable());
             self.forget_arrivals();
         }
+        self.report_lost_state();
         if self.job.steps.leave(ends_step) {
+            self.job.upkeep.end_step();
             self.route.end_step(&mut self.job);
+            if self.route.payout.has_news() {
+                let lane = self.group.lane()?;
+                let reported = lane
+                    .wait()
+                    .and_then(|()| self.route.payout.report(&self.job, &mut *lane.backend));
+                self.group.lanes.remember(reported)?;
+            }
             if let Some(capture) =
                 self.capture.take_if(|capture| capture.is_complete(self.job.step()))
             {
@@ -219,8 +242,9 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// What hooks have sent.
     fn payload(&self) -> u64 {
-        self.group.lanes.stats().payload.total()
+        self.group.lanes.stats().payload.total() - self.job.hosts_payload
     }
 
     fn forget_arrivals(&mut self) {
@@ -283,14 +307,27 @@ impl Dispatcher {
     }
 
     fn record(&mut self, index: usize) -> Result<()> {
-        let backed_up = self.back_up(index);
+        if std::mem::take(&mut self.is_step_new) {
+            self.tend_state(&self.arrivals[index].position.clone())?;
+        }
+        let arrival = &mut self.arrivals[index];
+        if let Some(capture) = self.capture.as_mut().filter(|_| !arrival.is_captured) {
+            capture.add(
+                &mut self.group,
+                &arrival.position,
+                &arrival.bucket,
+                &self.job.parameters,
+            )?;
+            arrival.is_captured = true;
+        }
+        let backed_up = self.back_up(index).and_then(|()| self.measure_gradients(index));
         let Self { job, route, group, .. } = self;
         let Arrival { bucket, position, used, ends_group, .. } = &self.arrivals[index];
         backed_up.map_err(|error| group.fail(position, error))?;
         // SAFETY: see `arrive`. A slot that a task uses is dropped only after the task has run.
         let mut open = unsafe { OpenBucket::new(group, position, bucket) }?;
 
-        let entered = route.enter(job, bucket, used, &mut open);
+        let entered = route.enter(job, bucket, used, open.group.script.is_followed, &mut open);
         let recording = open.settle(entered)?;
         let may_repeat = self.lookahead != Lookahead::None && self.capture.is_none();
         if index == 0 && may_repeat && open.group.script.is_likely && route.may_replay(job) {
@@ -300,6 +337,8 @@ impl Dispatcher {
         let prepared = route.prepare(job, bucket, used, recording, &mut open);
         let prepared = open.settle(prepared)?;
 
+        // A recording can fail or differ on one rank, and what calls for one is the same on all.
+        group.script.is_followed &= prepared.is_replayed;
         group.control.has_state = !job.state.is_empty();
         group.control.scratch_bytes += prepared.task.scratch_bytes() as u64;
         let (task, retired) = (prepared.task, prepared.retired);

@@ -12,7 +12,7 @@ use crate::plan::virtual_bucket;
 /// What the caller knows of the buckets that it will hand over before it wants their results.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lookahead {
-    /// This is the only one.
+    /// Nothing, or that this is the only one.
     None,
     /// The digest of them all.
     These(u64),

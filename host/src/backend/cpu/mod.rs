@@ -39,7 +39,7 @@ pub use simd::Level;
 use super::{Backend, Executable, Kernels, LossScale, Memory};
 use crate::Result;
 use crate::message::Message;
-use crate::plan::{Bindings, Flag, Operands, Overwrite, Pass, Plan, Stage, View, waves};
+use crate::plan::{Bindings, Faults, Flag, Operands, Overwrite, Pass, Plan, Stage, View, waves};
 use crate::transport::Transport;
 use memory::{HostMemory, Workspace};
 use pass::Task;
@@ -56,6 +56,7 @@ pub struct Cpu {
     threads: Threads,
     parts: Workspace,
     has_bad_index: bool,
+    faults: Faults,
 }
 
 /// A bucket's status words, then its loss scale. No pass may run while they are borrowed.
@@ -70,7 +71,12 @@ unsafe fn binder<'a>(operands: &'a Operands, bindings: &'a Bindings) -> Binder<'
 impl Cpu {
     pub fn new(threads: usize, level: Level) -> Result<Self> {
         let threads = Threads::new(threads, level);
-        Ok(Self { threads, parts: Workspace::default(), has_bad_index: false })
+        Ok(Self {
+            threads,
+            parts: Workspace::default(),
+            has_bad_index: false,
+            faults: Faults::default(),
+        })
     }
 
     unsafe fn collect_flags(&mut self, bindings: &Bindings) {
@@ -165,7 +171,8 @@ impl Backend for Cpu {
                 self.compute(plan, passes, binder(&plan.operands, bindings), are_shared[stage]);
             }
         }
-        if segment == plan.exchange_count() {
+        if plan.packing.is_final && segment == plan.exchange_count() {
+            self.faults.note(control(bindings.control));
             self.overwrite(&plan.overwrites, bindings);
         }
         Ok(())
@@ -204,6 +211,10 @@ impl Backend for Cpu {
 
     fn take_bad_index(&mut self, _waits: bool) -> bool {
         std::mem::take(&mut self.has_bad_index)
+    }
+
+    fn take_faults(&mut self) -> Faults {
+        std::mem::take(&mut self.faults)
     }
 
     unsafe fn copy(&mut self, to: usize, from: usize, bytes: usize) -> Result<()> {

@@ -2,7 +2,6 @@
 //! segment's tables, sends them in one copy, and enqueues the rest, as one graph if the segment
 //! recurs. Only reads make it wait.
 
-mod bad_index;
 mod code;
 mod compiler;
 mod driver;
@@ -12,6 +11,7 @@ mod kernel;
 mod lower;
 mod memory;
 mod nvrtc;
+mod status;
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -26,25 +26,16 @@ use super::{
     Allocator, Backend, Executable, Kernels, LossScale, Memory, Options, exchange_in_main_memory,
 };
 use crate::message::{Message, Pattern};
-use crate::plan::{Bindings, CONTROL_BYTES, Flag, Operands, Plan, View};
+use crate::plan::{Bindings, Faults, Operands, Plan, View};
 use crate::transport::Transport;
 use crate::{Error, Result};
-use bad_index::BadIndexWatch;
 use code::{Bases, Code, Command, Launch};
 use compiler::Compiler;
 use driver::{Function, Graph, Node, Stream};
 use graphs::Graphs;
 use kernel::{Embedded, Kernel};
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
-
-/// As in kernels/block.cu.
-#[repr(C)]
-struct Control {
-    flags: [f32; Flag::COUNT],
-    loss_scale: f32,
-    bad_index: u32,
-}
-const _: () = assert!(size_of::<Control>() == CONTROL_BYTES);
+use status::{Control, StatusWatch};
 
 /// The code of a plan's segments, and the kernels that were generated for it.
 struct Compiled {
@@ -63,7 +54,7 @@ pub struct Cuda {
     uploads: Uploads,
     /// For reads, and for messages that go through main memory.
     landing: Pinned,
-    bad_indices: BadIndexWatch,
+    status: StatusWatch,
     /// Until the driver refuses one, and again for the next hook.
     makes_graphs: bool,
     warning: Option<String>,
@@ -83,7 +74,7 @@ impl Cuda {
             zeros: Growing::default(),
             uploads: Uploads::new(stream.clone()),
             landing: Pinned::new(stream.clone()),
-            bad_indices: BadIndexWatch::new(stream.clone())?,
+            status: StatusWatch::new(stream.clone())?,
             makes_graphs: true,
             warning: None,
             allocator,
@@ -148,10 +139,6 @@ impl Cuda {
                 Some(Some(graph)) => graph.launch(&self.stream)?,
                 _ => nodes.try_for_each(|node| self.stream.enqueue(node))?,
             }
-        }
-        if code.has_indices() {
-            // SAFETY: the caller vouches for the bindings, and so for the status words.
-            unsafe { self.bad_indices.watch(control + offset_of!(Control, bad_index)) }?;
         }
         Ok(())
     }
@@ -268,7 +255,14 @@ impl Backend for Cuda {
         let (code, graphs) = &segments[segment];
         let mut graphs = graphs.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller vouches for the bindings.
-        unsafe { self.enqueue(code, generated, Some(&mut graphs), bindings) }
+        unsafe { self.enqueue(code, generated, Some(&mut graphs), bindings) }?;
+        let plan = &executable.plan;
+        let ends_bucket = plan.packing.is_final && segment == plan.exchange_count();
+        if ends_bucket || (!plan.packing.is_final && code.has_indices()) {
+            // SAFETY: the caller vouches for the bindings, and so for the status words.
+            unsafe { self.status.watch(bindings.control, ends_bucket) }?;
+        }
+        Ok(())
     }
 
     unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()> {
@@ -322,7 +316,17 @@ impl Backend for Cuda {
 
     fn take_bad_index(&mut self, waits: bool) -> bool {
         // A GPU that fails here fails the next call too, which can say why.
-        self.stream.context.enter().and_then(|_entered| self.bad_indices.take(waits)) == Ok(true)
+        self.stream.context.enter().and_then(|_entered| self.status.take_bad_index(waits))
+            == Ok(true)
+    }
+
+    fn take_faults(&mut self) -> Faults {
+        // As above.
+        self.stream
+            .context
+            .enter()
+            .and_then(|_entered| self.status.take_faults())
+            .unwrap_or_default()
     }
 
     fn wait(&mut self, transport: &mut dyn Transport) -> Result<()> {

@@ -85,6 +85,10 @@ fn take(Rank { number, reducer, .. }: &mut Rank, script: &Script, step: usize) -
         None => bucket,
     }));
     outcome.map_err(|error| error.reworded(|cause| format!("with {}, {cause}", scene.words())))?;
+    if scene.is_poisoned() {
+        // The host may clear state after such a step, and the residual is taken after that.
+        reducer.synchronize()?;
+    }
     let outputs = Flat::by_parameter(&buckets).into_iter().map(Vec::from).collect();
     let residual =
         |parameter: &Parameter| reducer.state(parameter.name(), "residual").unwrap_or_default();

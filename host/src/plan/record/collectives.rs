@@ -1,6 +1,6 @@
 //! Checks and records collectives.
 
-use super::{Gradient, Recorder};
+use super::{Gradient, Recorder, Token};
 use crate::Result;
 use crate::error::require;
 use crate::limits::{Limit, Meter};
@@ -40,6 +40,15 @@ impl Recorder {
         self.meter.charge(Limit::SentBytes, bytes(&source))?;
         self.meter.charge(Limit::TensorBytes, bytes(&target))?;
         self.push(Op::Collective(Collective { pattern, target, source, by_host: false }))
+    }
+
+    pub fn average_in_place(&mut self, view: View, world_size: usize) -> Result<()> {
+        let ranks = Token::Constant(world_size as f64);
+        self.assign(
+            view.clone(),
+            vec![Token::Tensor(view.clone()), ranks, Token::Binary(Binary::Divide)],
+        )?;
+        self.collective(Pattern::AllReduce(Operator::Sum), view.clone(), view, world_size)
     }
 
     /// Plain averaging by the host, which no limit applies to.

@@ -2,7 +2,7 @@ use std::hint::black_box;
 
 use gradhook_sdk::*;
 
-pub const NAMES: [&str; 31] = [
+pub const NAMES: [&str; 32] = [
     "none",
     "endless_loop",
     "recursion",
@@ -31,6 +31,7 @@ pub const NAMES: [&str; 31] = [
     "different_dtype",
     "extra_collective",
     "drift",
+    "late_overflow",
     // These are legal: they change only the local work between the same collectives.
     "chained_collectives",
     "local_read",

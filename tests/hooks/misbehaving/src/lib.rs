@@ -77,6 +77,9 @@ impl Hook for Misbehaving {
             if self.strikes_with("drift") {
                 gradient.output.assign(gradient.output + 0.01 * (rank() + 1) as f64);
             }
+            if self.strikes_with("late_overflow") {
+                gradient.residual().assign(gradient.output * 1e30 * 1e30);
+            }
             let chains = self.strikes_with("chained_collectives");
             previous = if chains { gradient.output.sum() * 0.0 } else { 0.0.into() };
         }

@@ -1,0 +1,46 @@
+//! When to measure the state, and how much it may grow before that counts as a jump.
+//!
+//! Measuring takes a pass over the state and a wait for the device, so it is rare. It is needed
+//! only after a step that the trainer has thrown away.
+
+use serde::{Deserialize, Serialize};
+
+/// A pass every so many steps adds under 1% to the cheapest step that has state.
+const PERIOD: u64 = 32;
+/// Young state grows quickly.
+const EARLY_AGES: [u64; 3] = [1, 2, 8];
+/// A slot that is this many times larger than steady growth explains has jumped.
+const JUMP: f64 = 4.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Upkeep {
+    /// The steps that the trainer has applied since the hook began to compress.
+    age: u64,
+    measured_at: Option<u64>,
+    /// The last step was non-finite or discarded, and the state has not been looked at since.
+    pub is_suspect: bool,
+}
+
+impl Upkeep {
+    /// For state that is about to grow in another way.
+    pub fn restart(&mut self) {
+        (self.age, self.measured_at) = (0, None);
+    }
+
+    pub fn end_step(&mut self) {
+        self.age = self.age.saturating_add(1);
+    }
+
+    /// Returns whether to measure now.
+    pub fn begin_step(&mut self) -> bool {
+        let is_due = self.age.is_multiple_of(PERIOD) || EARLY_AGES.contains(&self.age);
+        is_due && self.measured_at.replace(self.age) != Some(self.age)
+    }
+
+    /// Takes back the last step. Returns how many times its usual norm a slot may have.
+    pub fn discard_step(&mut self) -> f64 {
+        let steady_growth = self.age as f64 / self.measured_at.unwrap_or(0).max(1) as f64;
+        (self.age, self.is_suspect) = (self.age.saturating_sub(1), false);
+        JUMP * steady_growth.max(1.0)
+    }
+}

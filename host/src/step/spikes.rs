@@ -1,0 +1,164 @@
+//! Keeps a step that the trainer doesn't apply from harming later ones, with no copy of the state.
+//! Each slot's usual norm is known. After such a step, slots that have jumped are cleared.
+
+use std::collections::BTreeSet;
+
+use super::Dispatcher;
+use crate::agreement::Position;
+use crate::backend::LossScale;
+use crate::job::state::{Key, Owner, Role};
+use crate::{Error, Level, Result, text};
+
+impl Dispatcher {
+    /// The trainer has thrown the last step's result away.
+    pub fn discard_step(&mut self) -> Result<()> {
+        self.check_idle()?;
+        if self.job.steps.is_under_way {
+            self.deliver(true)?;
+        }
+        self.job.upkeep.is_suspect = true;
+        self.settle_state()
+    }
+
+    /// Between steps, does what the next one would start with.
+    pub fn settle_state(&mut self) -> Result<()> {
+        if self.job.steps.is_under_way {
+            return Ok(());
+        }
+        let settled = self.clear_spikes(&self.position("a step to take back"));
+        self.group.restart();
+        self.report_lost_state();
+        self.group.lanes.remember(settled)
+    }
+
+    /// Learns whether the last step was non-finite. On a GPU, this waits until that step has run.
+    pub fn note_faults(&mut self) {
+        if self.is_stateless {
+            return;
+        }
+        for lane in self.group.lanes.at_home() {
+            let faults = lane.backend.take_faults();
+            // A rank that has run out of data has a stale loss scale, and may overflow alone.
+            let all_overflowed = faults.overflowed_late && !self.had_shadows;
+            self.job.upkeep.is_suspect |= faults.is_void_on_all_ranks || all_overflowed;
+            self.group.control.has_lost_state |= faults.has_lost_state;
+        }
+    }
+
+    /// Comes before the step's first bucket. An error is one that all ranks have.
+    pub(super) fn tend_state(&mut self, position: &Position) -> Result<()> {
+        self.clear_spikes(position)?;
+        let claims = self.route.hook.guest.claims;
+        if self.job.step() == claims.first_compressed_step {
+            self.job.upkeep.restart();
+        }
+        if self.job.upkeep.begin_step() {
+            for (key, norm) in self.measure(position, |_| true)? {
+                let Some(slot) = self.job.state.get_mut(&key) else { continue };
+                // A linear hook's residuals fall back to their mean from time to time, and regrow.
+                let regrows = claims.is_linear && slot.spec.role == Role::Residual;
+                let floor = if regrows { slot.usual_norm } else { 0.0 };
+                slot.usual_norm = if norm.is_finite() { norm.max(floor) } else { floor };
+            }
+        }
+        Ok(())
+    }
+
+    /// The norms of some of the float slots. No task may be using them.
+    pub(super) fn measure(
+        &mut self,
+        position: &Position,
+        is_wanted: impl Fn(&Key) -> bool,
+    ) -> Result<Vec<(Key, f64)>> {
+        let slots = self
+            .job
+            .state
+            .slots()
+            .filter(|(key, slot)| slot.spec.dtype.is_float() && is_wanted(key));
+        let (keys, buffers): (Vec<_>, Vec<_>) =
+            slots.map(|(key, slot)| (key.clone(), slot.buffer())).unzip();
+        // SAFETY: the slots are the job's own, and idle.
+        let norms = self
+            .group
+            .begin()
+            .and_then(|lane| unsafe { lane.norms(buffers.into_iter(), LossScale::Value(1.0)) });
+        let norms = norms.map_err(|error| self.group.fail(position, error))?;
+        Ok(keys.into_iter().zip(norms).collect())
+    }
+
+    pub(super) fn report_lost_state(&mut self) {
+        let ranks = std::mem::take(&mut self.group.control.ranks_that_lost_state);
+        if !ranks.is_empty() {
+            let message = format!(
+                "the hook {} overflowed after its last collective on {}, which zeroed the state of that bucket there, the residual included; look for a huge gradient or a division by zero",
+                self.route.hook.identity.name,
+                text::ranks(&Vec::from_iter(ranks))
+            );
+            (self.job.logger)(Level::Warning, &message);
+        }
+    }
+
+    fn clear_spikes(&mut self, position: &Position) -> Result<()> {
+        self.note_faults();
+        if !self.job.upkeep.is_suspect {
+            return Ok(());
+        }
+        let allowed_growth = self.job.upkeep.discard_step();
+        let mut own = Vec::new();
+        for (key, norm) in self.measure(position, |_| true)? {
+            let usual = self.job.state.get(key.0, &key.1).map_or(0.0, |slot| slot.usual_norm);
+            if norm > allowed_growth * usual || norm.is_nan() {
+                own.push((key, usual > 0.0));
+            }
+        }
+        let doomed: BTreeSet<(Key, bool)> = self.group.pool(position, own)?;
+
+        // A slot that had been empty holds only the last few steps, and says nothing of a spike.
+        let jumped = doomed.iter().filter(|(_, had_norm)| *had_norm).map(|((owner, _), _)| *owner);
+        let mut owners: BTreeSet<Owner> = jumped.collect();
+        // An owner's slots go together, as a spike may show in one and hide in another.
+        let members = self
+            .job
+            .state
+            .layouts
+            .iter()
+            .filter(|&(_, &layout)| owners.contains(&Owner::Layout(layout)));
+        owners.extend(Vec::from_iter(members.map(|(&index, _)| Owner::Parameter(index))));
+        let is_doomed =
+            |key: &Key| owners.contains(&key.0) || doomed.contains(&(key.clone(), false));
+        let slots = self
+            .job
+            .state
+            .slots()
+            .filter(|(key, slot)| slot.spec.dtype.is_float() && is_doomed(key));
+        // SAFETY: the slots are the job's own, and idle.
+        let cleared = self
+            .group
+            .begin()
+            .and_then(|lane| unsafe { lane.clear(slots.map(|(_, slot)| slot.buffer())) });
+        cleared.map_err(|error: Error| self.group.fail(position, error))?;
+        self.report_spikes(&owners);
+        Ok(())
+    }
+
+    fn report_spikes(&self, owners: &BTreeSet<Owner>) {
+        let name = |owner: &Owner| match *owner {
+            Owner::Parameter(index) => {
+                self.job.parameters.get(index).map(|found| format!("`{}`", found.name()))
+            }
+            Owner::Model => Some("the model".into()),
+            Owner::Layout(_) => None,
+        };
+        let mut names = owners.iter().filter_map(name);
+        let Some(first) = names.next() else { return };
+        let others = match names.count() as u64 {
+            0 => String::new(),
+            count => format!(" and {}", text::count(count, "other")),
+        };
+        let message = format!(
+            "step {} was not applied, but had left a spike in the hook's state, so the state of {first}{others} was cleared on all ranks, the residual included",
+            self.job.step().saturating_sub(1)
+        );
+        (self.job.logger)(Level::Warning, &text::printable(&message));
+    }
+}
