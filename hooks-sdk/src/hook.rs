@@ -43,6 +43,11 @@ impl Claims {
         self.with("conserves", Value::Boolean(yes))
     }
 
+    /// The output is not meant to have the mean's size: it is signs or a sum, say, or clipped.
+    pub fn rescales(self, yes: bool) -> Self {
+        self.with("rescales", Value::Boolean(yes))
+    }
+
     /// A learning rate that suits this hook on the built-in digits workload.
     pub fn learning_rate(self, rate: f64) -> Self {
         self.with("learning-rate", Value::Number(rate))

@@ -111,6 +111,12 @@ pub fn all_succeed(reducer: &mut Reducer, doing: &str, own: Result<()>) -> Resul
     reducer.all_succeed(doing, own)
 }
 
+/// Ends a recording as dropping the reducer would, for a rank that will reduce no more. It waits
+/// for no thread or rank: if the reducer is in use, it does nothing and returns false.
+pub fn finish_trace(pipeline: &Pipeline) -> bool {
+    pipeline.finish_trace()
+}
+
 /// The indices of the parameters that the hook sees.
 pub fn visible(reducer: &Reducer) -> Vec<usize> {
     reducer.visible().to_vec()
@@ -139,6 +145,7 @@ pub fn take_apart(snapshot: Snapshot) -> (String, BTreeMap<String, Tensor>) {
 
 /// The reverse of [`take_apart`].
 pub fn put_together(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Snapshot> {
+    let _mode = crate::float_mode::standard();
     Snapshot::from_parts(header, tensors)
 }
 

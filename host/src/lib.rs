@@ -37,6 +37,7 @@ mod dtype;
 mod error;
 mod executor;
 mod files;
+mod float_mode;
 #[doc(hidden)]
 pub mod frontend;
 mod job;
@@ -59,6 +60,8 @@ mod transport;
 
 #[cfg(test)]
 mod conformance;
+#[cfg(test)]
+mod growth;
 #[cfg(test)]
 #[path = "../../tests/cuda-standin/support.rs"]
 mod standin;

@@ -9,6 +9,7 @@ const MIB: f64 = KIB * KIB;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
     FileBytes,
+    FunctionBytes,
     GuestMemoryBytes,
     GuestStackBytes,
     GuestSeconds,
@@ -34,8 +35,9 @@ pub struct Scale {
 }
 
 impl Limit {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::FileBytes,
+        Self::FunctionBytes,
         Self::GuestMemoryBytes,
         Self::GuestStackBytes,
         Self::GuestSeconds,
@@ -53,6 +55,7 @@ impl Limit {
     pub fn key(self) -> &'static str {
         match self {
             Self::FileBytes => "file_bytes",
+            Self::FunctionBytes => "function_bytes",
             Self::GuestMemoryBytes => "guest_memory_bytes",
             Self::GuestStackBytes => "guest_stack_bytes",
             Self::GuestSeconds => "guest_seconds",
@@ -85,6 +88,9 @@ impl Limit {
         match self {
             // A hook in Python, with its interpreter, is 18 MB.
             Self::FileBytes => 64.0 * MIB,
+            // Compiling takes up to 2 kB of memory for each byte of a function. The built-ins'
+            // longest has 19 kB.
+            Self::FunctionBytes => 256.0 * KIB,
             Self::GuestMemoryBytes => 256.0 * MIB,
             Self::GuestStackBytes => 512.0 * KIB,
             // The built-ins take microseconds per parameter; the rest is for a busy machine.
@@ -121,6 +127,13 @@ impl Limits {
     /// For limits that don't grow with the model.
     pub fn get(&self, limit: Limit) -> f64 {
         self.at(limit, Scale::default())
+    }
+
+    /// For a file with this much code. A hook in Python has 6.5 MB, and a function of 427 kB in
+    /// which the linker sets up its interpreter's data.
+    pub fn function_bytes(&self, code_bytes: usize) -> f64 {
+        let default = Limit::FunctionBytes.default_at(Scale::default()) + (code_bytes / 8) as f64;
+        self.configured(Limit::FunctionBytes).unwrap_or(default)
     }
 
     fn at(&self, limit: Limit, scale: Scale) -> f64 {

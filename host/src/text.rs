@@ -44,10 +44,13 @@ pub fn ranks(ranks: &[usize]) -> String {
 
 /// The fix for an unknown name: the nearest known one, or else all of them.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    // Comparing two names takes the product of their lengths.
+    const LONGEST: usize = 100;
+    let fold = |name: &str| name.chars().take(LONGEST).collect::<String>().to_lowercase();
     let known: Vec<&str> = known.into_iter().collect();
-    let unknown = unknown.to_lowercase();
+    let unknown = fold(unknown);
     let closeness = |name: &str| {
-        let name = name.to_lowercase();
+        let name = fold(name);
         let shorter = name.len().min(unknown.len());
         let is_part = shorter >= 3 && (name.contains(&unknown) || unknown.contains(&name));
         strsim::normalized_damerau_levenshtein(&unknown, &name) + if is_part { 0.6 } else { 0.0 }

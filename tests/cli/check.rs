@@ -36,7 +36,7 @@ fn every_built_in_passes_with_room_under_every_limit() {
         assert_eq!(number(&report, "relative_error") > 1e-6, name != "dense", "{name}");
 
         let usage = report["usage"].as_array().unwrap();
-        assert_eq!(usage.len(), 11);
+        assert_eq!(usage.len(), 12);
         for peak in usage.iter().filter(|peak| peak["limit"] != "guest_seconds") {
             assert!(number(peak, "used") < 0.1 * number(peak, "allowed"), "{name}: {peak}");
         }
@@ -69,6 +69,57 @@ fn a_hook_that_uses_one_ranks_gradient_fails() {
 }
 
 #[test]
+fn a_wrong_scale_is_found() {
+    for (flaw, reason) in [
+        ("sums", "4 times the mean on 4 ranks"),
+        ("divides_twice", "0.25 times the mean"),
+        ("too_small", "0.8 times the mean"),
+        ("too_large", "1.2 times the mean"),
+        ("doubles_a_part", "2 times the mean"),
+        ("sums_vectors", "times the mean for the gradient of shape [37]"),
+        ("sums_momentum", "4 times that on 1 rank"),
+    ] {
+        let report = Folder::with_test_hook("flawed")
+            .failing(&format!("check flawed.wasm -o flaw={flaw}"), 1);
+        let (check, found) = findings(&report, "fail")[0];
+        assert_eq!(check, "averaging", "{flaw}");
+        assert_mentions(found, &[reason, "claim `rescales`"]);
+    }
+}
+
+#[test]
+fn a_wiped_residual_is_found_in_a_hook_that_does_not_claim_to_conserve() {
+    for flaw in ["overwrites_residual", "zeroes_residual"] {
+        assert_fails(flaw, &[("conservation", "the residual is wiped")]);
+    }
+    assert_fails("wipes_residual_once", &[("conservation", "at step 5 with a new bucket layout")]);
+}
+
+#[test]
+fn noise_loss_and_a_claimed_scale_are_no_faults() {
+    let folder = Folder::with_test_hook("flawed");
+    for hook in [
+        "flawed.wasm -o flaw=sums_on_purpose",
+        "flawed.wasm -o flaw=is_unbiased",
+        "flawed.wasm -o flaw=decays_residual",
+        "dgc -o average=false",
+        "dgc -o momentum=0 -o clip_value=0.1",
+        "dgc -o momentum=0 -o fp16_values=true",
+        "dgc -o nesterov=true -o warmup_epochs=2 -o warmup_coeff=[1,0.25]",
+        "dgc -o use_error_feedback=false",
+        "demo -o compression_decay=0",
+        "powersgd -o use_error_feedback=false",
+        "powersgd-batched -o use_error_feedback=false",
+    ] {
+        let report =
+            serde_json::from_str(&folder.run(&format!("check {hook} --json")).stdout).unwrap();
+        let failures = findings(&report, "fail");
+        // Not all of these suit the digits.
+        assert!(failures.iter().all(|(check, _)| *check == "training"), "{hook}: {failures:?}");
+    }
+}
+
+#[test]
 fn a_division_by_zero_is_found() {
     assert_fails("divides_by_zero", &[("finiteness", "with zero gradients")]);
 }
@@ -80,7 +131,10 @@ fn a_leak_of_a_ten_thousandth_is_found() {
 
 #[test]
 fn state_in_guest_memory_fails_to_resume() {
-    assert_fails("counts_in_guest_memory", &[("resuming", "keep what must last in state slots")]);
+    assert_fails(
+        "counts_in_guest_memory",
+        &[("averaging", "1.5 times the mean"), ("resuming", "keep what must last in state slots")],
+    );
 }
 
 #[test]
@@ -93,7 +147,10 @@ fn a_broken_promise_is_found_however_late_and_on_whichever_rank() {
 
 #[test]
 fn a_hook_that_does_not_train_fails() {
-    assert_fails("ascends", &[("training", "short of 90%")]);
+    assert_fails(
+        "ascends",
+        &[("averaging", "-0.001 times the mean"), ("training", "short of 90%")],
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod compare;
 mod compressors;
 mod config;
 mod describe;
+mod environment;
 #[path = "../e2e/support/hooks.rs"]
 mod hooks;
 mod misbehaving;

@@ -65,6 +65,56 @@ fn a_misspelled_built_in_gets_a_suggestion() {
 }
 
 #[test]
+fn a_built_ins_name_works_in_any_letter_case() {
+    for config in [Config::new("Dense").unwrap(), config_file("[hook]\nuse = 'DENSE'")] {
+        assert_eq!(Group::new(&config, &model(&[&[1]]), 2).step(&[vec![1.0], vec![3.0]]), [2.0]);
+    }
+}
+
+/// A valid module that is no hook, with functions of these sizes.
+fn module_with(function_bytes: &[usize]) -> wasm_encoder::Module {
+    use wasm_encoder::{CodeSection, FunctionSection, Module, TypeSection};
+    const NOP: u8 = 0x01;
+    const END: u8 = 0x0b;
+    let mut types = TypeSection::new();
+    types.ty().function([], []);
+    let (mut functions, mut code) = (FunctionSection::new(), CodeSection::new());
+    for &bytes in function_bytes {
+        functions.function(0);
+        code.raw(&[&[0][..], &vec![NOP; bytes - 2], &[END]].concat());
+    }
+    let mut module = Module::new();
+    module.section(&types).section(&functions).section(&code);
+    module
+}
+
+#[test]
+fn a_huge_function_is_refused_before_it_is_compiled() {
+    let module = module_with(&[500_000]);
+    let mut component = wasm_encoder::Component::new();
+    component.section(&wasm_encoder::ModuleSection(&module));
+    for wasm in [module.finish(), component.finish()] {
+        assert_mentions(
+            refusal(&wasm),
+            &["a function of 500000 bytes", "function_bytes", "[limits]"],
+        );
+    }
+}
+
+#[test]
+fn function_bytes_leaves_room_for_twice_the_longest_of_a_hook_in_python() {
+    let sizes = [vec![2 * 426_843], vec![1000; 6000]].concat();
+    assert_mentions(refusal(&module_with(&sizes).finish()), &["but not a hook"]);
+}
+
+#[test]
+fn function_bytes_also_holds_for_a_file_that_is_already_compiled() {
+    Group::new(&limited("dense", "function_bytes = 100_000"), &model(&[&[1]]), 1);
+    let error = Group::refusal(&limited("dense", "function_bytes = 1000"));
+    assert_mentions(error, &["function_bytes = 1000;"]);
+}
+
+#[test]
 fn a_pinned_digest_admits_only_its_file() {
     let digest = format!("{:x}", Sha256::digest(dense_wasm()));
     let pinned =

@@ -139,6 +139,19 @@ def test_a_recorded_trace_holds_each_ranks_gradients_and_replays(tmp_path):
     assert json.loads(subprocess.check_output(command))["steps"] == 2
 
 
+def test_a_recording_that_the_script_outlives_is_written_at_exit(tmp_path):
+    script = """
+import sys, torch, gradhook
+reducer = gradhook.Reducer({"w": (4,)}, "dense", exclude=None)
+reducer.record(sys.argv[1], steps=3)
+reducer.reduce(torch.ones(4))
+"""
+    trace = tmp_path / "trace.safetensors"
+    done = subprocess.run([sys.executable, "-c", script, trace], capture_output=True, text=True)
+    assert "1 of the 3 steps" in done.stderr
+    assert list(load_file(trace)) == ["0/0/w"]
+
+
 def test_a_trace_may_begin_before_the_dtype_is_known(tmp_path):
     reducer, flat = gradhook.Reducer(SHAPES, "dense", exclude=None), batch(0, 650).bfloat16()
     reducer.record(tmp_path / "trace.safetensors", steps=1)

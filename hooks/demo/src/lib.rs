@@ -41,7 +41,11 @@ impl Hook for Demo {
         let has_momentum = self.options.compression_decay > 0.0;
         // Every output is -1, 0 or 1, and an optimizer's momentum would make it ten times that.
         let learning_rate = if has_momentum { 0.003 } else { 0.0003 };
-        Claims::default().applies_momentum(has_momentum).learning_rate(learning_rate).repeats(true)
+        Claims::default()
+            .applies_momentum(has_momentum)
+            .rescales(true)
+            .learning_rate(learning_rate)
+            .repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

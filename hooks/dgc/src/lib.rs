@@ -81,12 +81,13 @@ impl Hook for Dgc {
 
     fn claims(&self) -> Claims {
         let o = &self.0;
-        let alters_values = o.clip_norm.is_some() || o.clip_value.is_some() || o.fp16_values;
+        let rescales = !o.average || o.clip_norm.is_some() || o.clip_value.is_some();
         // A bucket with a tensor that is large enough to sample reads, and so is never replayed.
         let claims = Claims::default()
             .repeats(true)
             .applies_momentum(o.momentum > 0.0)
-            .conserves(o.use_error_feedback && o.momentum == 0.0 && o.average && !alters_values);
+            .rescales(rescales)
+            .conserves(o.use_error_feedback && o.momentum == 0.0 && !rescales && !o.fp16_values);
         // An optimizer's momentum on top of late, bunched updates needs smaller steps.
         claims.learning_rate(if o.momentum > 0.0 { 0.5 * (1.0 - o.momentum) } else { 0.05 })
     }

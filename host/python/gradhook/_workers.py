@@ -65,6 +65,7 @@ class Workers:
             return
         for thread in self._threads:
             thread.join()
+        self._engine.close()  # Ends a recording that a thread was busy with.
         for link in self._links:
             link.disconnect()
 

@@ -130,8 +130,11 @@ impl Engine {
         py.detach(|| self.reducer.serve(thread));
     }
 
-    fn close(&self) {
+    /// Also ends a recording, unless a thread still has the reducer. It may be called again.
+    fn close(&self, py: Python) {
         self.reducer.close();
+        // A log handler that raises must not keep the threads from being joined.
+        let _ = self.outbox.call(py, || Ok(frontend::finish_trace(&self.reducer)));
     }
 
     /// One step on this thread, in buckets that end once they have `bytes`.

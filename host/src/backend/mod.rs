@@ -75,7 +75,7 @@ pub trait Allocator: Send + Sync {
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
     match options.device {
-        Device::Cpu => Ok(Box::new(cpu::Cpu::new(options.threads.max(1), cpu::Level::best())?)),
+        Device::Cpu => Ok(Box::new(cpu::Cpu::new(options.threads.max(1), cpu::Level::best()?)?)),
         Device::Cuda(ordinal) => Ok(Box::new(cuda::Cuda::new(ordinal, options)?)),
     }
 }

@@ -30,7 +30,7 @@ pub fn doctor(json: bool) -> anyhow::Result<()> {
     let (nccl, nvrtc) = (nccl_version(), nvrtc_version());
     let findings = Findings {
         version: env!("CARGO_PKG_VERSION"),
-        simd: cpu::Level::best().name(),
+        simd: cpu::Level::best()?.name(),
         cores: super::ranks::cores(),
         cuda_driver: cuda::driver_version().map(cuda::version_text),
         gpus: cuda::gpus().unwrap_or_default(),

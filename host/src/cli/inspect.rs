@@ -50,6 +50,7 @@ impl Inspection {
             ["sha256".into(), self.sha256.clone()],
             ["applies momentum".into(), yes_or_no(self.claims.applies_momentum)],
             ["conserves".into(), yes_or_no(self.claims.conserves)],
+            ["rescales".into(), yes_or_no(self.claims.rescales)],
             ["repeats its calls".into(), yes_or_no(self.claims.repeats)],
         ];
         if !trial_options.is_empty() {

@@ -31,6 +31,8 @@ const BAD_INPUT: u8 = 2;
 
 /// Runs the command with these arguments, the program's name first, and returns its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let _mode = crate::float_mode::standard();
+    spare_address_space();
     let arguments: Vec<OsString> = arguments.into_iter().collect();
     let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
         Ok(arguments) => arguments,
@@ -43,16 +45,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { BAD_INPUT } else { SUCCESS };
         }
     };
-    let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
-    let outcome = match command {
-        Command::Run(arguments) => run::run(&arguments, json).map(status),
-        Command::Compare(arguments) => compare::compare(&arguments, json).map(status),
-        Command::Check(arguments) => check::check(&arguments, json),
-        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
-        Command::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
-        Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
-    };
-    match outcome {
+    match execute(command, json) {
         Ok(status) => status,
         Err(error) => {
             let message = format!("{error:#}");
@@ -65,6 +58,37 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
                     Error::Config(_) | Error::HookFile(_) | Error::Usage(_) | Error::Checkpoint(_),
                 ) => BAD_INPUT,
                 _ => FAILED,
+            }
+        }
+    }
+}
+
+fn execute(command: Command, json: bool) -> anyhow::Result<u8> {
+    // Found later, a mistyped level would be blamed on the hook.
+    crate::backend::cpu::Level::best()?;
+    let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
+    match command {
+        Command::Run(arguments) => run::run(&arguments, json).map(status),
+        Command::Compare(arguments) => compare::compare(&arguments, json).map(status),
+        Command::Check(arguments) => check::check(&arguments, json),
+        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
+        Command::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
+        Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
+    }
+}
+
+/// glibc reserves 64 MiB for each thread's heap, so on many cores those alone would pass a
+/// `ulimit -v`. Under one, threads share a few heaps.
+fn spare_address_space() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        const HEAPS: i32 = 8;
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: the first call writes only `limit`, and the second takes plain numbers.
+        unsafe {
+            libc::getrlimit(libc::RLIMIT_AS, &mut limit);
+            if limit.rlim_cur != libc::RLIM_INFINITY {
+                libc::mallopt(libc::M_ARENA_MAX, HEAPS);
             }
         }
     }

@@ -54,7 +54,10 @@ fn decode(bytes: &[u8]) -> Option<String> {
 }
 
 pub fn parse(text: &str, path: &Path) -> Result<Config> {
-    let document = Document { name: &text::printable(&path.to_string_lossy()), text };
+    let _mode = crate::float_mode::standard();
+    let newlines: Vec<usize> = text.match_indices('\n').map(|(at, _)| at).collect();
+    let name = text::printable(&path.to_string_lossy());
+    let document = Document { name: &name, text, newlines: &newlines };
     let table = toml::de::DeTable::parse(text).map_err(|error| syntax_error(document, &error))?;
     let top = Section::top(document, table.get_ref());
     top.allow_only(&["hook", "limits", "run"], |key| match key {

@@ -181,7 +181,7 @@ impl Source {
         if given.extension().is_some() || given.components().count() > 1 {
             Self::File(folder.join(given))
         } else {
-            Self::Builtin(given.to_string_lossy().into())
+            Self::Builtin(given.to_string_lossy().to_lowercase())
         }
     }
 }

@@ -13,11 +13,13 @@ use crate::{Error, Result, text};
 pub struct Document<'a> {
     pub name: &'a str,
     pub text: &'a str,
+    /// Where each of the text's lines ends.
+    pub newlines: &'a [usize],
 }
 
 impl Document<'_> {
     pub fn line_of(&self, span: &Range<usize>) -> usize {
-        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
+        1 + self.newlines.partition_point(|&newline| newline < span.start)
     }
 
     fn place(&self, span: &Range<usize>) -> String {

@@ -58,6 +58,36 @@ impl Batch {
     }
 }
 
+/// Each entry's next message, in a queue for each pattern and dtype. A queue is never empty, and
+/// has its earliest entry at its head.
+#[derive(Default)]
+struct Queues(Vec<Vec<(usize, Message)>>);
+
+impl Queues {
+    fn add(&mut self, entry: usize, message: Option<Message>) {
+        let Some(message) = message else { return };
+        let kind = |message: &Message| (message.pattern, message.dtype);
+        match self.0.iter_mut().find(|queue| kind(&queue[0].1) == kind(&message)) {
+            Some(queue) => {
+                let last = queue.len();
+                queue.push((entry, message));
+                if entry < queue[0].0 {
+                    queue.swap(0, last);
+                }
+            }
+            None => self.0.push(vec![(entry, message)]),
+        }
+    }
+
+    /// The queue that the earliest entry is in, in order.
+    fn take_first(&mut self) -> Option<Vec<(usize, Message)>> {
+        let first = (0..self.0.len()).min_by_key(|&queue| self.0[queue][0].0)?;
+        let mut queue = self.0.swap_remove(first);
+        queue.sort_unstable_by_key(|&(entry, _)| entry);
+        Some(queue)
+    }
+}
+
 impl Lane {
     /// Messages of one kind that are under `small_bytes` go together. The order of all messages
     /// depends on their kinds and sizes alone.
@@ -65,14 +95,13 @@ impl Lane {
         let unstarted = (0..entries.len()).filter(|&entry| entries[entry].task.segments_run == 0);
         let mut actions: Vec<_> = unstarted.map(Action::Compute).collect();
         let mut segments = vec![0; entries.len()];
-        loop {
-            let next = |entry: usize| Some((entry, entries[entry].task.message(segments[entry])?));
-            let mut waiting: Vec<_> = (0..entries.len()).filter_map(next).collect();
-            let Some(&(_, Message { pattern, dtype, .. })) = waiting.first() else {
-                return Ok(actions);
-            };
-            waiting.retain(|(_, message)| (message.pattern, message.dtype) == (pattern, dtype));
-            waiting.iter().for_each(|&(entry, _)| segments[entry] += 1);
+        let mut queues = Queues::default();
+        (0..entries.len()).for_each(|entry| queues.add(entry, entries[entry].task.message(0)));
+        while let Some(waiting) = queues.take_first() {
+            for &(entry, _) in &waiting {
+                segments[entry] += 1;
+                queues.add(entry, entries[entry].task.message(segments[entry]));
+            }
 
             let (mut small, mut alone): (Vec<_>, Vec<_>) =
                 waiting.into_iter().partition(|(_, message)| message.send_bytes < small_bytes);
@@ -88,6 +117,7 @@ impl Lane {
                 actions.extend([Action::Send(message), Action::Compute(entry)]);
             }
         }
+        Ok(actions)
     }
 
     /// With no peer to wait for, each bucket runs to its end while it is in the cache.

@@ -10,7 +10,7 @@ use crate::backend::{Arena, Backend, LossScale};
 use crate::message::{Message, Pattern};
 use crate::plan::{
     Arguments, Binder, Bindings, Buffers, CONTROL_BYTES, Op, Packing, Placement, Plan, Recorded,
-    View,
+    Subset, View,
 };
 use crate::stats::{Stats, timed};
 use crate::transport::SharedTransport;
@@ -79,7 +79,7 @@ impl Lane {
     /// Schedules ops, reserves their memory and compiles them. This involves no other rank.
     pub fn plan(
         &mut self,
-        Recorded { ops, arguments }: Recorded,
+        Recorded { mut ops, arguments }: Recorded,
         buffers: &mut Buffers,
         is_final: bool,
         placement: &mut Placement,
@@ -87,7 +87,14 @@ impl Lane {
         let packing =
             Packing { world_size: self.transport.world_size, is_final, one_by_one: false };
         let started = Instant::now();
-        let compiled = self.find_or_compile(ops, buffers, packing, placement.scratch_bytes());
+        let scratch_start = placement.scratch_bytes();
+        let compiled = if is_final {
+            self.find_or_compile(ops, buffers, packing, scratch_start)
+        } else {
+            let mut subset = Subset::take(&mut ops, buffers);
+            self.find_or_compile(ops, &mut subset.buffers, packing, scratch_start)
+                .inspect(|compiled| subset.put_back(&compiled.buffers, buffers))
+        };
         self.stats.seconds.plan += started.elapsed().as_secs_f64();
         self.bind(compiled?, arguments, placement)
     }
@@ -121,6 +128,7 @@ impl Lane {
 
     /// Compiles it to the kind of kernels that the backend has now.
     pub(super) fn recompile(&mut self, task: &mut Task) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         let old = &*task.compiled;
         task.compiled = Arc::new(Compiled {
             executable: self.backend.compile(old.executable.plan.clone())?,
@@ -140,6 +148,7 @@ impl Lane {
     /// The task must be one that this lane has made since its last reset, and the gradients and
     /// state in its bindings must be live and used by nothing else.
     pub unsafe fn compute(&mut self, task: &mut Task) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         let Task { compiled, bindings, segments_run, .. } = task;
         // SAFETY: the scratch memory is this lane's, and the caller vouches for the rest.
         let run = || unsafe { self.backend.run(&compiled.executable, bindings, *segments_run) };
@@ -170,6 +179,7 @@ impl Lane {
         buffers: &Buffers,
         placement: &Placement,
     ) -> Result<Vec<f64>> {
+        let _mode = crate::float_mode::standard();
         let mut binder = Binder::default();
         for source in &mut sources {
             binder.begin_pass();
@@ -212,13 +222,11 @@ impl Lane {
         packing: Packing,
         scratch_start: usize,
     ) -> Result<Arc<Compiled>> {
+        let _mode = crate::float_mode::standard();
         let key = key((&ops, &*buffers, packing, scratch_start));
         if let Some(kept) =
             self.kept.get(&key).filter(|kept| kept.kernels == self.backend.kernels())
         {
-            if !packing.is_final {
-                buffers.clone_from(&kept.buffers);
-            }
             return Ok(kept.clone());
         }
         let mut scratch_end = scratch_start;

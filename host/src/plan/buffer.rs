@@ -85,7 +85,7 @@ impl Buffer {
 }
 
 #[derive(Clone, Debug, Hash)]
-pub struct Buffers(Vec<Buffer>);
+pub struct Buffers(pub(super) Vec<Buffer>);
 
 impl Buffers {
     pub const STATUS: BufferId = BufferId(0);

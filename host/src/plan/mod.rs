@@ -14,6 +14,9 @@ mod record;
 mod schedule;
 mod spread;
 mod stages;
+mod subset;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};
@@ -27,4 +30,5 @@ pub use placement::{CONTROL_BYTES, Placement, SCRATCH_ALIGNMENT, virtual_bucket}
 pub use record::{Formula, Gradient, Recorded, Recorder, Token};
 pub use schedule::{Pass, waves};
 pub use stages::{Packing, Plan, Stage};
+pub use subset::Subset;
 pub use view::{Dim, Dims, Shape, View, element_count, merged_dims};

@@ -50,7 +50,12 @@ impl Placement {
 
     /// Places the scratch that the bucket's next plan has taken.
     pub fn add_scratch(&mut self, address: usize, bytes: usize) {
-        self.blocks.push((self.scratch_bytes, address));
+        // Each task copies the list, so it must not grow with every read.
+        let follows =
+            |&(start, block): &(usize, usize)| block + (self.scratch_bytes - start) == address;
+        if !self.blocks.last().is_some_and(follows) {
+            self.blocks.push((self.scratch_bytes, address));
+        }
         self.scratch_bytes += bytes;
     }
 

@@ -9,8 +9,12 @@ use std::collections::BTreeSet;
 use smallvec::SmallVec;
 
 use super::fusion::{MAX_FUSED_OPS, fused_walk};
-use super::hazards::Hazards;
-use super::{Buffers, Op, Walk};
+use super::hazards::{Hazards, Users};
+use super::{Buffers, Op, View, Walk};
+
+/// A read of more stretches than this merges them, or each later one would walk them all again.
+/// Ops on a part of the merged stretch then wait for the users of all of it.
+const MOST_STRETCHES_READ: usize = 64;
 
 /// Ops that take turns on each piece of a common walk, or one op on its own. After a reduction
 /// of its rows, it may have assignments with one element for each row.
@@ -76,7 +80,7 @@ impl Scheduled {
 struct Scheduler<'a> {
     ops: &'a [Op],
     buffers: &'a Buffers,
-    hazards: Vec<Hazards>,
+    hazards: Hazards<'a>,
     units: Vec<Scheduled>,
     /// Rounds with a wait that no chain shows, which must keep program order.
     fixed_rounds: BTreeSet<usize>,
@@ -84,11 +88,10 @@ struct Scheduler<'a> {
 
 /// With `one_by_one`, each collective gets a round of its own, in program order.
 pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
-    let hazards = vec![Hazards::default(); buffers.len()];
     let mut scheduler = Scheduler {
         ops,
         buffers,
-        hazards,
+        hazards: Hazards::new(buffers),
         units: Vec::with_capacity(ops.len()),
         fixed_rounds: BTreeSet::new(),
     };
@@ -128,18 +131,20 @@ pub fn schedule(ops: &[Op], buffers: &Buffers, one_by_one: bool) -> Vec<Round> {
 impl Scheduler<'_> {
     fn place(&mut self, index: usize, first_round: usize) -> Unit {
         let op = &self.ops[index];
-        let mut readers_done = Time::default();
+        // When the units are done that it waits for, and that are known only by their time.
+        let mut others_done = Time::default();
         let mut awaited = SmallVec::<[Unit; 8]>::new();
         let mut neighbours = SmallVec::<[Unit; 8]>::new();
         op.visit(|view, access| {
             if view.len() == 0 {
                 return;
             }
-            for users in self.hazards[self.buffers.memory(view.buffer)].users(view.span()) {
+            for users in self.hazards.users(view) {
                 awaited.extend(users.writer);
+                others_done = others_done.max(users.writers_done);
                 if access.writes {
                     awaited.extend(users.reader);
-                    readers_done = readers_done.max(users.readers_done);
+                    others_done = others_done.max(users.readers_done);
                 }
                 if access.streamed && view.distinct_len() == view.len() {
                     neighbours.extend(users.reader.or(users.writer));
@@ -147,7 +152,7 @@ impl Scheduler<'_> {
             }
         });
 
-        let ready = readers_done.max(Time { round: first_round, wave: 0 });
+        let ready = others_done.max(Time { round: first_round, wave: 0 });
         let ready_without = |host: Option<Unit>| {
             let others = awaited.iter().filter(|&&unit| Some(unit) != host);
             others.map(|&unit| self.units[unit].done()).fold(ready, Time::max)
@@ -165,8 +170,8 @@ impl Scheduler<'_> {
             self.units[unit].is_open = false;
         }
 
-        if readers_done.wave > 0 {
-            self.fixed_rounds.insert(readers_done.round);
+        if others_done.wave > 0 {
+            self.fixed_rounds.insert(others_done.round);
         }
 
         if let Some((host, walk)) = fused {
@@ -214,18 +219,38 @@ impl Scheduler<'_> {
             if view.len() == 0 {
                 return;
             }
-            let hazards = &mut self.hazards[self.buffers.memory(view.buffer)];
-            if access.writes {
-                return hazards.overwrite(view.span(), unit);
-            }
-            for users in hazards.users(view.span()) {
-                if let Some(earlier) = users.reader.replace(unit).filter(|&earlier| earlier != unit)
-                {
-                    // From here on only its time is remembered, so that time must not change.
-                    self.units[earlier].is_open = false;
-                    users.readers_done = users.readers_done.max(self.units[earlier].done());
+            match access.writes {
+                true => {
+                    self.hazards.replace(view, Users { writer: Some(unit), ..Users::default() })
                 }
+                false => self.note_read(view, unit),
             }
         });
+    }
+
+    fn note_read(&mut self, view: &View, unit: Unit) {
+        // From here on only its time is remembered, so that time must not change.
+        let mut close = |earlier: Option<Unit>| match earlier.filter(|&earlier| earlier != unit) {
+            Some(earlier) => {
+                self.units[earlier].is_open = false;
+                self.units[earlier].done()
+            }
+            None => Time::default(),
+        };
+        let mut stretches = 0;
+        for users in self.hazards.users(view) {
+            users.readers_done = users.readers_done.max(close(users.reader.replace(unit)));
+            stretches += 1;
+        }
+        if stretches > MOST_STRETCHES_READ {
+            let mut all = Users { reader: Some(unit), ..Users::default() };
+            for users in self.hazards.users(view) {
+                all.writer = all.writer.or(users.writer.filter(|&writer| writer == unit));
+                all.writers_done =
+                    all.writers_done.max(users.writers_done).max(close(users.writer));
+                all.readers_done = all.readers_done.max(users.readers_done);
+            }
+            self.hazards.replace(view, all);
+        }
     }
 }

@@ -149,6 +149,7 @@ impl Reducer {
 
     /// A copy of one of a parameter's state slots, such as `residual`, in memory order.
     pub fn state(&mut self, parameter: &str, slot: &str) -> Option<Vec<f64>> {
+        let _mode = crate::float_mode::standard();
         let Dispatcher { job, group, .. } = &mut self.dispatcher;
         let slot =
             job.slot(job.parameters.iter().position(|other| other.name() == parameter)?, slot)?;
@@ -161,7 +162,8 @@ impl Reducer {
     }
 
     /// Has rank 0 write all ranks' gradients from the next `steps` steps to a file for
-    /// `gradhook run --replay`. They are unscaled, and travel uncompressed.
+    /// `gradhook run --replay`. They are unscaled, and travel uncompressed. If the reducer fails,
+    /// loads a checkpoint or is dropped before the last, the file has the whole steps so far.
     pub fn record(&mut self, path: impl AsRef<Path>, steps: u64) -> Result<()> {
         let capture = match self.dispatcher.capture {
             Some(_) => {
@@ -208,12 +210,14 @@ impl Reducer {
 
     /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
     pub(crate) fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         let model = &self.dispatcher.job.parameters;
         let pieces = whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)));
         self.reduce_or_refuse(pieces)
     }
 
     fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         self.dispatcher.check_idle()?;
         let ready = buckets.and_then(|mut buckets| {
             buckets.iter().try_for_each(|bucket| bucket.check(&self.dispatcher.job.parameters))?;
@@ -254,7 +258,7 @@ impl Reducer {
         self.dispatcher.check_idle()?;
         let (position, group) = (self.dispatcher.position(doing), &mut self.dispatcher.group);
         let met = group.lane()?.wait().and_then(|()| group.control(true).barrier(&position));
-        group.lanes.remember(met)
+        group.lanes.remember(met).inspect_err(|_| self.dispatcher.capture = None)
     }
 
     /// Before a hook's first bucket, which may compute before ranks agree on anything else.

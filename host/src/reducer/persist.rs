@@ -45,6 +45,7 @@ impl Reducer {
 
     /// Copies this rank's state, between steps. No other rank takes part.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
+        let _mode = crate::float_mode::standard();
         self.check_whole()?;
         self.dispatcher.note_faults();
         let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
@@ -109,6 +110,7 @@ impl Reducer {
     }
 
     pub(crate) fn load_with(&mut self, folder: &Path) -> Result<Extras> {
+        let _mode = crate::float_mode::standard();
         let folder = Folder(folder);
         // After a kill, machines may differ in the last save that they know of. All have the oldest.
         let known = self.share("a load", folder.current())?;
@@ -120,6 +122,7 @@ impl Reducer {
     }
 
     pub(crate) fn restore_from(&mut self, snapshots: Result<&[Snapshot]>) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         let (rank, world_size) = (self.dispatcher.job.rank, self.dispatcher.job.world_size);
         let selected = snapshots.and_then(|snapshots| {
             let first = &snapshots.first().ok_or_else(|| Error::Checkpoint("the list of states is empty".into()))?.header;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
@@ -144,6 +144,7 @@ impl Pipeline {
 
     /// Does one thread's work, until [`Self::close`].
     pub fn serve(&self, thread: usize) {
+        let _mode = crate::float_mode::standard();
         match thread.checked_sub(1) {
             Some(lane) => {
                 let work = self.lane_threads.get(lane).and_then(|work| lock(work).take());
@@ -156,6 +157,17 @@ impl Pipeline {
     /// Has the threads end. What they have not started is dropped.
     pub fn close(&self) {
         self.shared.change(|queue| queue.is_closed = true);
+    }
+
+    /// Returns false, and does nothing, if the reducer is in use.
+    pub(crate) fn finish_trace(&self) -> bool {
+        let mut reducer = match self.reducer.try_lock() {
+            Ok(reducer) => reducer,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return false,
+        };
+        reducer.dispatcher.capture = None;
+        true
     }
 
     /// The reducer, once the worker has caught up. Fails if this thread has it already.
@@ -214,6 +226,7 @@ impl Pipeline {
         usual_bytes: usize,
         prelude: Option<Prelude>,
     ) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         let mut step = lock(&self.step);
         let OpenStep { cutter, model, .. } = match &mut *step {
             Some(begun) => begun,

@@ -64,6 +64,10 @@ impl Settings {
 
     /// Where the hook's and the host's messages go.
     pub fn logger(self, log: impl Fn(Level, &str) + Send + Sync + 'static) -> Self {
-        Self { logger: Arc::new(log), ..self }
+        let in_callers_mode = move |level, message: &str| {
+            let _mode = crate::float_mode::callers();
+            log(level, message);
+        };
+        Self { logger: Arc::new(in_callers_mode), ..self }
     }
 }

@@ -46,6 +46,7 @@ impl Reducer {
         request: Result<(&Config, u64)>,
         accept: impl FnOnce(Claims) -> Result<()>,
     ) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         // With the old hook's faults brought out first, they can't be laid on the new one.
         self.synchronize()?;
         let all_steps = self.share("a swap", Ok(request.as_ref().ok().map(|&(_, steps)| steps)))?;

@@ -20,6 +20,7 @@ pub struct Loaded {
 
 /// Starts the hook in a new job, and returns that too.
 pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest)> {
+    let _mode = crate::float_mode::standard();
     let parameters = &job.parameters.clone()[..];
     let mut names = HashSet::new();
     for parameter in parameters {

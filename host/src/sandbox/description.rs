@@ -33,6 +33,8 @@ pub struct Claims {
     pub applies_momentum: bool,
     /// Outputs so far + mean residual = mean inputs so far.
     pub conserves: bool,
+    /// Its output is not meant to have the mean's size: it is signs or a sum, say, or clipped.
+    pub rescales: bool,
     /// A learning rate that suits it on the digits workload.
     pub learning_rate: Option<f64>,
     /// Steps before this one are not compressed.
@@ -74,6 +76,7 @@ impl Claims {
             match (setting.name.as_str(), from_wit(setting.value)) {
                 ("applies-momentum", Value::Boolean(yes)) => claims.applies_momentum = yes,
                 ("conserves", Value::Boolean(yes)) => claims.conserves = yes,
+                ("rescales", Value::Boolean(yes)) => claims.rescales = yes,
                 ("repeats", Value::Boolean(yes)) => claims.repeats = yes,
                 ("linear", Value::Boolean(yes)) => claims.is_linear = yes,
                 ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {

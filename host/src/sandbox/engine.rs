@@ -6,6 +6,13 @@ use std::time::Duration;
 use wasmtime::{Config, Engine, WasmBacktraceDetails};
 
 pub const TICK: Duration = Duration::from_millis(20);
+/// Address space for a guest's memory, which moves when it outgrows that. wasmtime's default is
+/// over 4 GiB, which `ulimit -v` may forbid. A hook in Rust starts with 1.1 MB.
+const RESERVED_BYTES: u64 = 4 << 20;
+/// Added at each move, so that a guest reaches its default limit in a few.
+const GROWTH_BYTES: u64 = 64 << 20;
+/// Every access is checked, so this only guards against a bug in the compiler.
+const GUARD_BYTES: u64 = 64 << 10;
 
 struct Engines {
     /// The stack limit is fixed per engine.
@@ -32,6 +39,11 @@ pub fn engine(stack_bytes: usize) -> wasmtime::Result<Engine> {
     let mut config = Config::new();
     config
         .epoch_interruption(true)
+        // Signal handlers belong to the user's process, where any library may replace them.
+        .signals_based_traps(false)
+        .memory_reservation(RESERVED_BYTES)
+        .memory_reservation_for_growth(GROWTH_BYTES)
+        .memory_guard_size(GUARD_BYTES)
         .max_wasm_stack(stack_bytes)
         .async_stack_size(stack_bytes)
         .wasm_backtrace_details(WasmBacktraceDetails::Disable)

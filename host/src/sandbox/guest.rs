@@ -10,7 +10,7 @@ use super::session::{Clock, Open, Session};
 use super::wit::{self, policy, types};
 use super::{Claims, Description, HookFile, Host, Recording, options};
 use crate::job::Job;
-use crate::limits::{Limit, Usage, exceeded};
+use crate::limits::{Limit, Peak, Usage, exceeded};
 use crate::plan::Gradient;
 use crate::{Config, Error, Result, Value, text};
 
@@ -18,6 +18,11 @@ use crate::{Config, Error, Result, Value, text};
 const CALL_BYTES: usize = 16 << 20;
 /// Stack for the host's side of a call, which may run a whole plan, on top of the guest's.
 const HOST_STACK_BYTES: usize = 1 << 20;
+/// A function checks the stack only once it has its frame, so there must be room for one more. It
+/// takes two bytes of code to make a value, which spills to at most 16.
+const FRAME_BYTES_PER_CODE_BYTE: usize = 8;
+/// For the host to raise a trap from there.
+const TRAP_STACK_BYTES: usize = 256 << 10;
 
 pub struct Guest {
     store: Store<Session>,
@@ -44,6 +49,9 @@ impl Guest {
         );
         let largest_file = config.limits.get(Limit::FileBytes);
         store.data_mut().usage.note(Limit::FileBytes, file.bytes as f64, largest_file);
+        let Peak { used, allowed } = file.longest_function;
+        store.data_mut().usage.note(Limit::FunctionBytes, used, allowed);
+        store.data_mut().largest_frame = FRAME_BYTES_PER_CODE_BYTE * used as usize;
         store.limiter(|session| session);
         store.set_hostcall_fuel(CALL_BYTES);
         store.epoch_deadline_callback(|mut store| {
@@ -143,8 +151,10 @@ fn enter<T>(
     job: &mut Job,
     call: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<T>,
 ) -> Result<T> {
+    let _mode = crate::float_mode::standard();
     let stack_limit = store.data().limits.get(Limit::GuestStackBytes);
-    let needed = stack_limit as usize + HOST_STACK_BYTES;
+    let spare = HOST_STACK_BYTES.max(store.data().largest_frame + TRAP_STACK_BYTES);
+    let needed = stack_limit as usize + spare;
     store.data_mut().clock = Clock::start();
     store.set_epoch_deadline(1);
     std::mem::swap(job, &mut store.data_mut().job);

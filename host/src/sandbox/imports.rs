@@ -18,8 +18,7 @@ use crate::{DType, Error, Level, Result, random, text};
 
 const MAX_METRICS: usize = 100_000;
 const LONGEST_METRIC_NAME: usize = 256;
-const READ_WORK: usize = 1000;
-const READ_WORK_PER_BUFFER: usize = 8;
+const READ_WORK: f64 = 1000.0;
 
 type Reply<T> = wasmtime::Result<T>;
 
@@ -363,9 +362,8 @@ impl ops::Host for Session {
                 .iter()
                 .map(|&source| handles.view(source).cloned())
                 .collect::<Result<_>>()?;
-            // A read is not guest time, and even an empty one plans over every buffer.
-            let planning = READ_WORK + READ_WORK_PER_BUFFER * open.recorder.buffers.ids().count();
-            open.recorder.meter.charge(Limit::Work, planning as f64)?;
+            // A read is not guest time, and even an empty one takes some.
+            open.recorder.meter.charge(Limit::Work, READ_WORK)?;
             sources.iter().try_for_each(|source| open.recorder.prepare_read(source))?;
             open.needs_guest = true;
             host.read(&mut open.recorder, sources)

@@ -13,7 +13,7 @@ use super::builtins::{builtin, builtin_names};
 use super::session::Session;
 use super::{engine, wit};
 use crate::config::{Config, Source};
-use crate::limits::Limit;
+use crate::limits::{Limit, Limits, Peak, exceeded};
 use crate::{Error, Result, text};
 
 const WIT: &str = include_str!("../../../hooks-sdk/wit/hook.wit");
@@ -22,6 +22,8 @@ const VERSION: &str = "1.0.0";
 const REBUILD: &str = "build it with `cargo build --release --target wasm32-unknown-unknown`";
 /// Ranks in one process compile a file once between them.
 const CACHED_HOOKS: usize = 16;
+/// Each takes memory and address space, and a usual hook compiles in a fraction of a second.
+const MOST_COMPILER_THREADS: usize = 8;
 
 /// A hook that is compiled and ready to start.
 #[derive(Clone)]
@@ -30,11 +32,14 @@ pub struct HookFile {
     pub origin: String,
     pub sha256: String,
     pub(super) bytes: usize,
+    /// In bytes.
+    pub(super) longest_function: Peak,
     pub(super) compiled: wit::HookPre<Session>,
 }
 
 impl HookFile {
     pub fn load(config: &Config) -> Result<Self> {
+        let _mode = crate::float_mode::standard();
         let origin = config.source.to_string();
         let refuse =
             |problem: String| Error::HookFile(format!("{}{problem}", config.cite_source()));
@@ -55,10 +60,19 @@ impl HookFile {
                 config.cite("hook.sha256")
             )));
         }
+        let longest_function = longest_function(&wasm, &config.limits);
+        if let Peak { used, allowed } = longest_function
+            && used > allowed
+        {
+            return Err(refuse(format!(
+                "{origin} has a function of {used} bytes, which is too long to compile: {}",
+                exceeded(Limit::FunctionBytes, allowed)
+            )));
+        }
         let stack_bytes = config.limits.get(Limit::GuestStackBytes) as usize;
         let compiled = compile_once(&wasm, &sha256, stack_bytes)
             .map_err(|problem| refuse(format!("{origin} {problem}")))?;
-        Ok(Self { origin, sha256, bytes: wasm.len(), compiled })
+        Ok(Self { origin, sha256, bytes: wasm.len(), longest_function, compiled })
     }
 }
 
@@ -72,9 +86,21 @@ fn read(path: &Path, limit: f64) -> Result<Vec<u8>, String> {
         )
     })?;
     if wasm.len() as f64 > limit {
-        return Err(format!("is too large: {}", crate::limits::exceeded(Limit::FileBytes, limit)));
+        return Err(format!("is too large: {}", exceeded(Limit::FileBytes, limit)));
     }
     Ok(wasm)
+}
+
+/// In all of a component's modules. It stops at any damage, which the compiler then reports.
+fn longest_function(wasm: &[u8], limits: &Limits) -> Peak {
+    let (mut longest, mut total) = (0, 0);
+    for payload in Parser::new(0).parse_all(wasm).map_while(Result::ok) {
+        if let Payload::CodeSectionEntry(body) = payload {
+            longest = longest.max(body.range().len());
+            total += body.range().len();
+        }
+    }
+    Peak { used: longest as f64, allowed: limits.function_bytes(total) }
 }
 
 fn compile_once(
@@ -94,7 +120,9 @@ fn compile_once(
         return Ok(compiled.clone());
     }
     // Rayon's global pool would hang in a forked process, and would outlast its use.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(cores.min(MOST_COMPILER_THREADS))
         .build()
         .map_err(|error| format!("can't be compiled: {error}"))?;
     let compile = std::panic::AssertUnwindSafe(|| pool.install(|| compile(&engine, wasm)));

@@ -58,8 +58,10 @@ impl serde::Serialize for Kind {
 
 /// The options that the config sets, each with the type that the hook wants.
 pub fn fit(config: &Config, hook: &Description) -> Result<BTreeMap<String, Value>> {
+    // Of two with one name, the first counts.
+    let specs: BTreeMap<_, _> = hook.options.iter().rev().map(|spec| (&spec.name, spec)).collect();
     let fit_one = |(name, value): (&String, &Value)| {
-        let Some(spec) = hook.options.iter().find(|spec| spec.name == *name) else {
+        let Some(spec) = specs.get(name) else {
             let fix = text::suggest(name, hook.options.iter().map(|spec| spec.name.as_str()));
             let (place, name) = (config.cite_option(name), text::printable(name));
             return Err(Error::Config(format!(

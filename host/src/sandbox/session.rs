@@ -94,6 +94,8 @@ pub struct Session {
     pub usage: Usage,
     /// The hook has asked for a trainer's value, at some time.
     pub reads_values: bool,
+    /// An estimate of the most stack that one of its functions takes, in bytes.
+    pub largest_frame: usize,
     /// For calls outside any bucket.
     idle_meter: Meter,
     /// In all of the guest's memories and tables.
@@ -113,6 +115,7 @@ impl Session {
             clock: Clock::start(),
             usage: Usage::default(),
             reads_values: false,
+            largest_frame: 0,
             idle_meter,
             memory_bytes: 0,
         }
@@ -162,7 +165,7 @@ impl wasmtime::ResourceLimiter for Session {
         64
     }
 
-    /// Each reserves gigabytes of address space.
+    /// Each reserves address space that `guest_memory_bytes` doesn't count.
     fn memories(&self) -> usize {
         4
     }

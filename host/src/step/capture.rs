@@ -12,8 +12,13 @@ use crate::log::Logger;
 use crate::trace::TraceWriter;
 use crate::{Bucket, DType, Error, Level, Parameter, Result, text};
 
+/// Dropping it writes the trace, with the whole steps that it has.
 pub struct TraceCapture {
     steps: Range<u64>,
+    whole_steps: u64,
+    /// How many parameters the step under way has given.
+    captured: usize,
+    log: Logger,
     path: PathBuf,
     /// The file's, which stay if the first bucket turns out to have a narrower one.
     dtypes: Vec<DType>,
@@ -33,6 +38,9 @@ impl TraceCapture {
         };
         Ok(Self {
             steps: job.steps.next()..job.steps.next().saturating_add(steps),
+            whole_steps: 0,
+            captured: 0,
+            log: job.logger.clone(),
             path: path.into(),
             dtypes: job.parameters.iter().map(Parameter::dtype).collect(),
             writer: (job.rank == 0).then(create).transpose()?.map(Ok),
@@ -83,21 +91,48 @@ impl TraceCapture {
                 self.writer = Some(Err(error));
             }
         }
+        // A step that the hook then fails in is worth having.
+        self.captured += bucket.parameters.len();
+        if self.captured == model.len() {
+            self.whole_steps = position.step - self.steps.start + 1;
+        }
         Ok(())
     }
 
-    pub fn is_complete(&self, completed_steps: u64) -> bool {
+    /// Returns whether that was its last.
+    pub fn end_step(&mut self, completed_steps: u64) -> bool {
+        self.captured = 0;
+        self.whole_steps = completed_steps.min(self.steps.end).saturating_sub(self.steps.start);
         completed_steps >= self.steps.end
     }
+}
 
-    pub fn finish(self, log: &Logger) {
-        match self.writer.map(|writer| writer?.finish()) {
-            Some(Ok(())) => {
-                log(Level::Info, &text::printable(&format!("recorded {}", self.path.display())))
-            }
-            Some(Err(error)) => log(Level::Warning, &unwritable(&self.path, &error)),
-            None => {}
-        }
+impl Drop for TraceCapture {
+    fn drop(&mut self) {
+        let Some(writer) = self.writer.take() else { return };
+        let (path, kept) = (self.path.display(), self.whole_steps);
+        let wanted = self.steps.end - self.steps.start;
+        let written = writer.and_then(|writer| match kept {
+            0 => Ok(()),
+            _ => writer.finish(kept as usize),
+        });
+        let (level, message) = match written {
+            Err(error) => (Level::Warning, unwritable(&self.path, &error)),
+            Ok(()) if kept == wanted => (Level::Info, format!("recorded {path}")),
+            Ok(()) if kept == 0 => (
+                Level::Warning,
+                format!(
+                    "the recording ended before it had a whole step, so {path} was not written"
+                ),
+            ),
+            Ok(()) => (
+                Level::Warning,
+                format!(
+                    "the recording ended early, so {path} has {kept} of the {wanted} steps asked for"
+                ),
+            ),
+        };
+        (self.log)(level, &text::printable(&message));
     }
 }
 

@@ -233,11 +233,7 @@ impl Dispatcher {
                     .and_then(|()| self.route.payout.report(&self.job, &mut *lane.backend));
                 self.group.lanes.remember(reported)?;
             }
-            if let Some(capture) =
-                self.capture.take_if(|capture| capture.is_complete(self.job.step()))
-            {
-                capture.finish(&self.job.logger);
-            }
+            self.capture.take_if(|capture| capture.end_step(self.job.step()));
         }
         Ok(())
     }
@@ -255,6 +251,7 @@ impl Dispatcher {
 
     fn fail<T>(&mut self, error: Error) -> Result<T> {
         self.forget_arrivals();
+        self.capture = None;
         self.group.lanes.remember(Err(error))
     }
 

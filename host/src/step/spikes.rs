@@ -22,6 +22,7 @@ impl Dispatcher {
 
     /// Between steps, does what the next one would start with.
     pub fn settle_state(&mut self) -> Result<()> {
+        let _mode = crate::float_mode::standard();
         if self.job.steps.is_under_way {
             return Ok(());
         }

@@ -17,6 +17,7 @@ const TILE: usize = 2048;
 /// Each address must be an aligned buffer of `dtype` that covers `range`, and nothing else
 /// may use that range meanwhile.
 pub unsafe fn combine(addresses: &[usize], range: Range<usize>, dtype: DType, operator: Operator) {
+    let _mode = crate::float_mode::standard();
     macro_rules! as_type {
         ($type:ty) => {
             // SAFETY: passed on from the caller.

@@ -1,6 +1,8 @@
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Transport;
+use crate::float_mode;
 
 /// A transport that may carry both agreements and data. One thread at a time uses it.
 #[derive(Clone)]
@@ -16,7 +18,28 @@ impl SharedTransport {
         Self { rank, world_size, inner: Arc::new(Mutex::new(inner)) }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Box<dyn Transport>> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn lock(&self) -> Locked<'_> {
+        let transport = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
+        Locked { transport, _mode: float_mode::standard() }
+    }
+}
+
+/// The transport sums in the standard floating-point mode, and can't leave the host in another.
+pub struct Locked<'a> {
+    transport: MutexGuard<'a, Box<dyn Transport>>,
+    _mode: float_mode::Guard,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Box<dyn Transport>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.transport
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.transport
     }
 }

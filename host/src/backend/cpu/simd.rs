@@ -44,11 +44,19 @@ impl Level {
     }
 
     /// The fastest, or the one that `GRADHOOK_SIMD` names if this processor has it.
-    pub fn best() -> Self {
-        let (levels, wanted) =
-            (Self::available(), std::env::var("GRADHOOK_SIMD").unwrap_or_default());
+    pub fn best() -> crate::Result<Self> {
+        const NAMES: [&str; 3] = ["portable", "avx2", "avx512"];
+        let given = std::env::var_os("GRADHOOK_SIMD").unwrap_or_default();
+        let wanted = given.to_string_lossy().trim().to_lowercase();
+        if !wanted.is_empty() && !NAMES.contains(&&*wanted) {
+            return Err(crate::Error::Config(format!(
+                "GRADHOOK_SIMD is {given:?}; choose from {}, or unset it",
+                crate::text::list(NAMES)
+            )));
+        }
+        let levels = Self::available();
         let named = levels.iter().find(|level| level.name() == wanted);
-        *named.or(levels.last()).unwrap_or(&Self(Set::Portable))
+        Ok(*named.or(levels.last()).unwrap_or(&Self(Set::Portable)))
     }
 
     pub fn name(self) -> &'static str {

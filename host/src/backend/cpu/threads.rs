@@ -40,6 +40,7 @@ impl Threads {
     pub fn for_each<T: Sync>(&mut self, items: &[T], run: impl Fn(&mut Worker, &T) + Sync) {
         let next = AtomicUsize::new(0);
         let drain = |worker: &mut Worker| {
+            let _mode = crate::float_mode::standard();
             while let Some(item) = items.get(next.fetch_add(1, Ordering::Relaxed)) {
                 run(worker, item);
             }

@@ -1,6 +1,8 @@
 //! `gradhook check`.
 
 mod report;
+mod residual;
+mod scale;
 mod script;
 mod trial;
 mod usage;
@@ -20,7 +22,7 @@ use super::workload::{self, DEFAULT_RANKS, DEFAULT_STEPS};
 use super::{BAD_INPUT, FAILED, SUCCESS};
 use crate::{Config, DType, Error, OnFailure, Result};
 use report::{Check, Figures, Report, Status};
-use script::Script;
+use script::{Scene, Script};
 use trial::{Checkpoint, Takes, Trial};
 
 const MOST_RANKS: usize = 4;
@@ -146,10 +148,15 @@ impl<'a> Examination<'a> {
                 }
             }
         }
+        self.test_scale(warm_up)?;
         self.pass(Check::Finishing, "1 to 4 ranks; f32, f16 and bf16; odd shapes; zero, tiny, large and non-finite gradients; a layout change");
         self.pass(Check::Finiteness, "results are finite when the gradients are");
         self.pass(Check::Agreement, "all ranks get the same bits");
-        self.pass(Check::Averaging, "every rank's gradients affect the result");
+        let size = match self.hook.claims.rescales {
+            true => "which it claims to rescale",
+            false => "and its scale is right",
+        };
+        self.pass(Check::Averaging, format!("every rank's gradients affect the result, {size}"));
         self.pass(Check::Repeatability, "a second run gives the same bits");
         self.pass(
             Check::Resuming,
@@ -172,6 +179,8 @@ impl<'a> Examination<'a> {
         checks.fail_on(Check::Agreement, verdicts::agree(script, takes));
         if self.hook.claims.conserves {
             checks.fail_on(Check::Conservation, verdicts::conserve(script, takes));
+        } else if script.dtype == DType::F32 {
+            checks.fail_on(Check::Conservation, residual::lasts(script, takes, self.hook.claims));
         }
         let same_again = |checkpoint, complain: fn(String) -> String| {
             let again = self.trial.play(script, checkpoint)?;
@@ -194,6 +203,23 @@ impl<'a> Examination<'a> {
             script.negated = Some(rank);
             let swayed = self.trial.play(&script, Checkpoint::None)?;
             let verdict = verdicts::respond(&script, takes, &swayed, rank);
+            self.report.checks.fail_on(Check::Averaging, verdict);
+        }
+        Ok(())
+    }
+
+    /// A hook that returns the sum agrees, and trains as if at another learning rate.
+    fn test_scale(&mut self, warm_up: usize) -> Result<(), String> {
+        let claims = self.hook.claims;
+        // Conservation is the stricter test.
+        if claims.rescales || claims.conserves {
+            return Ok(());
+        }
+        for scene in [Scene::Spike, Scene::Flat] {
+            let alone = self.trial.play(&Script::steady(1, scene, warm_up), Checkpoint::None)?;
+            let script = Script::steady(MOST_RANKS, scene, warm_up);
+            let takes = self.trial.play(&script, Checkpoint::None)?;
+            let verdict = scale::keeps_scale(&script, &takes, &alone, claims.applies_momentum);
             self.report.checks.fail_on(Check::Averaging, verdict);
         }
         Ok(())

@@ -7,6 +7,8 @@ use crate::{DType, Parameter, random};
 
 const LARGE: f32 = 1e4;
 const LOSS_SCALE: f32 = 1024.0;
+/// Enough to tell a wrong scale from a random hook's noise.
+const STEADY_STEPS: usize = 48;
 
 const SHAPES: [(&str, &[usize]); 13] = [
     ("primes", &[37, 53]),
@@ -40,6 +42,10 @@ pub enum Scene {
     NaN,
     Infinity,
     Large,
+    /// A 1 in each tensor, on all ranks. Sparse and low-rank methods can send that whole.
+    Spike,
+    /// All ones, on all ranks. Quantizers can send that whole.
+    Flat,
 }
 
 /// Sizes only grow, so that what a step leaves in the state doesn't drown the next one.
@@ -62,6 +68,8 @@ impl Scene {
             Self::NaN => "a NaN on the last rank",
             Self::Infinity => "an infinity on the last rank",
             Self::Large => "gradients up to 1e4",
+            Self::Spike => "a single 1 in each gradient",
+            Self::Flat => "gradients of all ones",
         }
     }
 
@@ -105,6 +113,12 @@ impl Script {
         Self { ranks, dtype, parameters: SHAPES.map(parameter).into(), scenes, negated: None }
     }
 
+    /// The same gradients in every step after the warm-up, in f32.
+    pub fn steady(ranks: usize, scene: Scene, warm_up: usize) -> Self {
+        let scenes = [vec![Scene::Zero; warm_up], vec![scene; STEADY_STEPS]].concat();
+        Self { scenes, ..Self::new(ranks, DType::F32, warm_up) }
+    }
+
     pub fn layout(&self, step: usize) -> &'static [&'static [usize]] {
         LAYOUTS[usize::from(self.scenes[..=step].contains(&Scene::NewLayout))]
     }
@@ -130,7 +144,12 @@ impl Script {
         let factor = sign * scene.magnitude(self.dtype);
         let mut random = ChaCha8Rng::seed_from_u64(random::stream(0, step as u64, 0, Some(rank)));
         let draw = |parameter: &Parameter| {
-            (0..parameter.numel()).map(|_| factor * random.random_range(-1.0..1.0)).collect()
+            let element = |at| match scene {
+                Scene::Spike => f32::from(at == parameter.numel() / 2),
+                Scene::Flat => 1.0,
+                _ => factor * random.random_range(-1.0..1.0),
+            };
+            (0..parameter.numel()).map(element).collect()
         };
         let mut values: Vec<Vec<f32>> = self.parameters.iter().map(draw).collect();
         if scene.is_poisoned() && rank + 1 == self.ranks {

@@ -128,11 +128,15 @@ impl Account {
     }
 }
 
-fn is_finite(script: &Script, take: &Take) -> bool {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+pub fn is_finite(script: &Script, take: &Take) -> bool {
     take.outputs.iter().all(|output| script.dtype.decode(output).all(f32::is_finite))
 }
 
-fn name(script: &Script, index: usize) -> String {
+pub fn name(script: &Script, index: usize) -> String {
     format!("the gradient of shape {:?}", script.parameters[index].shape())
 }
 

@@ -95,12 +95,16 @@ impl Recorder {
     /// Takes the ops so far, for a read. They must leave the inputs whole, because the hook
     /// may yet fail, so outputs that are in use move out of the bucket.
     pub fn take_partial(&mut self) -> Recorded {
-        for id in self.buffers.ids() {
-            if matches!(self.buffers[id].kind, Kind::Output { .. }) && self.buffers[id].defined > 0
-            {
-                self.detach(id);
-            }
+        let mut outputs = Vec::new();
+        for op in &self.pending {
+            op.visit(|view, _| {
+                let buffer = &self.buffers[view.buffer];
+                if matches!(buffer.kind, Kind::Output { .. }) && buffer.defined > 0 {
+                    outputs.push(view.buffer);
+                }
+            });
         }
+        outputs.into_iter().for_each(|output| self.detach(output));
         self.take()
     }
 

@@ -24,7 +24,11 @@ impl Hook for Flawed {
 
     fn claims(&self) -> Claims {
         let repeats = self.flaw == "none" || self.flaw.contains("promise");
-        Claims::default().conserves(["none", "leaks"].contains(&&*self.flaw)).repeats(repeats)
+        Claims::default()
+            .conserves(["none", "leaks"].contains(&&*self.flaw))
+            .repeats(repeats)
+            .rescales(self.flaw == "sums_on_purpose")
+            .applies_momentum(self.flaw == "sums_momentum")
     }
 
     fn begin_step(&mut self) {
@@ -41,6 +45,17 @@ impl Hook for Flawed {
                 output.assign(local / world_size());
                 output.all_reduce();
             };
+            let random_share = |share: f64| {
+                let draws = Tensor::zeros(DType::F32, gradient.shape());
+                draws.fill_uniform(Key::new(gradient.name()).per_rank(), 0.0, 1.0);
+                draws.lt(share)
+            };
+            // Sends a random half, and returns the other.
+            let send_half = |due: Expr| {
+                let sent = (due.clone() * random_share(0.5)).eval();
+                average(sent.into());
+                due - sent
+            };
             match &*self.flaw {
                 "none" => average(input.into()),
                 "sends_nothing" => output.assign(0.0),
@@ -54,6 +69,33 @@ impl Hook for Flawed {
                     average(input / size * size);
                 }
                 "leaks" => average(input * 0.9999),
+                "sums" | "sums_on_purpose" => average(input * world_size()),
+                "sums_vectors" if gradient.shape() == [37] => {
+                    average(input * world_size() * random_share(0.8))
+                }
+                "sums_vectors" => average(input * random_share(0.5)),
+                "sums_momentum" => {
+                    let momentum = gradient.state().per_rank("u", DType::F32, gradient.shape());
+                    momentum.tensor.assign(0.5 * momentum.tensor + input);
+                    average(momentum.tensor * world_size());
+                }
+                "divides_twice" => average(input / world_size()),
+                "too_small" => average(input * 0.8),
+                "too_large" => average(input * 1.2),
+                "doubles_a_part" => average(input * 2.0 * input.abs().ge(0.5)),
+                "is_unbiased" => average(input * random_share(0.1) * 10.0),
+                "overwrites_residual" => gradient.residual().assign(send_half(input.into())),
+                "zeroes_residual" | "wipes_residual_once" | "decays_residual" => {
+                    let residual = gradient.residual();
+                    let kept = match &*self.flaw {
+                        "decays_residual" => 0.5,
+                        _ => f64::from(step() != 5),
+                    };
+                    residual.assign(send_half(input + residual * kept));
+                    if self.flaw == "zeroes_residual" {
+                        residual.assign(0.0);
+                    }
+                }
                 "counts_in_guest_memory" => average(input * (1.0 + f64::from(self.steps_seen % 2))),
                 "breaks_promise_on_rank_2" => {
                     average(input * if rank() == 2 && step() >= 2 { 0.5 } else { 1.0 })

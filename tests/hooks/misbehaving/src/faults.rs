@@ -2,12 +2,14 @@ use std::hint::black_box;
 
 use gradhook_sdk::*;
 
-pub const NAMES: [&str; 32] = [
+pub const NAMES: [&str; 34] = [
     "none",
     "endless_loop",
     "recursion",
     "panic",
     "trap",
+    "out_of_bounds",
+    "division_by_zero",
     "memory_hog",
     "tensor_hog",
     "state_hog",
@@ -48,6 +50,13 @@ pub fn commit(fault: &str, repeats: u64, from_an_earlier_call: Option<Tensor>) {
         "recursion" => _ = recurse(repeats),
         "panic" => panic!("on purpose"),
         "trap" => std::process::abort(),
+        // SAFETY: none, but WebAssembly defines this as a trap.
+        "out_of_bounds" => _ = unsafe { (black_box(3usize << 30) as *const u8).read_volatile() },
+        "division_by_zero" => {
+            // SAFETY: as above. Rust's own check would panic instead.
+            let zero = unsafe { std::num::NonZero::new_unchecked(black_box(0u32)) };
+            black_box(black_box(1u32) / zero);
+        }
         "memory_hog" => {
             turns.for_each(|_| std::mem::forget(black_box(Vec::<u8>::with_capacity(MEBIBYTE))));
         }
