@@ -89,7 +89,7 @@ fn state_follows_its_parameter_into_other_buckets() {
         for size in ["25", "0.000001"] {
             let report = resume(&format!("--bucket-mb {size}"));
             assert_eq!(report["weights_sha256"], same_buckets["weights_sha256"], "{hook}");
-            assert_ne!(report["control_bytes"], same_buckets["control_bytes"]);
+            assert_ne!(report["plans"], same_buckets["plans"]);
         }
     }
 }

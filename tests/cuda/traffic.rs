@@ -12,10 +12,10 @@ const SCRATCH_BYTES: usize = 1 << 20;
 /// Counts every access to an allocation of at least `least_bytes`.
 fn copies(config: &Config, ranks: usize, least_bytes: usize) -> f64 {
     let mut group = on_gpus(config, &model(&[&[SIDE, SIDE]]), ranks, Link::Nccl);
-    // The first two steps clear the memory for state and scratch.
-    (0..2).for_each(|step| drop(group.seeded_step(step)));
+    // The first steps clear the memory for state and scratch, and measure the state.
+    (0..3).for_each(|step| drop(group.seeded_step(step)));
     let before = standin::traffic(0, least_bytes);
-    group.seeded_step(2);
+    group.seeded_step(3);
     (standin::traffic(0, least_bytes) - before) as f64 / (2 * GRADIENT_BYTES) as f64
 }
 

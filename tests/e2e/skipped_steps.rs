@@ -79,6 +79,28 @@ fn a_snapshot_straight_after_a_spike_resumes_as_the_job_goes_on() {
     assert!(largest_state(&mut resumed) < 2.0);
 }
 
+/// As on GPUs, where one rank's may have finished the last step and another's not.
+#[test]
+fn if_only_one_rank_knows_of_a_spike_in_time_all_clear_it_a_step_later() {
+    for hook in ["topk", "dgc"] {
+        let mut group = after(12, hook);
+        let mut inputs = spike(&group);
+        inputs[0][3] = f32::NAN;
+        group.step(&inputs);
+        group.each(|rank, reducer| {
+            let (header, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+            assert!(header.contains(r#""is_suspect":true"#));
+            let header =
+                header.replace(r#""is_suspect":true"#, &format!(r#""is_suspect":{}"#, rank == 1));
+            reducer.restore(&[gradhook::frontend::put_together(&header, tensors).unwrap()]).unwrap()
+        });
+        group.seeded_step(0);
+        assert!(largest_state(&mut group) > 100.0, "{hook}");
+        group.seeded_step(1);
+        assert!(largest_state(&mut group) < 2.0, "{hook}");
+    }
+}
+
 #[test]
 fn a_routine_overflow_keeps_the_state() {
     for hook in WITH_STATE {

@@ -85,7 +85,8 @@ def test_two_models_in_one_backward_may_come_in_any_order():
 class Optional(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.middle, self.last = (torch.nn.Linear(32, 32) for _ in range(3))
+        layers = (torch.nn.Linear(32, 32, bias=False) for _ in range(3))
+        self.first, self.middle, self.last = layers
 
     def forward(self, x, is_whole):
         return self.last(self.middle(self.first(x)) if is_whole else self.first(x)).square().mean()

@@ -39,8 +39,8 @@ struct Layer {
     rank: Tensor,
     /// The norm of the mean residual, as last measured.
     error: Tensor,
-    /// The step after the one that it was measured in.
-    due: Tensor,
+    /// 1 once that has been used to choose a rank.
+    is_stale: Tensor,
 }
 
 impl Hook for Adaptive {
@@ -86,7 +86,7 @@ impl Hook for Adaptive {
                     compress(gradient, &layer, self.ranks[gradient.index()]);
                     if self.measures_at(step()) {
                         measure(gradient, &layer);
-                        layer.due.assign((step() + 1) as f64);
+                        layer.is_stale.assign(0);
                     }
                 }
                 _ => gradient.average(),
@@ -145,7 +145,7 @@ impl Adaptive {
             q: state.shared("q", DType::F32, &[m, highest]).or_init(draw),
             rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
             error: state.shared("error", DType::F32, &[]).tensor,
-            due: state.shared("due", DType::I64, &[]).tensor,
+            is_stale: state.shared("is_stale", DType::I32, &[]).tensor,
         })
     }
 
@@ -164,16 +164,20 @@ impl Adaptive {
 
     fn choose_ranks(&mut self) {
         let layers = self.layers();
-        // A layer that was idle in the last step, as experts often are, still has its residual.
-        for ((parameter, layer), due) in
-            layers.iter().zip(read(layers.iter().map(|(_, layer)| layer.due)))
-        {
-            if due != step() as f64 {
-                measure(parameter, layer);
-            }
-        }
         let columns = |layer: &Layer| layer.q.norm_along(0).eval();
-        let numbers = read(layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]));
+        let read_all = || {
+            let measured = layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]);
+            let mut numbers = read(measured.chain(layers.iter().map(|(_, layer)| layer.is_stale)));
+            (numbers.split_off(numbers.len() - layers.len()), numbers)
+        };
+        let (stale, mut numbers) = read_all();
+        // A layer that was idle in the last step, as experts often are, still has its residual.
+        let idle = layers.iter().zip(stale).filter(|&(_, is_stale)| is_stale != 0.0);
+        let idle = Vec::from_iter(idle);
+        idle.iter().for_each(|((parameter, layer), _)| measure(parameter, layer));
+        if !idle.is_empty() {
+            (_, numbers) = read_all();
+        }
         let mut numbers = numbers.into_iter();
         let demand = |(parameter, _): &(&Parameter, Layer)| Demand {
             bytes_per_rank: 4.0 * parameter.matrix_shape().iter().sum::<usize>() as f64,
@@ -193,6 +197,7 @@ impl Adaptive {
         for ((parameter, layer), rank) in layers.iter().zip(ranks) {
             self.ranks[parameter.index()] = rank;
             layer.rank.assign(rank);
+            layer.is_stale.assign(1);
         }
         let rate = dense.max(1.0) / (spent + exact + sketches).max(1.0);
         set_metric("compression_rate", rate);

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::difference::{Work, different_work, failure, mismatch};
 use super::gather::gather;
 use super::header::{
-    FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, IS_SHADOW, Phase, Verdict, judge,
+    FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, Phase, SUSPECTS_STATE, Verdict, judge,
 };
 use crate::plan::Plan;
 use crate::stats::{Stats, timed};
@@ -63,7 +63,8 @@ pub struct Control {
     pub has_bad_index: bool,
     pub has_state: bool,
     pub is_repeatable: bool,
-    pub is_shadow: bool,
+    /// Every rank that hears this takes it up.
+    pub suspects_state: bool,
     pub has_lost_state: bool,
     pub scratch_bytes: u64,
     /// Those that have said so, until the caller takes them.
@@ -84,7 +85,7 @@ impl Control {
             has_bad_index: false,
             has_state: false,
             is_repeatable: false,
-            is_shadow: false,
+            suspects_state: false,
             has_lost_state: false,
             scratch_bytes: 0,
             ranks_that_lost_state: BTreeSet::new(),
@@ -113,11 +114,6 @@ impl Control {
         self.headers.iter().all(|header| header.facts & IS_REPEATABLE != 0)
     }
 
-    /// As of the last exchange.
-    pub fn any_is_shadow(&self) -> bool {
-        self.headers.iter().any(|header| header.facts & IS_SHADOW != 0)
-    }
-
     /// Every rank's marks, from the last exchange.
     pub(super) fn all_marks(&self) -> impl Iterator<Item = &[u8]> {
         let each = self.received.chunks(size_of::<Header>() + self.marks.len());
@@ -132,12 +128,16 @@ impl Control {
                 _ => Topic::Error(Error::Hook(cause.into()), FAILED),
             };
         }
-        self.swap_headers(self.header(position, &topic))?;
+        let own = self.header(position, &topic);
+        self.swap_headers(own)?;
+        while judge(&self.headers) == Verdict::Postponed && own.phase != Phase::Inspection as u8 {
+            self.swap_headers(own)?;
+        }
 
         let (transport, headers) = (&mut **self.transport.lock(), &self.headers);
         let each = |describe: fn(&Header) -> String| headers.iter().map(describe).collect();
         Err(match judge(headers) {
-            Verdict::Run => return Ok(Decision::Run),
+            Verdict::Run | Verdict::Postponed => return Ok(Decision::Run),
             Verdict::Fewer(count) => return Ok(Decision::Fewer(count)),
             Verdict::Repack => return Ok(Decision::Repack),
             Verdict::Interpret => return Ok(Decision::Interpret),
@@ -164,7 +164,7 @@ impl Control {
         let facts = [
             (self.has_state, HAS_STATE),
             (self.is_repeatable, IS_REPEATABLE),
-            (self.is_shadow, IS_SHADOW),
+            (self.suspects_state, SUSPECTS_STATE),
             (self.has_lost_state, HAS_LOST_STATE),
         ];
         let facts = facts.into_iter().map(|(holds, bit)| u8::from(holds) * bit).sum();
@@ -203,6 +203,7 @@ impl Control {
         for (header, bytes) in self.headers.iter_mut().zip(self.received.chunks(sent.len())) {
             *header = bytemuck::pod_read_unaligned(&bytes[..size_of::<Header>()]);
         }
+        self.suspects_state |= self.headers.iter().any(|header| header.facts & SUSPECTS_STATE != 0);
         self.has_lost_state = false;
         let losers =
             (0..).zip(&self.headers).filter(|(_, header)| header.facts & HAS_LOST_STATE != 0);

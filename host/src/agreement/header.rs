@@ -34,8 +34,8 @@ pub const REFUSED: u8 = 2;
 pub const HAS_STATE: u8 = 1;
 /// The next step can replay all of this one's buckets so far.
 pub const IS_REPEATABLE: u8 = 2;
-/// This rank has run out of data.
-pub const IS_SHADOW: u8 = 4;
+/// It knows of a step that was not applied, after which the state has not been looked at.
+pub const SUSPECTS_STATE: u8 = 4;
 /// An overflow that no peer saw has zeroed some of its state.
 pub const HAS_LOST_STATE: u8 = 8;
 
@@ -48,6 +48,8 @@ pub enum Phase {
     Opening,
     /// Tells which parameters were used.
     Marks,
+    /// Asks to look at the state before the step starts.
+    Inspection,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,8 @@ pub enum Verdict {
     Repack,
     /// Some ranks have generated kernels, and others can't.
     Interpret,
+    /// Only some ranks know in time that the state is suspect. The others send their header again.
+    Postponed,
     Failed,
     DifferentSteps,
     DifferentEpochs,
@@ -79,7 +83,8 @@ pub fn judge(headers: &[Header]) -> Verdict {
     } else if differ(|header| header.epoch) {
         Verdict::DifferentEpochs
     } else if differ(|header| header.phase.into()) {
-        Verdict::DifferentWork
+        let inspects = headers.iter().any(|header| header.phase == Phase::Inspection as u8);
+        if inspects { Verdict::Postponed } else { Verdict::DifferentWork }
     } else if differ(|header| header.plans.into()) {
         Verdict::Fewer(headers.iter().map(|header| header.plans as usize).min().unwrap_or(0))
     } else if differ(|header| header.layout) || differ(|header| header.calls) {
@@ -108,6 +113,7 @@ mod tests {
             (Header { layout: 1, ..usual }, Verdict::DifferentWork),
             (Header { plans: 2, layout: 1, calls: 1, ..usual }, Verdict::Fewer(2)),
             (Header { phase: 1, plans: 1, ..usual }, Verdict::DifferentWork),
+            (Header { phase: Phase::Inspection as u8, ..usual }, Verdict::Postponed),
             (Header { epoch: 1, calls: 1, ..usual }, Verdict::DifferentEpochs),
             (Header { step: 1, layout: 1, ..usual }, Verdict::DifferentSteps),
             (Header { failed: 1, step: 1, ..usual }, Verdict::Failed),

@@ -151,8 +151,8 @@ pub trait Backend: Send {
     /// the device has not finished is left for a later call.
     fn take_bad_index(&mut self, waits: bool) -> bool;
 
-    /// Those of the buckets since the last call, which it waits for.
-    fn take_faults(&mut self) -> Faults;
+    /// Those of the buckets since the last call. It `waits` in the same way.
+    fn take_faults(&mut self, waits: bool) -> Faults;
 
     /// Waits until all work so far is done, with the transport's timeout.
     fn wait(&mut self, _transport: &mut dyn Transport) -> Result<()> {

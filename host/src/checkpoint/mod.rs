@@ -67,6 +67,9 @@ pub struct Header {
     pub pace: Pace,
     #[serde(default)]
     pub upkeep: Upkeep,
+    /// The last step was not applied, and the state has not been looked at since.
+    #[serde(default)]
+    pub is_suspect: bool,
     pub(crate) payload: Payload,
     #[serde(default)]
     pub saver: Saver,

@@ -9,7 +9,6 @@ use crate::backend::Backend;
 use crate::job::Job;
 use crate::job::pace::Pace;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
-use crate::job::upkeep::Upkeep;
 use crate::plan::element_count;
 use crate::{DType, Parameter, Result, Stats};
 
@@ -88,6 +87,7 @@ impl Snapshot {
             metrics: as_text(&job.metrics),
             pace: job.pace,
             upkeep: job.upkeep,
+            is_suspect: false,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), ..stats },
         };
@@ -178,8 +178,8 @@ impl SlotInfo {
 
 impl Header {
     /// What the states in one checkpoint have in common.
-    pub fn origin(&self) -> (Saver, u64, Identity, Pace, Upkeep) {
-        (self.saver, self.step, self.hook.clone(), self.pace, self.upkeep)
+    pub fn origin(&self) -> (Saver, u64, Identity, Pace) {
+        (self.saver, self.step, self.hook.clone(), self.pace)
     }
 
     pub fn values(&self) -> BTreeMap<String, f64> {

@@ -17,8 +17,6 @@ pub struct Upkeep {
     /// The steps that the trainer has applied since the hook began to compress.
     age: u64,
     measured_at: Option<u64>,
-    /// The last step was non-finite or discarded, and the state has not been looked at since.
-    pub is_suspect: bool,
 }
 
 impl Upkeep {
@@ -31,16 +29,19 @@ impl Upkeep {
         self.age = self.age.saturating_add(1);
     }
 
-    /// Returns whether to measure now.
-    pub fn begin_step(&mut self) -> bool {
+    pub fn is_measurement_due(&self) -> bool {
         let is_due = self.age.is_multiple_of(PERIOD) || EARLY_AGES.contains(&self.age);
-        is_due && self.measured_at.replace(self.age) != Some(self.age)
+        is_due && self.measured_at != Some(self.age)
+    }
+
+    pub fn note_measurement(&mut self) {
+        self.measured_at = Some(self.age);
     }
 
     /// Takes back the last step. Returns how many times its usual norm a slot may have.
     pub fn discard_step(&mut self) -> f64 {
         let steady_growth = self.age as f64 / self.measured_at.unwrap_or(0).max(1) as f64;
-        (self.age, self.is_suspect) = (self.age.saturating_sub(1), false);
+        self.age = self.age.saturating_sub(1);
         JUMP * steady_growth.max(1.0)
     }
 }

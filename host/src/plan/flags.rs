@@ -33,11 +33,9 @@ impl Flag {
 /// What has gone wrong in some buckets.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    /// A flag came back with the last message, which all ranks have seen.
-    pub is_void_on_all_ranks: bool,
-    /// A result overflowed after that.
-    pub overflowed_late: bool,
-    /// This rank's own state overflowed after that, so no peer knows.
+    /// A result came back non-finite.
+    pub is_void: bool,
+    /// This rank's own state overflowed after the last message, so no peer knows.
     pub has_lost_state: bool,
 }
 
@@ -46,8 +44,7 @@ impl Faults {
     pub fn note(&mut self, words: &[f32]) {
         let is_raised = |flag: Flag| words[flag as usize] != 0.0;
         let is_known = is_raised(Flag::AnyOverflow);
-        self.is_void_on_all_ranks |= is_known || is_raised(Flag::AnyBadInput);
-        self.overflowed_late |= is_raised(Flag::Overflow) && !is_known;
+        self.is_void |= is_known || is_raised(Flag::AnyBadInput) || is_raised(Flag::Overflow);
         self.has_lost_state |= is_raised(Flag::LocalOverflow) && !is_known;
     }
 }

@@ -115,7 +115,7 @@ impl Reducer {
     /// this after the last one.
     pub fn synchronize(&mut self) -> Result<()> {
         self.dispatcher.check_idle()?;
-        self.dispatcher.note_faults();
+        self.dispatcher.note_faults(true);
         self.barrier("no bucket to reduce")?;
         self.dispatcher.settle_state()
     }

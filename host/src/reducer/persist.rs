@@ -47,12 +47,15 @@ impl Reducer {
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         let _mode = crate::float_mode::standard();
         self.check_whole()?;
-        self.dispatcher.note_faults();
+        self.dispatcher.note_faults(true);
         let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
         let Dispatcher { job, route, group, .. } = &mut self.dispatcher;
         let lane = group.lane()?;
         lane.wait()?;
-        Snapshot::take(job, route.hook.identity.clone(), self.run.saver, stats, &mut *lane.backend)
+        let (hook, saver) = (route.hook.identity.clone(), self.run.saver);
+        let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
+        snapshot.header.is_suspect = group.control.suspects_state;
+        Ok(snapshot)
     }
 
     /// Goes on from this rank's own snapshot, or from those of all saved ranks in order, of which
@@ -166,7 +169,7 @@ impl Reducer {
         (job.state, job.epoch, job.metrics, job.pace) =
             (state, header.epoch, header.metrics(), header.pace);
         job.values.extend(header.values());
-        job.upkeep = header.upkeep;
+        (job.upkeep, dispatcher.group.control.suspects_state) = (header.upkeep, header.is_suspect);
         dispatcher.restart_at(header.step, &header.hook);
         if header.hook.name != dispatcher.route.hook.identity.name {
             dispatcher.level_residuals()?;

@@ -52,8 +52,6 @@ pub struct Dispatcher {
     has_backups: bool,
     /// No rank had any state in the last step.
     is_stateless: bool,
-    /// Some rank had run out of data in it.
-    had_shadows: bool,
     /// A step has begun, and its first bucket has not been through the route.
     is_step_new: bool,
     /// The payload before the first of the arrivals.
@@ -73,7 +71,6 @@ impl Dispatcher {
             backups: Arena::default(),
             has_backups: false,
             is_stateless: false,
-            had_shadows: false,
             is_step_new: false,
             earlier_payload: 0,
         }
@@ -94,7 +91,7 @@ impl Dispatcher {
             self.job.pace = Pace::default();
         }
         // What earlier steps did is no longer in the state.
-        self.group.lanes.at_home().for_each(|lane| _ = lane.backend.take_faults());
+        self.group.lanes.at_home().for_each(|lane| _ = lane.backend.take_faults(true));
         self.route.take_over(&mut self.job, earlier);
         (self.group.script, self.backups, self.is_stateless) = Default::default();
     }
@@ -186,7 +183,6 @@ impl Dispatcher {
             bucket: bucket.in_words(&self.job.parameters, digest),
             ..self.position("")
         };
-        self.group.control.is_shadow = bucket.is_shadow;
         self.job.stats.dense_bytes += bucket.bytes() as u64;
         // A trace takes exchanges of its own, which must not pass those of held buckets.
         let ends_group = ends_group || self.capture.is_some();
@@ -218,7 +214,6 @@ impl Dispatcher {
                 scratch_bytes: self.group.scratch_bytes,
             };
             self.is_stateless = !self.group.control.any_has_state();
-            self.had_shadows = self.group.control.any_is_shadow();
             self.group.script.end_step(self.group.control.all_are_repeatable());
             self.forget_arrivals();
         }
@@ -305,7 +300,8 @@ impl Dispatcher {
 
     fn record(&mut self, index: usize) -> Result<()> {
         if std::mem::take(&mut self.is_step_new) {
-            self.tend_state(&self.arrivals[index].position.clone())?;
+            let Arrival { position, bucket, .. } = &self.arrivals[index];
+            self.tend_state(&position.clone(), bucket.loss_scale.is_some())?;
         }
         let arrival = &mut self.arrivals[index];
         if let Some(capture) = self.capture.as_mut().filter(|_| !arrival.is_captured) {

@@ -16,11 +16,11 @@ impl Dispatcher {
         if self.job.steps.is_under_way {
             self.deliver(true)?;
         }
-        self.job.upkeep.is_suspect = true;
+        self.group.control.suspects_state = true;
         self.settle_state()
     }
 
-    /// Between steps, does what the next one would start with.
+    /// Between steps and after a barrier, does what the next step would start with.
     pub fn settle_state(&mut self) -> Result<()> {
         let _mode = crate::float_mode::standard();
         if self.job.steps.is_under_way {
@@ -32,28 +32,28 @@ impl Dispatcher {
         self.group.lanes.remember(settled)
     }
 
-    /// Learns whether the last step was non-finite. On a GPU, this waits until that step has run.
-    pub fn note_faults(&mut self) {
-        if self.is_stateless {
-            return;
-        }
+    /// Learns of non-finite steps. Unless it `waits`, only of those that the device has finished.
+    pub fn note_faults(&mut self, waits: bool) {
+        let has_state = !self.is_stateless;
         for lane in self.group.lanes.at_home() {
-            let faults = lane.backend.take_faults();
-            // A rank that has run out of data has a stale loss scale, and may overflow alone.
-            let all_overflowed = faults.overflowed_late && !self.had_shadows;
-            self.job.upkeep.is_suspect |= faults.is_void_on_all_ranks || all_overflowed;
+            let faults = lane.backend.take_faults(waits && has_state);
+            self.group.control.suspects_state |= faults.is_void && has_state;
             self.group.control.has_lost_state |= faults.has_lost_state;
         }
     }
 
     /// Comes before the step's first bucket. An error is one that all ranks have.
-    pub(super) fn tend_state(&mut self, position: &Position) -> Result<()> {
+    pub(super) fn tend_state(&mut self, position: &Position, is_scaled: bool) -> Result<()> {
+        // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
+        // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
+        self.note_faults(is_scaled || self.job.upkeep.is_measurement_due());
         self.clear_spikes(position)?;
         let claims = self.route.hook.guest.claims;
         if self.job.step() == claims.first_compressed_step {
             self.job.upkeep.restart();
         }
-        if self.job.upkeep.begin_step() {
+        if self.job.upkeep.is_measurement_due() && !self.group.control.suspects_state {
+            self.job.upkeep.note_measurement();
             for (key, norm) in self.measure(position, |_| true)? {
                 let Some(slot) = self.job.state.get_mut(&key) else { continue };
                 // A linear hook's residuals fall back to their mean from time to time, and regrow.
@@ -100,10 +100,12 @@ impl Dispatcher {
     }
 
     fn clear_spikes(&mut self, position: &Position) -> Result<()> {
-        self.note_faults();
-        if !self.job.upkeep.is_suspect {
+        if !self.group.control.suspects_state || !self.group.control(false).all_inspect(position)? {
             return Ok(());
         }
+        // Ranks that have only heard of the step must not find it again later.
+        self.note_faults(true);
+        self.group.control.suspects_state = false;
         let allowed_growth = self.job.upkeep.discard_step();
         let mut own = Vec::new();
         for (key, norm) in self.measure(position, |_| true)? {

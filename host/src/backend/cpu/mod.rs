@@ -213,7 +213,7 @@ impl Backend for Cpu {
         std::mem::take(&mut self.has_bad_index)
     }
 
-    fn take_faults(&mut self) -> Faults {
+    fn take_faults(&mut self, _waits: bool) -> Faults {
         std::mem::take(&mut self.faults)
     }
 

@@ -320,12 +320,12 @@ impl Backend for Cuda {
             == Ok(true)
     }
 
-    fn take_faults(&mut self) -> Faults {
+    fn take_faults(&mut self, waits: bool) -> Faults {
         // As above.
         self.stream
             .context
             .enter()
-            .and_then(|_entered| self.status.take_faults())
+            .and_then(|_entered| self.status.take_faults(waits))
             .unwrap_or_default()
     }
 

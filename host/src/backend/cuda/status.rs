@@ -74,8 +74,8 @@ impl StatusWatch {
         Ok(std::mem::take(&mut self.has_bad_index))
     }
 
-    pub fn take_faults(&mut self) -> Result<Faults> {
-        self.collect(0)?;
+    pub fn take_faults(&mut self, waits: bool) -> Result<Faults> {
+        self.collect(if waits { 0 } else { COPIES })?;
         Ok(std::mem::take(&mut self.faults))
     }
 
