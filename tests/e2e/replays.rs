@@ -74,6 +74,18 @@ fn a_hook_that_makes_no_promise_is_called_but_not_planned_in_a_steady_step() {
 }
 
 #[test]
+fn a_plan_is_kept_while_it_is_in_use_and_no_longer() {
+    let mut group = Group::new(&flawed("counts_in_guest_memory"), &model(&[&[4], &[5]]), RANKS);
+    let mut plans_after = |order: [usize; 2], steps| {
+        group.buckets = vec![order.into()];
+        (0..steps).for_each(|step| drop(group.seeded_step(step)));
+        group.stats().plans
+    };
+    assert_eq!([plans_after([0, 1], 100), plans_after([1, 0], 10)], [2, 4]);
+    assert_eq!([plans_after([0, 1], 100), plans_after([1, 0], 10)], [4, 6]);
+}
+
+#[test]
 fn a_broken_promise_fails_all_ranks_at_the_next_comparison() {
     let config = flawed("breaks_promise_on_rank_2").check_every(5);
     let run_until_it_is_seen = |on_failure| {

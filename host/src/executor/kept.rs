@@ -10,10 +10,11 @@ use crate::Kernels;
 use crate::backend::Executable;
 use crate::plan::{Bindings, Buffers};
 
-/// Ops and buffers in all kept plans, at under 1 kB each. PowerSGD on 10,000 tensors fits.
+/// Ops and buffers in all kept plans, at under 1 kB each. That is 10,000 tensors' worth.
 const MOST_KEPT: usize = 1 << 18;
 /// Recordings that have been seen once.
 const MOST_SIGHTINGS: usize = 1 << 12;
+const STEPS_BETWEEN_SWEEPS: u64 = 32;
 
 /// All that follows from a recording's structure.
 pub struct Compiled {
@@ -31,16 +32,35 @@ pub struct Compiled {
     pub(super) scratch_bytes: usize,
 }
 
+impl Compiled {
+    fn size(&self) -> usize {
+        self.executable.plan.ops.len() + self.buffers.len()
+    }
+}
+
 #[derive(Default)]
 pub struct KeptPlans {
-    plans: HashMap<Arc<[u8]>, Arc<Compiled>, Xxh3DefaultBuilder>,
+    /// Each with whether it has been used since the last sweep.
+    plans: HashMap<Arc<[u8]>, (Arc<Compiled>, bool), Xxh3DefaultBuilder>,
     size: usize,
     sightings: HashSet<u64>,
 }
 
 impl KeptPlans {
-    pub fn get(&self, key: &[u8]) -> Option<&Arc<Compiled>> {
-        self.plans.get(key)
+    pub fn get(&mut self, key: &[u8]) -> Option<&Arc<Compiled>> {
+        let (compiled, is_used) = self.plans.get_mut(key)?;
+        *is_used = true;
+        Some(compiled)
+    }
+
+    /// Now and then, drops the plans that have gone out of use. A hook that branches on what it
+    /// reads has many that recur only by chance.
+    pub fn end_step(&mut self, step: u64) {
+        if step.is_multiple_of(STEPS_BETWEEN_SWEEPS) {
+            self.plans.retain(|_, (_, is_used)| std::mem::take(is_used));
+            self.size = self.plans.values().map(|(compiled, _)| compiled.size()).sum();
+            self.sightings.clear();
+        }
     }
 
     /// Keeps a plan the second time, so that those that never recur push out none that do.
@@ -48,7 +68,7 @@ impl KeptPlans {
         if self.sightings.len() == MOST_SIGHTINGS {
             self.sightings.clear();
         }
-        let size = compiled.executable.plan.ops.len() + compiled.buffers.len();
+        let size = compiled.size();
         if self.sightings.insert(xxh3_64(&compiled.key)) || size > MOST_KEPT {
             return;
         }
@@ -56,7 +76,7 @@ impl KeptPlans {
             self.plans.clear();
             self.size = 0;
         }
-        self.plans.insert(compiled.key.clone(), compiled.clone());
+        self.plans.insert(compiled.key.clone(), (compiled.clone(), true));
         self.size += size;
     }
 }

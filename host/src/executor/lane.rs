@@ -59,6 +59,10 @@ impl Lane {
         (self.arena, self.kept) = Default::default();
     }
 
+    pub fn end_step(&mut self, step: u64) {
+        self.kept.end_step(step);
+    }
+
     /// Takes back all scratch memory. No task from before may run after this.
     pub fn reset(&mut self) -> Result<()> {
         self.arena.reset(&*self.backend)

@@ -220,6 +220,7 @@ impl Dispatcher {
         self.report_lost_state();
         if self.job.steps.leave(ends_step) {
             self.job.upkeep.end_step();
+            self.group.lanes.at_home().for_each(|lane| lane.end_step(self.job.step()));
             self.route.end_step(&mut self.job);
             if self.route.payout.has_news() {
                 let lane = self.group.lane()?;
