@@ -76,6 +76,9 @@ fn a_payout_can_be_spread_and_a_large_one_gets_a_warning() {
         let owed: Vec<f64> = first.iter().zip(second).map(|(a, b)| (a + b) / 2.0).collect();
         group.each(|_, reducer| reducer.swap_spread_over(&builtin("dense"), spread_over).unwrap());
         for step in 0..10 {
+            if step == 2 {
+                group.each(|_, reducer| reducer.set_options([]).unwrap());
+            }
             if step == 3 {
                 let snapshots = group.each(|_, reducer| reducer.snapshot().unwrap());
                 group.each(|_, reducer| reducer.restore(&snapshots).unwrap());

@@ -119,6 +119,29 @@ fn a_routine_overflow_keeps_the_state() {
 }
 
 #[test]
+fn it_also_keeps_state_that_is_regrowing_or_that_is_seldom_rewritten() {
+    let adaptive = builtin("powersgd-adaptive").option("period", 50);
+    for (config, has_spike) in
+        [(builtin("topk").option("compress_ratio", 0.01), true), (adaptive, false)]
+    {
+        let mut group = Group::new(&config, &model(MIXED), RANKS);
+        let mut inputs = group.gradients(0);
+        for step in 0..60 {
+            if step == 31 && has_spike {
+                group.step(&spike(&group));
+                group.each(|_, reducer| reducer.discard_step().unwrap());
+            }
+            group.step(&inputs);
+        }
+        inputs[1][0] = f32::INFINITY;
+        group.step(&inputs);
+        let before = group.residuals();
+        group.each(|_, reducer| reducer.synchronize().unwrap());
+        assert!(group.residuals() == before, "with a spike: {has_spike}");
+    }
+}
+
+#[test]
 fn all_ranks_hear_of_an_overflow_in_one_ranks_state_after_its_last_collective() {
     let config = misbehaving("late_overflow").option("rank", 1).option("step", 2);
     let mut group = Group::new(&config, &model(MIXED), 3);

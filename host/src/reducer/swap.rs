@@ -74,7 +74,10 @@ impl Reducer {
         self.dispatcher.replace_hook(hook, visible);
         let job = &mut self.dispatcher.job;
         job.metrics.clear();
-        all_steps[0].into_iter().for_each(|steps| job.state.spread_payouts(steps));
+        // New options alone leave a payout that is under way as it is.
+        if let Some(steps) = all_steps[0].filter(|&steps| is_another || steps > 1) {
+            job.state.spread_payouts(steps);
+        }
         self.traffic = TrafficWatch::default();
         self.agree_on_kernels()?;
         if is_another { self.dispatcher.level_residuals() } else { Ok(()) }

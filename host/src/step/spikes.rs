@@ -109,9 +109,11 @@ impl Dispatcher {
         let allowed_growth = self.job.upkeep.discard_step();
         let mut own = Vec::new();
         for (key, norm) in self.measure(position, |_| true)? {
-            let usual = self.job.state.get(key.0, &key.1).map_or(0.0, |slot| slot.usual_norm);
-            if norm > allowed_growth * usual || norm.is_nan() {
-                own.push((key, usual > 0.0));
+            let Some(slot) = self.job.state.get(key.0, &key.1) else { continue };
+            // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
+            let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
+            if !is_note && (norm > allowed_growth * slot.usual_norm || norm.is_nan()) {
+                own.push((key, slot.usual_norm > 0.0));
             }
         }
         let doomed: BTreeSet<(Key, bool)> = self.group.pool(position, own)?;
@@ -140,6 +142,10 @@ impl Dispatcher {
             .begin()
             .and_then(|lane| unsafe { lane.clear(slots.map(|(_, slot)| slot.buffer())) });
         cleared.map_err(|error: Error| self.group.fail(position, error))?;
+        if !owners.is_empty() {
+            // What was cleared regrows as quickly as new state does.
+            self.job.upkeep.restart();
+        }
         self.report_spikes(&owners);
         Ok(())
     }
