@@ -58,7 +58,7 @@ fn entry(lane: &mut Lane, record: impl FnOnce(&mut Recorder)) -> Entry {
     record(&mut recorder);
     let recorded = recorder.take_final();
     let task = lane.plan(recorded, &mut recorder.buffers, true, &mut placement).unwrap();
-    Entry { position: Position::default(), task, is_agreed: false, retired: Vec::new() }
+    Entry::new(Position::default(), task)
 }
 
 fn fill(recorder: &mut Recorder, target: View) {

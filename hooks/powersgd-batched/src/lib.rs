@@ -1,7 +1,11 @@
 //! PowerSGD on a whole bucket as one square matrix, with the options of PyTorch's
 //! `batched_powerSGD_hook`.
 
+#[path = "../../powersgd/src/rate.rs"]
+mod rate;
+
 use gradhook_sdk::*;
+use rate::CompressionRate;
 
 hook! {
     BatchedPowerSgd,
@@ -29,8 +33,7 @@ hook! {
 
 struct BatchedPowerSgd {
     options: Options,
-    /// No earlier step has been counted.
-    is_first_count: bool,
+    rate: CompressionRate,
 }
 
 impl Hook for BatchedPowerSgd {
@@ -54,7 +57,7 @@ impl Hook for BatchedPowerSgd {
         )?;
         let frequency = options.compression_stats_logging_frequency;
         ensure(frequency >= 1, "compression_stats_logging_frequency", "must be at least 1")?;
-        Ok(Self { options, is_first_count: false })
+        Ok(Self { options, rate: CompressionRate::default() })
     }
 
     fn claims(&self) -> Claims {
@@ -73,21 +76,8 @@ impl Hook for BatchedPowerSgd {
     }
 
     fn begin_step(&mut self) {
-        let Some(compressed_steps) = step().checked_sub(self.options.start_powerSGD_iter) else {
-            return;
-        };
-        let (before, after) = count_elements(0, 0);
-        self.is_first_count = after == 0.0;
-        if self.is_first_count {
-            // Only this step's `reduce` sets the rate, which a replay would keep as it was.
-            return calls_change();
-        }
-        let rate = before / after;
-        set_metric("compression_rate", rate);
         let frequency = self.options.compression_stats_logging_frequency;
-        if compressed_steps > 0 && (compressed_steps - 1).is_multiple_of(frequency) {
-            log(Level::Info, &format!("sent {after} of {before} elements, {rate:.1} times fewer"));
-        }
+        self.rate.begin_step(self.options.start_powerSGD_iter, frequency);
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
@@ -127,10 +117,7 @@ impl Hook for BatchedPowerSgd {
                 residual -= gradient.output;
             }
         }
-        let (before, after) = count_elements(length, 2 * side * rank);
-        if self.is_first_count && after > 0.0 {
-            set_metric("compression_rate", before / after);
-        }
+        self.rate.count(length as u64, (2 * side * rank) as u64);
     }
 }
 
@@ -157,11 +144,4 @@ fn split(flat: Tensor, bucket: &Bucket) -> Vec<Tensor> {
         flat.slice(0, start..end).reshape(gradient.shape())
     };
     bucket.iter().map(next_part).collect()
-}
-
-/// Adds to the totals since compression started, and returns them.
-fn count_elements(before: usize, after: usize) -> (f64, f64) {
-    let before = add_metric("elements_before_compression", before as f64);
-    let after = add_metric("elements_after_compression", after as f64);
-    (before, after)
 }

@@ -1,7 +1,10 @@
 //! PowerSGD (Vogels, Karimireddy and Jaggi, NeurIPS 2019), layer by layer, with the options
 //! of PyTorch's `powerSGD_hook`.
 
+mod rate;
+
 use gradhook_sdk::*;
+use rate::CompressionRate;
 
 hook! {
     PowerSgd,
@@ -29,8 +32,7 @@ hook! {
 
 struct PowerSgd {
     options: Options,
-    /// No earlier step has been counted.
-    is_first_count: bool,
+    rate: CompressionRate,
 }
 
 impl Hook for PowerSgd {
@@ -54,7 +56,7 @@ impl Hook for PowerSgd {
         )?;
         let frequency = options.compression_stats_logging_frequency;
         ensure(frequency >= 1, "compression_stats_logging_frequency", "must be at least 1")?;
-        Ok(Self { options, is_first_count: false })
+        Ok(Self { options, rate: CompressionRate::default() })
     }
 
     fn claims(&self) -> Claims {
@@ -73,21 +75,8 @@ impl Hook for PowerSgd {
     }
 
     fn begin_step(&mut self) {
-        let Some(compressed_steps) = step().checked_sub(self.options.start_powerSGD_iter) else {
-            return;
-        };
-        let (before, after) = count_elements(0, 0);
-        self.is_first_count = after == 0.0;
-        if self.is_first_count {
-            // Only this step's `reduce` sets the rate, which a replay would keep as it was.
-            return calls_change();
-        }
-        let rate = before / after;
-        set_metric("compression_rate", rate);
         let frequency = self.options.compression_stats_logging_frequency;
-        if compressed_steps > 0 && (compressed_steps - 1).is_multiple_of(frequency) {
-            log(Level::Info, &format!("sent {after} of {before} elements, {rate:.1} times fewer"));
-        }
+        self.rate.begin_step(self.options.start_powerSGD_iter, frequency);
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
@@ -103,10 +92,7 @@ impl Hook for PowerSgd {
             } as u64;
         }
         if started {
-            let (before, after) = count_elements(before, after);
-            if self.is_first_count && after > 0.0 {
-                set_metric("compression_rate", before / after);
-            }
+            self.rate.count(before, after);
         }
     }
 }
@@ -166,11 +152,4 @@ fn average(gradient: &Gradient) -> usize {
     gradient.output.assign(gradient.input / world_size());
     gradient.output.all_reduce();
     gradient.numel()
-}
-
-/// Adds to the totals since compression started, and returns them.
-fn count_elements(before: u64, after: u64) -> (f64, f64) {
-    let before = add_metric("elements_before_compression", before as f64);
-    let after = add_metric("elements_after_compression", after as f64);
-    (before, after)
 }

@@ -19,6 +19,13 @@ pub struct Entry {
     pub retired: Vec<Box<dyn Memory>>,
 }
 
+impl Entry {
+    /// One that ranks have yet to agree on, and that retires no state.
+    pub fn new(position: Position, task: Task) -> Self {
+        Self { position, task, is_agreed: false, retired: Vec::new() }
+    }
+}
+
 pub(super) enum Action {
     /// An entry's next segment.
     Compute(usize),

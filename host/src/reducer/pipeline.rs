@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::Reducer;
 use crate::executor::LaneThread;
 use crate::job::pace::Cutter;
-use crate::step::{Gate, Lookahead};
+use crate::step::{Gate, Lookahead, in_mid_step};
 use crate::{Bucket, Error, Parameter, Result, Stats};
 
 /// What the worker does just before it takes a bucket, such as ordering a stream behind its writes.
@@ -184,9 +184,7 @@ impl Pipeline {
     pub fn between_steps(&self) -> Result<Locked<'_>> {
         self.check_not_nested()?;
         if lock(&self.step).is_some() {
-            return Err(Error::Usage(
-                "a step is under way, or was interrupted; call this between steps".into(),
-            ));
+            return Err(in_mid_step());
         }
         self.lock()
     }

@@ -147,8 +147,7 @@ impl Group {
             let planned =
                 self.lane().and_then(|lane| lane.reset().and_then(|()| lane.mean_task(next)));
             let task = planned.map_err(|error| self.fail(position, error))?;
-            let entry =
-                Entry { position: position.clone(), task, is_agreed: false, retired: Vec::new() };
+            let entry = Entry::new(position.clone(), task);
             let batch =
                 self.lanes.get(self.lane)?.agree(&mut self.control, &mut vec![entry], 0, true)?;
             self.gate.iter().try_for_each(|gate| gate())?;

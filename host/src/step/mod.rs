@@ -131,9 +131,7 @@ impl Dispatcher {
         self.group.lanes.check()?;
         match self.arrivals.is_empty() {
             true => Ok(()),
-            false => Err(Error::Usage(
-                "a step is under way, or was interrupted; call this between steps".into(),
-            )),
+            false => Err(in_mid_step()),
         }
     }
 
@@ -347,4 +345,8 @@ impl Dispatcher {
         }
         if *ends_group { group.release() } else { Ok(()) }
     }
+}
+
+pub fn in_mid_step() -> Error {
+    Error::Usage("a step is under way, or was interrupted; call this between steps".into())
 }

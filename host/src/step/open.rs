@@ -50,11 +50,8 @@ impl<'a> OpenBucket<'a> {
     fn run_with_peers(&mut self, task: Task) -> Result<()> {
         self.group.finish()?;
         self.group.script.is_followed = false;
-        let position = self.position.clone();
         // SAFETY: see `new`.
-        unsafe {
-            self.group.hold(Entry { position, task, is_agreed: false, retired: Vec::new() }, false)
-        }?;
+        unsafe { self.group.hold(Entry::new(self.position.clone(), task), false) }?;
         self.group.finish()
     }
 

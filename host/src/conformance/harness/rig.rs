@@ -99,8 +99,7 @@ impl Rig {
     pub fn run_task(&mut self, task: Task) -> Result<()> {
         let asks = task.plan().exchange_count() > 0;
         self.control.has_bad_index |= asks && self.lane.backend.take_bad_index(true);
-        let entry =
-            Entry { position: Position::default(), task, is_agreed: false, retired: Vec::new() };
+        let entry = Entry::new(Position::default(), task);
         let mut batch = self.lane.agree(&mut self.control, &mut vec![entry], 0, asks)?;
         // SAFETY: this rig owns the gradients and the state.
         unsafe { batch.run(&mut self.lane) }?;
