@@ -1,4 +1,5 @@
-//! Ten times the ops or keys take about ten times as long.
+//! A benchmark: ten times the ops or keys take about ten times as long. It needs private items, so
+//! it runs as `cargo test --release --lib -- --ignored --nocapture growth::`.
 
 use std::time::Duration;
 
@@ -78,6 +79,7 @@ fn element(all: &View, at: usize) -> View {
 }
 
 #[test]
+#[ignore = "a benchmark"]
 fn planning_grows_with_the_ops() {
     /// Each gets a tensor with an element for each turn, and the turn.
     type Turn = fn(&mut Recorder, &View, usize);
@@ -112,6 +114,7 @@ fn planning_grows_with_the_ops() {
 }
 
 #[test]
+#[ignore = "a benchmark"]
 fn a_read_costs_the_same_after_many_others() {
     assert_linear("reads", 3000, |reads| {
         let mut lane = lane();
@@ -126,6 +129,7 @@ fn a_read_costs_the_same_after_many_others() {
 }
 
 #[test]
+#[ignore = "a benchmark"]
 fn ordering_messages_passes_over_finished_buckets() {
     assert_linear("messages", 1000, |count| {
         let mut lane = lane();
@@ -142,6 +146,7 @@ fn ordering_messages_passes_over_finished_buckets() {
 }
 
 #[test]
+#[ignore = "a benchmark"]
 fn reading_a_config_grows_with_its_keys() {
     type Line = fn(usize) -> String;
     const CASES: [(&str, &str, Line, bool); 4] = [

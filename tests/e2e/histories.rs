@@ -28,6 +28,14 @@ impl History {
         (0..self.owed.len()).map(mean).collect()
     }
 
+    fn parameters_with_a_residual(&mut self) -> Vec<usize> {
+        let residuals = self.group.residuals();
+        let has_one = |&index: &usize| {
+            residuals.iter().flat_map(|own| &own[self.group.span(index)]).any(|value| value.abs() > 1e-4)
+        };
+        (0..MIXED.len()).filter(has_one).collect()
+    }
+
     fn step(&mut self) {
         let inputs = self.group.gradients(self.random.random());
         let results = self.group.step(&inputs).into_iter().zip(mean(&inputs));
@@ -45,13 +53,21 @@ impl History {
         if overflows {
             *victim.choose_mut(&mut self.random).unwrap() = f32::INFINITY;
         }
+        let holders = self.parameters_with_a_residual();
         self.group.step(&inputs);
-        let settle = |_, reducer: &mut gradhook::Reducer| match overflows {
-            true => reducer.synchronize().unwrap(),
-            false => reducer.discard_step().unwrap(),
-        };
-        self.group.each(settle);
         self.owed = self.mean_residual();
+        // A routine overflow must cost no more than that, whenever the host learns of it. A residual
+        // that has nothing but this step and rounding in it may go.
+        let is_routine = factor == 1.0 && holders == self.parameters_with_a_residual();
+        if !is_routine || self.random.random() {
+            self.group.each(|_, reducer| match overflows {
+                true => reducer.synchronize().unwrap(),
+                false => reducer.discard_step().unwrap(),
+            });
+        }
+        if !is_routine {
+            self.owed = self.mean_residual();
+        }
     }
 
     fn swap(&mut self) {

@@ -106,3 +106,35 @@ fn a_spread_of_no_steps_or_that_differs_between_ranks_is_refused() {
     }
     assert!(group.seeded_step(0).contains(&0.0));
 }
+
+#[test]
+fn it_stays_small_for_a_parameter_that_is_used_in_turns_and_in_16_bits() {
+    let parameters = [Parameter::new("p0", &[SIDE, SIDE], DType::BF16)];
+    let (inputs, idle) = (steady_gradients(3, 1.0), vec![vec![0.0; SIDE * SIDE]; 3]);
+    let gradient = norm(inputs[0].iter().map(|&x| x.into()));
+    for period in [1, 2] {
+        let mut group = Group::new(&builtin("powersgd"), &parameters, 3);
+        for step in 0..900 {
+            group.step(if step % period == 0 { &inputs } else { &idle });
+            let largest = group.residuals().into_iter().map(norm).fold(0.0, f64::max);
+            assert!(largest < 300.0 * gradient, "at step {step}: {}", largest / gradient);
+        }
+        let stats = group.stats();
+        let levelling = stats.sent_bytes - stats.steps * 4 * 2 * 2 * SIDE as u64;
+        assert!((1..stats.dense_bytes / 100).contains(&levelling));
+    }
+}
+
+#[test]
+fn a_build_that_is_no_longer_linear_gets_the_mean() {
+    let mut grown = one_matrix("powersgd", 3);
+    (0..50).for_each(|_| drop(grown.step(&steady_gradients(3, 1.0))));
+    let as_if_of_topk = |_, reducer: &mut gradhook::Reducer| {
+        let (header, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        let header = header.replace(r#""name":"powersgd""#, r#""name":"topk""#);
+        gradhook::frontend::put_together(&header, tensors).unwrap()
+    };
+    let (snapshots, mut loaded) = (grown.each(as_if_of_topk), one_matrix("topk", 3));
+    loaded.each(|_, reducer| reducer.restore(&snapshots).unwrap());
+    assert!(loaded.residuals().into_iter().all(|own| norm(own) < 0.01));
+}

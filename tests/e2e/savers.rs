@@ -37,6 +37,7 @@ fn a_folder_is_refused_to_another_saver_and_open_to_a_restart() {
     load(&mut moved, folder);
     assert_eq!(moved.residuals(), saved);
     assert_mentions(&moved.logged(0, Level::Warning)[0], &["saved by another group"]);
+    drop(moved);
     save(&mut stepped(MIXED, 0), folder).unwrap();
 }
 
@@ -114,4 +115,14 @@ fn a_resume_under_another_hook_or_other_options_says_so() {
         load(&mut group, folder.path());
         assert_mentions(group.logged(0, Level::Warning).join("\n"), &[words]);
     }
+}
+
+#[test]
+fn after_a_restart_a_twin_is_refused_the_folder_that_the_other_has_loaded() {
+    let folder = tempfile::tempdir().unwrap();
+    save(&mut stepped(MIXED, 0), folder.path()).unwrap();
+    let (mut first, mut twin) = (stepped(MIXED, 0), stepped(MIXED, 0));
+    load(&mut first, folder.path());
+    assert_mentions(save(&mut twin, folder.path()).unwrap_err(), &["another hook in this process"]);
+    save(&mut first, folder.path()).unwrap();
 }

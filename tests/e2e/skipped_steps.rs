@@ -167,3 +167,32 @@ fn a_loss_scale_that_has_underflowed_skips_steps_and_spoils_no_state() {
         }
     }
 }
+
+#[test]
+fn a_routine_overflow_keeps_the_state_of_a_parameter_that_has_only_just_come_into_use() {
+    let config = builtin("topk").option("compress_ratio", 0.01);
+    let mut group = Group::new(&config, &model(MIXED), RANKS);
+    let mut inputs = group.gradients(0);
+    for step in 0..90 {
+        let mut inputs = inputs.clone();
+        inputs.iter_mut().filter(|_| step < 63).for_each(|own| own[group.span(0)].fill(0.0));
+        group.step(&inputs);
+    }
+    inputs[1][0] = f32::INFINITY;
+    group.step(&inputs);
+    let before = group.residuals();
+    group.each(|_, reducer| reducer.synchronize().unwrap());
+    assert!(group.residuals() == before);
+}
+
+#[test]
+fn all_ranks_hear_of_an_overflow_that_zeroes_the_state_before_the_last_collective() {
+    let mut group = after(2, "dgc");
+    let huge = vec![vec![3e38; group.span(MIXED.len() - 1).end]; RANKS];
+    (0..2).for_each(|_| drop(group.step(&huge)));
+    group.each(|_, reducer| reducer.synchronize().unwrap());
+    for rank in 0..RANKS {
+        let said = group.logged(rank, Level::Warning).concat();
+        assert_mentions(said, &["dgc overflowed, which zeroed the state"]);
+    }
+}

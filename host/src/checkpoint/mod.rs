@@ -70,6 +70,9 @@ pub struct Header {
     /// The last step was not applied, and the state has not been looked at since.
     #[serde(default)]
     pub is_suspect: bool,
+    /// The hook claimed to be linear, so each rank's own residual may be large.
+    #[serde(default)]
+    pub is_linear: bool,
     pub(crate) payload: Payload,
     #[serde(default)]
     pub saver: Saver,
@@ -117,13 +120,15 @@ pub struct SlotInfo {
     /// As the hook claimed it. None stands for the parameter's own, in any memory order.
     pub shape: Option<Vec<usize>>,
     pub inherited: bool,
-    /// These three are as in a live slot.
+    /// These four are as in a live slot.
     #[serde(default)]
     pub is_mean: bool,
     #[serde(default)]
     pub shares_left: u64,
     #[serde(default)]
     pub usual_norm: f64,
+    #[serde(default)]
+    pub age: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! Tells reducers apart, so that one's save doesn't replace another's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::SystemTime;
@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Parameter;
 
-/// The process and the run of each reducer. A forked child has this list, but not those reducers.
+/// The process, and each run that a reducer is or has resumed. A forked child has this list, but not those reducers.
 static LIVE: Mutex<Vec<Weak<(u32, u64)>>> = Mutex::new(Vec::new());
 
 /// Who saved a checkpoint. It is the same on all ranks, and all zeros if the checkpoint doesn't say.
@@ -29,9 +29,8 @@ pub struct Saver {
 /// A live reducer, as a saver.
 pub struct Run {
     pub saver: Saver,
-    /// The runs whose checkpoints it has loaded.
-    resumed: BTreeSet<u64>,
-    _live: Arc<(u32, u64)>,
+    /// Its own run, and those whose checkpoints it has loaded.
+    runs: Vec<Arc<(u32, u64)>>,
 }
 
 impl Run {
@@ -43,22 +42,20 @@ impl Run {
     pub fn new(run: u64, group: u64, parameters: &[Parameter]) -> Self {
         let shapes: BTreeMap<_, _> = parameters.iter().map(|p| (p.name(), p.shape())).collect();
         let model = xxh3_64(&serde_json::to_vec(&shapes).unwrap_or_default());
-        let own = Arc::new((std::process::id(), run));
-        let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
-        live.retain(|other| other.strong_count() > 0);
-        live.push(Arc::downgrade(&own));
-        Self { saver: Saver { run, loads: 0, group, model }, resumed: BTreeSet::new(), _live: own }
+        Self { saver: Saver { run, loads: 0, group, model }, runs: vec![mark_live(run)] }
     }
 
     pub fn note_load(&mut self, from: Saver) {
         self.saver.loads += 1;
-        self.resumed.insert(from.run);
+        if !self.includes(from.run) {
+            self.runs.push(mark_live(from.run));
+        }
     }
 
     /// Whose checkpoint that is, if this run may not replace it. It may replace its own, one that
     /// it has resumed from, and one that an earlier start of the same job has left.
     pub fn conflict(&self, other: Saver) -> Option<&'static str> {
-        if [0, self.saver.run].contains(&other.run) || self.resumed.contains(&other.run) {
+        if other.run == 0 || self.includes(other.run) {
             None
         } else if other.model != self.saver.model {
             Some("another model")
@@ -68,6 +65,18 @@ impl Run {
             is_live(other.run).then_some("another hook in this process")
         }
     }
+
+    fn includes(&self, run: u64) -> bool {
+        self.runs.iter().any(|own| own.1 == run)
+    }
+}
+
+fn mark_live(run: u64) -> Arc<(u32, u64)> {
+    let mark = Arc::new((std::process::id(), run));
+    let mut live = LIVE.lock().unwrap_or_else(PoisonError::into_inner);
+    live.retain(|other| other.strong_count() > 0);
+    live.push(Arc::downgrade(&mark));
+    mark
 }
 
 fn is_live(run: u64) -> bool {

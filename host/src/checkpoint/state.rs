@@ -56,6 +56,7 @@ impl Snapshot {
                 is_mean: slot.is_mean,
                 shares_left: slot.shares_left,
                 usual_norm: slot.usual_norm,
+                age: slot.age,
             };
             slots.insert(key.clone(), info);
             tensors.insert(key, tensor);
@@ -88,6 +89,7 @@ impl Snapshot {
             pace: job.pace,
             upkeep: job.upkeep,
             is_suspect: false,
+            is_linear: false,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), ..stats },
         };
@@ -120,7 +122,8 @@ impl Snapshot {
             let (spec, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
             let mut slot = Slot::new(spec, |bytes| backend.allocate(bytes))?;
             (slot.is_inherited, slot.is_mean) = (info.inherited, info.is_mean);
-            (slot.shares_left, slot.usual_norm) = (info.shares_left, info.usual_norm);
+            (slot.shares_left, slot.usual_norm, slot.age) =
+                (info.shares_left, info.usual_norm, info.age);
             // SAFETY: the slot is new, and `fit` has checked that it has this size.
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
             state.insert((owner, info.name.clone()), slot);

@@ -49,6 +49,8 @@ pub struct Slot {
     pub shares_left: u64,
     /// As last measured after a step that was applied, or 0.
     pub usual_norm: f64,
+    /// The steps in which it had grown by then, at least. A seldom used parameter's slot is young.
+    pub age: u64,
     memory: Box<dyn Memory>,
     /// The last bucket to claim it, by serial number, and its buffer there.
     claim: Option<(u64, BufferId)>,
@@ -82,6 +84,7 @@ impl Slot {
             is_mean: false,
             shares_left: 1,
             usual_norm: 0.0,
+            age: 0,
             claim: None,
         })
     }

@@ -34,14 +34,20 @@ impl Upkeep {
         is_due && self.measured_at != Some(self.age)
     }
 
-    pub fn note_measurement(&mut self) {
-        self.measured_at = Some(self.age);
+    /// Returns the steps since the last one.
+    pub fn note_measurement(&mut self) -> u64 {
+        self.age.saturating_sub(self.measured_at.replace(self.age).unwrap_or(0))
     }
 
-    /// Takes back the last step. Returns how many times its usual norm a slot may have.
-    pub fn discard_step(&mut self) -> f64 {
-        let steady_growth = self.age as f64 / self.measured_at.unwrap_or(0).max(1) as f64;
+    /// How many times its usual norm a slot may have, if it was so old when that was measured.
+    pub fn allowed_growth(&self, slot_age: u64) -> f64 {
+        let measured_at = self.measured_at.unwrap_or(0);
+        let then = slot_age.min(measured_at);
+        let now = then + self.age.saturating_sub(measured_at);
+        JUMP * (now as f64 / then.max(1) as f64).max(1.0)
+    }
+
+    pub fn discard_step(&mut self) {
         self.age = self.age.saturating_sub(1);
-        JUMP * steady_growth.max(1.0)
     }
 }

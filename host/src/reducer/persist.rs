@@ -55,6 +55,7 @@ impl Reducer {
         let (hook, saver) = (route.hook.identity.clone(), self.run.saver);
         let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
         snapshot.header.is_suspect = group.control.suspects_state;
+        snapshot.header.is_linear = route.hook.guest.claims.is_linear;
         Ok(snapshot)
     }
 
@@ -171,7 +172,7 @@ impl Reducer {
         job.values.extend(header.values());
         (job.upkeep, dispatcher.group.control.suspects_state) = (header.upkeep, header.is_suspect);
         dispatcher.restart_at(header.step, &header.hook);
-        if header.hook.name != dispatcher.route.hook.identity.name {
+        if dispatcher.route.hook.needs_mean_residual(&header.hook, header.is_linear) {
             dispatcher.level_residuals()?;
         }
         Ok(extras)

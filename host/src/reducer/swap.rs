@@ -70,7 +70,8 @@ impl Reducer {
         }
 
         let (hook, Job { visible, .. }, _) = loaded?;
-        let is_another = hook.identity.name != self.dispatcher.route.hook.identity.name;
+        let old = &self.dispatcher.route.hook;
+        let is_another = hook.needs_mean_residual(&old.identity, old.guest.claims.is_linear);
         self.dispatcher.replace_hook(hook, visible);
         let job = &mut self.dispatcher.job;
         job.metrics.clear();

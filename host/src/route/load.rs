@@ -18,6 +18,13 @@ pub struct Loaded {
     pub config: Config,
 }
 
+impl Loaded {
+    /// Whether it can't go on from each rank's own residual, as the hook `earlier` has left it.
+    pub fn needs_mean_residual(&self, earlier: &Identity, was_linear: bool) -> bool {
+        earlier.name != self.identity.name || (was_linear && !self.guest.claims.is_linear)
+    }
+}
+
 /// Starts the hook in a new job, and returns that too.
 pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest)> {
     let _mode = crate::float_mode::standard();

@@ -12,11 +12,12 @@ use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec};
 use crate::plan::{Buffer, Kind};
 use crate::{DType, Result};
 
-/// Steps between looks. Averaging all residuals each time would add 0.8% of dense traffic.
-const PERIOD: u64 = 128;
+/// Steps between looks. Averaging all residuals each time would add 0.95% to the dense traffic of
+/// 16-bit gradients. It is prime, so that a parameter that is used in turns is not always missed.
+const PERIOD: u64 = 211;
 /// In norms of the gradient. A residual grows by about one of those a step at most, so it stays
 /// under this plus the period.
-const LARGEST_RESIDUAL: f64 = 128.0;
+const LARGEST_RESIDUAL: f64 = 88.0;
 
 impl Dispatcher {
     /// Before a bucket is reduced in place.

@@ -34,11 +34,19 @@ impl Dispatcher {
 
     /// Learns of non-finite steps. Unless it `waits`, only of those that the device has finished.
     pub fn note_faults(&mut self, waits: bool) {
-        let has_state = !self.is_stateless;
+        let (has_state, mut has_overflowed) = (!self.is_stateless, false);
         for lane in self.group.lanes.at_home() {
             let faults = lane.backend.take_faults(waits && has_state);
             self.group.control.suspects_state |= faults.is_void && has_state;
             self.group.control.has_lost_state |= faults.has_lost_state;
+            has_overflowed |= faults.has_overflowed;
+        }
+        if has_overflowed && has_state {
+            let message = format!(
+                "the hook {} overflowed, which zeroed the state of that bucket on all ranks, the residual included; look for a huge gradient or a division by zero",
+                self.route.hook.identity.name
+            );
+            (self.job.logger)(Level::Warning, &message);
         }
     }
 
@@ -53,9 +61,10 @@ impl Dispatcher {
             self.job.upkeep.restart();
         }
         if self.job.upkeep.is_measurement_due() && !self.group.control.suspects_state {
-            self.job.upkeep.note_measurement();
+            let elapsed = self.job.upkeep.note_measurement();
             for (key, norm) in self.measure(position, |_| true)? {
                 let Some(slot) = self.job.state.get_mut(&key) else { continue };
+                slot.age = if slot.usual_norm > 0.0 { slot.age.saturating_add(elapsed) } else { 1 };
                 // A linear hook's residuals fall back to their mean from time to time, and regrow.
                 let regrows = claims.is_linear && slot.spec.role == Role::Residual;
                 let floor = if regrows { slot.usual_norm } else { 0.0 };
@@ -106,13 +115,15 @@ impl Dispatcher {
         // Ranks that have only heard of the step must not find it again later.
         self.note_faults(true);
         self.group.control.suspects_state = false;
-        let allowed_growth = self.job.upkeep.discard_step();
+        let upkeep = self.job.upkeep;
+        self.job.upkeep.discard_step();
         let mut own = Vec::new();
         for (key, norm) in self.measure(position, |_| true)? {
             let Some(slot) = self.job.state.get(key.0, &key.1) else { continue };
             // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
             let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
-            if !is_note && (norm > allowed_growth * slot.usual_norm || norm.is_nan()) {
+            let allowed = upkeep.allowed_growth(slot.age) * slot.usual_norm;
+            if !is_note && (norm > allowed || norm.is_nan()) {
                 own.push((key, slot.usual_norm > 0.0));
             }
         }
