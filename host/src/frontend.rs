@@ -7,16 +7,18 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use crate::agreement::Location;
 use crate::agreement::{contrast, gather};
 pub use crate::backend::{Allocator, Memory};
 pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
-pub use crate::reducer::{Locked, Pipeline, Prelude};
+pub use crate::parameter::Shard;
+pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
-    Bucket, Claims, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
-    Snapshot, Transport,
+    Between, Bucket, Claims, Config, DType, Error, NcclTransport, Parameter, Reducer, Result,
+    Settings, Snapshot, Transport,
 };
 
 /// What ranks must know of each other before they connect their GPUs.
@@ -43,14 +45,31 @@ pub fn agree_on_setup(control: &mut dyn Transport, own: Option<Setup>) -> Result
     Ok(all.into_iter().next().map(|first| Setup { must_order, ..first }))
 }
 
-/// A reducer that agrees over `control`, with a lane for each of `data`, or else one on `control`.
+/// A reducer with so many lanes, whose transports it splits off `world`. With none, gradients
+/// share the transport of the agreements.
 pub fn join(
     job: Result<(&Config, &[Parameter])>,
-    control: Box<dyn Transport>,
-    data: Vec<Box<dyn Transport>>,
+    world: Box<dyn Transport>,
+    lanes: usize,
+    for_device: ForDevice,
     settings: Settings,
 ) -> Result<Reducer> {
-    Reducer::join(job, control, data, settings)
+    Reducer::join(job, world, lanes, for_device, settings)
+}
+
+/// Says where the rank is.
+pub fn locate(settings: Settings, location: Location) -> Settings {
+    settings.at(location)
+}
+
+/// Makes a parameter one rank's part of a larger one.
+pub fn shard_of(parameter: Parameter, shard: Shard) -> Parameter {
+    parameter.with_shard(shard)
+}
+
+/// Where the config has gradients compressed, if it says.
+pub fn configured_between(config: &Config) -> Option<Between> {
+    config.between
 }
 
 /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
@@ -119,7 +138,7 @@ pub fn finish_trace(pipeline: &Pipeline) -> bool {
 
 /// The indices of the parameters that the hook sees.
 pub fn visible(reducer: &Reducer) -> Vec<usize> {
-    reducer.visible().to_vec()
+    reducer.visible()
 }
 
 /// Gives all parameters this dtype, before the first bucket.

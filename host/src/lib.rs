@@ -55,6 +55,7 @@ mod sandbox;
 mod stats;
 mod step;
 mod text;
+mod topology;
 mod trace;
 mod transport;
 
@@ -68,7 +69,7 @@ mod standin;
 
 pub use backend::{Device, Kernels};
 pub use checkpoint::Snapshot;
-pub use config::{Config, OnFailure, Value};
+pub use config::{Between, Config, OnFailure, Value};
 pub use dtype::{DType, Float};
 pub use error::{Error, Result};
 pub use half;

@@ -7,12 +7,31 @@ pub struct Parameter {
     shape: Vec<usize>,
     dtype: DType,
     strides: Vec<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard: Option<Shard>,
+}
+
+/// Where a rank's part lies in a parameter that is cut along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Shard {
+    /// That axis.
+    pub axis: usize,
+    /// The part's first index along it.
+    pub start: usize,
+    /// The whole parameter's size along it.
+    pub whole_size: usize,
 }
 
 impl Parameter {
     /// A parameter in row-major order.
     pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
-        Self { name: name.into(), shape: shape.to_vec(), dtype, strides: row_major(shape) }
+        Self {
+            name: name.into(),
+            shape: shape.to_vec(),
+            dtype,
+            strides: row_major(shape),
+            shard: None,
+        }
     }
 
     /// Gives it another memory order, such as channels-last. Strides count elements, and
@@ -39,6 +58,33 @@ impl Parameter {
     /// How many elements it has.
     pub fn numel(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    pub(crate) fn with_shard(self, shard: Shard) -> Self {
+        Self { shard: Some(shard), ..self }
+    }
+
+    pub(crate) fn shard(&self) -> Option<Shard> {
+        self.shard
+    }
+
+    pub(crate) fn is_empty_shard(&self) -> bool {
+        self.shard.is_some() && self.numel() == 0
+    }
+
+    /// Unlike a shard's own shape, it is the same on all ranks.
+    pub(crate) fn whole_shape(&self) -> Vec<usize> {
+        self.whole_sizes().collect()
+    }
+
+    pub(crate) fn whole_numel(&self) -> usize {
+        self.whole_sizes().product()
+    }
+
+    fn whole_sizes(&self) -> impl Iterator<Item = usize> {
+        self.shape.iter().enumerate().map(|(axis, &size)| {
+            self.shard.filter(|shard| shard.axis == axis).map_or(size, |shard| shard.whole_size)
+        })
     }
 
     /// Its strides, with 0 for axes whose stride has no effect.
@@ -102,7 +148,7 @@ impl Parameter {
         if !self.dtype.is_float() {
             return refuse(format!("is {}; gradients must be f32, f16 or bf16", self.dtype));
         }
-        if crate::plan::element_count(&self.shape).is_err() {
+        if crate::plan::element_count(&self.whole_shape()).is_err() {
             return refuse(format!("has the shape {:?}, which is too large", self.shape));
         }
         let is_dense = self.strides.len() == self.shape.len() && {

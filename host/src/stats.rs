@@ -12,7 +12,7 @@ use crate::Kernels;
 pub struct Stats {
     /// Completed steps.
     pub steps: u64,
-    /// The gradients as given.
+    /// The gradients as given. Between nodes, only this rank's share of them.
     pub dense_bytes: u64,
     /// Payload handed to collectives, with indices, scales and padding.
     pub sent_bytes: u64,
@@ -20,6 +20,9 @@ pub struct Stats {
     pub received_bytes: u64,
     /// What this rank would put on its links for that payload, with ring collectives.
     pub link_bytes: u64,
+    /// What it would put on the links inside its node, when the hook works between nodes. All
+    /// other counts are then of what goes between nodes.
+    pub intra_node_bytes: u64,
     /// Agreement headers and flags handed to collectives.
     pub control_bytes: u64,
     /// Collectives that ran, apart from agreements.
@@ -67,23 +70,29 @@ impl Payload {
 }
 
 impl Stats {
-    /// Adds another's counts and times.
-    pub(crate) fn absorb(&mut self, other: &Self) {
-        let counts = [
+    pub(crate) fn add_bytes(&mut self, other: &Self) {
+        add([
             (&mut self.dense_bytes, other.dense_bytes),
             (&mut self.sent_bytes, other.sent_bytes),
             (&mut self.received_bytes, other.received_bytes),
             (&mut self.link_bytes, other.link_bytes),
+            (&mut self.intra_node_bytes, other.intra_node_bytes),
             (&mut self.control_bytes, other.control_bytes),
+            (&mut self.payload.all_reduce, other.payload.all_reduce),
+            (&mut self.payload.all_gather, other.payload.all_gather),
+            (&mut self.payload.passed_once, other.payload.passed_once),
+        ]);
+    }
+
+    /// Adds another's counts and times.
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        self.add_bytes(other);
+        add([
             (&mut self.messages, other.messages),
             (&mut self.agreements, other.agreements),
             (&mut self.plans, other.plans),
             (&mut self.replays, other.replays),
-            (&mut self.payload.all_reduce, other.payload.all_reduce),
-            (&mut self.payload.all_gather, other.payload.all_gather),
-            (&mut self.payload.passed_once, other.payload.passed_once),
-        ];
-        counts.into_iter().for_each(|(total, count)| *total = total.saturating_add(count));
+        ]);
         let Seconds { guest, plan, agree, compute, communicate } = other.seconds;
         self.seconds.guest += guest;
         self.seconds.plan += plan;
@@ -91,6 +100,10 @@ impl Stats {
         self.seconds.compute += compute;
         self.seconds.communicate += communicate;
     }
+}
+
+fn add<const N: usize>(counts: [(&mut u64, u64); N]) {
+    counts.into_iter().for_each(|(total, count)| *total = total.saturating_add(count));
 }
 
 /// Wall-clock time by stage. `agree` and `communicate` include waiting for slower ranks.

@@ -147,8 +147,8 @@ fn a_foreign_checkpoint_is_refused() {
     folder.refuses(RESUME, &[RANK_FILES[0], "was saved by rank 1 of 2"]);
     folder.write(RANK_FILES[0], folder.read("trace.safetensors"));
     folder.refuses(RESUME, &[RANK_FILES[0], "not a gradhook checkpoint"]);
-    folder.write(INDEX, r#"{"format": "gradhook-checkpoint", "version": 2}"#);
-    folder.refuses(RESUME, &[INDEX, "version 2", "upgrade gradhook"]);
+    folder.write(INDEX, r#"{"format": "gradhook-checkpoint", "version": 3}"#);
+    folder.refuses(RESUME, &[INDEX, "version 3", "upgrade gradhook"]);
 }
 
 #[test]

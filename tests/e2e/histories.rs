@@ -31,7 +31,10 @@ impl History {
     fn parameters_with_a_residual(&mut self) -> Vec<usize> {
         let residuals = self.group.residuals();
         let has_one = |&index: &usize| {
-            residuals.iter().flat_map(|own| &own[self.group.span(index)]).any(|value| value.abs() > 1e-4)
+            residuals
+                .iter()
+                .flat_map(|own| &own[self.group.span(index)])
+                .any(|value| value.abs() > 1e-4)
         };
         (0..MIXED.len()).filter(has_one).collect()
     }

@@ -15,9 +15,10 @@ import weakref
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
+import gradhook
 import torch
 import torch.distributed as dist
-from gradhook import _cuda, _ddp, _ddp_model
+from gradhook import _cuda, _ddp, _ddp_model, _hook
 
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
@@ -255,14 +256,14 @@ def register(model, *arguments, **keywords):
             result = torch.futures.Future()
             waits.append(lambda: result.set_result(buffer.copy_(future.wait().read())))
             while bucket.is_last() and waits:
-                _ddp._after_backward(waits.pop(0))
+                _hook.after_backward(waits.pop(0))
             return result
 
         register_comm_hook(state, copying)
 
     model.register_comm_hook, model.emulated_device = register_copying, thread.device
     _ddp._ddp_model = Overlay(_ddp_model, describe=_describe)
-    return _ddp.register(model, *arguments, **keywords)
+    return gradhook.register(model, *arguments, **keywords)
 
 
 def _describe(ddp):

@@ -18,7 +18,7 @@ DEADLINE_SECONDS = 240
 
 # Ranks fork from a server that has already imported PyTorch, and has never used it.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "gradhook._ddp"])
+processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "gradhook._register"])
 
 
 def run(world_size, function, /, *arguments, timeout=120, **keywords):

@@ -42,17 +42,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gradhook._dcp import DistributedState
-    from gradhook._ddp import Hook, register
+    from gradhook._hook import Hook
     from gradhook._optimizer import DGCSGD
     from gradhook._reducer import Reducer
+    from gradhook._register import register
 else:
     # Importing PyTorch takes seconds, which the `gradhook` command should not pay.
     _HOMES = {
         "DGCSGD": "_optimizer",
         "DistributedState": "_dcp",
-        "Hook": "_ddp",
+        "Hook": "_hook",
         "Reducer": "_reducer",
-        "register": "_ddp",
+        "register": "_register",
     }
 
     def __getattr__(name: str) -> object:

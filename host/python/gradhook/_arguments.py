@@ -40,6 +40,7 @@ def policy(
     options: Options | None,
     on_failure: str | None,
     exclude: Sequence[str],
+    between: str | None = None,
     replaces: _native.Policy | None = None,
 ) -> _native.Policy:
     return _native.Policy(
@@ -47,5 +48,6 @@ def policy(
         pairs(options),
         None if on_failure is None else str(on_failure),
         [exclude] if isinstance(exclude, str) else [str(each) for each in exclude or ()],
+        None if between is None else str(between),
         replaces,
     )

@@ -208,13 +208,18 @@ def resolve(device: object) -> torch.device:
 
 
 def open_gpu(
-    device: torch.device, group: Any, transport: object, timeout_seconds: float | None
+    device: torch.device,
+    group: Any,
+    transport: object,
+    timeout_seconds: float | None,
+    is_split: bool,
 ) -> Gpu | None:
-    """`None` for the CPU."""
+    """`None` for the CPU. A group that `is_split` into nodes needs communicators of its own."""
     if transport not in ("torch", "nccl"):
         raise UsageError(f'transport must be "torch" or "nccl", and is {transport!r}')
     if device.type == "cuda" and torch.version.hip is None:
-        return Gpu(device, group, str(transport), timeout_seconds)
+        needs_own = is_split and _has_nccl(group)
+        return Gpu(device, group, "nccl" if needs_own else str(transport), timeout_seconds)
     if device.type != "cpu":
         raise UsageError(
             f"gradients on the device {device} are not supported; use the CPU or an NVIDIA GPU"

@@ -23,7 +23,7 @@ class DistributedState:
     """Stands for a hook or a reducer in `torch.distributed.checkpoint`.
 
     The hook itself will do, unless you call `state_dict()` before DCP does, or load a checkpoint of
-    another number of ranks. Then give that number as `saved_world_size`.
+    other ranks, nodes or shards. Then give the number of ranks that saved as `saved_world_size`.
     """
 
     def __init__(self, hook: "Job", saved_world_size: int | None = None) -> None:
@@ -35,9 +35,9 @@ class DistributedState:
         place = self._hook._place
         # A model-parallel job may have one key for the hooks of all its groups.
         prefix = f"group_{place.group}_rank_" if place.group else "rank_"
-        if self._saved_world_size in (None, place.world_size):
+        if self._saved_world_size is None:
             return {_RANKS: {f"{prefix}{place.rank}": (_state.take(self._hook._engine),)}}
-        ranks = range(self._saved_world_size or 0)
+        ranks = range(self._saved_world_size)
         return {_RANKS: {f"{prefix}{rank}": _Placeholder() for rank in ranks}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -67,6 +67,6 @@ def restore(hook: "Job", given: Any) -> None:
         _state.restore(hook._engine, None if isinstance(states, Exception) else states)
     except CheckpointError as error:
         raise CheckpointError(
-            f"{error}\nIf another number of ranks saved this checkpoint, load it into "
+            f"{error}\nIf other ranks, nodes or shards saved this checkpoint, load it into "
             "gradhook.DistributedState(hook, saved_world_size=...)."
         ) from None

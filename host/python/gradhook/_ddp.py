@@ -6,66 +6,27 @@ DDP compares a hook's annotations with the real classes, so they can't be string
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook import _ddp_model, _launch_order
-from gradhook._arguments import Options, Path
+from gradhook import _ddp_model
+from gradhook._arguments import Path
 from gradhook._errors import UsageError, attempt
-from gradhook._job import Job, Keywords
-from gradhook._momentum import Optimizers
+from gradhook._hook import Hook, after_backward, is_in_backward
+from gradhook._job import Keywords
 from gradhook._results import ResultWatch
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
-# With two, one group of buckets' waiting overlaps the next one's work.
-_LANES = 2
 
-
-def register(
-    model: torch.nn.Module,
-    hook: Path,
-    options: Options | None = None,
-    *,
-    optimizer: Optimizers | None = None,
-    scaler: torch.amp.GradScaler | None = None,
-    on_failure: str | None = None,
-    exclude: Sequence[str] = (),
-    seed: int = 0,
-    transport: str = "torch",
-) -> "Hook":
-    """Has a DDP model average its gradients through a hook. Called on all of its ranks.
-
-    Args:
-        model: A `DistributedDataParallel` model, which may be compiled.
-        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
-        options: The hook's options, over those of the config file.
-        optimizer: Checked not to apply momentum that the hook has already applied. The hook can
-            read its learning rate.
-        scaler: With it, the hook sees gradients without the loss scale.
-        on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
-        exclude: Patterns for names of parameters to average exactly, unseen by the hook.
-        seed: Seeds the hook's random numbers. The same on all ranks.
-        transport: On GPUs, `"nccl"` gives gradhook a communicator of its own, in place of the
-            model's process group.
-    """
-    keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed, transport)
-    return Hook(_ddp_model.unwrap(model), hook, keywords)
-
-
-class Hook(Job):
-    """What `register` returns. The model keeps it alive."""
-
+class DdpHook(Hook):
     def __init__(self, ddp: Any, hook: Path, keywords: Keywords) -> None:
         describe = functools.partial(_ddp_model.describe, ddp)
-        super().__init__(describe, hook, keywords, ddp.process_group, _LANES)
+        super().__init__(describe, hook, keywords, ddp.process_group)
         # DDP holds this object from C++, where the garbage collector would not find a cycle.
         self._ddp = weakref.ref(ddp)
-        self._group = ddp.process_group
-        self._indices = self._model.indices or {}
         self._used = (
             self._watch_use(ddp) if ddp.find_unused_parameters or ddp.static_graph else None
         )
@@ -76,12 +37,6 @@ class Hook(Job):
         self._sample: torch.Tensor | None = None
         self._results: ResultWatch | None = None
         self._watch_results(ddp)
-        if self._gpu is not None and self._gpu.holds_up_caller() and self._group.rank() == 0:
-            logging.getLogger("gradhook").warning(
-                'with transport="nccl", backward waits for the hook, since two NCCL '
-                "communicators could otherwise deadlock; to overlap them, start every rank with "
-                f'{_launch_order.SETTING}=1 (NCCL 2.26 or later), or use transport="torch"'
-            )
         ddp.register_forward_pre_hook(_BeforeForward(self))
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
 
@@ -119,7 +74,7 @@ class Hook(Job):
         ddp, gradients = self._ddp(), bucket.buffer()
         assert ddp is not None
         # Under `join`, a rank that has run out of data is called outside backward.
-        is_shadow = not _is_in_backward()
+        is_shadow = not is_in_backward()
         found = [self._indices.get(id(parameter)) for parameter in bucket.parameters()]
         parameters = [index for index in found if index is not None]
         if len(parameters) < len(found) or gradients.is_sparse:
@@ -136,7 +91,7 @@ class Hook(Job):
         if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
             self._end_step()
         elif not is_shadow and (bucket.is_last() or ddp.skip_all_reduce_unused_params):
-            _after_backward(self._end_step)
+            after_backward(self._end_step)
         return future
 
     def _describe(
@@ -146,6 +101,11 @@ class Hook(Job):
             raise UsageError(
                 "DDP doesn't tell a hook how many ranks have joined, so "
                 "join(divide_by_initial_world_size=False) can't work; leave it True"
+            )
+        if is_shadow and self._is_split and self._loss_scale() != (None, None):
+            raise UsageError(
+                "a rank that has run out of data doesn't learn the loss scale, which it needs with "
+                'between="nodes"; give all ranks as many batches, or use between="ranks"'
             )
         if ddp.process_group is not self._group:
             raise UsageError("the model's process group has changed; wrap and register it anew")
@@ -165,24 +125,16 @@ class Hook(Job):
         self, gradients: torch.Tensor, spec: BucketSpec | Exception
     ) -> Future[torch.Tensor]:
         future = self._gpu.promise() if self._gpu else Future()
-        self._workers.lend(gradients)
         self._pending.append((gradients, future))
-        if self._gpu is None:
-            self._engine.submit(spec, None)
-        else:
-            self._gpu.hand_over(gradients, functools.partial(self._engine.submit, spec))
+        self._hand_over(gradients, spec)
         return future
 
     def _finish_buckets(self) -> None:
         if not self._pending:
             return
         pending, ticket, self._pending, self._ticket = self._pending, self._ticket, [], None
-
-        def wait() -> None:
-            self._workers.wait(ticket or self._engine.end_step(), [each for each, _ in pending])
-
         try:
-            self._gpu.run(None, wait) if self._gpu else wait()
+            self._wait_for_step(ticket, [each for each, _ in pending])
         except BaseException as error:
             # PyTorch annotates `set_exception` as taking a result.
             failure: Any = RuntimeError(str(error))
@@ -202,9 +154,9 @@ class Hook(Job):
     def _end_step(self) -> None:
         self._is_first_step, has_buckets = False, bool(self._pending)
         self._finish_buckets()
-        if has_buckets and _is_in_backward():
+        if has_buckets and is_in_backward():
             # Queued now, it runs after DDP's own callback has written the gradients.
-            _after_backward(self._note_result)
+            after_backward(self._note_result)
 
     def _note_result(self) -> None:
         if self._applies_momentum and self._sample is not None:
@@ -230,7 +182,7 @@ class Hook(Job):
 class _Attachment:
     """A copy or a pickle of a DDP model has no hook, whoever made it. This lets one be made."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: DdpHook) -> None:
         self.hook = hook
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -240,12 +192,12 @@ class _Attachment:
 class _BeforeForward:
     """Finishes the buckets of a backward that failed halfway, before new gradients fill them."""
 
-    def __init__(self, hook: Hook | None) -> None:
+    def __init__(self, hook: DdpHook | None) -> None:
         self._hook = hook and weakref.ref(hook)
 
     def __call__(self, *arguments: object) -> None:
         hook = self._hook and self._hook()
-        if hook and hook._pending and not _is_in_backward():
+        if hook and hook._pending and not is_in_backward():
             hook._finish_buckets()
             if hook._gpu is not None:
                 hook._gpu.hand_back()
@@ -256,14 +208,6 @@ class _BeforeForward:
 
 def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.Tensor]:
     return state.hook._reduce(bucket)
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def _after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def _mark(used: set[int], index: int, parameter: torch.Tensor) -> None:

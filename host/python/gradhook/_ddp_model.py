@@ -4,27 +4,20 @@ import sys
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
+from gradhook import _fsdp_model
 from gradhook._errors import UsageError
+from gradhook._hook import parameter_name
 from gradhook._job import Model
 from gradhook._specs import GRADIENT_DTYPES, ParameterSpec
 
 
-def unwrap(model: object) -> Any:
-    """The DDP model, which `torch.compile` may have wrapped."""
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, DistributedDataParallel):
-        return model
-    _refuse_sharding(model)
-    raise UsageError(
-        f"register needs a DistributedDataParallel model, and got {type(model).__name__}; "
-        "wrap the model first, or use gradhook.Reducer in a loop of your own"
-    )
-
-
 def describe(ddp: Any) -> Model:
-    _refuse_sharding(ddp.module)
+    if _fsdp_model.is_sharded(ddp.module):
+        raise UsageError(
+            "the model is under both DDP and FSDP; for replicas of a sharded model, use "
+            "fully_shard alone, on a (replicate, shard) mesh"
+        )
     _refuse_settings(ddp)
     sparse = {
         id(module.weight)
@@ -56,19 +49,8 @@ def _describe_parameter(name: str, parameter: torch.Tensor) -> ParameterSpec | N
         layout = torch.view_as_real(layout)
     if layout.dtype not in GRADIENT_DTYPES:
         return None
-    # Without the level that `torch.compile` adds, checkpoints load with and without it.
-    name = ".".join(part for part in name.split(".") if part != "_orig_mod")
-    return ParameterSpec(name, tuple(layout.shape), GRADIENT_DTYPES[layout.dtype], layout.stride())
-
-
-def _refuse_sharding(model: object) -> None:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else [model]
-    classes = {kind.__name__ for module in modules for kind in type(module).__mro__}
-    if classes & {"FullyShardedDataParallel", "FSDPModule"}:
-        raise UsageError(
-            "an FSDP model shards its gradients, and gradhook averages whole ones; "
-            "use DistributedDataParallel"
-        )
+    dtype = GRADIENT_DTYPES[layout.dtype]
+    return ParameterSpec(parameter_name(name), tuple(layout.shape), dtype, layout.stride())
 
 
 def _refuse_settings(ddp: Any) -> None:

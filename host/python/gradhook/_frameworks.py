@@ -10,8 +10,9 @@ import torch
 
 from gradhook import _link
 from gradhook._arguments import Path
-from gradhook._ddp import Hook, register
 from gradhook._errors import CheckpointError, UsageError, attempt
+from gradhook._hook import Hook
+from gradhook._register import register
 
 log = logging.getLogger("gradhook")
 
@@ -57,9 +58,9 @@ def gather_states(hook: Hook, is_emergency: bool) -> list[dict[str, Any]]:
             raise state
     elif group.size() == 1:
         return [state]
-    timeout = _link.Timeout(group, hook._policy.timeout_seconds)
+    timeout = _link.Timeout(hook._peers, hook._policy.timeout_seconds)
     patience = min(_EMERGENCY_PATIENCE, timeout.now()) if is_emergency or not is_whole else None
-    [link] = _link.connect(group, 1, timeout, patience)
+    link = _link.connect(group, timeout, patience)
     try:
         # No bytes stand for no state. Rank 0 need not send itself its own.
         own = _as_bytes(state if is_whole and group.rank() > 0 else None)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import torch
-import torch.distributed as dist
 
-from gradhook import _arguments, _cuda, _dcp, _link, _native, _state
+from gradhook import _arguments, _cuda, _dcp, _link, _native, _place, _state
 from gradhook._arguments import Options, Path
 from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
-from gradhook._specs import GRADIENT_DTYPES, BucketSpec, ParameterSpec, SettingsSpec
+from gradhook._specs import GRADIENT_DTYPES, BucketSpec, LocationSpec, ParameterSpec, SettingsSpec
 from gradhook._workers import Workers
 
 
@@ -24,6 +23,7 @@ class Model(NamedTuple):
     """Each parameter's place in `parameters`, by the `id` of its tensor, if it has one."""
     bucket_cap_bytes: int = 0
     """The size at which DDP ends a bucket, once it has rebuilt them."""
+    mesh: LocationSpec | None = None
 
 
 class Keywords(NamedTuple):
@@ -34,39 +34,47 @@ class Keywords(NamedTuple):
     exclude: Sequence[str]
     seed: int
     transport: str
-
-
-class Place(NamedTuple):
-    rank: int = 0
-    world_size: int = 1
-    group: int = 0
-    """The global rank of the group's first member, which tells a job's groups apart."""
+    between: str | None
+    ranks_per_node: int | None
 
 
 class Job:
     _model: Model
     _policy: _native.Policy
     _seed: int
+    _location: LocationSpec
 
     def __init__(
-        self, describe: Callable[[], Model], hook: Path, keywords: Keywords, group: Any, lanes: int
+        self,
+        describe: Callable[[], Model],
+        hook: Path,
+        keywords: Keywords,
+        group: Any,
+        lanes: int,
+        peers: Any = None,
     ) -> None:
-        """With no `lanes` of their own, buckets share the link that agreements take."""
-        self._keywords = keywords
+        """With no `lanes` of their own, buckets share the link that agreements take.
+
+        `peers` is the process group that gradients are averaged over, if not the whole `group`.
+        """
+        self._keywords, self._peers = keywords, peers or group
         self._gpu: _cuda.Gpu | None = None
-        self._place = _locate(group)
+        self._place = _place.place_in(group)
         self._follows_lr = keywords.optimizer is not None
         self._has_saved = False
         job = attempt(lambda: self._prepare(describe(), hook, group))
         is_ready = not isinstance(job, Exception)
-        links = []
-        if group is not None and group.size() > 1:
+        link = None
+        if self._place.world_size > 1:
             timeout = self._policy.timeout_seconds if is_ready else None
-            links = _link.connect(group, 1 + lanes, _link.Timeout(group, timeout))
-        seed, cap = (self._seed, self._model.bucket_cap_bytes) if is_ready else (0, 0)
-        settings = SettingsSpec(torch.get_num_threads(), seed, self._place.group)
-        self._engine = _native.Engine(job, links or [None] * (1 + lanes), settings, self._gpu, cap)
-        self._workers = Workers(self._engine, links, self._gpu)
+            link = _link.connect(group, _link.Timeout(self._peers, timeout))
+        seed, location, cap = 0, LocationSpec(), 0
+        if is_ready:
+            seed, location, cap = self._seed, self._location, self._model.bucket_cap_bytes
+        threads = torch.get_num_threads()
+        settings = SettingsSpec(threads, seed, self._place.group, location, lanes, cap)
+        self._engine = _native.Engine(job, link, settings, self._gpu)
+        self._workers = Workers(self._engine, link.family if link else [], self._gpu)
         weakref.finalize(self, self._workers.close)
         self._note_claims()
         self._all_check("its start", self._check_momentum)
@@ -148,10 +156,10 @@ class Job:
         If the new hook keeps no residual, the old one's is added to the next `spread_over` results.
         """
         on_failure = on_failure or self._keywords.on_failure
-        exclude = self._keywords.exclude
+        exclude, between = self._keywords.exclude, self._keywords.between
         request = attempt(
             lambda: (
-                _arguments.policy(hook, options, on_failure, exclude, self._policy),
+                _arguments.policy(hook, options, on_failure, exclude, between, self._policy),
                 _arguments.count("spread_over", spread_over),
             )
         )
@@ -178,15 +186,37 @@ class Job:
     def _prepare(
         self, model: Model, hook: Path, group: Any
     ) -> tuple[_native.Policy, list[ParameterSpec]]:
-        options, optimizer, scaler, on_failure, exclude, seed, transport = self._keywords
-        if not isinstance(scaler, torch.amp.GradScaler | None):
-            raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+        given = self._keywords
+        if not isinstance(given.scaler, torch.amp.GradScaler | None):
+            kind = type(given.scaler).__name__
+            raise UsageError(f"scaler must be a torch.amp.GradScaler, not {kind}")
         self._model = model
-        self._seed = _arguments.count("the seed", seed)
-        self._momentum = MomentumGuard(optimizer, model.indices)
-        self._policy = _arguments.policy(hook, options, on_failure, exclude)
-        self._gpu = _cuda.open_gpu(model.device, group, transport, self._policy.timeout_seconds)
-        return self._policy, model.parameters
+        self._seed = _arguments.count("the seed", given.seed)
+        self._momentum = MomentumGuard(given.optimizer, model.indices)
+        policy = _arguments.policy(
+            hook, given.options, given.on_failure, given.exclude, given.between
+        )
+        if model.mesh and (policy.between == "ranks" or given.ranks_per_node is not None):
+            raise UsageError(
+                "a sharded model is compressed between its replicas, which its mesh gives; "
+                'leave out between="ranks" and ranks_per_node'
+            )
+        self._policy = policy
+        self._location = model.mesh or _place.locate(group, given.ranks_per_node)
+        self._is_split = policy.between == "nodes" and not model.mesh
+        self._gpu = _cuda.open_gpu(
+            model.device, self._peers, given.transport, policy.timeout_seconds, self._is_split
+        )
+        return policy, model.parameters
+
+    def _reduce_now(self, flat: torch.Tensor, spec: BucketSpec | Exception, cap: int) -> None:
+        """On this thread, in buckets that end once they have `cap` bytes."""
+
+        def reduce() -> None:
+            with self._workers.using(flat):
+                self._engine.reduce(spec, cap)
+
+        self._gpu.run(flat, reduce) if self._gpu else reduce()
 
     def _in_order(self, call: Callable[[], object]) -> None:
         """For a call that may average residuals, which on a GPU takes the side stream."""
@@ -248,11 +278,3 @@ class Job:
             return None, None
         address = self._gpu.scale_address(scaler) if self._gpu else None
         return (None, address) if address else (scaler.get_scale(), None)
-
-
-def _locate(group: Any) -> Place:
-    if group is None:
-        return Place()
-    # PyTorch has no global ranks for a group that was made by hand.
-    first = attempt(lambda: dist.get_global_rank(group, 0))
-    return Place(group.rank(), group.size(), first if isinstance(first, int) else 0)

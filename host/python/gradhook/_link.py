@@ -4,12 +4,13 @@ DDP and SyncBatchNorm call collectives on the model's group while a bucket is un
 fixed order with ours.
 """
 
+import contextlib
 import ctypes
 import datetime
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ Memory = tuple[int, int]
 _POLL = datetime.timedelta(milliseconds=100)
 _NAP_SECONDS = 0.01
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
-# an interruption, and works in place only on large float sums, whose memory is then kept.
+# an interruption, and works in place only on large float sums and broadcasts, whose memory is then kept.
 _IN_PLACE_BYTES = 1 << 16
 # Slicing a tensor and `ctypes.memmove` both let go of the GIL, and getting it back from a busy
 # thread can take milliseconds. So slices are kept, and a copy of up to this size holds the GIL.
@@ -77,20 +78,21 @@ class Timeout:
         return min([own._timeout for own in self._options], default=self._otherwise)
 
 
-def connect(
-    group: Any, count: int, timeout: Timeout, patience: datetime.timedelta | None = None
-) -> list["Link"]:
-    """Makes so many links. Only the group's ranks take part, and have `patience` to turn up."""
+def connect(group: Any, timeout: Timeout, patience: datetime.timedelta | None = None) -> "Link":
+    """Only the group's ranks take part, and have `patience` to turn up."""
     _free_abandoned()
-    limit = timeout.now()
-    rank, size, closing = group.rank(), group.size(), threading.Event()
+    rank, size = group.rank(), group.size()
+    with _connecting(rank):
+        store = dist.PrefixStore("gradhook", group.get_group_store())
+        name = _agree_on_name(store, rank, size, patience or timeout.now())
+        return Link(dist.PrefixStore(name, store), rank, size, timeout)
+
+
+@contextlib.contextmanager
+def _connecting(rank: int) -> Iterator[None]:
     try:
-        store = group.get_group_store()
-        name = _agree_on_name(dist.PrefixStore("gradhook", store), rank, size, patience or limit)
-        stores = [dist.PrefixStore(f"gradhook/{name}/{link}", store) for link in range(count)]
         with _forks.private_sockets():
-            groups = [dist.ProcessGroupGloo(own, rank, size, limit) for own in stores]
-        return [Link(gloo, closing, timeout) for gloo in groups]
+            yield
     except RuntimeError as error:
         raise TransportError(
             f"rank {rank} could not connect to the group's other ranks: {error}\n"
@@ -145,26 +147,36 @@ class _Staging:
 class Link:
     """Collectives that one thread calls at a time."""
 
-    def __init__(self, gloo: Any, closing: threading.Event, timeout: Timeout) -> None:
-        self.rank: int = gloo.rank()
-        self.world_size: int = gloo.size()
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: Timeout, whole: "Link | None" = None
+    ) -> None:
+        self.rank, self.world_size = rank, size
+        self.family: list[Link] = whole.family if whole else []
+        """The first link, and all that were split off it. They fail together."""
         self.abandoned: Any = None
         """A collective that was given up, whose memory Gloo may still be using."""
-        self._timeout, self._limit = timeout, gloo.options._timeout
-        self._gloo = gloo
-        self._closing = closing
+        self._store, self._timeout, self._limit = store, timeout, timeout.now()
+        self._gloo: Any = dist.ProcessGroupGloo(
+            dist.PrefixStore("gloo", store), rank, size, self._limit
+        )
+        self._closing: threading.Event = whole._closing if whole else threading.Event()
+        self.family.append(self)
         self._sent, self._received = _Staging(), _Staging()
         # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
         # aborts the process while the interpreter is ending.
         self._latest: object = None
 
+    def split(self, ranks: list[int]) -> "Link":
+        store = dist.PrefixStore(f"{len(self.family)} from {ranks[0]}", self._store)
+        with _connecting(self.rank):
+            return Link(store, ranks.index(self.rank), len(ranks), self._timeout, self)
+
     def all_reduce(self, data: Memory, dtype_name: str, is_max: bool) -> None:
-        (address, size), dtype = data, DTYPES[dtype_name]
+        size, dtype = data[1], DTYPES[dtype_name]
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
         if dtype.is_floating_point and size >= _IN_PLACE_BYTES:
-            borrowed = (ctypes.c_char * size).from_address(address)
-            self._run("allreduce", [torch.frombuffer(borrowed, dtype=dtype)], options)
+            self._run("allreduce", [_borrow(data, dtype)], options)
         elif size > 0:
             staged = self._copy_in(data)
             self._run("allreduce", [staged.view(dtype)], options)
@@ -183,9 +195,12 @@ class Link:
             _copy_out(parts, receive)
 
     def broadcast(self, data: Memory, root: int) -> None:
-        if data[1] > 0:
-            staged, options = self._copy_in(data), dist.BroadcastOptions()
-            options.rootRank = root
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        if data[1] >= _IN_PLACE_BYTES:
+            self._run("broadcast", [_borrow(data, torch.uint8)], options)
+        elif data[1] > 0:
+            staged = self._copy_in(data)
             self._run("broadcast", [staged], options)
             _copy_out(staged, data)
 
@@ -213,13 +228,13 @@ class Link:
         return staged
 
     def _run(self, collective: str, *arguments: object) -> None:
-        work = None
+        work, gloo = None, self._gloo
         try:
             self._check_open()
             if (limit := self._timeout.now()) != self._limit:
-                self._gloo._set_default_timeout(limit)
+                gloo._set_default_timeout(limit)
                 self._limit = limit
-            work = getattr(self._gloo, collective)(*arguments)
+            work = getattr(gloo, collective)(*arguments)
             self._latest = (work, arguments)
             while not _has_ended(work):
                 self._check_open()
@@ -227,12 +242,14 @@ class Link:
             self.interrupt()
             if work is not None and not work.is_completed():
                 self.abandoned = work
-                keep_for_abandoned([self], self._gloo, self._latest)
-            work = self._latest = None
-            self.disconnect()
+                keep_for_abandoned([self], gloo, self._latest)
+            work = gloo = self._latest = None
+            # A peer may be waiting on any of them.
+            for link in self.family:
+                link.disconnect()
             if isinstance(error, RuntimeError):
                 raise TransportError(
-                    f"rank {self.rank} lost touch with a peer, which has failed, or has not made "
+                    f"rank {self.family[0].rank} lost touch with a peer, which has failed, or has not made "
                     f"the same call in time; see the other ranks' output. The cause: {error}"
                 ) from None
             raise
@@ -250,6 +267,10 @@ def _has_ended(work: Any) -> bool:
             return False
         work.wait()
     return True
+
+
+def _borrow(data: Memory, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * data[1]).from_address(data[0]), dtype=dtype)
 
 
 def _copy_out(staged: torch.Tensor, target: Memory) -> None:

@@ -16,8 +16,11 @@ class Policy:
         options: Sequence[tuple[str, object]],
         on_failure: str | None,
         exclude: Sequence[str],
+        between: str | None,
         replaces: Policy | None,
     ) -> None: ...
+    @property
+    def between(self) -> str | None: ...
     @property
     def timeout_seconds(self) -> float | None: ...
 
@@ -25,10 +28,9 @@ class Engine:
     def __init__(
         self,
         job: tuple[Policy, Sequence[ParameterSpec]] | Exception,
-        links: Sequence[Link | None],
+        link: Link | None,
         settings: SettingsSpec,
         gpu: Gpu | None,
-        bucket_bytes: int,
     ) -> None: ...
     @property
     def threads(self) -> int: ...

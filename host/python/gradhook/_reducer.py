@@ -45,12 +45,24 @@ class Reducer(Job):
         device: torch.device | str | int = "cpu",
         transport: str = "torch",
         bucket_mb: float | None = None,
+        between: str | None = None,
+        ranks_per_node: int | None = None,
     ) -> None:
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
         if not isinstance(group, dist.ProcessGroup | None):
             raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
-        keywords = Keywords(options, optimizer, scaler, on_failure, exclude, seed, transport)
+        keywords = Keywords(
+            options,
+            optimizer,
+            scaler,
+            on_failure,
+            exclude,
+            seed,
+            transport,
+            between,
+            ranks_per_node,
+        )
         super().__init__(
             lambda: _describe(shapes, device, bucket_mb), hook, keywords, group, lanes=0
         )
@@ -71,10 +83,8 @@ class Reducer(Job):
         """
         if async_op:
             return self._start(flat)
-        if self._gpu is None:
-            self._reduce(flat)
-        else:
-            self._gpu.run(flat, lambda: self._reduce(flat))
+        self._reduce(flat)
+        if self._gpu is not None:
             self._gpu.hand_back()
         return None
 
@@ -82,7 +92,7 @@ class Reducer(Job):
         if (gpu := self._gpu) is not None:
             # The work is only enqueued, and NCCL needs that to be in the caller's order.
             try:
-                gpu.run(flat, lambda: self._reduce(flat))
+                self._reduce(flat)
             except Error as error:
                 return Handle(None, error)
             return Handle(gpu.fulfil(gpu.promise(), flat).wait)
@@ -99,8 +109,7 @@ class Reducer(Job):
 
     def _reduce(self, flat: torch.Tensor) -> None:
         whole = attempt(lambda: self._describe_step(flat))
-        with self._workers.using(flat):
-            self._engine.reduce(whole, self._bucket_bytes(whole))
+        self._reduce_now(flat, whole, self._bucket_bytes(whole))
         self._has_dtype = True
         torch.autograd.graph.increment_version(flat)
 

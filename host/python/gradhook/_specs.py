@@ -14,10 +14,23 @@ DTYPE_NAMES = GRADIENT_DTYPES | {
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
+class LocationSpec(NamedTuple):
+    """At most one of these."""
+
+    node: int | None = None
+    counted: tuple[int, int] | None = None
+    """The ranks in each node, and this one's global rank."""
+    mesh: tuple[list[int], list[int]] | None = None
+    """The ranks that have this replica, and those that have this shard."""
+
+
 class SettingsSpec(NamedTuple):
     threads: int
     seed: int
     group: int
+    location: LocationSpec
+    lanes: int
+    bucket_bytes: int
 
 
 class ParameterSpec(NamedTuple):
@@ -25,6 +38,8 @@ class ParameterSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] | None = None
+    shard: tuple[int, int, int] | None = None
+    """The axis that it is cut along, its start there, and the whole parameter's size."""
 
 
 class BucketSpec(NamedTuple):

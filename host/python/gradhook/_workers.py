@@ -26,6 +26,9 @@ class Workers:
     def lend(self, tensor: torch.Tensor) -> None:
         """Keeps the tensor alive while the threads may use it, and starts them if need be."""
         self._lent.append(tensor)
+        self.start()
+
+    def start(self) -> None:
         for index in range(len(self._threads), self._engine.threads):
             # Python waits for other threads before it calls `close`, which is what ends these.
             thread = threading.Thread(

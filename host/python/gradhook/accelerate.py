@@ -9,7 +9,7 @@ import torch
 
 from gradhook import _frameworks
 from gradhook._arguments import Path
-from gradhook._ddp import Hook
+from gradhook._hook import Hook
 
 __all__ = ["register"]
 

@@ -6,8 +6,8 @@ from lightning.pytorch import Callback as LightningCallback
 
 from gradhook import _frameworks
 from gradhook._arguments import Path
-from gradhook._ddp import Hook
 from gradhook._errors import CheckpointError, Error, attempt
+from gradhook._hook import Hook
 
 __all__ = ["Callback"]
 
@@ -30,7 +30,8 @@ class Callback(LightningCallback):
         # `DDPStrategy`'s own hook option does nothing except on CUDA.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         keywords = {"optimizer": trainer.optimizers, "scaler": scaler} | self._keywords
-        earlier = self.hook
+        if (earlier := self.hook) is not None:
+            earlier._leave_model()
         self.hook = _frameworks.register_unless_alone(
             trainer.strategy.model, trainer.world_size, self._policy, keywords
         )

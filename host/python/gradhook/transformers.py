@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from gradhook import _frameworks
 from gradhook._arguments import Path
-from gradhook._ddp import Hook
+from gradhook._hook import Hook
 
 __all__ = ["Callback", "register"]
 

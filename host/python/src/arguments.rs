@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradhook::frontend::{self, Tensor};
+use gradhook::frontend::{self, Location, Shard, Tensor};
 use gradhook::{Bucket, DType, Error, Parameter, Result, Snapshot};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -27,6 +27,29 @@ pub struct SettingsSpec {
     pub threads: usize,
     pub seed: u64,
     pub group: u64,
+    pub location: LocationSpec,
+    pub lanes: usize,
+    /// The size at which the caller's usual buckets end.
+    pub bucket_bytes: usize,
+}
+
+#[derive(FromPyObject)]
+pub struct LocationSpec {
+    node: Option<u64>,
+    counted: Option<(usize, usize)>,
+    mesh: Option<(Vec<usize>, Vec<usize>)>,
+}
+
+impl From<LocationSpec> for Location {
+    fn from(LocationSpec { node, counted, mesh }: LocationSpec) -> Self {
+        match (mesh, counted) {
+            (Some((shards, replicas)), _) => Self::Mesh { shards, replicas },
+            (_, Some((ranks_per_node, rank))) => {
+                Self::Counted { ranks_per_node, rank_in_job: Some(rank) }
+            }
+            _ => node.map_or(Self::Unknown, Self::Node),
+        }
+    }
 }
 
 #[derive(FromPyObject)]
@@ -35,11 +58,15 @@ pub struct ParameterSpec {
     shape: Vec<usize>,
     dtype: String,
     strides: Option<Vec<usize>>,
+    shard: Option<(usize, usize, usize)>,
 }
 
 impl ParameterSpec {
     pub fn to_parameter(&self) -> Result<Parameter> {
-        let parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?);
+        let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?);
+        if let Some((axis, start, whole_size)) = self.shard {
+            parameter = frontend::shard_of(parameter, Shard { axis, start, whole_size });
+        }
         Ok(match &self.strides {
             Some(strides) => parameter.with_strides(strides),
             None => parameter,
@@ -77,8 +104,9 @@ pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
             bucket = bucket.with_loss_scale_at(address);
         }
         if let Some(used) = &spec.used {
-            bucket = bucket.with_used(used).unused(spec.discards_unused, spec.may_be_skipped);
+            bucket = bucket.with_used(used);
         }
+        let bucket = bucket.unused(spec.discards_unused, spec.may_be_skipped);
         Ok(frontend::detach(bucket.shadow(spec.is_shadow)))
     }
 }

@@ -116,21 +116,12 @@ struct PyTorch {
 }
 
 impl PyTorch {
-    /// `kind` makes the host's error from what Python raises.
     fn call<T>(
         &self,
         kind: fn(String) -> Error,
         call: impl FnOnce(&Bound<PyAny>) -> PyResult<T>,
     ) -> Result<T> {
-        Python::attach(|py| {
-            call(self.gpu.bind(py)).map_err(|error| {
-                if error.is_instance_of::<pyo3::exceptions::PyException>(py) {
-                    return kind(error.value(py).to_string());
-                }
-                self.interruption.replace(Some(error));
-                kind("work on the GPU was interrupted; restart the job".into())
-            })
-        })
+        self.interruption.call(&self.gpu, "work on the GPU", kind, call)
     }
 }
 

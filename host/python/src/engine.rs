@@ -62,33 +62,28 @@ impl Outbox {
 
 #[pymethods]
 impl Engine {
-    /// The first link is for agreements. With more, buckets are handed over one by one, and each is
-    /// a lane's. A rank that is alone has `None` in their place.
+    /// With lanes, buckets are handed over one by one. A rank that is alone has no link.
     #[new]
     fn new(
         py: Python,
         job: &Bound<PyAny>,
-        links: Vec<Option<Bound<PyAny>>>,
+        link: Option<Bound<PyAny>>,
         settings: SettingsSpec,
         gpu: Option<Bound<PyAny>>,
-        bucket_bytes: usize,
     ) -> PyResult<Self> {
         let (sender, receiver) = mpsc::channel();
         let outbox = Outbox { messages: receiver.into(), interruption: Interruption::default() };
-        let SettingsSpec { threads, seed, group } = settings;
-        let settings = Settings::default()
+        let SettingsSpec { threads, seed, group, location, lanes, bucket_bytes } = settings;
+        let settings = frontend::locate(Settings::default(), location.into())
             .threads(threads)
             .seed(seed)
             .group(group)
             .logger(move |level, message| drop(sender.send((level, message.into()))));
 
-        let mut transports: Vec<Box<dyn Transport>> = Vec::new();
-        for link in links {
-            transports.push(match link {
-                Some(link) => TorchTransport::direct(&link, outbox.interruption.clone())?,
-                None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
-            });
-        }
+        let mut world: Box<dyn Transport> = match link {
+            Some(link) => TorchTransport::direct(&link, outbox.interruption.clone())?,
+            None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
+        };
         let seconds = gpu.as_ref().map(|gpu| gpu.getattr("timeout_seconds")?.extract());
         let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
@@ -97,24 +92,23 @@ impl Engine {
             Ok((policy.0, parameters.collect::<Result<Vec<_>>>()?))
         });
         let (reducer, bucket_bytes) = outbox.call(py, || {
-            let mut control = transports.remove(0);
             let (route, must_order) =
                 gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);
             let own = job.is_ok().then(|| Setup { route: route.into(), must_order, bucket_bytes });
-            let setup = frontend::agree_on_setup(&mut *control, own)?;
-            let (mut settings, mut is_gated) = (settings, false);
-            if let Some((gpu, setup)) = gpu.zip(setup.as_ref()) {
+            let setup = frontend::agree_on_setup(&mut *world, own)?;
+            let gpu = gpu.zip(setup.as_ref());
+            let (settings, lanes, is_gated) = match &gpu {
                 // Buckets on a GPU are only enqueued, so there is no waiting to overlap.
-                transports.truncate(1);
-                (settings, is_gated) = (gpu.apply(settings), !transports.is_empty());
-                let connect = |host| gpu.connect(host, setup.must_order, nccl_timeout.clone());
-                match transports.pop() {
-                    Some(data) => transports.push(connect(data)?),
-                    None => control = connect(control)?,
-                }
-            }
+                Some((gpu, _)) => (gpu.apply(settings), lanes.min(1), lanes > 0),
+                None => (settings, lanes, false),
+            };
+            let mut for_device = |host| match &gpu {
+                Some((gpu, setup)) => gpu.connect(host, setup.must_order, nccl_timeout.clone()),
+                None => Ok(host),
+            };
             let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
-            let reducer = frontend::join(job.map_err(Error::clone), control, transports, settings)?;
+            let reducer =
+                frontend::join(job.map_err(Error::clone), world, lanes, &mut for_device, settings)?;
             Ok((Pipeline::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
         Ok(Self { reducer, bucket_bytes, nccl_timeout, outbox })

@@ -16,6 +16,25 @@ impl Interruption {
     pub fn replace(&self, error: Option<PyErr>) -> Option<PyErr> {
         std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), error)
     }
+
+    /// Calls into Python. `kind` makes the host's error from what that raises.
+    pub fn call<T>(
+        &self,
+        object: &Py<PyAny>,
+        doing: &str,
+        kind: fn(String) -> Error,
+        call: impl FnOnce(&Bound<PyAny>) -> PyResult<T>,
+    ) -> Result<T> {
+        Python::attach(|py| {
+            call(object.bind(py)).map_err(|error| {
+                if error.is_instance_of::<PyException>(py) {
+                    return kind(error.value(py).to_string());
+                }
+                self.replace(Some(error));
+                kind(format!("{doing} was interrupted; restart the job"))
+            })
+        })
+    }
 }
 
 pub struct TorchTransport {
@@ -37,16 +56,11 @@ impl TorchTransport {
     }
 
     fn call(&self, method: &str, arguments: impl for<'py> PyCallArgs<'py>) -> Result<()> {
-        Python::attach(|py| match self.link.call_method1(py, method, arguments) {
-            Ok(_) => Ok(()),
-            Err(error) if error.is_instance_of::<PyException>(py) => {
-                Err(Error::Transport(error.value(py).to_string()))
-            }
-            Err(error) => {
-                self.interruption.replace(Some(error));
-                Err(Error::Transport("a collective was interrupted; restart the job".into()))
-            }
-        })
+        self.on_link(|link| link.call_method1(method, arguments).map(drop))
+    }
+
+    fn on_link<T>(&self, call: impl FnOnce(&Bound<PyAny>) -> PyResult<T>) -> Result<T> {
+        self.interruption.call(&self.link, "a collective", Error::Transport, call)
     }
 }
 
@@ -81,5 +95,10 @@ impl Transport for TorchTransport {
 
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<()> {
         self.call("broadcast", (target(data), root))
+    }
+
+    fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
+        let interruption = self.interruption.clone();
+        self.on_link(|link| Self::direct(&link.call_method1("split", (ranks,))?, interruption))
     }
 }

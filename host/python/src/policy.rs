@@ -21,6 +21,7 @@ impl Policy {
         options: Vec<(String, Bound<PyAny>)>,
         on_failure: Option<String>,
         exclude: Vec<String>,
+        between: Option<String>,
         replaces: Option<Self>,
     ) -> PyResult<Self> {
         let build = || {
@@ -34,9 +35,17 @@ impl Policy {
             if let Some(on_failure) = on_failure {
                 config = config.on_failure(on_failure.parse()?);
             }
+            if let Some(between) = between {
+                config = config.between(between.parse()?);
+            }
             Ok(exclude.iter().fold(config, |config, pattern| config.exclude(pattern)))
         };
         build().map(Self).map_err(|error| errors::to_python(py, error))
+    }
+
+    #[getter]
+    fn between(&self) -> Option<String> {
+        frontend::configured_between(&self.0).map(|between| between.to_string())
     }
 
     #[getter]

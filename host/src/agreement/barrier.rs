@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::control::Topic;
 use super::gather::{groups, share};
-use super::header::{FAILED, Phase, REFUSED};
+use super::header::{FAILED, Phase, REFUSED, RELAYED};
 use super::{Control, Position};
 use crate::{Error, Result, text};
 
@@ -25,9 +25,22 @@ impl Control {
         self.exchange(position, Topic::Error(error.clone(), REFUSED)).err().unwrap_or(error)
     }
 
+    /// Like [`Control::fail`], with an error that another group has agreed on, and its refusals.
+    pub fn relay(&mut self, position: &Position, error: Error, refusals: usize) -> Error {
+        match (self.exchange(position, Topic::Relayed(error.clone(), refusals)), error) {
+            // The first link to fail says best why.
+            (Err(Error::Transport(_)), first @ Error::Transport(_)) if !self.was_relayed() => first,
+            (outcome, error) => outcome.err().unwrap_or(error),
+        }
+    }
+
     /// How many ranks refused in the last exchange.
     pub fn refusals(&self) -> usize {
-        self.headers.iter().filter(|header| header.failed == REFUSED).count()
+        let refusals = self.headers.iter().map(|header| match header.failed {
+            RELAYED => header.packing as usize,
+            failed => usize::from(failed == REFUSED),
+        });
+        refusals.fold(0, usize::saturating_add)
     }
 
     /// After a barrier, gives every rank's value, or their errors as one. The outer error is the link's.
@@ -72,7 +85,9 @@ impl Control {
     /// Fails the hook unless all ranks that have a checksum of their result have the same.
     pub fn compare_results(&mut self, position: &Position, checksum: Option<u64>) -> Result<()> {
         let own = checksum.map_or(0, |checksum| checksum.max(1));
-        let mut groups = groups(self.compare(position, Phase::Barrier, own)?);
+        let ranks = self.transport.names.clone();
+        let mut groups =
+            groups(ranks.iter().copied().zip(self.compare(position, Phase::Barrier, own)?));
         groups.retain(|&(checksum, _)| checksum != 0);
         let [(_, odd), .., (_, usual)] = &groups[..] else { return Ok(()) };
         Err(Error::Hook(format!(

@@ -5,10 +5,11 @@ use std::hash::{Hash, Hasher};
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::difference::{Work, different_work, failure, mismatch};
+use super::difference::{Work, different_work, failure, mismatch, relayed_failure};
 use super::gather::gather;
 use super::header::{
-    FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, Phase, SUSPECTS_STATE, Verdict, judge,
+    FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, Phase, RELAYED, SUSPECTS_STATE,
+    Verdict, judge,
 };
 use crate::plan::Plan;
 use crate::stats::{Stats, timed};
@@ -53,6 +54,8 @@ pub(super) enum Topic<'a> {
     Number(Phase, u64),
     /// With its code for the header.
     Error(Error, u8),
+    /// With how many ranks have refused.
+    Relayed(Error, usize),
 }
 
 /// One rank's end of all agreements. They are small, and in main memory.
@@ -114,6 +117,11 @@ impl Control {
         self.headers.iter().all(|header| header.facts & IS_REPEATABLE != 0)
     }
 
+    /// Whether the last exchange ended in an error from another group of ranks.
+    pub fn was_relayed(&self) -> bool {
+        self.headers.iter().any(|header| header.failed == RELAYED)
+    }
+
     /// Every rank's marks, from the last exchange.
     pub(super) fn all_marks(&self) -> impl Iterator<Item = &[u8]> {
         let each = self.received.chunks(size_of::<Header>() + self.marks.len());
@@ -124,7 +132,7 @@ impl Control {
         if std::mem::take(&mut self.has_bad_index) {
             let cause = "a gather or scatter that has just run had an index out of range";
             topic = match topic {
-                Topic::Error(error, _) => Topic::Error(error, FAILED),
+                Topic::Error(error, _) | Topic::Relayed(error, _) => Topic::Error(error, FAILED),
                 _ => Topic::Error(Error::Hook(cause.into()), FAILED),
             };
         }
@@ -135,6 +143,7 @@ impl Control {
         }
 
         let (transport, headers) = (&mut **self.transport.lock(), &self.headers);
+        let ranks = &self.transport.names[..];
         let each = |describe: fn(&Header) -> String| headers.iter().map(describe).collect();
         Err(match judge(headers) {
             Verdict::Run | Verdict::Postponed => return Ok(Decision::Run),
@@ -142,19 +151,29 @@ impl Control {
             Verdict::Repack => return Ok(Decision::Repack),
             Verdict::Interpret => return Ok(Decision::Interpret),
             Verdict::Failed => {
-                let own = if let Topic::Error(error, _) = topic { Some(error) } else { None };
-                failure(position, headers[0].step, gather(transport, &own)?)
+                let own = match topic {
+                    Topic::Error(error, _) if !self.was_relayed() => Some(error),
+                    Topic::Relayed(error, _) => Some(error),
+                    _ => None,
+                };
+                let errors = ranks.iter().copied().zip(gather(transport, &own)?);
+                match self.was_relayed() {
+                    true => relayed_failure(errors),
+                    false => failure(position, headers[0].step, errors),
+                }
             }
             Verdict::DifferentSteps => mismatch(
+                ranks,
                 each(|header| format!("reached step {}", header.step)),
                 "every rank must reduce every step",
             ),
             Verdict::DifferentEpochs => mismatch(
+                ranks,
                 each(|header| format!("epoch {}", header.epoch)),
                 "set the epoch on every rank at the same step, which is outside DDP's `join`",
             ),
             Verdict::DifferentWork => {
-                different_work(position, &gather(transport, &Work::list(position, &topic))?)
+                different_work(position, ranks, &gather(transport, &Work::list(position, &topic))?)
             }
         })
     }
@@ -172,6 +191,9 @@ impl Control {
         let header = Header { facts, scratch_bytes, step, epoch, layout, ..Header::default() };
         match *topic {
             Topic::Error(_, failed) => Header { failed, ..header },
+            Topic::Relayed(_, refusals) => {
+                Header { failed: RELAYED, packing: refusals as u64, ..header }
+            }
             Topic::Number(phase, packing) => Header { phase: phase as u8, packing, ..header },
             Topic::Plans(proposals) => {
                 let digest = |field: fn(&Proposal) -> u64| {
@@ -205,9 +227,13 @@ impl Control {
         }
         self.suspects_state |= self.headers.iter().any(|header| header.facts & SUSPECTS_STATE != 0);
         self.has_lost_state = false;
-        let losers =
-            (0..).zip(&self.headers).filter(|(_, header)| header.facts & HAS_LOST_STATE != 0);
-        self.ranks_that_lost_state.extend(losers.map(|(rank, _)| rank));
+        let losers = self
+            .transport
+            .names
+            .iter()
+            .zip(&self.headers)
+            .filter(|(_, header)| header.facts & HAS_LOST_STATE != 0);
+        self.ranks_that_lost_state.extend(losers.map(|(&rank, _)| rank));
         self.stats.agreements += 1;
         self.stats.control_bytes += sent.len() as u64;
         Ok(())

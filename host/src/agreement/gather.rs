@@ -43,9 +43,9 @@ pub fn share<T: Serialize + DeserializeOwned>(
 }
 
 /// Each different value with the ranks that have it, the rarest first.
-pub fn groups<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<(T, Vec<usize>)> {
+pub fn groups<T: PartialEq>(by_rank: impl IntoIterator<Item = (usize, T)>) -> Vec<(T, Vec<usize>)> {
     let mut groups: Vec<(T, Vec<usize>)> = Vec::new();
-    for (rank, value) in values.into_iter().enumerate() {
+    for (rank, value) in by_rank {
         match groups.iter_mut().find(|(other, _)| *other == value) {
             Some((_, ranks)) => ranks.push(rank),
             None => groups.push((value, vec![rank])),
@@ -58,7 +58,16 @@ pub fn groups<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<(T, Vec<
 /// "rank 2 has 5 parameters and ranks 0, 1 and 3 have 6", or None if all have the same.
 /// `unit` follows the first value only.
 pub fn contrast(values: impl IntoIterator<Item = String>, unit: &str) -> Option<String> {
-    let groups = groups(values);
+    contrast_among(0.., values, unit)
+}
+
+/// The same for some of a job's ranks.
+pub fn contrast_among(
+    ranks: impl IntoIterator<Item = usize>,
+    values: impl IntoIterator<Item = String>,
+    unit: &str,
+) -> Option<String> {
+    let groups = groups(ranks.into_iter().zip(values));
     let clause = |(position, (value, ranks)): (usize, &(String, Vec<usize>))| {
         let verb = if ranks.len() == 1 { "has" } else { "have" };
         let unit = match (position, value.as_str()) {
@@ -73,7 +82,7 @@ pub fn contrast(values: impl IntoIterator<Item = String>, unit: &str) -> Option<
 
 /// One error for all ranks, from each rank's own. `describe(error, ranks)` words one of them.
 pub fn merge(
-    errors: Vec<Option<Error>>,
+    errors: impl IntoIterator<Item = (usize, Option<Error>)>,
     describe: impl Fn(&Error, &[usize]) -> String,
 ) -> Option<Error> {
     const SHOWN: usize = 3;
@@ -90,10 +99,11 @@ pub fn merge(
 
 /// Every rank's value, or one error that names the ranks that failed, unless all failed alike.
 pub fn unanimous<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
-    let errors = outcomes.iter().map(|outcome| outcome.as_ref().err().cloned()).collect();
+    let errors = outcomes.iter().map(|outcome| outcome.as_ref().err().cloned()).enumerate();
     let describe = |error: &Error, ranks: &[usize]| match ranks.len() == outcomes.len() {
         true => error.to_string(),
         false => format!("on {}: {error}", text::ranks(ranks)),
     };
-    merge(errors, describe).map_or_else(|| outcomes.into_iter().collect(), Err)
+    let merged = merge(errors, describe);
+    merged.map_or_else(|| outcomes.into_iter().collect(), Err)
 }

@@ -5,7 +5,7 @@ use crate::Kernels;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// 0, [`FAILED`] or [`REFUSED`].
+    /// 0, [`FAILED`], [`REFUSED`] or [`RELAYED`].
     pub failed: u8,
     pub phase: u8,
     /// A bit for each kind of [`Kernels`] that its plans were compiled to.
@@ -30,6 +30,8 @@ pub struct Header {
 pub const FAILED: u8 = 1;
 /// The same, and it has not touched its state.
 pub const REFUSED: u8 = 2;
+/// It passes on what another group of ranks has agreed on. `packing` counts those that refused.
+pub const RELAYED: u8 = 3;
 
 pub const HAS_STATE: u8 = 1;
 /// The next step can replay all of this one's buckets so far.

@@ -34,9 +34,12 @@ impl Manifest {
     ) -> Self {
         let describe = |parameter: &Parameter| Described {
             name: format!("`{}`", parameter.name()),
-            shape: format!("the shape {:?}", parameter.shape()),
+            shape: format!("the shape {:?}", parameter.whole_shape()),
             dtype: parameter.dtype().to_string(),
-            strides: format!("the strides {:?}", parameter.effective_strides()),
+            strides: match parameter.shard() {
+                Some(shard) => format!("shards along axis {}", shard.axis),
+                None => format!("the strides {:?}", parameter.effective_strides()),
+            },
         };
         Self {
             parameters: parameters.iter().map(describe).collect(),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Run, Saver, Snapshot, VERSION, file, parse_stamped, refusal};
+use super::{FORMAT, Run, Saver, Snapshot, file, parse_stamped, refusal};
 use crate::{Result, files};
 
 const INDEX: &str = "gradhook-checkpoint.json";
@@ -118,12 +118,12 @@ impl Folder<'_> {
     }
 
     /// Call this once every rank has written.
-    pub fn commit(&self, current: Generation, saver: Saver) -> Result<()> {
+    pub fn commit(&self, version: u64, current: Generation, saver: Saver) -> Result<()> {
         let path = self.0.join(INDEX);
         self.writing(files::temporary_beside(&path).and_then(|mut file| {
             serde_json::to_writer_pretty(
                 &mut file,
-                &Index { format: FORMAT, version: VERSION, current, saver },
+                &Index { format: FORMAT, version, current, saver },
             )?;
             writeln!(file)?;
             files::commit(file, &path)

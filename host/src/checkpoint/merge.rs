@@ -1,70 +1,208 @@
 //! Finds what one rank starts from, among the saved ranks' snapshots.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use super::{Snapshot, Tensor, refusal};
-use crate::Result;
+use super::part::{Part, Region};
+use super::state::take_tensor;
+use super::{Header, SavedOwner, SlotInfo, Snapshot, Tensor, refusal};
+use crate::job::Job;
 use crate::job::state::Role;
+use crate::{DType, Result};
 
-/// With as many ranks as were saved, each takes its own. Otherwise each takes the mean of the
-/// per-rank state, which keeps the mean residual. Also returns the names of slots that have no mean.
+/// In a job like the one that saved, each rank takes its own. Otherwise it takes the replicas' mean
+/// of its part, which keeps the mean residual. Also returns the names of slots that can't pass.
 pub fn select(
-    rank: usize,
-    world_size: usize,
+    job: &Job,
     saved_ranks: usize,
     mut read: impl FnMut(usize) -> Result<Snapshot>,
 ) -> Result<(Snapshot, Vec<String>)> {
-    if saved_ranks == world_size {
-        return Ok((read(rank)?, Vec::new()));
-    }
-    let mut merged = read(0)?;
-    // None once two ranks disagree on a slot's form.
-    let mut means: BTreeMap<String, Option<Vec<f32>>> = BTreeMap::new();
-    let mut add = |merged: &Snapshot, key: &String, tensor: &Tensor| {
-        let first = &merged.tensors[key];
-        let fits =
-            tensor.dtype.is_float() && (first.dtype, &first.shape) == (tensor.dtype, &tensor.shape);
-        let count = tensor.bytes.len() / tensor.dtype.size();
-        match means.entry(key.clone()).or_insert_with(|| Some(vec![0.0; count])) {
-            Some(mean) if fits => {
-                let shares =
-                    tensor.dtype.decode(&tensor.bytes).map(|value| value / saved_ranks as f32);
-                mean.iter_mut().zip(shares).for_each(|(mean, share)| *mean += share);
-            }
-            mean => *mean = None,
+    let part = Part::of(job);
+    if saved_ranks == job.topology.world_size() {
+        let own = read(job.topology.rank)?;
+        if own.header.part == part {
+            return Ok((own, Vec::new()));
         }
-    };
-    let is_per_rank = |snapshot: &Snapshot, key: &String| {
-        snapshot.header.slots.get(key).is_some_and(|slot| slot.role != Role::Shared)
-    };
-    for (key, tensor) in merged.tensors.iter().filter(|(key, _)| is_per_rank(&merged, key)) {
-        add(&merged, key, tensor);
     }
-    for other in 1..saved_ranks {
-        let other = read(other)?;
-        if other.header.origin() != merged.header.origin() {
+    let first = read(0)?;
+    first.header.check_model(&job.parameters)?;
+    let header =
+        Header { slots: BTreeMap::new(), layouts: BTreeMap::new(), part, ..first.header.clone() };
+    let mut merge =
+        Merge { header, slots: BTreeMap::new(), unfit: BTreeSet::new(), has_twin: false };
+    merge.add(first)?;
+    (1..saved_ranks).try_for_each(|rank| merge.add(read(rank)?))?;
+    Ok(merge.finish())
+}
+
+struct Merge {
+    header: Header,
+    slots: BTreeMap<String, (SlotInfo, Content)>,
+    /// The names of slots of a model or a layout, from ranks that had another part.
+    unfit: BTreeSet<String>,
+    /// Some saved rank had the same part of the model.
+    has_twin: bool,
+}
+
+enum Content {
+    Copy(Tensor),
+    Mean {
+        dtype: DType,
+        shape: Vec<usize>,
+        values: Vec<f32>,
+    },
+    /// It has no mean, or can't be cut as its parameter is.
+    Dropped,
+}
+
+/// The bounds of what a saved tensor has, and of what the new one has.
+type Overlap = [Vec<Range<usize>>; 2];
+
+impl Merge {
+    fn add(&mut self, Snapshot { header: saved, mut tensors, .. }: Snapshot) -> Result<()> {
+        if saved.origin() != self.header.origin() {
             return Err(refusal(
                 "the ranks' states are from different steps or runs; load one whole checkpoint",
             ));
         }
-        for (key, tensor) in other.tensors.iter().filter(|(key, _)| is_per_rank(&other, key)) {
-            if !merged.tensors.contains_key(key) {
-                merged.header.slots.insert(key.clone(), other.header.slots[key].clone());
-                merged.tensors.insert(key.clone(), tensor.clone());
+        let (ours, theirs) = (self.header.part.clone(), saved.part.as_ref());
+        let is_twin = ours.as_ref().map(|part| &part.regions) == theirs.map(|part| &part.regions);
+        let replicas = theirs.map_or(saved.world_size, |part| part.replicas.len());
+        let is_first = theirs.map_or(saved.rank == 0, |part| {
+            part.replicas.first().is_some_and(|ranks| ranks.contains(&saved.rank))
+        });
+        if is_twin {
+            self.has_twin = true;
+            self.header.layouts.extend(saved.layouts.clone());
+        }
+        self.header.is_suspect |= saved.is_suspect;
+
+        for (key, info) in &saved.slots {
+            let tensor = take_tensor(key, &mut tensors)?;
+            let regions = match &info.owner {
+                _ if info.role == Role::Shared && !is_first => continue,
+                SavedOwner::Parameter(name) => {
+                    let shape = self.header.parameters.get(name).cloned().unwrap_or_default();
+                    let regions = Part::region(theirs, name).zip(Part::region(ours.as_ref(), name));
+                    regions.map(|(theirs, ours)| (theirs, ours, shape))
+                }
+                _ if is_twin => Some((Region::Whole, Region::Whole, Vec::new())),
+                _ => {
+                    self.unfit.insert(info.name.clone());
+                    None
+                }
+            };
+            let Some((theirs, ours, shape)) = regions else { continue };
+            let overlap = [theirs, ours].map(|region| region.bounds(&shape));
+            let replicas = if info.role == Role::Shared { 1 } else { replicas };
+            if theirs == ours {
+                self.add_slot(key, info, tensor, None, replicas);
+            } else if overlap[0].iter().zip(&overlap[1]).all(|(a, b)| !common(a, b).is_empty()) {
+                self.add_slot(key, info, tensor, Some(overlap), replicas);
             }
-            add(&merged, key, tensor);
+        }
+        Snapshot::check_all_taken(&tensors)
+    }
+
+    /// With no `overlap`, the saved tensor is of the same part as the new one.
+    fn add_slot(
+        &mut self,
+        key: &str,
+        info: &SlotInfo,
+        tensor: Tensor,
+        overlap: Option<Overlap>,
+        replicas: usize,
+    ) {
+        let is_recut = overlap.is_some();
+        let whole = Vec::from_iter(tensor.shape.iter().map(|&size| 0..size));
+        let [from, to] = overlap.unwrap_or([whole.clone(), whole]);
+        let [given, needed] =
+            [&from, &to].map(|bounds| Vec::from_iter(bounds.iter().map(Range::len)));
+        let claimed = match &info.shape {
+            Some(claimed) if is_recut => recut_claim(claimed, &given, &needed).map(Some),
+            claimed => Some(claimed.clone()),
+        };
+        let bytes =
+            given.iter().try_fold(tensor.dtype.size(), |bytes, &size| bytes.checked_mul(size));
+        let has_mean = tensor.dtype.is_float()
+            && tensor.shape == given
+            && claimed.is_some()
+            && bytes == Some(tensor.bytes.len());
+
+        let (merged, content) = self.slots.entry(key.into()).or_insert_with(|| {
+            let info = SlotInfo { shape: claimed.flatten(), usual_norm: 0.0, ..info.clone() };
+            let zeros = || Content::Mean {
+                dtype: tensor.dtype,
+                shape: needed.clone(),
+                values: vec![0.0; needed.iter().product()],
+            };
+            (info, if has_mean { zeros() } else { Content::Dropped })
+        });
+        // At least the norm of this rank's part of the mean.
+        merged.usual_norm = merged.usual_norm.hypot(info.usual_norm / (replicas as f64).sqrt());
+        match content {
+            _ if info.role == Role::Shared && !is_recut => *content = Content::Copy(tensor),
+            Content::Mean { dtype, shape, values }
+                if has_mean && (*dtype, &*shape) == (tensor.dtype, &needed) =>
+            {
+                let shares =
+                    tensor.dtype.decode(&tensor.bytes).map(|value| value / replicas as f32);
+                add_overlap(values, &to, &Vec::from_iter(shares), &from);
+            }
+            _ => *content = Content::Dropped,
         }
     }
 
-    let mut dropped = Vec::new();
-    for (key, mean) in means {
-        match (merged.tensors.remove(&key), mean) {
-            (Some(tensor), Some(mean)) => {
-                let bytes = tensor.dtype.encode(mean.into_iter());
-                merged.tensors.insert(key, Tensor { bytes, ..tensor });
-            }
-            _ => dropped.extend(merged.header.slots.remove(&key).map(|slot| slot.name)),
+    fn finish(mut self) -> (Snapshot, Vec<String>) {
+        let mut dropped = Vec::from_iter(self.unfit.into_iter().filter(|_| !self.has_twin));
+        let mut tensors = BTreeMap::new();
+        for (key, (info, content)) in self.slots {
+            let tensor = match content {
+                Content::Copy(tensor) => tensor,
+                Content::Mean { dtype, shape, values } => {
+                    Tensor { dtype, shape, bytes: dtype.encode(values.into_iter()) }
+                }
+                Content::Dropped => {
+                    dropped.push(info.name);
+                    continue;
+                }
+            };
+            tensors.insert(key.clone(), tensor);
+            self.header.slots.insert(key, info);
         }
+        (Snapshot { header: self.header, tensors, extras: BTreeMap::new() }, dropped)
     }
-    Ok((merged, dropped))
+}
+
+/// How a hook will claim a slot that it keeps flat or as a matrix, once its shape has changed.
+fn recut_claim(claimed: &[usize], old: &[usize], new: &[usize]) -> Option<Vec<usize>> {
+    match claimed {
+        [_] => Some(vec![new.iter().product()]),
+        [rows, _] if old.first() == Some(rows) => Some(vec![new[0], new[1..].iter().product()]),
+        _ => None,
+    }
+}
+
+fn common(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// Both are row-major, and have the elements within their bounds.
+fn add_overlap(
+    to: &mut [f32],
+    to_bounds: &[Range<usize>],
+    from: &[f32],
+    from_bounds: &[Range<usize>],
+) {
+    match (to_bounds, from_bounds) {
+        ([rows, rest @ ..], [from_rows, from_rest @ ..]) if to_bounds != from_bounds => {
+            let (width, from_width) = (to.len() / rows.len(), from.len() / from_rows.len());
+            for row in common(rows, from_rows) {
+                let to = &mut to[(row - rows.start) * width..][..width];
+                let from = &from[(row - from_rows.start) * from_width..][..from_width];
+                add_overlap(to, rest, from, from_rest);
+            }
+        }
+        _ => to.iter_mut().zip(from).for_each(|(to, from)| *to += from),
+    }
 }

@@ -3,6 +3,7 @@
 mod file;
 mod folder;
 mod merge;
+mod part;
 mod saver;
 mod state;
 
@@ -21,7 +22,8 @@ use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
 const FORMAT: &str = "gradhook-checkpoint";
-const VERSION: u64 = 1;
+/// It adds [`Header::part`]. A checkpoint that has none is still written as version 1.
+const VERSION: u64 = 2;
 
 /// A copy of one rank's state, from [`Reducer::snapshot`](crate::Reducer::snapshot).
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +55,9 @@ pub struct Header {
     pub epoch: u64,
     pub rank: usize,
     pub world_size: usize,
-    /// Each one's logical shape.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) part: Option<part::Part>,
+    /// Each one's logical shape, with all of its shards.
     pub parameters: BTreeMap<String, Vec<usize>>,
     pub slots: BTreeMap<String, SlotInfo>,
     /// For parameters whose bucket has state, the digest of that bucket's layout.
@@ -149,12 +153,12 @@ struct Stamp {
 /// The error completes a sentence about the thing that holds `json`.
 fn parse_stamped<T: serde::de::DeserializeOwned>(json: &str) -> Result<T, String> {
     match serde_json::from_str::<Stamp>(json) {
-        Ok(stamp) if stamp.format == FORMAT && stamp.version == VERSION => {
+        Ok(stamp) if stamp.format == FORMAT && (1..=VERSION).contains(&stamp.version) => {
             serde_json::from_str(json)
                 .map_err(|error| format!("is damaged ({error}); use an earlier checkpoint"))
         }
         Ok(Stamp { format, version }) if format == FORMAT => Err(format!(
-            "is a checkpoint of version {version}, and this gradhook reads version {VERSION}; upgrade gradhook"
+            "is a checkpoint of version {version}, and this gradhook reads up to version {VERSION}; upgrade gradhook"
         )),
         _ => Err("is damaged, or not a gradhook checkpoint; use one that gradhook saved".into()),
     }

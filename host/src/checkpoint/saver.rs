@@ -40,7 +40,8 @@ impl Run {
     }
 
     pub fn new(run: u64, group: u64, parameters: &[Parameter]) -> Self {
-        let shapes: BTreeMap<_, _> = parameters.iter().map(|p| (p.name(), p.shape())).collect();
+        let shapes: BTreeMap<_, _> =
+            parameters.iter().map(|p| (p.name(), p.whole_shape())).collect();
         let model = xxh3_64(&serde_json::to_vec(&shapes).unwrap_or_default());
         Self { saver: Saver { run, loads: 0, group, model }, runs: vec![mark_live(run)] }
     }

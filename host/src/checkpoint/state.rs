@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::part::Part;
 use super::{
     FORMAT, Header, Identity, SavedOwner, Saver, SlotInfo, Snapshot, Tensor, VERSION, refusal,
 };
@@ -10,7 +11,7 @@ use crate::job::Job;
 use crate::job::pace::Pace;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
 use crate::plan::element_count;
-use crate::{DType, Parameter, Result, Stats};
+use crate::{DType, Error, Parameter, Result, Stats};
 
 impl Snapshot {
     /// No plan may be running. `stats.steps` is the step.
@@ -66,20 +67,18 @@ impl Snapshot {
             numbers.iter().map(|(name, number)| (name.clone(), format!("{number:?}"))).collect()
         };
         let with_state = job.state.layouts.iter().filter(|(_, digest)| layouts.contains(digest));
+        let part = Part::of(job);
         let header = Header {
             format: FORMAT.into(),
-            version: VERSION,
+            version: if part.is_some() { VERSION } else { 1 },
+            part,
             hook,
             saver,
             step: stats.steps,
             epoch: job.epoch,
-            rank: job.rank,
-            world_size: job.world_size,
-            parameters: job
-                .parameters
-                .iter()
-                .map(|p| (p.name().into(), p.shape().into()))
-                .collect(),
+            rank: job.topology.rank,
+            world_size: job.topology.world_size(),
+            parameters: job.parameters.iter().map(|p| (p.name().into(), p.whole_shape())).collect(),
             slots,
             layouts: with_state
                 .map(|(&index, &digest)| (job.parameters[index].name().into(), digest))
@@ -106,10 +105,8 @@ impl Snapshot {
         let indices: HashMap<&str, usize> = model.iter().map(Parameter::name).zip(0..).collect();
         let mut state = State::default();
         for (key, info) in &self.header.slots {
-            let refuse = |problem: &str| {
-                refusal(format!("the saved `{key}` {problem}; load the state as it was saved"))
-            };
-            let tensor = self.tensors.remove(key).ok_or_else(|| refuse("is missing"))?;
+            let refuse = |problem: &str| bad_slot(key, problem);
+            let tensor = take_tensor(key, &mut self.tensors)?;
             let owner = match &info.owner {
                 SavedOwner::Model => Owner::Model,
                 SavedOwner::Layout(digest) => Owner::Layout(*digest),
@@ -128,16 +125,28 @@ impl Snapshot {
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
             state.insert((owner, info.name.clone()), slot);
         }
-        if let Some(key) = self.tensors.keys().next() {
-            return Err(refusal(format!(
-                "`{key}` is no part of the saved state; load the state as it was saved"
-            )));
-        }
+        Self::check_all_taken(&self.tensors)?;
         let layouts = self.header.layouts.iter();
         state.layouts =
             layouts.filter_map(|(name, &digest)| Some((*indices.get(&**name)?, digest))).collect();
         Ok(state)
     }
+
+    pub(super) fn check_all_taken(left: &BTreeMap<String, Tensor>) -> Result<()> {
+        left.keys().next().map_or(Ok(()), |key| {
+            Err(refusal(format!(
+                "`{key}` is no part of the saved state; load the state as it was saved"
+            )))
+        })
+    }
+}
+
+fn bad_slot(key: &str, problem: &str) -> Error {
+    refusal(format!("the saved `{key}` {problem}; load the state as it was saved"))
+}
+
+pub(super) fn take_tensor(key: &str, tensors: &mut BTreeMap<String, Tensor>) -> Result<Tensor> {
+    tensors.remove(key).ok_or_else(|| bad_slot(key, "is missing"))
 }
 
 impl SlotInfo {
@@ -193,7 +202,7 @@ impl Header {
         numbers(&self.metrics)
     }
 
-    fn check_model(&self, model: &[Parameter]) -> Result<()> {
+    pub(super) fn check_model(&self, model: &[Parameter]) -> Result<()> {
         let refuse = |difference: String| {
             Err(refusal(format!(
                 "the checkpoint is of another model: {difference}; load it into the model that it was saved from"
@@ -206,7 +215,7 @@ impl Header {
             ));
         }
         for parameter in model {
-            let (name, shape) = (parameter.name(), parameter.shape());
+            let (name, shape) = (parameter.name(), &parameter.whole_shape());
             match self.parameters.get(name) {
                 None => return refuse(format!("it has no parameter `{name}`")),
                 Some(saved) if saved != shape => {

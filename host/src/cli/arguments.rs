@@ -90,7 +90,7 @@ pub struct CompareArguments {
     #[arg(long, value_name = "FILE.html")]
     pub report: Option<PathBuf>,
 
-    /// Estimate link traffic and speeds for this many ranks [default: as many as run]
+    /// Estimate link traffic and speeds for this many ranks, or nodes with --ranks-per-node [default: as many as run]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(2..=1024))]
     pub world_size: Option<u64>,
 
@@ -119,6 +119,10 @@ pub struct WorkloadArguments {
     /// How many ranks to run, as threads [default: 4, or as many as the trace has]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=64))]
     pub ranks: Option<u64>,
+
+    /// Put so many ranks in a node, and compress only between nodes
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=64))]
+    pub ranks_per_node: Option<u64>,
 
     /// How many steps to run [default: 600, or as many as the trace has]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]

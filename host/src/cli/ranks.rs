@@ -11,8 +11,8 @@ use super::output::tell;
 use crate::backend::cuda;
 use crate::limits::Usage;
 use crate::{
-    Config, Device, Error, Level, LocalTransport, NcclTransport, Parameter, Reducer, Result,
-    Settings, Stats, Transport,
+    Between, Config, Device, Error, Level, LocalTransport, NcclTransport, Parameter, Reducer,
+    Result, Settings, Stats, Transport,
 };
 
 /// A hook may warn in new words with every bucket.
@@ -26,6 +26,8 @@ pub fn cores() -> usize {
 pub struct Launch<'a> {
     pub config: &'a Config,
     pub ranks: usize,
+    /// Whatever the config says, the hook works between nodes only with this.
+    pub ranks_per_node: Option<usize>,
     /// Runs rank 0 alone, as one of this many that all do the same.
     pub mirrored: Option<usize>,
     pub steps: Range<u64>,
@@ -48,7 +50,7 @@ pub struct Rank {
 pub struct Finished<T> {
     /// Rank 0's.
     pub result: T,
-    /// Rank 0's.
+    /// Rank 0's, with the bytes of its whole node.
     pub stats: Stats,
     /// Rank 0's.
     pub usage: Usage,
@@ -66,7 +68,9 @@ impl Launch<'_> {
         let (mut outcomes, warnings) = self.each(parameters, |rank| {
             Ok((work(rank)?, rank.reducer.stats(), rank.reducer.usage().clone()))
         })?;
-        let ((result, digest), stats, usage) = outcomes.swap_remove(0);
+        let ((result, digest), mut stats, usage) = outcomes.remove(0);
+        let rest_of_node = outcomes.iter().take(self.ranks_per_node.map_or(0, |ranks| ranks - 1));
+        rest_of_node.for_each(|(_, other, _)| stats.add_bytes(other));
         let replicas_identical = outcomes.iter().all(|((_, other), ..)| *other == digest);
         Ok(Finished { result, stats, usage, replicas_identical, warnings })
     }
@@ -84,21 +88,25 @@ impl Launch<'_> {
         });
         let gpus = if self.device == "cuda" { cuda::gpus()?.len() } else { 0 };
         let timeout = self.config.collective_timeout();
+        let in_nodes = self.ranks_per_node.filter(|_| self.mirrored.is_none());
+        let config =
+            &self.config.clone().between(in_nodes.map_or(Between::Ranks, |_| Between::Nodes));
         let one_rank = |transport: LocalTransport| {
             let (number, own_log) = (transport.rank(), Arc::clone(&log));
             let settings = Settings::default()
                 .device(number.checked_rem(gpus).map_or(Device::Cpu, Device::Cuda))
                 .threads(cores() / self.ranks)
                 .seed(self.seed)
+                .ranks_per_node(in_nodes.unwrap_or(1))
                 .logger(move |level, message| own_log.add(number, level, message));
             let reducer = if let Some(world_size) = self.mirrored {
-                Reducer::new(self.config, parameters, Mirror { world_size }, settings)?
+                Reducer::new(config, parameters, Mirror { world_size }, settings)?
             } else if (2..=gpus).contains(&self.ranks) {
                 // NCCL can't put two ranks on one GPU.
                 let nccl = NcclTransport::connect(transport, number, timeout)?;
-                Reducer::new(self.config, parameters, nccl, settings)?
+                Reducer::new(config, parameters, nccl, settings)?
             } else {
-                Reducer::new(self.config, parameters, transport, settings)?
+                Reducer::new(config, parameters, transport, settings)?
             };
             let progress = if number == 0 { log.progress.clone() } else { ProgressBar::hidden() };
             let mut rank = Rank { number, reducer, progress };

@@ -26,6 +26,7 @@ pub struct Workload {
     /// None for the digits.
     pub trace: Option<Trace>,
     pub ranks: usize,
+    pub ranks_per_node: Option<usize>,
     pub steps: Range<u64>,
     pub seed: u64,
     pub device: String,
@@ -73,14 +74,22 @@ impl Workload {
         };
         let (ranks, steps) = (ranks as usize, start..start.saturating_add(steps));
         let (seed, bucket_bytes) = (seed.unwrap_or(0), flags.bucket_bytes);
-        Ok(Self { trace, ranks, steps, seed, device, bucket_bytes, checkpoints })
+        let ranks_per_node = flags.ranks_per_node.map(|count| count as usize);
+        if let Some(count) = ranks_per_node.filter(|&count| !ranks.is_multiple_of(count)) {
+            return Err(Error::Usage(format!(
+                "{} can't fill nodes of {count}; give --ranks a multiple of --ranks-per-node",
+                text::count(ranks as u64, "rank")
+            )));
+        }
+        Ok(Self { trace, ranks, ranks_per_node, steps, seed, device, bucket_bytes, checkpoints })
     }
 
     pub fn launch<'a>(&'a self, config: &'a Config) -> Launch<'a> {
-        let Self { ranks, seed, bucket_bytes, .. } = *self;
+        let Self { ranks, ranks_per_node, seed, bucket_bytes, .. } = *self;
         Launch {
             config,
             ranks,
+            ranks_per_node,
             mirrored: None,
             steps: self.steps.clone(),
             seed,
@@ -112,7 +121,15 @@ impl Workload {
         let from = if start == 0 { String::new() } else { format!(" from step {start}") };
         let (ranks, steps) =
             (text::count(self.ranks as u64, "rank"), text::count(end - start, "step"));
-        format!("{ranks}, {steps}{from}")
+        let nodes = self
+            .ranks_per_node
+            .map(|_| format!(" in {}", text::count(self.nodes() as u64, "node")));
+        format!("{ranks}{}, {steps}{from}", nodes.unwrap_or_default())
+    }
+
+    /// What the hook takes for the number of ranks.
+    pub fn nodes(&self) -> usize {
+        self.ranks / self.ranks_per_node.unwrap_or(1)
     }
 
     /// What could make the figures mislead.

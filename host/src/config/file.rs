@@ -4,14 +4,14 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::section::{Document, Entry, Section};
-use super::{Config, OnFailure, Source, has_extension};
+use super::{Between, Config, OnFailure, Source, has_extension};
 use crate::limits::Limit;
 use crate::{Error, Result, text};
 
 /// A larger file is something else, such as a trace given in the wrong place.
 const LARGEST_FILE: u64 = 1 << 20;
-const HOOK_KEYS: [&str; 7] =
-    ["use", "sha256", "on_failure", "exclude", "check_every", "hold_bytes", "options"];
+const HOOK_KEYS: [&str; 8] =
+    ["use", "sha256", "between", "on_failure", "exclude", "check_every", "hold_bytes", "options"];
 const RUN_KEYS: [&str; 7] = ["workload", "ranks", "steps", "seed", "lr", "momentum", "device"];
 
 /// `[run]`, which only the command line uses.
@@ -89,6 +89,9 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
         entry.choice(&[("raise", OnFailure::Raise), ("dense", OnFailure::Dense)])
     })?;
     config.on_failure = on_failure.unwrap_or(config.on_failure);
+    config.between = hook.read("between", |entry| {
+        entry.choice(&[("ranks", Between::Ranks), ("nodes", Between::Nodes)])
+    })?;
     config.exclude = hook.read("exclude", Entry::texts)?.unwrap_or_default();
     let check_every = hook.read("check_every", |entry| entry.whole(0..=u64::MAX))?;
     config.check_every = check_every.unwrap_or(config.check_every);

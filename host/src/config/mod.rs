@@ -25,6 +25,8 @@ pub struct Config {
     pub(crate) sha256: Option<String>,
     pub(crate) on_failure: OnFailure,
     pub(crate) exclude: Vec<String>,
+    /// None until the user chooses.
+    pub(crate) between: Option<Between>,
     /// Steps between comparisons of the ranks' results. 0 is never.
     pub(crate) check_every: u64,
     pub(crate) hold_bytes: usize,
@@ -49,6 +51,16 @@ pub enum OnFailure {
     Raise,
     /// Every rank gets the exact mean of that bucket, and plain averaging from then on.
     Dense,
+}
+
+/// Where gradients are compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum Between {
+    /// Between all ranks alike.
+    Ranks,
+    /// Only between nodes. Inside one they are averaged exactly.
+    Nodes,
 }
 
 impl Config {
@@ -80,6 +92,13 @@ impl Config {
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
         self.places.remove("hook.on_failure");
         Self { on_failure, ..self }
+    }
+
+    /// Sets where gradients are compressed, for as long as the reducer lasts. Nodes are given by
+    /// [`Settings::ranks_per_node`](crate::Settings::ranks_per_node).
+    pub fn between(mut self, between: Between) -> Self {
+        self.places.remove("hook.between");
+        Self { between: Some(between), ..self }
     }
 
     /// Has ranks compare a checksum of their results every so many steps, and treat a difference
@@ -141,6 +160,7 @@ impl Config {
             sha256: None,
             on_failure: OnFailure::Raise,
             exclude: Vec::new(),
+            between: None,
             check_every: 100,
             hold_bytes: HOLD_BYTES,
             options: BTreeMap::new(),
@@ -204,15 +224,35 @@ impl fmt::Display for OnFailure {
     }
 }
 
+impl fmt::Display for Between {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ranks => "ranks",
+            Self::Nodes => "nodes",
+        })
+    }
+}
+
 impl std::str::FromStr for OnFailure {
     type Err = Error;
 
     fn from_str(given: &str) -> Result<Self> {
-        let named = [Self::Raise, Self::Dense]
-            .into_iter()
-            .find(|choice| choice.to_string().eq_ignore_ascii_case(given.trim()));
-        named.ok_or_else(|| {
-            Error::Config(format!("on_failure must be \"raise\" or \"dense\", and is {given:?}"))
-        })
+        one_of("on_failure", [Self::Raise, Self::Dense], given)
     }
+}
+
+impl std::str::FromStr for Between {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        one_of("between", [Self::Ranks, Self::Nodes], given)
+    }
+}
+
+fn one_of<T: Copy + fmt::Display>(key: &str, choices: [T; 2], given: &str) -> Result<T> {
+    let [first, second] = choices;
+    let is_named = |choice: &T| choice.to_string().eq_ignore_ascii_case(given.trim());
+    choices.into_iter().find(is_named).ok_or_else(|| {
+        Error::Config(format!("{key} must be \"{first}\" or \"{second}\", and is {given:?}"))
+    })
 }

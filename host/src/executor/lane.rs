@@ -68,6 +68,11 @@ impl Lane {
         self.arena.reset(&*self.backend)
     }
 
+    /// Memory that lasts until the next reset.
+    pub fn scratch(&mut self, bytes: usize) -> Result<usize> {
+        self.arena.allocate(&*self.backend, bytes)
+    }
+
     /// Starts on the bucket at `address`.
     ///
     /// # Safety

@@ -116,8 +116,8 @@ impl<'a> Bucket<'a> {
         model: &[Parameter],
         bytes: usize,
     ) -> bool {
-        let largest = self.parameters.iter().map(|&index| model[index].numel()).max().unwrap_or(0);
-        (self.len - largest) * self.dtype.size() >= bytes.max(1)
+        let largest = self.parameters.iter().map(|&index| model[index].whole_numel()).max();
+        self.whole_bytes(model) - largest.unwrap_or(0) * self.dtype.size() >= bytes.max(1)
     }
 
     /// Runs of whole parameters that end once they have `bytes`. The bucket must be checked.
@@ -142,6 +142,18 @@ impl<'a> Bucket<'a> {
 
     pub(crate) fn bytes(&self) -> usize {
         self.len * self.dtype.size()
+    }
+
+    /// With all shards of its parameters, so that every rank cuts alike. It must be checked.
+    pub(crate) fn whole_bytes(&self, model: &[Parameter]) -> usize {
+        self.parameters.iter().map(|&index| model[index].whole_numel() * self.dtype.size()).sum()
+    }
+
+    /// Sets its parameters' entries in a list of the whole model's.
+    pub(crate) fn mark_used(&self, marks: &mut [bool]) {
+        for (place, &index) in self.parameters.iter().enumerate() {
+            marks[index] = self.used.as_ref().is_none_or(|used| used[place]);
+        }
     }
 
     /// Each parameter's index and addresses, if the bucket is at `start`. It must be checked.
@@ -234,7 +246,7 @@ fn runs<'a>(parameters: impl Iterator<Item = &'a Parameter>, bytes: usize) -> Ve
     let (mut ranges, mut start, mut filled) = (Vec::new(), 0, 0);
     let mut parameters = parameters.enumerate().peekable();
     while let Some((index, parameter)) = parameters.next() {
-        filled += parameter.numel() * parameter.dtype().size();
+        filled += parameter.whole_numel() * parameter.dtype().size();
         if filled >= bytes
             || parameters.peek().is_none_or(|(_, next)| next.dtype() != parameter.dtype())
         {

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::log::Logger;
+use crate::topology::Topology;
 use crate::{Parameter, Stats, random};
 use pace::Pace;
 use state::{Owner, Slot, State};
@@ -17,8 +18,12 @@ use steps::Steps;
 use upkeep::Upkeep;
 
 pub struct Job {
+    /// These two are as the hook sees them: among this rank's peers.
     pub rank: usize,
     pub world_size: usize,
+    pub topology: Arc<Topology>,
+    /// See [`Topology::share`].
+    pub share: Vec<bool>,
     pub seed: u64,
     pub steps: Steps,
     pub epoch: u64,
@@ -51,6 +56,8 @@ impl Job {
         Self {
             rank: 0,
             world_size: 1,
+            topology: Topology::flat(0, 1).into(),
+            share: vec![true; parameters.len()],
             seed: 0,
             steps: Steps::new(parameters.len()),
             epoch: 0,

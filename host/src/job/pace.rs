@@ -26,6 +26,12 @@ pub struct Cutter {
 }
 
 impl Pace {
+    /// With that of another rank of the node, which shares its link.
+    pub fn beside(self, other: Self) -> Self {
+        let scratch_bytes = self.scratch_bytes.max(other.scratch_bytes);
+        Self { sent_bytes: self.sent_bytes + other.sent_bytes, scratch_bytes, ..self }
+    }
+
     /// Before the first step, the hook is taken to send as much as it gets.
     pub fn cutter(self, hold_bytes: usize) -> Cutter {
         let per = |bytes: u64| self.dense_bytes.max(1) as f64 / bytes.max(1) as f64;

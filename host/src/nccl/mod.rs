@@ -27,6 +27,8 @@ pub use api::nccl_version;
 pub struct NcclTransport {
     link: Link,
     host: Box<dyn Transport>,
+    gpu: usize,
+    timeout: Arc<Mutex<Duration>>,
 }
 
 impl NcclTransport {
@@ -53,10 +55,10 @@ impl NcclTransport {
         let (context, api) = ready?;
 
         let joined = UniqueId::parse(&id)
-            .and_then(|id| Communicator::join(api, context, id, rank, size, timeout))
+            .and_then(|id| Communicator::join(api, context, id, rank, size, timeout.clone()))
             .and_then(Link::new);
         share(&mut *host, joined.as_ref().map(drop).map_err(Error::clone))??;
-        Ok(Self { link: joined?, host })
+        Ok(Self { link: joined?, host, gpu, timeout })
     }
 
     /// A peer that has gone will not finish what is enqueued either.
@@ -92,6 +94,10 @@ impl Transport for NcclTransport {
 
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<()> {
         self.on_host(|host| host.broadcast(data, root))
+    }
+
+    fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
+        Ok(Box::new(Self::over(self.host.split(ranks)?, self.gpu, self.timeout.clone())?))
     }
 
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {

@@ -1,5 +1,6 @@
 //! One rank's end of gradient averaging.
 
+mod links;
 mod persist;
 mod pipeline;
 mod settings;
@@ -7,26 +8,30 @@ mod staging;
 mod swap;
 mod traffic;
 
+use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use links::ForDevice;
 pub use pipeline::{Locked, Pipeline, Prelude};
 pub use settings::Settings;
 
-use crate::agreement::{Control, verify};
+use crate::agreement::{self, Control, Location, agree_on_topology, verify};
 use crate::backend::{self, Device};
 use crate::checkpoint::Run;
 use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
 use crate::route::load_hook;
-use crate::step::{Dispatcher, Group, Lookahead, TraceCapture};
+use crate::step::{Dispatcher, Group, Lookahead, Node, TraceCapture};
 use crate::transport::SharedTransport;
 use crate::{
-    Bucket, Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats,
+    Between, Bucket, Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats,
     Transport,
 };
+use links::Links;
 use staging::Staging;
 use traffic::TrafficWatch;
 
@@ -37,6 +42,9 @@ use traffic::TrafficWatch;
 /// fallen out of step, they all return that error.
 pub struct Reducer {
     dispatcher: Dispatcher,
+    /// To all ranks. A step's exchanges take the dispatcher's transports.
+    world: SharedTransport,
+    between: Between,
     settings: Settings,
     run: Run,
     staging: Staging,
@@ -52,32 +60,39 @@ impl Reducer {
         transport: impl Transport + 'static,
         settings: Settings,
     ) -> Result<Self> {
-        Self::join(Ok((config, parameters)), Box::new(transport), Vec::new(), settings)
+        Self::join(Ok((config, parameters)), Box::new(transport), 0, &mut Ok, settings)
     }
 
-    /// With a lane for each of `data`, or else one on `control`. A rank that has no job takes part
-    /// with its error.
+    /// A rank that has no job takes part with its error. See [`Links::connect`] for the rest.
     pub(crate) fn join(
         job: Result<(&Config, &[Parameter])>,
-        control: Box<dyn Transport>,
-        data: Vec<Box<dyn Transport>>,
+        mut world: Box<dyn Transport>,
+        lanes: usize,
+        for_device: ForDevice,
         settings: Settings,
     ) -> Result<Self> {
-        let control = SharedTransport::new(control);
-        let mut data: Vec<_> = data.into_iter().map(SharedTransport::new).collect();
-        data.extend(data.is_empty().then(|| control.clone()));
+        let place = job.clone().map(|(config, _)| (config.between, settings.location.clone()));
+        let topology = Arc::new(agree_on_topology(&mut *world, place, &settings.logger)?);
+        let Links { world, control, data, node } =
+            Links::connect(world, &topology, lanes, for_device)?;
         let ready = job.and_then(|(config, parameters)| {
-            let loaded = load_hook(config, settings.job(parameters, &control))?;
+            let loaded = load_hook(config, settings.job(parameters, &topology))?;
             let lane = |transport| Ok(Lane::new(backend::open(&settings.backend)?, transport));
             Ok((loaded, data.into_iter().map(lane).collect::<Result<Vec<_>>>()?))
         });
         let manifest = ready.as_ref().map(|((.., manifest), _)| manifest.clone());
-        verify(&mut **control.lock(), manifest.map_err(Error::clone))?;
+        verify(&mut **world.lock(), manifest.map_err(Error::clone))?;
         let ((hook, job, _), lanes) = ready?;
-        let run = persist::start_run(&mut **control.lock(), settings.group, &job.parameters)?;
+        let run = persist::start_run(&mut **world.lock(), settings.group, &job.parameters)?;
         let group = Group::new(Lanes::new(lanes), Control::new(control), hook.config.hold_bytes);
+        let is_sharded = matches!(settings.location, Location::Mesh { .. });
+        let between =
+            hook.config.between.unwrap_or(if is_sharded { Between::Nodes } else { Between::Ranks });
+        let node = node.map(|transport| Node::new(transport, topology.owners(&job.parameters)));
         let mut reducer = Self {
-            dispatcher: Dispatcher::new(job, hook, group),
+            dispatcher: Dispatcher::new(job, hook, group, node),
+            world,
+            between,
             settings,
             run,
             staging: Staging::default(),
@@ -91,7 +106,7 @@ impl Reducer {
     /// Replaces a bucket's gradients with the hook's estimate of their mean over ranks.
     ///
     /// A step ends when every parameter has come, or when one comes again. If the hook fails
-    /// before it has a result, the bucket keeps its gradients. If any rank's bucket holds
+    /// before it has a result, the bucket keeps its gradients, or their mean over the node. If any rank's bucket holds
     /// infinity or NaN, it comes back non-finite on all.
     pub fn reduce(&mut self, bucket: Bucket) -> Result<()> {
         self.reduce_all([bucket])
@@ -106,9 +121,8 @@ impl Reducer {
     /// Overwrites `values`, such as initial weights, with rank 0's.
     pub fn broadcast<T: Float>(&mut self, values: &mut [T]) -> Result<()> {
         self.barrier(&format!("a broadcast of {} {}", values.len(), T::DTYPE))?;
-        let Group { lanes, control, .. } = &mut self.dispatcher.group;
-        let outcome = control.transport.lock().broadcast(bytemuck::cast_slice_mut(values), 0);
-        lanes.remember(outcome)
+        let outcome = self.world.lock().broadcast(bytemuck::cast_slice_mut(values), 0);
+        self.dispatcher.group.lanes.remember(outcome)
     }
 
     /// Waits for all ranks. A bad index in a hook is reported with a later bucket, so call
@@ -181,8 +195,14 @@ impl Reducer {
         self.dispatcher.route.hook.guest.usage()
     }
 
-    pub(crate) fn visible(&self) -> &[usize] {
-        &self.dispatcher.job.visible
+    /// The indices of the parameters that the hook sees, on this rank or another.
+    pub(crate) fn visible(&self) -> Vec<usize> {
+        let Dispatcher { job, route, .. } = &self.dispatcher;
+        let excluded =
+            HashSet::<&str>::from_iter(route.hook.identity.excluded.iter().map(String::as_str));
+        (0..job.parameters.len())
+            .filter(|&index| !excluded.contains(job.parameters[index].name()))
+            .collect()
     }
 
     /// For callers that learn the dtype from the first bucket. A rank that differs is caught there.
@@ -204,8 +224,8 @@ impl Reducer {
         own: Result<T>,
     ) -> Result<Vec<T>> {
         self.barrier(doing)?;
-        let Group { lanes, control, .. } = &mut self.dispatcher.group;
-        lanes.remember(control.share(own))?
+        let shared = agreement::share(&mut **self.world.lock(), own);
+        self.dispatcher.group.lanes.remember(shared)?
     }
 
     /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
@@ -231,7 +251,7 @@ impl Reducer {
 
         let (mut cutter, lookahead) = (self.dispatcher.cutter(), Lookahead::of(&buckets));
         for bucket in buckets {
-            let ends_group = cutter.ends_group(bucket.bytes());
+            let ends_group = cutter.ends_group(bucket.whole_bytes(&self.dispatcher.job.parameters));
             // SAFETY: the caller lends the gradients until this returns. If it panics instead,
             // `check_idle` keeps them from being used.
             unsafe { self.dispatcher.arrive(bucket, ends_group, lookahead) }?;
@@ -256,16 +276,15 @@ impl Reducer {
 
     fn barrier(&mut self, doing: &str) -> Result<()> {
         self.dispatcher.check_idle()?;
-        let (position, group) = (self.dispatcher.position(doing), &mut self.dispatcher.group);
-        let met = group.lane()?.wait().and_then(|()| group.control(true).barrier(&position));
-        group.lanes.remember(met).inspect_err(|_| self.dispatcher.capture = None)
+        let position = self.dispatcher.position(doing);
+        self.dispatcher.barrier(&position).inspect_err(|_| self.dispatcher.capture = None)
     }
 
     /// Before a hook's first bucket, which may compute before ranks agree on anything else.
     fn agree_on_kernels(&mut self) -> Result<()> {
-        let Group { lanes, control, .. } = &mut self.dispatcher.group;
-        let (own, mut all) = (lanes.stats().kernels, vec![0; control.transport.world_size]);
-        let gathered = control.transport.lock().all_gather(&[own as u8], &mut all);
+        let lanes = &mut self.dispatcher.group.lanes;
+        let (own, mut all) = (lanes.stats().kernels, vec![0; self.world.world_size]);
+        let gathered = self.world.lock().all_gather(&[own as u8], &mut all);
         lanes.remember(gathered)?;
         if all.contains(&(Kernels::Interpreted as u8)) {
             lanes.at_home().for_each(|lane| lane.backend.follow_peer_to_interpreter());

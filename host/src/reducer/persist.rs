@@ -49,12 +49,13 @@ impl Reducer {
         self.check_whole()?;
         self.dispatcher.note_faults(true);
         let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
+        let is_suspect = self.dispatcher.suspects_state();
         let Dispatcher { job, route, group, .. } = &mut self.dispatcher;
         let lane = group.lane()?;
         lane.wait()?;
         let (hook, saver) = (route.hook.identity.clone(), self.run.saver);
         let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
-        snapshot.header.is_suspect = group.control.suspects_state;
+        snapshot.header.is_suspect = is_suspect;
         snapshot.header.is_linear = route.hook.guest.claims.is_linear;
         Ok(snapshot)
     }
@@ -74,7 +75,7 @@ impl Reducer {
     /// Goes on from a checkpoint, which may be from other buckets, options or ranks, or another
     /// device or hook. If it fails, the live state is untouched.
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        self.load_with(folder.as_ref()).map(drop)
+        self.load_from(Folder(folder.as_ref()))
     }
 
     pub(crate) fn save_with(&mut self, folder: &Path, extras: Extras) -> Result<()> {
@@ -90,7 +91,7 @@ impl Reducer {
         const DOING: &str = "a save";
         self.check_whole()?;
         self.synchronize()?;
-        let claims = spares_others && self.dispatcher.job.rank == 0;
+        let claims = spares_others && self.world.rank == 0;
         let claim = claims.then(|| folder.claim(&self.run)).transpose();
         let next = claim.as_ref().map_err(Error::clone).and_then(|_| {
             if spares_others {
@@ -99,38 +100,36 @@ impl Reducer {
             Ok(folder.next_generation())
         });
         let generation = self.share(DOING, next)?.into_iter().max().unwrap_or(1);
-        let saving = Generation { generation, world_size: self.dispatcher.job.world_size };
+        let saving = Generation { generation, world_size: self.world.world_size };
 
-        let written = self
-            .snapshot()
-            .and_then(|snapshot| folder.write(saving, &Snapshot { extras, ..snapshot }));
-        self.all_succeed(DOING, written)
+        let written = self.snapshot().and_then(|snapshot| {
+            let snapshot = Snapshot { extras, ..snapshot };
+            folder.write(saving, &snapshot).map(|()| snapshot.header.version)
+        });
+        let version = self
+            .all_succeed(DOING, written)
             .inspect_err(|_| folder.clear(|other| other == generation))?;
-        self.all_succeed(DOING, folder.commit(saving, self.run.saver))?;
+        self.all_succeed(DOING, folder.commit(version, saving, self.run.saver))?;
         folder.clear(|other| other != generation);
         drop(claim);
         // Nobody may copy the folder, or save to it again, while a rank is still clearing up.
         self.all_succeed(DOING, Ok(()))
     }
 
-    pub(crate) fn load_with(&mut self, folder: &Path) -> Result<Extras> {
+    fn load_from(&mut self, folder: Folder) -> Result<()> {
         let _mode = crate::float_mode::standard();
-        let folder = Folder(folder);
         // After a kill, machines may differ in the last save that they know of. All have the oldest.
         let known = self.share("a load", folder.current())?;
         let saved = known.into_iter().min().unwrap_or(Generation { generation: 0, world_size: 0 });
         let job = &self.dispatcher.job;
-        self.resume(checkpoint::select(job.rank, job.world_size, saved.world_size, |rank| {
-            folder.read(saved, rank)
-        }))
+        self.resume(checkpoint::select(job, saved.world_size, |rank| folder.read(saved, rank)))
     }
 
     pub(crate) fn restore_from(&mut self, snapshots: Result<&[Snapshot]>) -> Result<()> {
         let _mode = crate::float_mode::standard();
-        let (rank, world_size) = (self.dispatcher.job.rank, self.dispatcher.job.world_size);
         let selected = snapshots.and_then(|snapshots| {
             let first = &snapshots.first().ok_or_else(|| Error::Checkpoint("the list of states is empty".into()))?.header;
-            checkpoint::select(rank, world_size, first.world_size, |wanted| {
+            checkpoint::select(&self.dispatcher.job, first.world_size, |wanted| {
                 let found = snapshots.iter().find(|snapshot| snapshot.header.rank == wanted);
                 found.cloned().ok_or_else(|| {
                     Error::Checkpoint(format!(
@@ -140,10 +139,10 @@ impl Reducer {
                 })
             })
         });
-        self.resume(selected).map(drop)
+        self.resume(selected)
     }
 
-    fn resume(&mut self, selected: Result<(Snapshot, Vec<String>)>) -> Result<Extras> {
+    fn resume(&mut self, selected: Result<(Snapshot, Vec<String>)>) -> Result<()> {
         let lane = self.dispatcher.group.lane()?;
         let built = selected.and_then(|(mut snapshot, dropped)| {
             let mut state =
@@ -159,7 +158,7 @@ impl Reducer {
             ));
         }
 
-        let (Snapshot { header, extras, .. }, state) = built?;
+        let (Snapshot { header, .. }, state) = built?;
         self.report_changes(&header);
         self.run.note_load(header.saver);
         self.traffic.skip_step();
@@ -170,12 +169,13 @@ impl Reducer {
         (job.state, job.epoch, job.metrics, job.pace) =
             (state, header.epoch, header.metrics(), header.pace);
         job.values.extend(header.values());
-        (job.upkeep, dispatcher.group.control.suspects_state) = (header.upkeep, header.is_suspect);
+        job.upkeep = header.upkeep;
+        dispatcher.set_suspects_state(header.is_suspect);
         dispatcher.restart_at(header.step, &header.hook);
         if dispatcher.route.hook.needs_mean_residual(&header.hook, header.is_linear) {
             dispatcher.level_residuals()?;
         }
-        Ok(extras)
+        Ok(())
     }
 
     fn report_changes(&self, saved: &Header) {

@@ -241,7 +241,8 @@ impl Pipeline {
             bucket.check(model)?;
             let is_unusual = bucket.is_larger_than_any_that_ends_at(model, usual_bytes);
             let pieces = if is_unusual { bucket.cut(model, usual_bytes) } else { vec![bucket] };
-            let mark = |piece: Bucket<'static>| (cutter.ends_group(piece.bytes()), piece);
+            let mark =
+                |piece: Bucket<'static>| (cutter.ends_group(piece.whole_bytes(model)), piece);
             Ok(pieces.into_iter().map(mark).collect::<Vec<_>>())
         });
         drop(step);

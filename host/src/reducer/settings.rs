@@ -1,10 +1,11 @@
 use std::sync::Arc;
 
 use crate::Parameter;
+use crate::agreement::Location;
 use crate::backend::{self, Device};
 use crate::job::Job;
 use crate::log::{self, Level, Logger};
-use crate::transport::SharedTransport;
+use crate::topology::Topology;
 
 /// How one rank runs, apart from what its [`Config`](crate::Config) says.
 #[derive(Clone)]
@@ -12,13 +13,20 @@ pub struct Settings {
     pub(super) backend: backend::Options,
     pub(super) seed: u64,
     pub(super) group: u64,
+    pub(super) location: Location,
     pub(super) logger: Logger,
 }
 
 impl Default for Settings {
     /// The CPU, one thread, seed 0, and logging through `tracing`.
     fn default() -> Self {
-        Self { backend: Default::default(), seed: 0, group: 0, logger: log::to_tracing() }
+        Self {
+            backend: Default::default(),
+            seed: 0,
+            group: 0,
+            location: Location::Unknown,
+            logger: log::to_tracing(),
+        }
     }
 }
 
@@ -40,11 +48,12 @@ impl Settings {
         self
     }
 
-    pub(super) fn job(&self, parameters: &[Parameter], transport: &SharedTransport) -> Job {
-        let &SharedTransport { rank, world_size, .. } = transport;
+    pub(super) fn job(&self, parameters: &[Parameter], topology: &Arc<Topology>) -> Job {
         Job {
-            rank,
-            world_size,
+            rank: topology.node(),
+            world_size: topology.nodes.len(),
+            topology: topology.clone(),
+            share: topology.share(parameters),
             seed: self.seed,
             logger: self.logger.clone(),
             ..Job::of(parameters)
@@ -60,6 +69,16 @@ impl Settings {
     /// then refuses to replace another group's checkpoint. Rank 0's number counts.
     pub fn group(self, group: u64) -> Self {
         Self { group, ..self }
+    }
+
+    /// Says that each node has so many ranks in a row, for [`Between::Nodes`](crate::Between::Nodes).
+    /// That needs a [`LocalTransport`](crate::LocalTransport), or NCCL over one.
+    pub fn ranks_per_node(self, ranks_per_node: usize) -> Self {
+        self.at(Location::Counted { ranks_per_node, rank_in_job: None })
+    }
+
+    pub(crate) fn at(self, location: Location) -> Self {
+        Self { location, ..self }
     }
 
     /// Where the hook's and the host's messages go.

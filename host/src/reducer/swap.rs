@@ -40,6 +40,17 @@ impl Reducer {
         options.into_iter().fold(config, |config, (name, value)| config.option(name, value))
     }
 
+    fn keeps_levels(&self, config: &Config) -> Result<()> {
+        match config.between {
+            Some(between) if between != self.between => Err(Error::Config(format!(
+                "{}this job compresses between {}, which a swap can't change; save, and load the checkpoint in a new job",
+                config.cite("hook.between"),
+                self.between
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// A swap with this rank's own reasons to refuse.
     pub(crate) fn swap_if(
         &mut self,
@@ -56,13 +67,15 @@ impl Reducer {
                 "spread_over must be at least 1 step, and the same on all ranks".into(),
             )),
         });
-        let transport = self.dispatcher.group.control.transport.clone();
-        let job = self.settings.job(&self.dispatcher.job.parameters, &transport);
+        let Job { parameters, topology, .. } = &self.dispatcher.job;
+        let job = self.settings.job(parameters, topology);
         let loaded = config
+            .and_then(|config| self.keeps_levels(config).map(|()| config))
             .and_then(|config| load_hook(config, job))
             .and_then(|loaded| accept(loaded.0.guest.claims).map(|()| loaded));
         let manifest = loaded.as_ref().map(|(.., manifest)| manifest.clone()).map_err(Error::clone);
-        match verify(&mut **transport.lock(), manifest) {
+        let verified = verify(&mut **self.world.lock(), manifest);
+        match verified {
             Err(error @ Error::Transport(_)) => {
                 return self.dispatcher.group.lanes.remember(Err(error));
             }

@@ -29,7 +29,12 @@ impl TrafficWatch {
         let now = [stats.link_bytes, stats.sent_bytes, stats.dense_bytes, job.hosts_payload];
         let before = self.mark.replace(now)?;
         let [moved, sent, dense, by_host] = std::array::from_fn(|at| now[at] - before[at]);
-        if self.has_warned || dense == 0 || by_host > 0 || job.state.may_hold_inherited {
+        if self.has_warned
+            || job.topology.is_exact()
+            || dense == 0
+            || by_host > 0
+            || job.state.may_hold_inherited
+        {
             return None;
         }
         let (name, claims, world_size) = (&hook.identity.name, hook.guest.claims, job.world_size);

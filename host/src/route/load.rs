@@ -41,7 +41,10 @@ pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest
     }
 
     let file = HookFile::load(config)?;
-    job.visible = visible(config, parameters, &job.logger);
+    let included = included(config, parameters, &job.logger);
+    let is_visible =
+        |&index: &usize| included[index] && job.share[index] && !job.topology.is_exact();
+    job.visible = (0..parameters.len()).filter(is_visible).collect();
     let guest = Guest::start(&file, config, &mut job)?;
     if config.on_failure == OnFailure::Dense && guest.claims.applies_momentum {
         return Err(Error::Config(format!(
@@ -50,7 +53,14 @@ pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest
             guest.description.name
         )));
     }
-    let identity = identify(&guest, &job, file.sha256);
+    if job.topology.is_exact() && guest.claims.applies_momentum {
+        return Err(Error::Config(format!(
+            "{}the hook {} applies momentum, which exact averaging on one node would silently drop; use between = \"ranks\"",
+            config.cite("hook.between"),
+            guest.description.name
+        )));
+    }
+    let identity = identify(&guest, &job, &included, file.sha256);
     let manifest = Manifest::new(
         parameters,
         &identity.sha256,
@@ -59,11 +69,14 @@ pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest
     Ok((Loaded { guest, identity, config: config.clone() }, job, manifest))
 }
 
-fn visible(config: &Config, parameters: &[Parameter], log: &Logger) -> Vec<usize> {
-    let mut visible: Vec<usize> = (0..parameters.len()).collect();
+/// For each parameter, whether no pattern excludes it.
+fn included(config: &Config, parameters: &[Parameter], log: &Logger) -> Vec<bool> {
+    let mut included = vec![true; parameters.len()];
     for pattern in &config.exclude {
         let matcher = WildMatch::new(pattern);
-        visible.retain(|&index| !matcher.matches(parameters[index].name()));
+        for (is_included, parameter) in included.iter_mut().zip(parameters) {
+            *is_included &= !matcher.matches(parameter.name());
+        }
         if let Some(first) =
             parameters.first().filter(|_| !parameters.iter().any(|p| matcher.matches(p.name())))
         {
@@ -74,18 +87,18 @@ fn visible(config: &Config, parameters: &[Parameter], log: &Logger) -> Vec<usize
             log(Level::Warning, &text::printable(&message));
         }
     }
-    visible
+    included
 }
 
 /// An option that is set to its default equals one left out.
-fn identify(guest: &Guest, job: &Job, sha256: String) -> Identity {
+fn identify(guest: &Guest, job: &Job, included: &[bool], sha256: String) -> Identity {
     let description = &guest.description;
     let options = description.options.iter().filter_map(|spec| {
         let value = guest.options.get(&spec.name).or(spec.default.as_ref())?;
         Some((spec.name.clone(), value.to_string()))
     });
     let excluded =
-        (0..job.parameters.len()).filter(|index| job.visible.binary_search(index).is_err());
+        (0..job.parameters.len()).filter(|&index| !included[index] || job.topology.is_exact());
     Identity {
         name: description.name.clone(),
         version: description.version.clone(),

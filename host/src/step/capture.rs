@@ -22,6 +22,8 @@ pub struct TraceCapture {
     path: PathBuf,
     /// The file's, which stay if the first bucket turns out to have a narrower one.
     dtypes: Vec<DType>,
+    /// A trace has what rank 0 and its peers get.
+    is_recorded: bool,
     /// Rank 0's. A write that fails spoils the trace, but not the training.
     writer: Option<io::Result<TraceWriter>>,
 }
@@ -43,7 +45,8 @@ impl TraceCapture {
             log: job.logger.clone(),
             path: path.into(),
             dtypes: job.parameters.iter().map(Parameter::dtype).collect(),
-            writer: (job.rank == 0).then(create).transpose()?.map(Ok),
+            is_recorded: job.topology.peers().contains(&0),
+            writer: (job.topology.rank == 0).then(create).transpose()?.map(Ok),
         })
     }
 
@@ -54,7 +57,7 @@ impl TraceCapture {
         bucket: &Bucket,
         model: &[Parameter],
     ) -> Result<()> {
-        if !self.steps.contains(&position.step) {
+        if !self.steps.contains(&position.step) || !self.is_recorded {
             return Ok(());
         }
         group.control(false).barrier(position)?;

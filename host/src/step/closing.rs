@@ -2,16 +2,29 @@
 //! falling back if the hook has failed.
 
 use super::{Dispatcher, Script};
+use crate::agreement::Position;
 use crate::job::pace::Pace;
 use crate::route::Route;
 use crate::{Error, Result};
 
 impl Dispatcher {
-    /// A different result or a bad index shows only in the run.
     pub(super) fn close(&mut self) -> Result<()> {
         self.group.finish()?;
         let position = self.position("the end of its buckets");
         self.bound_residuals(&position)?;
+        self.check_run(&position)?;
+        let sizes = self.arrivals.iter().map(|each| each.bucket.whole_bytes(&self.job.parameters));
+        self.job.pace = Pace {
+            dense_bytes: sizes.sum::<usize>() as u64,
+            sent_bytes: self.payload() - self.earlier_payload,
+            scratch_bytes: self.group.scratch_bytes,
+        };
+        self.is_stateless = !self.group.control.any_has_state();
+        self.leave_node(&position)
+    }
+
+    /// A different result or a bad index shows only in the run.
+    fn check_run(&mut self, position: &Position) -> Result<()> {
         if self.route.is_check_due(&self.job) {
             let results = self
                 .arrivals
@@ -20,15 +33,15 @@ impl Dispatcher {
             let (results, lane) = (results.collect::<Vec<_>>(), self.group.lane()?);
             // SAFETY: the buckets are live, and have run.
             let checksum = lane.wait().and_then(|()| unsafe { lane.backend.checksum(&results) });
-            let checksum = checksum.map_err(|error| self.group.fail(&position, error))?;
+            let checksum = checksum.map_err(|error| self.group.fail(position, error))?;
             // A rank that has run out of data has a stale loss scale, and so another result.
             let abstains = self.arrivals.iter().any(|arrival| arrival.bucket.is_shadow);
-            self.group.control(true).compare_results(&position, (!abstains).then_some(checksum))
+            self.group.control(true).compare_results(position, (!abstains).then_some(checksum))
         } else if self.route.may_fall_back() {
             // Unlike a wait for the status words alone, this one has the transport's timeout.
             let waited = self.group.lane()?.wait();
             self.group.lanes.remember(waited)?;
-            self.group.control(true).barrier(&position)
+            self.group.control(true).barrier(position)
         } else {
             Ok(())
         }
@@ -55,7 +68,7 @@ impl Dispatcher {
     pub(super) fn may_fall_back(&mut self, error: &Error) -> bool {
         matches!(error, Error::Hook(_) | Error::OutOfMemory(_))
             && self.route.may_fall_back()
-            && self.group.control.refusals() == 0
+            && !self.was_refused()
             && self.group.lanes.finish().is_ok()
     }
 

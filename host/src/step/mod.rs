@@ -3,6 +3,8 @@
 mod capture;
 mod closing;
 mod group;
+mod node;
+mod node_traffic;
 mod open;
 mod residuals;
 mod script;
@@ -12,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use capture::TraceCapture;
 pub use group::{Gate, Group};
+pub use node::Node;
 pub use script::Lookahead;
 
 use crate::agreement::Position;
@@ -31,10 +34,11 @@ struct Arrival {
     bucket: Bucket<'static>,
     position: Position,
     ends_group: bool,
-    /// For each parameter, whether any rank used it.
+    /// For each parameter, whether it is of this rank's share, and any rank used it.
     used: Vec<bool>,
     backup: Option<usize>,
     is_captured: bool,
+    has_met_node: bool,
     /// Its gradients' norms, in the steps that need them.
     norms: Vec<f64>,
 }
@@ -43,6 +47,8 @@ pub struct Dispatcher {
     pub job: Job,
     pub route: Route,
     pub group: Group,
+    /// None if the rank has its node to itself.
+    pub node: Option<Node>,
     pub capture: Option<TraceCapture>,
     arrivals: Vec<Arrival>,
     /// How many of those have been through the route.
@@ -59,11 +65,12 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(job: Job, hook: Loaded, group: Group) -> Self {
+    pub fn new(job: Job, hook: Loaded, group: Group, node: Option<Node>) -> Self {
         Self {
             route: Route::new(hook, &job),
             job,
             group,
+            node,
             capture: None,
             arrivals: Vec::new(),
             recorded: 0,
@@ -99,6 +106,8 @@ impl Dispatcher {
     pub fn stats(&self) -> Stats {
         let mut stats = self.group.lanes.stats();
         stats.absorb(&self.group.control.stats);
+        stats.seconds.agree +=
+            self.node.as_ref().map_or(0.0, |node| node.control.stats.seconds.agree);
         stats.absorb(&self.job.stats);
         stats.absorb(&self.job.earlier_stats);
         Stats { steps: self.job.step(), ..stats }
@@ -107,6 +116,7 @@ impl Dispatcher {
     pub fn restart_stats(&mut self, earlier: Stats) {
         self.group.lanes.at_home().for_each(|lane| lane.stats = Stats::default());
         (self.group.control.stats, self.job.stats) = Default::default();
+        self.node.iter_mut().for_each(|node| node.control.stats = Stats::default());
         (self.job.earlier_stats, self.job.hosts_payload) = (earlier, 0);
     }
 
@@ -140,8 +150,8 @@ impl Dispatcher {
     pub fn refuse<T>(&mut self, error: Error) -> Result<T> {
         self.group.lanes.check()?;
         let position = self.position("a refused bucket");
-        let error = self.group.control(false).refuse(&position, error);
-        match self.group.control.refusals() == self.job.world_size {
+        let (error, refusals) = self.refuse_everywhere(&position, error);
+        match refusals == self.job.topology.world_size() {
             true => Err(error),
             false => self.fail(error),
         }
@@ -181,10 +191,12 @@ impl Dispatcher {
             bucket: bucket.in_words(&self.job.parameters, digest),
             ..self.position("")
         };
-        self.job.stats.dense_bytes += bucket.bytes() as u64;
+        let share =
+            bucket.spans(&self.job.parameters, 0).filter(|&(index, _)| self.job.share[index]);
+        self.job.stats.dense_bytes += share.map(|(_, span)| span.len() as u64).sum::<u64>();
         // A trace takes exchanges of its own, which must not pass those of held buckets.
         let ends_group = ends_group || self.capture.is_some();
-        let used = vec![true; bucket.parameters.len()];
+        let used = bucket.parameters.iter().map(|&index| self.job.share[index]).collect();
         self.arrivals.push(Arrival {
             bucket,
             position,
@@ -192,6 +204,7 @@ impl Dispatcher {
             used,
             backup: None,
             is_captured: false,
+            has_met_node: false,
             norms: Vec::new(),
         });
         self.advance_or_fall_back(false)
@@ -202,16 +215,6 @@ impl Dispatcher {
         self.group.lanes.check()?;
         if !self.arrivals.is_empty() {
             self.advance_or_fall_back(true)?;
-            self.job.pace = Pace {
-                dense_bytes: self
-                    .arrivals
-                    .iter()
-                    .map(|arrival| arrival.bucket.bytes() as u64)
-                    .sum(),
-                sent_bytes: self.payload() - self.earlier_payload,
-                scratch_bytes: self.group.scratch_bytes,
-            };
-            self.is_stateless = !self.group.control.any_has_state();
             self.group.script.end_step(self.group.control.all_are_repeatable());
             self.forget_arrivals();
         }
@@ -250,9 +253,10 @@ impl Dispatcher {
     }
 
     fn advance_or_fall_back(&mut self, closes: bool) -> Result<()> {
-        let outcome = match self.advance(closes) {
+        let outcome = match self.advance(closes).map_err(|error| self.tell_node(error)) {
             Err(error) if self.may_fall_back(&error) => {
-                self.fall_back(&error).and_then(|()| self.advance(closes))
+                let again = self.fall_back(&error).and_then(|()| self.advance(closes));
+                again.map_err(|error| self.tell_node(error))
             }
             outcome => outcome,
         };
@@ -264,11 +268,13 @@ impl Dispatcher {
             let last = waiting.iter().position(|arrival| arrival.ends_group);
             let group = &waiting[..last.map_or(waiting.len(), |last| last + 1)];
             let indices = self.recorded..self.recorded + group.len();
-            if group.iter().any(|arrival| arrival.bucket.used.is_some()) {
-                // One exchange of marks serves a group, and no bucket can be recorded before it.
-                if last.is_none() && !closes {
-                    return Ok(());
-                }
+            // One exchange of marks serves a group, and no bucket can be recorded before it.
+            let has_marks = group.iter().any(|arrival| arrival.bucket.used.is_some());
+            indices.clone().try_for_each(|index| self.enter_node(index))?;
+            if (has_marks || self.node.is_some()) && last.is_none() && !closes {
+                return Ok(());
+            }
+            if has_marks {
                 if last.is_none() {
                     self.lookahead = Lookahead::None;
                 }
@@ -285,14 +291,14 @@ impl Dispatcher {
     fn exchange_marks(&mut self, indices: std::ops::Range<usize>) -> Result<()> {
         let (arrivals, mut marks) =
             (&mut self.arrivals[indices], vec![false; self.job.parameters.len()]);
-        for Arrival { bucket, .. } in &*arrivals {
-            for (place, &index) in bucket.parameters.iter().enumerate() {
-                marks[index] = bucket.used.as_ref().is_none_or(|used| used[place]);
-            }
-        }
+        arrivals.iter().for_each(|arrival| arrival.bucket.mark_used(&mut marks));
         self.group.control(false).marked_anywhere(&arrivals[0].position, &mut marks)?;
         for Arrival { bucket, used, .. } in arrivals {
-            *used = bucket.parameters.iter().map(|&index| marks[index]).collect();
+            *used = bucket
+                .parameters
+                .iter()
+                .map(|&index| marks[index] && self.job.share[index])
+                .collect();
         }
         Ok(())
     }

@@ -62,9 +62,10 @@ impl Dispatcher {
             .slots()
             .filter(|(_, slot)| slot.spec.role == Role::Residual && !slot.is_mean);
         let owners = residuals.map(|((owner, _), _)| *owner).collect();
-        let averaged = self.average_residuals(&self.position("a residual to hand over"), owners);
+        let position = self.position("a residual to hand over");
+        let averaged = self.average_residuals(&position, owners);
         self.group.restart();
-        self.group.lanes.remember(averaged)
+        self.conclude(&position, averaged)
     }
 
     fn looks_at_residuals(&self) -> bool {

@@ -26,21 +26,22 @@ impl Dispatcher {
         if self.job.steps.is_under_way {
             return Ok(());
         }
-        let settled = self.clear_spikes(&self.position("a step to take back"));
+        let position = self.position("a step to take back");
+        let settled = self.clear_spikes(&position);
         self.group.restart();
-        self.report_lost_state();
-        self.group.lanes.remember(settled)
+        self.conclude(&position, settled).inspect(|()| self.report_lost_state())
     }
 
     /// Learns of non-finite steps. Unless it `waits`, only of those that the device has finished.
     pub fn note_faults(&mut self, waits: bool) {
-        let (has_state, mut has_overflowed) = (!self.is_stateless, false);
+        let (has_state, mut is_void, mut has_overflowed) = (!self.is_stateless, false, false);
         for lane in self.group.lanes.at_home() {
             let faults = lane.backend.take_faults(waits && has_state);
-            self.group.control.suspects_state |= faults.is_void && has_state;
+            is_void |= faults.is_void;
             self.group.control.has_lost_state |= faults.has_lost_state;
             has_overflowed |= faults.has_overflowed;
         }
+        *self.suspicion() |= is_void && has_state;
         if has_overflowed && has_state {
             let message = format!(
                 "the hook {} overflowed, which zeroed the state of that bucket on all ranks, the residual included; look for a huge gradient or a division by zero",
@@ -50,11 +51,31 @@ impl Dispatcher {
         }
     }
 
-    /// Comes before the step's first bucket. An error is one that all ranks have.
-    pub(super) fn tend_state(&mut self, position: &Position, is_scaled: bool) -> Result<()> {
+    /// Whether the last step was not applied, and the state has not been looked at since.
+    pub fn suspects_state(&mut self) -> bool {
+        self.group.control.suspects_state || *self.suspicion()
+    }
+
+    pub fn set_suspects_state(&mut self, suspects: bool) {
+        self.group.control.suspects_state = false;
+        *self.suspicion() = suspects;
+    }
+
+    /// A node's ranks take it up together, when they next meet.
+    fn suspicion(&mut self) -> &mut bool {
+        let alone = &mut self.group.control.suspects_state;
+        self.node.as_mut().map_or(alone, |node| &mut node.has_void_step)
+    }
+
+    pub(super) fn note_faults_of_last_step(&mut self, is_scaled: bool) {
         // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
         // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
         self.note_faults(is_scaled || self.job.upkeep.is_measurement_due());
+    }
+
+    /// Comes before the step's first bucket. An error is one that all ranks have.
+    pub(super) fn tend_state(&mut self, position: &Position, is_scaled: bool) -> Result<()> {
+        self.note_faults_of_last_step(is_scaled);
         self.clear_spikes(position)?;
         let claims = self.route.hook.guest.claims;
         if self.job.step() == claims.first_compressed_step {

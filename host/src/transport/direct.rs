@@ -166,6 +166,10 @@ impl<T: Transport> Transport for Direct<T> {
         }
     }
 
+    fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
+        self.inner.split(ranks)
+    }
+
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {
         self.inner.device_link()
     }

@@ -3,6 +3,7 @@
 //! Ranks post their buffers and meet. Until all have come, a rank may time out and leave. Once
 //! they have, they work on each other's buffers directly, and none leaves before all are done.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -19,13 +20,18 @@ const SMALL: usize = 256 << 10;
 pub struct LocalTransport {
     rank: usize,
     group: Arc<Group>,
+    splits: u64,
 }
 
 struct Group {
     size: usize,
+    /// What each rank is called in the group that this one was first split from.
+    names: Vec<usize>,
     timeout: Duration,
     meeting: Mutex<Meeting>,
     changed: Condvar,
+    /// The groups that have been split off, by the number of the split and their first rank.
+    parts: Mutex<BTreeMap<(u64, usize), Arc<Group>>>,
 }
 
 #[derive(Default)]
@@ -63,9 +69,8 @@ impl LocalTransport {
                 "a local group has 1 to {MAX_RANKS} ranks, not {size}"
             )));
         }
-        let meeting = Mutex::new(Meeting { posts: vec![None; size], ..Meeting::default() });
-        let group = Arc::new(Group { size, timeout, meeting, changed: Condvar::new() });
-        Ok((0..size).map(|rank| Self { rank, group: group.clone() }).collect())
+        let group = Group::new((0..size).collect(), timeout);
+        Ok((0..size).map(|rank| Self { rank, group: group.clone(), splits: 0 }).collect())
     }
 
     fn collective(
@@ -107,6 +112,12 @@ impl LocalTransport {
 }
 
 impl Group {
+    fn new(names: Vec<usize>, timeout: Duration) -> Arc<Self> {
+        let (size, (changed, parts)) = (names.len(), Default::default());
+        let meeting = Mutex::new(Meeting { posts: vec![None; size], ..Meeting::default() });
+        Arc::new(Self { size, names, timeout, meeting, changed, parts })
+    }
+
     fn lock(&self) -> MutexGuard<'_, Meeting> {
         self.meeting.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -144,13 +155,15 @@ impl Group {
     }
 
     fn absence(&self, meeting: &Meeting) -> Error {
-        if let Some(rank) = meeting.gone.first() {
+        if let Some(rank) = meeting.gone.first().map(|&rank| self.names[rank]) {
             return Error::Transport(format!(
                 "rank {rank} left the group before a collective; see why it stopped"
             ));
         }
-        let absent: Vec<usize> =
-            (0..self.size).filter(|&rank| meeting.posts[rank].is_none()).collect();
+        let absent: Vec<usize> = (0..self.size)
+            .filter(|&rank| meeting.posts[rank].is_none())
+            .map(|rank| self.names[rank])
+            .collect();
         Error::Transport(format!(
             "{} did not join a collective within {:?}; if that is only slowness, raise collective_timeout_seconds under [limits]",
             text::ranks(&absent),
@@ -228,6 +241,19 @@ impl Transport for LocalTransport {
         usage(root < self.group.size, "a broadcast's root must be a rank of the group")?;
         let (bytes, data) = (data.len(), data.as_mut_ptr());
         self.collective(Call::Broadcast(root), data, bytes, data)
+    }
+
+    fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
+        let Group { size, ref names, timeout, ref parts, .. } = *self.group;
+        let rank = ranks.iter().position(|&rank| rank == self.rank);
+        let are_real = ranks.iter().all(|&rank| rank < size);
+        usage(rank.is_some() && are_real, "a split needs ranks of the group, this one among them")?;
+        self.splits += 1;
+        let new = || Group::new(ranks.iter().map(|&rank| names[rank]).collect(), timeout);
+        let mut parts = parts.lock().unwrap_or_else(PoisonError::into_inner);
+        let group = parts.entry((self.splits, ranks[0])).or_insert_with(new).clone();
+        usage(group.size == ranks.len(), "the ranks of a split must give the same list")?;
+        Ok(Box::new(Self { rank: rank.unwrap_or(0), group, splits: 0 }))
     }
 }
 

@@ -12,13 +12,13 @@ pub use local::LocalTransport;
 pub use shared::SharedTransport;
 
 use crate::message::{Message, Operator};
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// One rank's end of a group's collectives.
 ///
 /// All ranks make the same calls in the same order, with the same sizes, and each call gives
 /// every rank the same bits. A call returns when this rank's result is complete, and fails
-/// with [`Error::Transport`](crate::Error::Transport) rather than wait for ever.
+/// with [`Error::Transport`] rather than wait for ever.
 pub trait Transport: Send {
     /// This rank's number, from 0.
     fn rank(&self) -> usize;
@@ -37,6 +37,15 @@ pub trait Transport: Send {
 
     /// Overwrites `data` with that of rank `root`.
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<()>;
+
+    /// A transport of its own for some of the ranks, numbered in this order. All ranks call it
+    /// together, and those that name each other give the same list.
+    #[doc(hidden)]
+    fn split(&mut self, _ranks: &[usize]) -> Result<Box<dyn Transport>> {
+        Err(Error::Usage(
+            "this transport can't be divided into nodes; use between = \"ranks\"".into(),
+        ))
+    }
 
     /// How to exchange GPU memory directly. Without one, it goes through main memory.
     #[doc(hidden)]

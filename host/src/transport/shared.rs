@@ -9,13 +9,20 @@ use crate::float_mode;
 pub struct SharedTransport {
     pub rank: usize,
     pub world_size: usize,
+    /// What each of its ranks is called in the whole job.
+    pub names: Arc<[usize]>,
     inner: Arc<Mutex<Box<dyn Transport>>>,
 }
 
 impl SharedTransport {
     pub fn new(inner: Box<dyn Transport>) -> Self {
+        let names = Vec::from_iter(0..inner.world_size());
+        Self::among(inner, &names)
+    }
+
+    pub fn among(inner: Box<dyn Transport>, names: &[usize]) -> Self {
         let (rank, world_size) = (inner.rank(), inner.world_size());
-        Self { rank, world_size, inner: Arc::new(Mutex::new(inner)) }
+        Self { rank, world_size, names: names.into(), inner: Arc::new(Mutex::new(inner)) }
     }
 
     pub fn lock(&self) -> Locked<'_> {

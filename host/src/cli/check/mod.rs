@@ -111,6 +111,7 @@ impl<'a> Examination<'a> {
         let launch = Launch {
             config,
             ranks,
+            ranks_per_node: None,
             mirrored: None,
             steps,
             seed: 0,

@@ -11,8 +11,10 @@ use crate::cli::output::figure;
 pub struct Cost {
     /// Guest, plan and compute: the stages that don't wait for a link or a peer.
     pub local_seconds: f64,
-    /// What one rank sends over its link.
+    /// What one rank sends over its link, or one node.
     pub link_bytes: f64,
+    /// Collectives, apart from agreements.
+    pub messages: f64,
 }
 
 /// The link speeds at which a hook's step is shorter than another's.
@@ -35,7 +37,13 @@ impl Cost {
                 seconds.guest + seconds.plan + seconds.compute
             }),
             link_bytes: mean(&|stats| stats.payload.link_bytes(world_size)),
+            messages: mean(&|stats| stats.messages as f64),
         }
+    }
+
+    /// A node's ranks divide the work, and have one link.
+    pub fn shared_by(self, ranks: usize) -> Self {
+        Self { local_seconds: self.local_seconds / ranks as f64, ..self }
     }
 
     pub fn seconds_at(self, bits_per_second: f64) -> f64 {
@@ -82,11 +90,11 @@ impl fmt::Display for Advantage {
 mod tests {
     use super::*;
 
-    const DENSE: Cost = Cost { local_seconds: 0.25, link_bytes: 1e9 };
+    const DENSE: Cost = Cost { local_seconds: 0.25, link_bytes: 1e9, messages: 1.0 };
 
     #[test]
     fn both_take_the_same_time_at_the_break_even_speed() {
-        let hook = Cost { local_seconds: 0.75, link_bytes: 2.5e8 };
+        let hook = Cost { local_seconds: 0.75, link_bytes: 2.5e8, ..DENSE };
         assert_eq!(hook.against(DENSE), Advantage::Below(12e9));
         assert_eq!(DENSE.against(hook), Advantage::Above(12e9));
         assert!((hook.seconds_at(12e9) - DENSE.seconds_at(12e9)).abs() < 1e-12);

@@ -31,7 +31,8 @@ struct Comparison {
     ranks: usize,
     steps: u64,
     seed: u64,
-    /// The number of ranks that the estimates are for.
+    ranks_per_node: Option<usize>,
+    /// The number of ranks that the estimates are for, or with `ranks_per_node` of nodes.
     world_size: usize,
     hooks: Vec<Row>,
     notes: Vec<String>,
@@ -76,7 +77,7 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
     let run = entrants::common_run(&entrants, arguments)?;
     let workload = Workload::new(&arguments.workload, &run, Default::default())?;
     let page = arguments.report.as_deref().map(PageFile::new).transpose()?;
-    let world_size = arguments.world_size.map_or(workload.ranks.max(2), |size| size as usize);
+    let world_size = arguments.world_size.map_or(workload.nodes().max(2), |size| size as usize);
 
     let rows = entrants.iter().map(|entrant| Row::run(entrant, &workload, world_size));
     let comparison = Comparison::new(rows.collect::<Result<_>>()?, &workload, world_size);
@@ -129,7 +130,8 @@ impl Measured {
                 &alone.result.take_curve().warmed_up,
                 &alone.stats,
                 world_size,
-            ),
+            )
+            .shared_by(workload.ranks_per_node.unwrap_or(1)),
             beats: BTreeMap::new(),
             curve: report.outcome.take_curve(),
             applies_momentum: hook.claims.applies_momentum,
@@ -154,6 +156,7 @@ impl Comparison {
         Self {
             workload: workload.trace.as_ref().map_or("digits".into(), |trace| trace.name.clone()),
             ranks: workload.ranks,
+            ranks_per_node: workload.ranks_per_node,
             steps: workload.steps.end,
             seed: workload.seed,
             world_size,

@@ -24,11 +24,16 @@ impl Comparison {
         format!("{}, {}, seed {}", self.workload, self.extent, self.seed)
     }
 
+    /// What has a link of its own.
+    pub fn unit(&self) -> &str {
+        self.ranks_per_node.map_or("ranks", |_| "nodes")
+    }
+
     pub fn tables(&self) -> [Table; 3] {
         [
             self.table("Result".into(), result),
             self.table("Time per step, in ms".into(), stages),
-            self.table(format!("Estimate for {} ranks", self.world_size), estimate),
+            self.table(format!("Estimate for {} {}", self.world_size, self.unit()), estimate),
         ]
     }
 

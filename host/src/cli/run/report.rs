@@ -19,6 +19,8 @@ pub struct Report {
     pub sha256: String,
     options: BTreeMap<String, Value>,
     ranks: usize,
+    /// With it, byte counts are those of a whole node.
+    ranks_per_node: Option<usize>,
     seed: u64,
     /// Above 0 in a resumed run, whose counts and stages include the steps before.
     first_step: u64,
@@ -56,6 +58,7 @@ impl Report {
             sha256: hook.sha256.clone(),
             options: hook.settings.clone(),
             ranks: workload.ranks,
+            ranks_per_node: workload.ranks_per_node,
             seed: workload.seed,
             first_step: workload.steps.start,
             notes: workload.notes(hook, &outcome),
@@ -104,11 +107,13 @@ impl Report {
         }
         rows.extend([
             ("replicas", if self.replicas_identical { "identical" } else { "DIFFERENT" }.into()),
-            ("sent per rank", self.savings()),
+            (self.ranks_per_node.map_or("sent per rank", |_| "sent per node"), self.savings()),
             ("received", text::bytes(self.stats.received_bytes as f64)),
             ("control", text::bytes(self.stats.control_bytes as f64)),
             ("time", self.times()),
         ]);
+        let inside = text::bytes(self.stats.intra_node_bytes as f64);
+        rows.extend(self.ranks_per_node.map(|_| ("inside a node", inside)));
         rows.extend(match self.stats.kernels {
             Kernels::Cpu => None,
             Kernels::Generated => Some(("GPU kernels", "generated".into())),

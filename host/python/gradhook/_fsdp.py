@@ -1,0 +1,231 @@
+"""The hook for FSDP2, in place of the all-reduce between a model's replicas.
+
+FSDP2 wants each unit's result at once, which would cost round trips for every unit. So the hook takes
+a copy of the shards and leaves zeros, and adds the results to the gradients when backward has ended.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradhook import _fsdp_model
+from gradhook._arguments import Path
+from gradhook._errors import UsageError, attempt
+from gradhook._hook import Hook, after_backward, is_in_backward
+from gradhook._job import Keywords, Model
+from gradhook._specs import DTYPES, BucketSpec
+
+_END_OF_BACKWARD = "_root_post_backward_final_callback"
+
+
+class _Bucket(NamedTuple):
+    """A unit's shards, end to end and without padding."""
+
+    flat: torch.Tensor
+    parts: list[torch.Tensor]
+    parameters: list[Any]
+
+
+class FsdpHook(Hook):
+    def __init__(
+        self, model: torch.nn.Module, hook: Path, keywords: Keywords, replicate_group: object
+    ) -> None:
+        if not dist.is_initialized():
+            raise UsageError("the model's process group has been destroyed; shard the model anew")
+        self._is_one_d = replicate_group is not None
+        mesh = attempt(lambda: self._find_mesh(model, replicate_group))
+        # A rank that knows no mesh can still tell the whole job why.
+        known = _fsdp_model.Mesh(dist.group.WORLD, None, dist.group.WORLD)
+        self._mesh = known if isinstance(mesh, Exception) else mesh
+
+        def describe() -> Model:
+            if isinstance(mesh, Exception):
+                raise mesh
+            _fsdp_model.check_free(self._units, self._is_one_d)
+            described, parameters = _fsdp_model.describe(model, self._units, mesh)
+            self._places = {parameter: index for index, parameter in enumerate(parameters)}
+            return described
+
+        super().__init__(describe, hook, keywords, self._mesh.everyone, self._mesh.replicas)
+        self._pending: list[_Bucket] = []
+        self._stream: torch.cuda.Stream | None = None
+        self._defers: bool | None = None
+        """Whether this backward pass gets its results at its end. None between passes."""
+        self._states = [state for _, state in _fsdp_model.states(model)]
+        self._attach()
+        self._workers.start()
+
+    def _find_mesh(self, model: torch.nn.Module, replicate_group: object) -> _fsdp_model.Mesh:
+        self._units = _fsdp_model.units(model)
+        return _fsdp_model.mesh(self._units, replicate_group)
+
+    def _attach(self) -> None:
+        if self._is_one_d:
+            self._copy_first_replicas_weights()
+        self._set_all_reduce(self._all_reduce)
+        self._handles = [
+            unit.module.register_forward_pre_hook(self._before_forward) for unit in self._units
+        ]
+        for state in self._states:
+            ends = functools.partial(self._at_end_of_backward, getattr(state, _END_OF_BACKWARD))
+            setattr(state, _END_OF_BACKWARD, ends)
+
+    def _leave_model(self) -> None:
+        self._set_all_reduce(None)
+        for handle in self._handles:
+            handle.remove()
+        for state in self._states:
+            vars(state).pop(_END_OF_BACKWARD, None)
+
+    def _set_all_reduce(self, call: Callable[..., None] | None) -> None:
+        for module, _, _ in self._units:
+            (module.set_all_reduce_hook if self._is_one_d else module.set_custom_all_reduce)(call)
+
+    @torch.no_grad()
+    def _copy_first_replicas_weights(self) -> None:
+        """On a 1-D mesh, PyTorch doesn't know that there are others."""
+        for unit in self._units:
+            for parameter in unit.parameters.fsdp_params:
+                shard = parameter.sharded_param.to_local()
+                sent = shard.to(self._model.device).contiguous()
+                dist.broadcast(sent, group=self._mesh.replicas, group_src=0)
+                shard.copy_(sent)
+
+    @torch.no_grad()
+    def _all_reduce(self, tensor: torch.Tensor, group: object = None, op: object = None) -> None:
+        parameters, later_divisor = _ask_caller()
+        replicas = self._mesh.replicas
+        # With these, the hook sees gradients of the same size as under DDP.
+        factor = (replicas.size() if op == dist.ReduceOp.SUM else 1) / later_divisor
+        if not all(parameter in self._places for parameter in parameters):
+            return self._average_exactly(tensor, factor * later_divisor)
+        if self._defers is None:
+            self._defers = is_in_backward() and not self._reads_gradients_early()
+            self._begin_step()
+        indices = [self._places[parameter] for parameter in parameters]
+        specs = [self._model.parameters[index] for index in indices]
+        padded = tensor.split([each.padded_sharded_param_size.numel() for each in parameters])
+        shards = [
+            part.view(parameter.padded_sharded_param_size)[tuple(map(slice, spec.shape))]
+            for part, parameter, spec in zip(padded, parameters, specs, strict=True)
+        ]
+        bucket = _pack(shards, parameters, DTYPES[specs[0].dtype], factor)
+        # Replicas may leave out different parameters, so they agree on every group of buckets.
+        spec = attempt(
+            lambda: self._describe_bucket(bucket.flat, indices)._replace(may_be_skipped=True)
+        )
+        if self._defers:
+            self._submit(bucket, spec)
+            tensor.zero_()
+            return
+        self._defers = False if is_in_backward() else None
+        self._reduce_now(bucket.flat, spec, self._model.bucket_cap_bytes)
+        if self._gpu is not None:
+            self._gpu.hand_back()
+        self._spread_non_finite([bucket])
+        for shard, part in zip(shards, bucket.parts, strict=True):
+            torch.mul(part, later_divisor, out=shard)
+
+    def _reads_gradients_early(self) -> bool:
+        """Whether something takes a unit's gradients during backward."""
+        return any(
+            (group._all_reduce_hook is not None and not self._is_one_d)
+            or any(
+                each.offload_to_cpu or each.sharded_param._post_accumulate_grad_hooks
+                for each in group.fsdp_params
+            )
+            for _, _, group in self._units
+        )
+
+    def _submit(self, bucket: _Bucket, spec: BucketSpec | Exception) -> None:
+        self._pending.append(bucket)
+        if self._gpu is not None:
+            self._stream = torch.cuda.current_stream(self._model.device)
+        self._hand_over(bucket.flat, spec)
+
+    def _at_end_of_backward(self, fsdps_own: Callable[[], None]) -> None:
+        fsdps_own()
+        # A model with several roots has one of these calls for each.
+        after_backward(self._add_results)
+
+    def _before_forward(self, *_: object) -> None:
+        """A backward pass that failed halfway must leave nothing for the next one."""
+        if self._defers is not None and not is_in_backward():
+            self._end_step()
+
+    def _end_step(self) -> list[_Bucket]:
+        pending, is_under_way = self._pending, self._defers is not None
+        self._pending, self._defers = [], None
+        if is_under_way:
+            self._wait_for_step(None, [bucket.flat for bucket in pending])
+        if self._gpu is not None:
+            self._gpu.hand_back()
+            self._gpu.buckets.clear()
+        return pending
+
+    @torch.no_grad()
+    def _add_results(self) -> None:
+        if not (buckets := self._end_step()):
+            return
+        if self._stream is not None:
+            # FSDP2 has written the gradients on that stream, and the buckets are its memory.
+            current = torch.cuda.current_stream(self._model.device)
+            current.wait_stream(self._stream)
+            for bucket in buckets:
+                bucket.flat.record_stream(current)
+        self._spread_non_finite(buckets)
+        for bucket in buckets:
+            pairs = zip(bucket.parameters, bucket.parts, strict=True)
+            for parameter, part in pairs:
+                if part.numel():
+                    parameter.sharded_param.grad.to_local().add_(part)
+
+    def _spread_non_finite(self, buckets: list[_Bucket]) -> None:
+        """So that all of a replica's ranks skip the step. A void result is NaN from its start."""
+        if self._mesh.shards is None or self._mesh.shards.size() == 1:
+            return
+        starts = [part.view(-1)[:1] for bucket in buckets for part in bucket.parts]
+        zero_or_nan = torch.cat(starts).float().mul(0).sum(0, keepdim=True)
+        dist.all_reduce(zero_or_nan, group=self._mesh.shards)
+        for bucket in buckets:
+            bucket.flat[:1] += zero_or_nan
+
+    def _average_exactly(self, tensor: torch.Tensor, times: float) -> None:
+        self._momentum.warn_once(
+            "a unit is averaged without compression, since one of its parameters is not float32, "
+            "float16 or bfloat16, or was frozen at register; unfreeze parameters before that"
+        )
+        replicas = self._mesh.replicas
+        if self._gpu is not None and self._gpu.group_has_nccl:
+            self._gpu.average(tensor, replicas).wait()
+        else:
+            dist.all_reduce(tensor.div_(replicas.size()), group=replicas)
+        tensor.mul_(times)
+
+
+def _ask_caller() -> tuple[list[Any], float]:
+    """The parameters in the tensor, and what FSDP2 will divide it by. It passes on neither."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "foreach_reduce":
+        frame = frame.f_back
+    known = frame.f_locals if frame is not None else {}
+    if not {"fsdp_params", "postdivide_factor"} <= known.keys():
+        raise UsageError(
+            f"gradhook doesn't know how FSDP2 lays out gradients in PyTorch {torch.__version__}; "
+            "upgrade gradhook"
+        )
+    return list(known["fsdp_params"]), known["postdivide_factor"] or 1
+
+
+def _pack(
+    shards: list[torch.Tensor], parameters: list[Any], dtype: torch.dtype, factor: float
+) -> _Bucket:
+    sizes = [shard.numel() for shard in shards]
+    flat = torch.empty(sum(sizes), dtype=dtype, device=shards[0].device)
+    parts = [part.view(shard.shape) for part, shard in zip(flat.split(sizes), shards, strict=True)]
+    torch._foreach_copy_(parts, shards)
+    return _Bucket(flat if factor == 1 else flat.mul_(factor), parts, parameters)

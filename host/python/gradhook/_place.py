@@ -1,0 +1,58 @@
+"""Where a rank is: in its group, and in the cluster."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from gradhook import _arguments
+from gradhook._errors import UsageError, attempt
+from gradhook._specs import LocationSpec
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    group: int = 0
+    """The global rank of the group's first member, which tells a job's groups apart."""
+
+
+class Members:
+    """Some of the job's ranks that have no process group, with all that a link needs of one."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.ranks = sorted(ranks)
+
+    def rank(self) -> int:
+        return self.ranks.index(dist.get_rank())
+
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def get_group_store(self) -> Any:
+        world: Any = dist.group.WORLD
+        return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", world.get_group_store())
+
+
+def place_in(group: Any) -> Place:
+    return Place() if group is None else Place(group.rank(), group.size(), _global_rank(group, 0))
+
+
+def locate(group: Any, ranks_per_node: object) -> LocationSpec:
+    if ranks_per_node is not None:
+        if (count := _arguments.count("ranks_per_node", ranks_per_node)) == 0:
+            raise UsageError("ranks_per_node must be at least 1")
+        rank = 0 if group is None else _global_rank(group, group.rank())
+        return LocationSpec(counted=(count, rank))
+    # A process that is alone needs no launcher to say where it is.
+    node = os.environ.get("GROUP_RANK", "0" if place_in(group).world_size == 1 else "")
+    return LocationSpec(node=int(node) if node.isdecimal() else None)
+
+
+def _global_rank(group: Any, rank: int) -> int:
+    if isinstance(group, Members):
+        return group.ranks[rank]
+    # PyTorch has no global ranks for a group that was made by hand.
+    found = attempt(lambda: dist.get_global_rank(group, rank))
+    return found if isinstance(found, int) else rank

@@ -1,0 +1,68 @@
+"""Puts a hook on a model."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from gradhook import _fsdp_model
+from gradhook._arguments import Options, Path
+from gradhook._ddp import DdpHook
+from gradhook._errors import UsageError
+from gradhook._fsdp import FsdpHook
+from gradhook._hook import Hook
+from gradhook._job import Keywords
+from gradhook._momentum import Optimizers
+
+
+def register(
+    model: torch.nn.Module,
+    hook: Path,
+    options: Options | None = None,
+    *,
+    optimizer: Optimizers | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    on_failure: str | None = None,
+    exclude: Sequence[str] = (),
+    seed: int = 0,
+    transport: str = "torch",
+    between: str | None = None,
+    ranks_per_node: int | None = None,
+    replicate_group: dist.ProcessGroup | None = None,
+) -> Hook:
+    """Has a model average its gradients through a hook. Called on all of its ranks.
+
+    Args:
+        model: A `DistributedDataParallel` model, or a `fully_shard` one on a (replicate, shard)
+            mesh. Either may be compiled.
+        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
+        options: The hook's options, over those of the config file.
+        optimizer: Checked not to apply momentum that the hook has already applied. The hook can
+            read its learning rate.
+        scaler: With it, the hook sees gradients without the loss scale.
+        on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
+        exclude: Patterns for names of parameters to average exactly, unseen by the hook.
+        seed: Seeds the hook's random numbers. The same on all ranks.
+        transport: On GPUs, `"nccl"` gives gradhook a communicator of its own, in place of the
+            model's process group.
+        between: `"nodes"` averages exactly inside each node, and compresses only between them.
+            The default is `"ranks"`.
+        ranks_per_node: How many ranks in a row make a node, in place of what torchrun says.
+        replicate_group: For a model that is sharded on a 1-D mesh, the ranks that have the same
+            shard as this one.
+    """
+    keywords = Keywords(
+        options, optimizer, scaler, on_failure, exclude, seed, transport, between, ranks_per_node
+    )
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, DistributedDataParallel) and replicate_group is None:
+        return DdpHook(model, hook, keywords)
+    if isinstance(model, DistributedDataParallel):
+        raise UsageError("replicate_group is for a fully_shard model; leave it out under DDP")
+    if _fsdp_model.is_sharded(model):
+        return FsdpHook(model, hook, keywords, replicate_group)
+    raise UsageError(
+        "register needs a DistributedDataParallel or fully_shard model, and got "
+        f"{type(model).__name__}; wrap the model first, or use gradhook.Reducer in a loop of your own"
+    )

@@ -1,0 +1,62 @@
+//! Which part of the model a rank has the state of, when a node's ranks divide it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Parameter;
+use crate::job::Job;
+use crate::topology::Inside;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    /// The ranks that together have one copy of the state, for each copy.
+    pub replicas: Vec<Vec<usize>>,
+    /// By parameter. One that the rank has nothing of is left out.
+    pub regions: BTreeMap<String, Region>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Region {
+    Whole,
+    Slice { axis: usize, start: usize, len: usize },
+}
+
+impl Part {
+    /// None if every rank has the state of the whole model.
+    pub fn of(job: &Job) -> Option<Self> {
+        let topology = &job.topology;
+        let own = job.parameters.iter().zip(&job.share).filter(|(_, is_own)| **is_own);
+        (topology.inside != Inside::Nothing && !topology.is_exact()).then(|| Self {
+            replicas: topology.nodes.clone(),
+            regions: own.map(|(each, _)| (each.name().into(), Region::of(each))).collect(),
+        })
+    }
+
+    pub fn region(part: Option<&Self>, parameter: &str) -> Option<Region> {
+        part.map_or(Some(Region::Whole), |part| part.regions.get(parameter).copied())
+    }
+}
+
+impl Region {
+    fn of(parameter: &Parameter) -> Self {
+        let len = |axis: usize| parameter.shape()[axis];
+        match parameter.shard() {
+            Some(shard) if len(shard.axis) < shard.whole_size => {
+                Self::Slice { axis: shard.axis, start: shard.start, len: len(shard.axis) }
+            }
+            _ => Self::Whole,
+        }
+    }
+
+    /// Its indices along each axis of a parameter of this shape.
+    pub fn bounds(self, shape: &[usize]) -> Vec<Range<usize>> {
+        let along = |(this, &size)| match self {
+            Self::Slice { axis, start, len } if axis == this => start..start.saturating_add(len),
+            _ => 0..size,
+        };
+        shape.iter().enumerate().map(along).collect()
+    }
+}
