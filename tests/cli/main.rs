@@ -11,6 +11,7 @@ mod environment;
 mod hooks;
 mod misbehaving;
 mod new;
+mod nodes;
 mod replay;
 mod resume;
 mod training;

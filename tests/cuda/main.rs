@@ -8,6 +8,7 @@ mod graphs;
 mod hooks;
 mod kernels;
 mod libraries;
+mod nodes;
 #[path = "../cuda-standin/support.rs"]
 mod standin;
 #[allow(dead_code, unused_imports)]

@@ -20,6 +20,7 @@ mod histories;
 mod limits;
 mod loading;
 mod lockstep;
+mod nodes;
 mod non_finite;
 mod powersgd;
 mod replays;

@@ -28,11 +28,12 @@ def test_a_model_that_is_not_ddp():
 
 
 @on_ranks(2)
-def test_fsdp():
-    from torch.distributed.fsdp import fully_shard
+def test_fsdp1():
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    assert_unusable(fully_shard(mlp(), mesh=mesh), "FSDP")
+    assert_unusable(
+        FullyShardedDataParallel(mlp(), device_id=torch.device("cpu")), "FSDP1.*fully_shard"
+    )
 
 
 @on_ranks(2)

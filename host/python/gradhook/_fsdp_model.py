@@ -129,7 +129,7 @@ def check_free(all_units: list[Unit], is_one_d: bool) -> None:
 def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[Model, list[Any]]:
     """Also returns FSDP2's object for each of the model's parameters."""
     managed = {
-        id(tensor): (each, unit.parameters.mp_policy)
+        id(tensor): (each, unit.state._mp_policy)
         for unit in all_units
         for each in unit.parameters.fsdp_params
         for tensor in (each.sharded_param, getattr(each, "_unsharded_param", each.sharded_param))
@@ -156,7 +156,9 @@ def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[M
 
 
 def _describe_shard(name: str, parameter: Any, policy: Any, on: Mesh) -> ParameterSpec | None:
-    dtype = policy.reduce_dtype or policy.param_dtype or parameter.sharded_param.dtype
+    # Unless the policy says, older PyTorch reduces in the dtype that it computes in.
+    computed = None if hasattr(type(parameter), "unsharded_grad_dtype") else policy.param_dtype
+    dtype = policy.reduce_dtype or computed or parameter.sharded_param.dtype
     if dtype not in GRADIENT_DTYPES:
         return None
     axis, rank = parameter.fsdp_placement.dim, on.shards.rank() if on.shards else 0

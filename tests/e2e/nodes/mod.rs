@@ -1,0 +1,23 @@
+//! Exact averaging inside a node, and the hook between nodes.
+
+mod failures;
+mod results;
+mod state;
+
+use gradhook::Between;
+
+use crate::support::*;
+
+#[track_caller]
+fn in_nodes(config: &Config, parameters: &[Parameter], nodes: usize, each: usize) -> Group {
+    let (config, settings) = (config.clone().between(Between::Nodes), Settings::default());
+    Group::with_settings(&config, parameters, nodes * each, settings.ranks_per_node(each)).unwrap()
+}
+
+/// The indices of the parameters that a rank compresses.
+fn share(group: &mut Group, rank: usize) -> Vec<usize> {
+    let (header, _) = gradhook::frontend::take_apart(group.ranks[rank].snapshot().unwrap());
+    let header: serde_json::Value = serde_json::from_str(&header).unwrap();
+    let is_own = |&index: &usize| !header["part"]["regions"][format!("p{index}")].is_null();
+    (0..group.parameters.len()).filter(is_own).collect()
+}

@@ -1,0 +1,82 @@
+use gradhook::{Between, Bucket, Reducer, bucket_ranges};
+
+use super::in_nodes;
+use crate::support::*;
+
+fn mean_residual(group: &mut Group, nodes: usize) -> Vec<f64> {
+    let ranks = group.ranks.len() as f64;
+    mean(&group.residuals()).into_iter().map(|mean| mean * ranks / nodes as f64).collect()
+}
+
+#[test]
+fn a_rank_has_little_more_than_its_share_of_the_state() {
+    let model = parameters_in(&vectors("resnet50.json")["parameters"]);
+    let state_bytes = |_, reducer: &mut Reducer| {
+        for range in bucket_ranges(&model, 25 << 20) {
+            let mut flat = vec![0f32; model[range.clone()].iter().map(Parameter::numel).sum()];
+            reducer.reduce(Bucket::new(&Vec::from_iter(range), &mut flat)).unwrap();
+        }
+        let (_, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        tensors.values().map(|tensor| tensor.bytes.len() as f64).sum::<f64>()
+    };
+    let whole = Group::new(&builtin("powersgd"), &model, 1).each(state_bytes)[0];
+    for each in [2, 8] {
+        let all = in_nodes(&builtin("powersgd"), &model, 2, each).each(state_bytes);
+        let largest = all.into_iter().fold(0.0, f64::max) / whole * each as f64;
+        println!(
+            "with {each} ranks in a node, the most state is {largest:.3} / {each} of the whole"
+        );
+        assert!((1.0..=1.25).contains(&largest));
+    }
+}
+
+#[test]
+fn a_resume_in_the_same_nodes_goes_on_bit_for_bit() {
+    for hook in ["powersgd-batched", "powersgd-adaptive", "dgc", "int8"] {
+        let [mut first, mut second] =
+            [(); 2].map(|()| in_nodes(&builtin(hook), &model(MIXED), 2, 2));
+        let folder = tempfile::tempdir().unwrap();
+        (0..3).for_each(|step| drop(first.seeded_step(step)));
+        first.each(|_, reducer| reducer.save(folder.path()).unwrap());
+        second.each(|_, reducer| reducer.load(folder.path()).unwrap());
+        (3..6).for_each(|step| {
+            assert_eq!(first.seeded_step(step), second.seeded_step(step), "{hook}")
+        });
+    }
+}
+
+#[test]
+fn the_mean_residual_passes_through_other_nodes_one_level_swaps_and_one_node() {
+    for hook in ["powersgd", "powersgd-batched", "dgc", "int8"] {
+        let (config, folder) = (without_momentum(hook), tempfile::tempdir().unwrap());
+        let mut owed = Vec::new();
+        for (nodes, each) in [(2, 2), (3, 2), (2, 3), (6, 1), (2, 2)] {
+            let mut group = in_nodes(&config, &model(MIXED), nodes, each);
+            if !owed.is_empty() {
+                group.each(|_, reducer| reducer.load(folder.path()).unwrap());
+                assert_close(&mean_residual(&mut group, nodes), &owed, 1e-5, hook);
+            }
+            group.seeded_step(each as u64);
+            group.each(|_, reducer| reducer.save(folder.path()).unwrap());
+            owed = mean_residual(&mut group, nodes);
+        }
+        let [mut one_node, mut swapped] =
+            [1, 2].map(|nodes| in_nodes(&builtin("topk"), &model(MIXED), nodes, 2));
+        for group in [&mut one_node, &mut swapped] {
+            group.each(|_, reducer| reducer.load(folder.path()).unwrap());
+            group.each(|_, reducer| reducer.swap(&builtin("dense")).unwrap());
+            assert_close(&group.step(&scaled(&group.gradients(0), 0.0)), &owed, 1e-5, hook);
+        }
+    }
+}
+
+#[test]
+fn a_swap_that_fails_on_one_rank_or_would_change_the_levels_leaves_the_old_hook() {
+    let mut group = in_nodes(&builtin("topk"), &model(MIXED), 2, 2);
+    let swaps = group
+        .each(|rank, reducer| reducer.swap(&builtin(if rank == 3 { "none" } else { "dense" })));
+    assert_mentions(same_error(swaps), &["on rank 3"]);
+    let swaps = group.each(|_, reducer| reducer.swap(&builtin("dense").between(Between::Ranks)));
+    assert_mentions(same_error(swaps), &["compresses between nodes, which a swap can't change"]);
+    assert!(group.seeded_step(0).contains(&0.0));
+}

@@ -1,0 +1,288 @@
+"""`fully_shard` on two replicas of two shards."""
+
+import gradhook
+import models
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from hsdp import Net, backward, mesh, sharded, shards, whole
+from models import AT_ONCE, CONSERVING_DGC, POWERSGD, batch, unheld
+from ranks import assert_same_on_all_ranks, on_ranks, warnings
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+
+def twins(on, hook="dense", make=Net, **keywords):
+    ours, stock = (sharded(on, make(), **keywords) for _ in "12")
+    return ours, stock, gradhook.register(ours, hook)
+
+
+@on_ranks(4)
+def test_dense_gives_stock_gradients_and_holds_messages_across_units(tmp_path):
+    on = mesh()
+    for hook, messages in [("dense", 1), (unheld("dense", tmp_path), 4)]:
+        ours, stock, registered = twins(on, hook)
+        for step, uses_all in enumerate([True, True, False, True, True]):
+            ours.uses_all = stock.uses_all = uses_all
+            before = registered.stats()
+            result = backward(ours, step)
+            torch.testing.assert_close(result, backward(stock, step), rtol=0, atol=0)
+        after = registered.stats()
+        assert (after["steps"], after["messages"] - before["messages"]) == (5, messages)
+        assert after["sent_bytes"] - before["sent_bytes"] == sum(g.nbytes for g in result.values())
+
+
+@on_ranks(4)
+def test_mixed_precision_and_other_divisors():
+    on, half, brain = mesh(), torch.float16, torch.bfloat16
+    for dtypes, divisor in [
+        ((brain, None), None),
+        ((brain, brain), None),
+        ((half, half), None),
+        ((None, None), 8),
+    ]:
+        ours, stock, _ = twins(on, mp_policy=MixedPrecisionPolicy(*dtypes))
+        for module in [*ours.modules(), *stock.modules()]:
+            if divisor and isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)
+                module.set_gradient_divide_factor(divisor)
+        torch.testing.assert_close(backward(ours, 0, 64), backward(stock, 0, 64), rtol=0, atol=2e-7)
+
+
+@on_ranks(4)
+def test_accumulation_in_each_way():
+    ours, stock, hook = twins(mesh())
+    for setter in ["set_requires_gradient_sync", "set_requires_all_reduce", "set_is_last_backward"]:
+        for model in ours, stock:
+            model.zero_grad()
+            for step in range(3):
+                getattr(model, setter)(step == 2)
+                model(batch(step)).square().mean().backward()
+        torch.testing.assert_close(shards(ours), shards(stock))
+    assert hook.stats()["steps"] == 1 + 1 + 3
+
+
+@on_ranks(4)
+def test_activation_checkpointing_and_compile():
+    def checkpointed():
+        model = Net()
+        for index, kind in enumerate(CheckpointImpl):
+            model.blocks[index] = checkpoint_wrapper(model.blocks[index], kind)
+        return model
+
+    def compiled():
+        model = Net()
+        model.blocks[1].compile(backend="aot_eager")
+        return model
+
+    on = mesh()
+    for make in checkpointed, compiled:
+        ours, stock = (sharded(on, make()) for _ in "12")
+        runner = torch.compile(ours, backend="eager") if make is compiled else ours
+        hook = gradhook.register(runner, "dense")
+        for step in range(2):
+            backward(runner, step)
+            torch.testing.assert_close(shards(ours), backward(stock, step))
+        assert hook.stats()["steps"] == 2
+
+
+@on_ranks(4)
+def test_what_reads_gradients_during_backward_gets_them_whole():
+    (ours, stock, hook), seen = (
+        twins(mesh(), mp_policy=MixedPrecisionPolicy(torch.half, torch.half)),
+        [],
+    )
+    weight = ours.blocks[1].up.weight
+    weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.to_local().clone()))
+    for step in range(2):
+        expected = backward(stock, step, 64)
+        torch.testing.assert_close(backward(ours, step, 64), expected, rtol=0, atol=2e-7)
+        torch.testing.assert_close(seen.pop(), expected["blocks.1.up.weight"], rtol=0, atol=2e-7)
+    assert hook.stats()["steps"] == 2
+
+
+@on_ranks(4)
+def test_each_hook_gets_the_replicas_shards_as_matrices_under_their_names():
+    on = mesh()
+    replicas, one_replica = on.get_group("replicate"), sharded(on["shard"])
+    for name, options in AT_ONCE.items():
+        if name == "powersgd-batched":
+            continue  # Its matrix is a bucket, and a Reducer can't be given FSDP2's.
+        model = sharded(on)
+        hook = gradhook.register(model, name, options)
+        for step in range(3):
+            inputs = {key: g for key, g in backward(one_replica, step).items() if g.numel()}
+            if step == 0:
+                shapes = {key: g.shape for key, g in inputs.items()}
+                reference = gradhook.Reducer(shapes, name, options, replicas)
+            reference.reduce(flat := torch.cat([g.flatten() for g in inputs.values()]))
+            result = backward(model, step)
+            found = torch.cat([result[key].flatten() for key in inputs])
+            assert_same_on_all_ranks(found, replicas)
+            if name != "int8":  # Where its blocks go depends on the buckets.
+                torch.testing.assert_close(
+                    found, flat, msg=lambda text, name=name: f"{name}: {text}"
+                )
+        assert hook.state_dict().keys() == reference.state_dict().keys()
+
+
+@on_ranks(4)
+def test_the_route_through_a_one_d_mesh():
+    on = mesh()
+    for dtype in None, torch.float16:
+        ours, policy = Net(), MixedPrecisionPolicy(dtype, dtype)
+        ours.first.weight.data += on.get_local_rank("replicate")
+        ours, stock = sharded(on["shard"], ours, mp_policy=policy), sharded(on, mp_policy=policy)
+        gradhook.register(ours, "dense", replicate_group=on.get_group("replicate"))
+        torch.testing.assert_close(
+            backward(ours, 0, 64), backward(stock, 0, 64), rtol=1e-3, atol=1e-6
+        )
+
+
+@on_ranks(4)
+def test_a_fault_or_an_overflow_in_one_shard_reaches_all_ranks(test_hooks):
+    on = mesh()
+    model = sharded(on)
+    gradhook.register(model, "powersgd", POWERSGD)
+    for rank in range(4):
+        model.zero_grad()
+        loss = model(batch(rank)).square().mean()
+        if dist.get_rank() == rank:
+            # The gate's one row is in the first shard alone.
+            model.blocks[1].unshard()
+            bias = model.blocks[1].gate.bias
+            handle = bias.register_hook(lambda gradient: gradient * torch.inf)
+        else:
+            model.blocks[1].unshard()
+        loss.backward()
+        assert not all(g.isfinite().all() for g in shards(model).values())
+        if dist.get_rank() == rank:
+            handle.remove()
+        assert all(g.isfinite().all() for g in backward(model, rank).values())
+
+    # Only the first shard has so many parameters.
+    options = {"fault": "trap", "rank": 1, "step": 1, "parameter": 14}
+    model, falls_back, stock = sharded(on), sharded(on), sharded(on)
+    gradhook.register(model, test_hooks / "misbehaving.wasm", options)
+    gradhook.register(
+        falls_back, test_hooks / "misbehaving.wasm", options | {"gain": 2}, on_failure="dense"
+    )
+    backward(model, 0), backward(falls_back, 0)
+    with pytest.raises(gradhook.HookError, match="on rank 2 at step 1") as caught:
+        backward(model, 1)
+    assert_same_on_all_ranks(str(caught.value))
+    torch.testing.assert_close(backward(falls_back, 1), backward(stock, 1))
+
+
+@on_ranks(4)
+def test_replicas_that_use_different_parameters_are_told_so():
+    on = mesh()
+    model = sharded(on)
+    gradhook.register(model, "dense")
+    for step in range(3):
+        backward(model, step)
+    model.uses_all = on.get_local_rank("replicate") == 0
+    with pytest.raises(gradhook.MismatchError, match="same buckets") as caught:
+        backward(model, 3)
+    assert_same_on_all_ranks(str(caught.value))
+
+
+def pay_out(model, hook):
+    """The mean residual, whole, which `dense` adds to its first result."""
+    hook.swap("dense")
+    if isinstance(model, DistributedDataParallel):
+        return models.backward(model, 0, 0.0)
+    backward(model, 0, 0.0)
+    return whole(model)
+
+
+@on_ranks(4)
+def test_checkpoints_keep_the_mean_residual_between_meshes_and_ddp(tmp_path):
+    square, tall = mesh(2), mesh(4)
+
+    def start(kind, policy):
+        if kind in ("ddp", "nodes"):
+            keywords = {"between": "nodes", "ranks_per_node": 2} if kind == "nodes" else {}
+            model = DistributedDataParallel(Net())
+            return model, gradhook.register(model, *policy, **keywords), models.backward
+        model = sharded(square if kind == "square" else tall)
+        return model, gradhook.register(model, *policy), backward
+
+    pairs = [
+        ("square", "tall"),
+        ("square", "ddp"),
+        ("ddp", "square"),
+        ("nodes", "square"),
+        ("square", "nodes"),
+    ]
+    policies = [("powersgd", POWERSGD), ("dgc", CONSERVING_DGC)] * 3
+    for (first, second), policy in zip(pairs, policies, strict=False):
+        model, hook, step = start(first, policy)
+        step(model, 0), step(model, 1)
+        folder = tmp_path / f"{first}-{second}"
+        hook.save(folder / "own")
+        dcp.save({"hook": hook}, checkpoint_id=folder / "dcp")
+        expected = pay_out(model, hook)
+        assert expected["blocks.0.up.weight"].norm() > 0
+        model, hook, _ = start(second, policy)
+        with pytest.raises(gradhook.CheckpointError, match="saved_world_size"):
+            dcp.load({"hook": hook}, checkpoint_id=folder / "dcp")
+        dcp.load({"hook": gradhook.DistributedState(hook, 4)}, checkpoint_id=folder / "dcp")
+        through_dcp = hook.state_dict()
+        hook.load(folder / "own")
+        assert all(g.equal(through_dcp[key]) for key, g in hook.state_dict().items() if "/" in key)
+        torch.testing.assert_close(pay_out(model, hook), expected)
+
+    (model, hook, _), (resumed, other, _) = (start("square", policies[0]) for _ in "12")
+    backward(model, 0)
+    dcp.save({"hook": hook}, checkpoint_id=tmp_path / "same")
+    dcp.load({"hook": other}, checkpoint_id=tmp_path / "same")
+    torch.testing.assert_close(backward(resumed, 1), backward(model, 1), rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_refusals_and_warnings():
+    on, tall, logged = mesh(), mesh(4), warnings()
+
+    def refused(model, kind, words, **keywords):
+        with pytest.raises(kind, match=words) as caught:
+            gradhook.register(model, "dense", **keywords)
+        assert_same_on_all_ranks(str(caught.value))
+
+    refused(sharded(on["shard"]), gradhook.UsageError, r"no replicas.*\(replicate, shard\)")
+    refused(sharded(on), gradhook.UsageError, "between its replicas", between="ranks")
+    refused(sharded(on), gradhook.UsageError, "replicas already", replicate_group=dist.group.WORLD)
+    odd_one = sharded(tall if dist.get_rank() == 3 else on)
+    refused(odd_one, gradhook.MismatchError, "rank 3 has a mesh of 4 replicas by 1 shards")
+    wrong_group = on.get_group("shard")
+    refused(
+        sharded(on["shard"]), gradhook.MismatchError, "mesh of ranks", replicate_group=wrong_group
+    )
+
+    model = Net()
+    fully_shard(model.blocks, mesh=on)
+    gradhook.register(model, "dense")
+    assert "doesn't manage 3 of the model's parameters" in logged()
+    refused(model, gradhook.UsageError, "already has a custom all-reduce")
+
+    ours, stock, _ = twins(on)
+    ours.first.bias.requires_grad_(), stock.first.bias.requires_grad_()
+    torch.testing.assert_close(backward(ours, 0), backward(stock, 0))
+    assert "frozen at register" in logged()
+
+    del FSDPModule.set_custom_all_reduce
+    refused(sharded(on), gradhook.UsageError, "replicate_group=")
+
+
+@on_ranks(4)
+def test_two_models_on_parts_of_the_job():
+    whole_mesh = dist.device_mesh.init_device_mesh(
+        "cpu", (2, 2, 1), mesh_dim_names=("stage", "replicate", "shard")
+    )
+    ours, stock, _ = twins(whole_mesh["replicate", "shard"])
+    torch.testing.assert_close(backward(ours, 0), backward(stock, 0))

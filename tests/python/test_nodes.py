@@ -1,0 +1,122 @@
+"""DDP and `Reducer` with between="nodes", on two nodes of two ranks."""
+
+import os
+import time
+
+import gradhook
+import pytest
+import torch
+import torch.distributed as dist
+from emulated_gpu import install
+from emulated_gpu import register as register_on_gpu
+from models import AT_ONCE, POWERSGD, backward, ddp_mlp, exact_mean, gradients, mlp, unheld
+from ranks import assert_same_on_all_ranks, on_ranks, run, warnings
+from torch.nn.parallel import DistributedDataParallel
+
+NODES = {"between": "nodes", "ranks_per_node": 2}
+
+
+@on_ranks(4)
+def test_dense_gives_ddps_gradients_and_every_hook_identical_replicas(tmp_path):
+    for hook in ["dense", unheld("dense", tmp_path)]:
+        model = ddp_mlp()
+        registered = gradhook.register(model, hook, **NODES)
+        for step in range(4):
+            torch.testing.assert_close(backward(model, step), exact_mean(step))
+    stats, whole = registered.stats(), 4 * 4 * 3 * (32 * 32 + 32)
+    dist.all_reduce(in_all := torch.tensor(stats["link_bytes"]))
+    assert in_all == 2 * whole and stats["intra_node_bytes"] == 1.5 * whole
+    for name, options in AT_ONCE.items():
+        registered.swap(name, options)
+        for step in range(2):
+            assert_same_on_all_ranks(backward(model, step))
+
+
+@on_ranks(4)
+def test_nodes_come_from_torchrun_in_any_order_and_large_messages_go_in_place():
+    os.environ["GROUP_RANK"] = str(dist.get_rank() % 2)
+    logged, shapes = warnings(), {"a": (600, 600), "b": (500, 700)}
+    gradhook.Reducer(shapes, "dense")
+    assert ('between="nodes" averages exactly' in logged()) == (dist.get_rank() == 0)
+    reducer = gradhook.Reducer(shapes, "signsgd", between="nodes")
+    reducer.reduce(flat := torch.full((710_000,), [1.0, 2.0, -1.0, 6.0][dist.get_rank()]))
+    assert torch.allclose(flat, torch.tensor(2.0))
+    assert [key for key in reducer.state_dict() if "/" in key] == [
+        f"{'ab'[dist.get_rank() // 2]}/residual"
+    ]
+
+    os.environ["GROUP_RANK"] = str(dist.get_rank() // 3)
+    with pytest.raises(gradhook.MismatchError, match="ranks 0, 1 and 2, and another rank 3"):
+        gradhook.register(ddp_mlp(), "dense", between="nodes")
+    with pytest.raises(gradhook.UsageError, match="on rank 1: ranks_per_node must be"):
+        gradhook.Reducer(shapes, "dense", ranks_per_node="2" if dist.get_rank() == 1 else 2)
+    with pytest.raises(gradhook.ConfigError, match='"ranks" or "nodes"'):
+        gradhook.Reducer(shapes, "dense", between="machines")
+
+
+class Branches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(4)[::2]
+
+    def forward(self, inputs):
+        return self.layers[1 if dist.get_rank() == 3 else 0](inputs)
+
+
+@on_ranks(4)
+def test_unused_parameters_and_uneven_inputs():
+    ours, stock = (DistributedDataParallel(Branches(), find_unused_parameters=True) for _ in "12")
+    gradhook.register(ours, "topk", {"compress_ratio": 1}, **NODES)
+    for step in range(3):
+        torch.testing.assert_close(backward(ours, step), backward(stock, step))
+
+    ours, stock, results = ddp_mlp(), ddp_mlp(), []
+    gradhook.register(ours, "dense", **NODES)
+    for model in ours, stock:
+        with model.join():
+            for step in range(2 + dist.get_rank()):
+                backward(model, step)
+        results.append(gradients(model))
+    torch.testing.assert_close(*results)
+
+
+@on_ranks(4)
+def test_a_trap_in_one_node_raises_the_same_error_on_all_ranks(test_hooks):
+    model, options = ddp_mlp(), {"fault": "trap", "rank": 1, "step": 2}
+    gradhook.register(model, test_hooks / "misbehaving.wasm", options, **NODES)
+    with pytest.raises(gradhook.HookError, match="rank [23] at step 2") as caught:
+        for step in range(3):
+            backward(model, step)
+    assert_same_on_all_ranks(str(caught.value))
+
+
+def lose_a_rank(lost):
+    model = ddp_mlp()
+    hook = gradhook.register(model, "powersgd", POWERSGD, **NODES)
+    for step in range(4):
+        backward(model, step)
+    dist.barrier()
+    if dist.get_rank() == lost:
+        # As for a kill, its sockets close with no word to its peers.
+        return hook._workers.close()
+    with pytest.raises(gradhook.TransportError):
+        backward(model, 4)
+    # The others must hear of it through gradhook, and not by this process's end.
+    time.sleep(0.5)
+
+
+@pytest.mark.parametrize("lost", [0, 3])
+def test_a_lost_rank_fails_all_the_others(lost):
+    run(4, lose_a_rank, lost, timeout=20)
+
+
+@on_ranks(4)
+def test_on_emulated_gpus(standin):
+    install(standin, dist.get_rank(), group_has_nccl=False)
+    on_gpu, on_cpu = ddp_mlp(), ddp_mlp()
+    register_on_gpu(on_gpu, "powersgd", POWERSGD, **NODES)
+    gradhook.register(on_cpu, "powersgd", POWERSGD, **NODES)
+    for step in range(4):
+        result = backward(on_gpu, step)
+        torch.testing.assert_close(result, backward(on_cpu, step))
+        assert_same_on_all_ranks(result)
