@@ -13,6 +13,8 @@ struct History {
     group: Group,
     random: ChaCha8Rng,
     hook: &'static str,
+    /// Until then, the host can't know how large this hook's state usually is.
+    has_applied_a_step: bool,
     /// The mean inputs of applied steps, less their outputs.
     owed: Vec<f64>,
     /// The folder's checkpoint, and what was owed in it.
@@ -40,6 +42,7 @@ impl History {
     }
 
     fn step(&mut self) {
+        self.has_applied_a_step = true;
         let inputs = self.group.gradients(self.random.random());
         let results = self.group.step(&inputs).into_iter().zip(mean(&inputs));
         for (owed, (output, mean)) in self.owed.iter_mut().zip(results) {
@@ -61,7 +64,9 @@ impl History {
         self.owed = self.mean_residual();
         // A routine overflow must cost no more than that, whenever the host learns of it. A residual
         // that has nothing but this step and rounding in it may go.
-        let is_routine = factor == 1.0 && holders == self.parameters_with_a_residual();
+        let is_routine = factor == 1.0
+            && self.has_applied_a_step
+            && holders == self.parameters_with_a_residual();
         if !is_routine || self.random.random() {
             self.group.each(|_, reducer| match overflows {
                 true => reducer.synchronize().unwrap(),
@@ -74,6 +79,7 @@ impl History {
     }
 
     fn swap(&mut self) {
+        self.has_applied_a_step = false;
         self.hook = CONSERVING.choose(&mut self.random).unwrap();
         let (config, steps) = (without_momentum(self.hook), self.random.random_range(1..4));
         self.group.each(|_, reducer| reducer.swap_spread_over(&config, steps).unwrap());
@@ -97,7 +103,7 @@ impl History {
         let (ranks, folder) = (self.random.random_range(2..=3), self.folder.path());
         self.group = Group::new(&without_momentum(self.hook), &model(MIXED), ranks);
         self.group.each(|_, reducer| reducer.load(folder).unwrap());
-        self.owed = owed;
+        (self.owed, self.has_applied_a_step) = (owed, false);
     }
 }
 
@@ -110,6 +116,7 @@ fn the_mean_residual_is_always_what_is_owed_and_results_stay_ordinary() {
             group,
             random: ChaCha8Rng::seed_from_u64(seed),
             hook: "powersgd",
+            has_applied_a_step: false,
             saved: None,
             folder: tempfile::tempdir().unwrap(),
         };

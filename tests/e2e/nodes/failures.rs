@@ -3,15 +3,12 @@ use gradhook::{Between, Bucket};
 use super::{in_nodes, share};
 use crate::support::*;
 
-/// Two nodes of two ranks, in which `fault` strikes one rank in step 2, in the second of three buckets.
+/// Two nodes of two ranks, in which `fault` strikes one rank in step 2, in one of three buckets.
 fn with_fault(config: Config, rank: usize) -> Group {
     // The second parameter of a share is then that of one local rank alone.
     let shapes: &[&[usize]] =
         if rank.is_multiple_of(2) { &[&[9], &[2], &[9]] } else { &[&[9], &[2], &[8]] };
-    let config = config
-        .option("rank", rank as i64 / 2)
-        .option("step", 2)
-        .option("parameter", 1 - rank as i64 % 2);
+    let config = config.option("rank", rank as i64 / 2).option("step", 2).option("parameter", 1);
     let mut group = in_nodes(&config, &model(shapes), 2, 2);
     group.buckets = vec![vec![0], vec![1], vec![2]];
     assert_eq!(share(&mut group, rank).len(), 2);
