@@ -13,6 +13,7 @@ from pathlib import Path
 import gradhook
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,7 +50,10 @@ def contenders() -> dict[str, tuple[torch.nn.Module, gradhook.Hook | None]]:
         model = shard(llama, mesh) if is_sharded else DistributedDataParallel(llama)
         return model, gradhook.register(model, hook, between=between) if hook else None
 
+    silent, _ = make(False)
+    silent.register_comm_hook(None, debugging_hooks.noop_hook)
     return {
+        "no communication": (silent, None),
         "DDP, no hook": make(False),
         "HSDP, no hook": make(True),
         "DDP, int8 between ranks": make(False, "int8", "ranks"),

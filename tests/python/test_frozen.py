@@ -34,6 +34,19 @@ def test_a_checkpoint_of_version_1(hook, repository):
     torch.testing.assert_close(flat[:240].view(12, 20), sum(residuals) / 2)
 
 
+def test_a_checkpoint_of_version_2(repository):
+    folder = repository / "tests/frozen/checkpoint-2-powersgd"
+    reducer = gradhook.Reducer({"fc.weight": (13, 20), "fc.bias": (13,)}, "dense")
+    reducer.load(folder)
+    reducer.reduce(flat := torch.zeros(273))
+    shards = [
+        load_file(file)["fc.weight/residual"] for file in sorted(folder.glob("*.safetensors"))
+    ]
+    mean = (torch.cat(shards[:2]) + torch.cat(shards[2:])) / 2
+    assert reducer.stats()["steps"] == 3 and mean.norm() > 0
+    torch.testing.assert_close(flat[:260].view(13, 20), mean)
+
+
 def test_a_trace_of_version_1(repository):
     trace = repository / "tests/frozen/trace-1.safetensors"
     command = [sys.executable, "-m", "gradhook", "run", "--hook=dense", "--json", "--replay", trace]

@@ -38,6 +38,10 @@ def test_backward_waits_only_where_pytorch_has_another_communicator(standin, env
     assert "start every rank with NCCL_LAUNCH_ORDER_IMPLICIT=1" in log
 
 
+def test_two_levels_keep_the_order_of_three_communicators(standin, environment):
+    assert run(["between_nodes"], standin, environment)[0] == {"between_nodes": "waits"}
+
+
 @pytest.mark.parametrize("version, expected", [("22600", "overlaps"), ("22501", "waits")])
 def test_backward_overlaps_where_nccl_keeps_the_order(version, expected, standin, environment):
     settings = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "STANDIN_NCCL_VERSION": version}

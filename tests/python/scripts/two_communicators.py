@@ -24,11 +24,11 @@ import emulated_gpu  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from emulated_gpu import thread  # noqa: E402
-from gradhook import _cuda  # noqa: E402
+from gradhook import _cuda, _place  # noqa: E402
 from models import MANY_BUCKETS, POWERSGD, mlp  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
-RANKS, STEPS = 2, 4
+RANKS, STEPS = 4 if "between_nodes" in sys.argv else 2, 4
 NCCL_FLOAT, NCCL_SUM = 7, 0
 nccl = ctypes.CDLL(str(STANDIN / "libnccl.so.2"))
 store, all_here, one_at_a_time = dist.HashStore(), threading.Barrier(RANKS), threading.Lock()
@@ -87,11 +87,13 @@ class Rank:
     def group(self, name, has_nccl=True):
         return new_group(f"{self.case}/{name}", self.number, has_nccl)
 
-    def add_model(self, group, transport):
+    def add_model(self, group, transport, **keywords):
         with one_at_a_time:
             module = mlp()
         model = DistributedDataParallel(module, process_group=group, bucket_cap_mb=MANY_BUCKETS)
-        self.hooks.append(emulated_gpu.register(model, "powersgd", POWERSGD, transport=transport))
+        self.hooks.append(
+            emulated_gpu.register(model, "powersgd", POWERSGD, transport=transport, **keywords)
+        )
         self.models.append(model)
 
     def in_backward(self, action):
@@ -129,6 +131,17 @@ class Rank:
 
 def a_collective_in_backward(rank, transport="nccl"):
     rank.add_model(group := rank.group("model"), transport)
+    rank.in_backward(lambda: rank.reduce_now(group))
+
+
+def check_that_both_levels_were_used(hook):
+    assert hook.stats()["link_bytes"] > 0 and hook.stats()["intra_node_bytes"] > 0
+
+
+def between_nodes(rank):
+    _place._global_rank = lambda group, number: number
+    rank.add_model(group := rank.group("model"), "torch", between="nodes", ranks_per_node=2)
+    rank.clean_up.callback(check_that_both_levels_were_used, rank.hooks[0])
     rank.in_backward(lambda: rank.reduce_now(group))
 
 
@@ -184,7 +197,7 @@ def main(cases):
             ranks, results, overlaps = zip(
                 *pool.map(one_rank, [case] * RANKS, range(RANKS)), strict=True
             )
-        torch.testing.assert_close(*results, rtol=0, atol=0)
+        torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
         assert len(set(overlaps)) == 1
         print(case, "overlaps" if overlaps[0] else "waits", flush=True)
 
