@@ -70,6 +70,12 @@ impl Payload {
 }
 
 impl Stats {
+    /// How many times fewer bytes than plain averaging this puts on the links, of at least 2 ranks.
+    pub(crate) fn link_compression(&self, world_size: usize) -> f64 {
+        let on_links = |payload: Payload| payload.link_bytes(world_size.max(2));
+        on_links(Payload::dense(self.dense_bytes)) / on_links(self.payload)
+    }
+
     pub(crate) fn add_bytes(&mut self, other: &Self) {
         add([
             (&mut self.dense_bytes, other.dense_bytes),

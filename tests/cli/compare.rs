@@ -158,3 +158,25 @@ fn mistakes_are_refused() {
     folder.refuses("compare --report a.toml b.toml", &["a.toml", "ends in .html"]);
     folder.refuses("compare fp16 --report a.toml/report.html", &["can't be written"]);
 }
+
+#[test]
+fn each_entrant_can_have_options_and_compression_counts_bytes_on_the_links() {
+    let (low, high) = (
+        "powersgd:matrix_approximation_rank=1",
+        "powersgd:matrix_approximation_rank=8:warm_start=false",
+    );
+    let folder = Folder::new();
+    let comparison = folder.json(&format!(
+        "compare {low} {high} topk --steps 3 --latency-ms 20 -o matrix_approximation_rank=2"
+    ));
+    let rank = |label| &row(&comparison, label)["options"]["matrix_approximation_rank"];
+    assert_eq!([rank(low), rank(high)], [1, 8]);
+
+    let of = |label, key| number(row(&comparison, label), key);
+    let on_links = of("dense", "link_bytes") / of("topk", "link_bytes");
+    assert!((of("topk", "compression") / on_links - 1.0).abs() < 1e-4);
+    let latency = |label| number(&row(&comparison, label)["per_step"], "latency_seconds");
+    assert!((latency(low) - latency("topk") - 0.02).abs() < 1e-9, "one more collective");
+    folder.refuses("compare topk:ratio=1", &["ratio", "compress_ratio"]);
+    folder.refuses("compare topk --latency-ms=-1", &["from 0"]);
+}

@@ -1,6 +1,6 @@
 use sha2::{Digest, Sha256};
 
-use crate::{Folder, builtin, builtin_names};
+use crate::{Folder, assert_mentions, builtin, builtin_names, hooks};
 
 #[test]
 fn inspect_lists_every_built_in_with_its_files_digest() {
@@ -40,4 +40,31 @@ fn doctor_reports_this_machine() {
         assert_eq!(findings["simd"] != "portable", is_x86_feature_detected!("avx2"));
     }
     assert!(findings["gpus"].is_array());
+    let interfaces = findings["interfaces"].as_object().unwrap();
+    assert!(interfaces.values().any(|addresses| addresses[0] == "127.0.0.1"), "{interfaces:?}");
+}
+
+#[test]
+fn inspect_reads_checkpoints_and_traces() {
+    let folder = Folder::new();
+    folder.json("run --hook topk --ranks 4 --ranks-per-node 2 --steps 3 --save saved");
+    let saved = folder.json("inspect saved");
+    let counts = ["step", "ranks", "replicas"].map(|key| saved[key].as_u64().unwrap());
+    assert_eq!((counts, &saved["hook"]["name"]), ([3, 4, 2], &"topk".into()));
+    assert_eq!(saved["state_bytes"]["residual"], 2 * 4 * 85_002);
+    assert_mentions(folder.run("inspect saved").stdout, &["step 3", "residual, 680.02 kB"]);
+    folder.write("saved/gradhook-1-rank-3.safetensors", "cut");
+    folder.refuses("inspect saved", &["rank-3", "damaged"]);
+
+    folder.write("topk/notes.txt", "");
+    assert_eq!(folder.json("inspect topk")["name"], "topk");
+    folder.refuses("inspect topk/", &["holds no checkpoint"]);
+
+    let frozen = hooks::repository().join("tests/frozen/trace-1.safetensors");
+    folder.write("trace.safetensors", std::fs::read(frozen).unwrap());
+    assert_eq!(folder.json("inspect trace.safetensors")["parameters"][0]["shape"][1], 20);
+    assert_mentions(
+        folder.run("inspect trace.safetensors").stdout,
+        &["2 steps on 2 ranks", "fc.bias"],
+    );
 }

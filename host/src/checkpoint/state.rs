@@ -194,6 +194,11 @@ impl Header {
         (self.saver, self.step, self.hook.clone(), self.pace)
     }
 
+    /// How many ranks have each element of the per-rank state.
+    pub fn replicas(&self) -> usize {
+        self.part.as_ref().map_or(self.world_size, |part| part.replicas.len())
+    }
+
     pub fn values(&self) -> BTreeMap<String, f64> {
         numbers(&self.values)
     }

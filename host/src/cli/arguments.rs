@@ -27,9 +27,10 @@ pub enum Command {
     Compare(CompareArguments),
     /// Test a hook before trusting it
     Check(CheckArguments),
-    /// List the built-in hooks, or show one hook's options and digest
+    /// List the built-in hooks, or show a hook, a checkpoint or a trace
     Inspect {
-        /// A built-in's name, a .wasm file or a .toml config
+        /// A built-in's name, a .wasm file, a .toml config, a checkpoint's folder or a trace
+        #[arg(value_name = "WHAT")]
         hook: Option<PathBuf>,
     },
     /// Start a crate for a hook of your own
@@ -38,7 +39,7 @@ pub enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-    /// Show what this machine offers: SIMD level, driver, GPUs and NCCL
+    /// Show what this machine offers: SIMD level, GPUs, NVIDIA's libraries and networks
     Doctor,
 }
 
@@ -82,7 +83,8 @@ pub struct CheckArguments {
 
 #[derive(clap::Args)]
 pub struct CompareArguments {
-    /// Built-ins' names, .wasm files or .toml configs; dense and bf16 always run too
+    /// Built-ins' names, .wasm files or .toml configs, each with its own options as in
+    /// topk:compress_ratio=0.1; dense and bf16 always run too
     #[arg(value_name = "H", required = true)]
     pub hooks: Vec<PathBuf>,
 
@@ -93,6 +95,10 @@ pub struct CompareArguments {
     /// Estimate link traffic and speeds for this many ranks, or nodes with --ranks-per-node [default: as many as run]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(2..=1024))]
     pub world_size: Option<u64>,
+
+    /// Add a round trip of this length to the estimate, for each exchange
+    #[arg(long, value_name = "MS", default_value_t = 0.0, value_parser = milliseconds)]
+    pub latency_ms: f64,
 
     #[command(flatten)]
     pub options: Options,
@@ -150,7 +156,12 @@ fn mebibytes(argument: &str) -> Result<usize, &'static str> {
     Ok((size.ok_or("give a number above 0, such as 25")? * f64::from(1 << 20)).ceil() as usize)
 }
 
-fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {
+fn milliseconds(argument: &str) -> Result<f64, &'static str> {
+    let time = argument.parse().ok().filter(|time| (0.0..=1e6).contains(time));
+    time.ok_or("give a number from 0 to 1e6, such as 20")
+}
+
+pub fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {
     let (key, value) =
         argument.split_once('=').ok_or("write it as KEY=VALUE, with no spaces around the `=`")?;
     Ok((key.trim().into(), value.into()))

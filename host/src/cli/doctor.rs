@@ -1,10 +1,13 @@
 //! `gradhook doctor`.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::output::{print, table};
 use crate::backend::{cpu, cuda};
 use crate::nccl::nccl_version;
+use crate::text;
 
 /// What NVRTC is tried for on a machine with no GPU, such as a login node: an H100.
 const USUAL_CAPABILITY: [i32; 2] = [9, 0];
@@ -24,6 +27,8 @@ struct Findings {
     nvrtc_problem: Option<String>,
     nccl: Option<String>,
     nccl_problem: Option<String>,
+    /// Each one's addresses, by the name that `GLOO_SOCKET_IFNAME` and `NCCL_SOCKET_IFNAME` take.
+    interfaces: BTreeMap<String, Vec<String>>,
 }
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
@@ -39,8 +44,17 @@ pub fn doctor(json: bool) -> anyhow::Result<()> {
         nvrtc: nvrtc.ok(),
         nccl_problem: nccl.as_ref().err().map(ToString::to_string),
         nccl: nccl.ok(),
+        interfaces: interfaces(),
     };
     print(&findings, json, |findings| table(findings.rows()))
+}
+
+fn interfaces() -> BTreeMap<String, Vec<String>> {
+    let mut by_name = BTreeMap::<_, Vec<_>>::new();
+    for interface in if_addrs::get_if_addrs().unwrap_or_default() {
+        by_name.entry(interface.name.clone()).or_default().push(interface.ip().to_string());
+    }
+    by_name
 }
 
 /// Compiles a kernel, and loads it if there is a GPU.
@@ -75,6 +89,9 @@ impl Findings {
         rows.push(row("CUDA kernels", self.cuda_problem.as_deref(), "loaded on GPU 0"));
         rows.push(row("NVRTC", self.nvrtc.as_deref().or(self.nvrtc_problem.as_deref()), ""));
         rows.push(row("NCCL", self.nccl.as_deref().or(self.nccl_problem.as_deref()), ""));
+        for (name, addresses) in &self.interfaces {
+            rows.push([format!("interface {}", text::printable(name)), addresses.join(", ")]);
+        }
         rows
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::output::{print, table};
+use super::stored;
 use crate::job::Job;
 use crate::sandbox::{Description, Guest, HookFile, builtin_names};
 use crate::{Claims, Config, Result, Value, text};
@@ -93,9 +94,15 @@ struct Builtins {
     hooks: Vec<Inspection>,
 }
 
-pub fn inspect(hook: Option<&Path>, json: bool) -> anyhow::Result<()> {
-    if let Some(hook) = hook {
-        return print(&Inspection::new(&Config::new(hook)?)?, json, Inspection::render);
+pub fn inspect(subject: Option<&Path>, json: bool) -> anyhow::Result<()> {
+    if let Some(path) = subject {
+        // A built-in's name counts before a folder's, such as that of the hook's source.
+        let is_builtin = builtin_names().any(|name| path.as_os_str().eq_ignore_ascii_case(name));
+        return match path.extension() {
+            _ if path.is_dir() && !is_builtin => stored::checkpoint(path, json),
+            Some(end) if end.eq_ignore_ascii_case("safetensors") => stored::trace(path, json),
+            _ => print(&Inspection::new(&Config::new(path)?)?, json, Inspection::render),
+        };
     }
     let hooks =
         builtin_names().map(|name| Inspection::new(&Config::new(name)?)).collect::<Result<_>>()?;

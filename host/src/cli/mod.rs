@@ -16,6 +16,7 @@ mod output;
 mod ranks;
 mod replay;
 mod run;
+mod stored;
 mod workload;
 
 use std::ffi::OsString;

@@ -37,20 +37,12 @@ pub fn read(path: &Path) -> Result<Config> {
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(refuse("is too large to be a config; give a TOML file with a [hook] table"));
     }
-    parse(&decode(&bytes).ok_or_else(|| refuse("is not UTF-8 text; save it as UTF-8"))?, path)
-}
-
-/// Windows tools add a byte-order mark, and PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => str::from_utf8(bytes).ok()?.into(),
-    };
-    Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    // A byte-order mark decides, since PowerShell's `>` writes UTF-16.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(refuse("is not UTF-8 text; save it as UTF-8"));
+    }
+    parse(&text.replace("\r\n", "\n").replace('\r', "\n"), path)
 }
 
 pub fn parse(text: &str, path: &Path) -> Result<Config> {

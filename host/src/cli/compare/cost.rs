@@ -1,4 +1,4 @@
-//! An estimate of a step's time on a link of a given speed: local time + bytes / speed.
+//! An estimate of a step's time on a link of a given speed: local time + round trips + bytes / speed.
 
 use std::fmt;
 
@@ -15,6 +15,15 @@ pub struct Cost {
     pub link_bytes: f64,
     /// Collectives, apart from agreements.
     pub messages: f64,
+    /// A round trip for each of those, and for each agreement.
+    pub latency_seconds: f64,
+}
+
+/// What an estimate is for.
+#[derive(Clone, Copy)]
+pub struct Links {
+    pub world_size: usize,
+    pub round_trip_seconds: f64,
 }
 
 /// The link speeds at which a hook's step is shorter than another's.
@@ -29,7 +38,11 @@ pub enum Advantage {
 
 impl Cost {
     /// The mean over the steps between two moments.
-    pub fn per_step(from: &Stats, to: &Stats, world_size: usize) -> Self {
+    pub fn per_step(
+        from: &Stats,
+        to: &Stats,
+        Links { world_size, round_trip_seconds }: Links,
+    ) -> Self {
         let steps = (to.steps - from.steps).max(1) as f64;
         let mean = |total: &dyn Fn(&Stats) -> f64| (total(to) - total(from)) / steps;
         Self {
@@ -38,6 +51,8 @@ impl Cost {
             }),
             link_bytes: mean(&|stats| stats.payload.link_bytes(world_size)),
             messages: mean(&|stats| stats.messages as f64),
+            latency_seconds: round_trip_seconds
+                * mean(&|stats| (stats.messages + stats.agreements) as f64),
         }
     }
 
@@ -46,13 +61,18 @@ impl Cost {
         Self { local_seconds: self.local_seconds / ranks as f64, ..self }
     }
 
+    /// What no faster link would shorten.
+    fn fixed_seconds(self) -> f64 {
+        self.local_seconds + self.latency_seconds
+    }
+
     pub fn seconds_at(self, bits_per_second: f64) -> f64 {
-        self.local_seconds + 8.0 * self.link_bytes / bits_per_second
+        self.fixed_seconds() + 8.0 * self.link_bytes / bits_per_second
     }
 
     pub fn against(self, baseline: Self) -> Advantage {
         let saved_bits = 8.0 * (baseline.link_bytes - self.link_bytes);
-        let extra_seconds = self.local_seconds - baseline.local_seconds;
+        let extra_seconds = self.fixed_seconds() - baseline.fixed_seconds();
         if saved_bits > 0.0 && extra_seconds > 0.0 {
             Advantage::Below(saved_bits / extra_seconds)
         } else if saved_bits < 0.0 && extra_seconds < 0.0 {
@@ -90,7 +110,8 @@ impl fmt::Display for Advantage {
 mod tests {
     use super::*;
 
-    const DENSE: Cost = Cost { local_seconds: 0.25, link_bytes: 1e9, messages: 1.0 };
+    const DENSE: Cost =
+        Cost { local_seconds: 0.25, link_bytes: 1e9, messages: 1.0, latency_seconds: 0.0 };
 
     #[test]
     fn both_take_the_same_time_at_the_break_even_speed() {

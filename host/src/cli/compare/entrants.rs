@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::cli::arguments::{CompareArguments, Options};
+use crate::cli::arguments::{CompareArguments, Options, key_and_value};
 use crate::cli::inspect::{Inspection, as_flags};
 use crate::cli::workload::Workload;
 use crate::config::RunSection;
@@ -46,7 +46,8 @@ pub fn enter(hooks: &[PathBuf], options: &Options) -> Result<Vec<Entrant>> {
 impl Entrant {
     /// A config runs as it is written. A bare hook whose defaults put off compression, which
     /// would make it look like `dense`, gets its trial options.
-    fn new(path: &Path, options: &Options) -> Result<Self> {
+    fn new(given: &Path, options: &Options) -> Result<Self> {
+        let (path, own) = split_options(given);
         let mut config = Config::new(path)?;
         let as_given = Inspection::new(&config)?;
         let is_bare = !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
@@ -57,9 +58,9 @@ impl Entrant {
         }
         let is_known = |name: &str| as_given.description.options.iter().any(|own| own.name == name);
         let pairs = options.pairs.iter().filter(|(name, _)| is_known(name)).cloned().collect();
-        let config = Options { pairs }.apply_to(config);
+        let config = own.apply_to(Options { pairs }.apply_to(config));
         Ok(Self {
-            label: text::printable(&path.to_string_lossy()),
+            label: text::printable(&given.to_string_lossy()),
             hook: Inspection::new(&config)?,
             config,
             hastened_from: hastens.then_some(start),
@@ -83,6 +84,19 @@ impl Entrant {
         });
         hastened.into_iter().chain(diluted).collect()
     }
+}
+
+/// Takes `H:KEY=VALUE:KEY=VALUE` apart, unless a file has that very name.
+fn split_options(given: &Path) -> (&Path, Options) {
+    let (mut path, mut pairs) = (given, Vec::new());
+    while let Some((rest, last)) = path.to_str().and_then(|text| text.rsplit_once(':'))
+        && let Ok(pair) = key_and_value(last)
+        && !path.exists()
+    {
+        pairs.insert(0, pair);
+        path = Path::new(rest);
+    }
+    (path, Options { pairs })
 }
 
 /// What the configs' `[run]` tables say of the workload. Each keeps its own `lr` and `momentum`.

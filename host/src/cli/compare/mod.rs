@@ -21,7 +21,7 @@ use super::ranks::{Launch, cores};
 use super::run::Report;
 use super::workload::Workload;
 use crate::{Error, Result, files, text};
-use cost::{Advantage, Cost};
+use cost::{Advantage, Cost, Links};
 use entrants::{BASELINES, Entrant};
 
 #[derive(Serialize)]
@@ -34,6 +34,7 @@ struct Comparison {
     ranks_per_node: Option<usize>,
     /// The number of ranks that the estimates are for, or with `ranks_per_node` of nodes.
     world_size: usize,
+    latency_ms: f64,
     hooks: Vec<Row>,
     notes: Vec<String>,
     #[serde(skip)]
@@ -63,6 +64,8 @@ enum Ending {
 struct Measured {
     #[serde(flatten)]
     report: Report,
+    /// In bytes on the links of the ranks that ran.
+    compression: f64,
     per_step: Cost,
     /// By baseline.
     beats: BTreeMap<&'static str, Advantage>,
@@ -79,8 +82,10 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
     let page = arguments.report.as_deref().map(PageFile::new).transpose()?;
     let world_size = arguments.world_size.map_or(workload.nodes().max(2), |size| size as usize);
 
-    let rows = entrants.iter().map(|entrant| Row::run(entrant, &workload, world_size));
-    let comparison = Comparison::new(rows.collect::<Result<_>>()?, &workload, world_size);
+    let links = Links { world_size, round_trip_seconds: arguments.latency_ms / 1e3 };
+    let rows = entrants.iter().map(|entrant| Row::run(entrant, &workload, links));
+    let comparison =
+        Comparison::new(rows.collect::<Result<_>>()?, &workload, world_size, arguments.latency_ms);
     print(&comparison, json, Comparison::render)?;
     comparison.notes.iter().for_each(|note| tell("note", note));
     comparison.errors().for_each(|error| tell("error", &error));
@@ -92,8 +97,8 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
 
 impl Row {
     /// Only the user's mistakes are errors. A hook that fails gets a row that says so.
-    fn run(entrant: &Entrant, workload: &Workload, world_size: usize) -> Result<Self> {
-        let ending = match Measured::run(entrant, workload, world_size) {
+    fn run(entrant: &Entrant, workload: &Workload, links: Links) -> Result<Self> {
+        let ending = match Measured::run(entrant, workload, links) {
             Ok(measured) => Ending::Finished(Box::new(measured)),
             Err(error @ (Error::Config(_) | Error::Usage(_))) => return Err(error),
             Err(error) => Ending::Failed { error: error.to_string() },
@@ -111,8 +116,8 @@ impl Row {
 }
 
 impl Measured {
-    fn run(entrant: &Entrant, workload: &Workload, world_size: usize) -> Result<Self> {
-        let Entrant { config, hook, .. } = entrant;
+    fn run(entrant: &Entrant, workload: &Workload, links: Links) -> Result<Self> {
+        let (Entrant { config, hook, .. }, world_size) = (entrant, links.world_size);
         let run = |mirrored| {
             let launch = Launch { mirrored, quiet: true, ..workload.launch(config) };
             workload.run(&launch, hook, Measure::ErrorAndLoss)
@@ -126,12 +131,9 @@ impl Measured {
             error.reworded(|cause| format!("in the estimate for {world_size} ranks, {cause}"))
         })?;
         Ok(Self {
-            per_step: Cost::per_step(
-                &alone.result.take_curve().warmed_up,
-                &alone.stats,
-                world_size,
-            )
-            .shared_by(workload.ranks_per_node.unwrap_or(1)),
+            per_step: Cost::per_step(&alone.result.take_curve().warmed_up, &alone.stats, links)
+                .shared_by(workload.ranks_per_node.unwrap_or(1)),
+            compression: report.stats.link_compression(workload.nodes()),
             beats: BTreeMap::new(),
             curve: report.outcome.take_curve(),
             applies_momentum: hook.claims.applies_momentum,
@@ -141,7 +143,7 @@ impl Measured {
 }
 
 impl Comparison {
-    fn new(mut hooks: Vec<Row>, workload: &Workload, world_size: usize) -> Self {
+    fn new(mut hooks: Vec<Row>, workload: &Workload, world_size: usize, latency_ms: f64) -> Self {
         for name in BASELINES {
             let row = hooks.iter().find(|row| row.baseline == Some(name));
             let Some(baseline) = row.and_then(Row::measured).map(|row| row.per_step) else {
@@ -160,6 +162,7 @@ impl Comparison {
             steps: workload.steps.end,
             seed: workload.seed,
             world_size,
+            latency_ms,
             notes: notes(&hooks, workload),
             hooks,
             extent: workload.extent(),

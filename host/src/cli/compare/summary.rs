@@ -16,24 +16,24 @@ pub struct Table {
 
 type Cells = Vec<(String, String)>;
 
-pub const CAVEAT: &str =
-    "Estimates assume ring collectives, and ignore latency and overlap with backward.";
+pub const CAVEAT: &str = "Estimates assume ring collectives, count --latency-ms for each exchange, and ignore overlap with backward.";
 
 impl Comparison {
     pub fn subject(&self) -> String {
         format!("{}, {}, seed {}", self.workload, self.extent, self.seed)
     }
 
-    /// What has a link of its own.
-    pub fn unit(&self) -> &str {
-        self.ranks_per_node.map_or("ranks", |_| "nodes")
+    fn estimate_title(&self) -> String {
+        let unit = self.ranks_per_node.map_or("ranks", |_| "nodes");
+        let apart = (self.latency_ms > 0.0).then(|| format!(", {} ms apart", self.latency_ms));
+        format!("Estimate for {} {unit}{}", self.world_size, apart.unwrap_or_default())
     }
 
     pub fn tables(&self) -> [Table; 3] {
         [
             self.table("Result".into(), result),
             self.table("Time per step, in ms".into(), stages),
-            self.table(format!("Estimate for {} {}", self.world_size, self.unit()), estimate),
+            self.table(self.estimate_title(), estimate),
         ]
     }
 
@@ -61,7 +61,7 @@ impl Comparison {
     }
 }
 
-fn result(Measured { report, .. }: &Measured) -> Cells {
+fn result(Measured { report, compression, .. }: &Measured) -> Cells {
     let mut cells = Vec::new();
     if let Outcome::Trained(trained) = &report.outcome {
         cells.push(("accuracy", format!("{:.1}%", 100.0 * trained.accuracy)));
@@ -73,8 +73,8 @@ fn result(Measured { report, .. }: &Measured) -> Cells {
     }
     let (stats, sent) = (&report.stats, report.stats.sent_bytes as f64);
     cells.push(("sent/step", text::bytes((sent / stats.steps as f64).round())));
-    let ratio = (sent > 0.0).then(|| format!("{}x", figure(stats.dense_bytes as f64 / sent)));
-    cells.push(("compression", ratio.unwrap_or("-".into())));
+    let ratio = compression.is_finite().then(|| format!("{}x", figure(*compression)));
+    cells.push(("compression on links", ratio.unwrap_or("-".into())));
     cells.into_iter().map(|(heading, value)| (heading.into(), value)).collect()
 }
 
