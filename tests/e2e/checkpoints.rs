@@ -194,7 +194,7 @@ fn a_bad_checkpoint_is_refused_on_all_ranks_with_the_live_state_untouched() {
         (INDEX, |_| None, "holds no checkpoint"),
         (
             INDEX,
-            |_| Some(br#"{"format": "gradhook-checkpoint", "version": 2}"#.into()),
+            |_| Some(br#"{"format": "gradhook-checkpoint", "version": 3}"#.into()),
             "upgrade gradhook",
         ),
     ];

@@ -8,6 +8,9 @@ from hsdp import Net, mesh, sharded
 from models import CONSERVING_DGC
 from ranks import assert_same_on_all_ranks, on_ranks
 from test_adapters import DATA, LOADER, as_under_torchrun
+from test_fsdp import native
+
+pytestmark = native
 
 STEPS_PER_EPOCH = 2
 # Its sums don't depend on the buckets, and it loses much without its state.

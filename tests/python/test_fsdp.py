@@ -16,12 +16,17 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+native = pytest.mark.skipif(
+    not hasattr(FSDPModule, "set_custom_all_reduce"), reason="this PyTorch has only the 1-D route"
+)
+
 
 def twins(on, hook="dense", make=Net, **keywords):
     ours, stock = (sharded(on, make(), **keywords) for _ in "12")
     return ours, stock, gradhook.register(ours, hook)
 
 
+@native
 @on_ranks(4)
 def test_dense_gives_stock_gradients_and_holds_messages_across_units(tmp_path):
     on = mesh()
@@ -37,6 +42,7 @@ def test_dense_gives_stock_gradients_and_holds_messages_across_units(tmp_path):
         assert after["sent_bytes"] - before["sent_bytes"] == sum(g.nbytes for g in result.values())
 
 
+@native
 @on_ranks(4)
 def test_mixed_precision_and_other_divisors():
     on, half, brain = mesh(), torch.float16, torch.bfloat16
@@ -54,6 +60,7 @@ def test_mixed_precision_and_other_divisors():
         torch.testing.assert_close(backward(ours, 0, 64), backward(stock, 0, 64), rtol=0, atol=2e-7)
 
 
+@native
 @on_ranks(4)
 def test_accumulation_in_each_way():
     ours, stock, hook = twins(mesh())
@@ -67,6 +74,7 @@ def test_accumulation_in_each_way():
     assert hook.stats()["steps"] == 1 + 1 + 3
 
 
+@native
 @on_ranks(4)
 def test_activation_checkpointing_and_compile():
     def checkpointed():
@@ -88,9 +96,78 @@ def test_activation_checkpointing_and_compile():
         for step in range(2):
             backward(runner, step)
             torch.testing.assert_close(shards(ours), backward(stock, step))
-        assert hook.stats()["steps"] == 2
+        assert hook.stats()["steps"] == 2 and '"blocks.1.up.bias"' in hook.state_dict()["gradhook"]
 
 
+@native
+@on_ranks(4)
+def test_a_chunked_loss_a_part_of_a_model_and_manual_finalization():
+    class Chunked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.norm, self.head = models.mlp(3)[::2]
+
+        def forward(self, inputs):
+            return self.norm(self.body(inputs))
+
+    def chunked():
+        model = Chunked()
+        fully_shard([model.norm, model.head], mesh=on)
+        return fully_shard(model, mesh=on)
+
+    on = mesh()
+    ours, stock = chunked(), chunked()
+    gradhook.register(ours, "dense")
+    for model in ours, stock:
+        detached = (hidden := model(batch(0))).detach().requires_grad_()
+        for chunk in detached.chunk(4):
+            model.head(chunk).square().mean().backward()
+        hidden.backward(detached.grad)
+    torch.testing.assert_close(shards(ours), shards(stock))
+
+    ours, stock = sharded(on), sharded(on)
+    hook = gradhook.register(ours.blocks, "dense")
+    torch.testing.assert_close(backward(ours, 0), backward(stock, 0))
+    assert hook.stats()["steps"] == 1
+
+    ours, stock, hook = twins(on)
+    for model in ours, stock:
+        model.set_manual_backward_finalization(True)
+        model(batch(0)).square().mean().backward()
+        model.finalize_backward()
+    torch.testing.assert_close(shards(ours), shards(stock))
+    hook.state_dict()
+
+
+@native
+@on_ranks(4)
+def test_a_killed_rank_fails_all_the_others():
+    model = sharded(mesh())
+    gradhook.register(model, "powersgd", POWERSGD)
+    for step in range(3):
+        backward(model, step)
+    dist.barrier()
+    if dist.get_rank() < 3:
+        # Its own node misses it in FSDP2's all-gather.
+        with pytest.raises(RuntimeError if dist.get_rank() == 2 else gradhook.TransportError):
+            backward(model, 3)
+
+
+@native
+@on_ranks(4)
+def test_a_residual_is_paid_out_if_its_shard_is_too_thin_to_compress(tmp_path):
+    policy = "powersgd", POWERSGD | {"matrix_approximation_rank": 6}
+    hook = gradhook.register(model := models.ddp_mlp(1), *policy)
+    models.backward(model, 0)
+    hook.save(tmp_path)
+    owed = models.mean_residuals(hook)["0.weight"]
+    gradhook.register(model := fully_shard(models.mlp(1), mesh=mesh()), *policy).load(tmp_path)
+    backward(model, 0, 0.0)
+    assert owed.norm() > 0
+    torch.testing.assert_close(whole(model)["0.weight"], owed)
+
+
+@native
 @on_ranks(4)
 def test_what_reads_gradients_during_backward_gets_them_whole():
     (ours, stock, hook), seen = (
@@ -106,6 +183,7 @@ def test_what_reads_gradients_during_backward_gets_them_whole():
     assert hook.stats()["steps"] == 2
 
 
+@native
 @on_ranks(4)
 def test_each_hook_gets_the_replicas_shards_as_matrices_under_their_names():
     on = mesh()
@@ -144,6 +222,7 @@ def test_the_route_through_a_one_d_mesh():
         )
 
 
+@native
 @on_ranks(4)
 def test_a_fault_or_an_overflow_in_one_shard_reaches_all_ranks(test_hooks):
     on = mesh()
@@ -179,6 +258,7 @@ def test_a_fault_or_an_overflow_in_one_shard_reaches_all_ranks(test_hooks):
     torch.testing.assert_close(backward(falls_back, 1), backward(stock, 1))
 
 
+@native
 @on_ranks(4)
 def test_replicas_that_use_different_parameters_are_told_so():
     on = mesh()
@@ -201,6 +281,7 @@ def pay_out(model, hook):
     return whole(model)
 
 
+@native
 @on_ranks(4)
 def test_checkpoints_keep_the_mean_residual_between_meshes_and_ddp(tmp_path):
     square, tall = mesh(2), mesh(4)
@@ -245,6 +326,7 @@ def test_checkpoints_keep_the_mean_residual_between_meshes_and_ddp(tmp_path):
     torch.testing.assert_close(backward(resumed, 1), backward(model, 1), rtol=0, atol=0)
 
 
+@native
 @on_ranks(4)
 def test_refusals_and_warnings():
     on, tall, logged = mesh(), mesh(4), warnings()
@@ -259,9 +341,16 @@ def test_refusals_and_warnings():
     refused(sharded(on), gradhook.UsageError, "replicas already", replicate_group=dist.group.WORLD)
     odd_one = sharded(tall if dist.get_rank() == 3 else on)
     refused(odd_one, gradhook.MismatchError, "rank 3 has a mesh of 4 replicas by 1 shards")
-    wrong_group = on.get_group("shard")
+    wrong_group = on.get_group("shard" if dist.get_rank() == 1 else "replicate")
     refused(
-        sharded(on["shard"]), gradhook.MismatchError, "mesh of ranks", replicate_group=wrong_group
+        sharded(on["shard"]),
+        gradhook.UsageError,
+        "on rank 1: replicate_group has",
+        replicate_group=wrong_group,
+    )
+    across = dist.DeviceMesh("cpu", [[0, 2], [1, 3]], mesh_dim_names=on.mesh_dim_names)
+    refused(
+        sharded(across if dist.get_rank() == 3 else on), gradhook.MismatchError, "mesh of rank 3 "
     )
 
     model = Net()
@@ -279,6 +368,7 @@ def test_refusals_and_warnings():
     refused(sharded(on), gradhook.UsageError, "replicate_group=")
 
 
+@native
 @on_ranks(4)
 def test_two_models_on_parts_of_the_job():
     whole_mesh = dist.device_mesh.init_device_mesh(

@@ -49,7 +49,11 @@ def test_nodes_come_from_torchrun_in_any_order_and_large_messages_go_in_place():
     with pytest.raises(gradhook.MismatchError, match="ranks 0, 1 and 2, and another rank 3"):
         gradhook.register(ddp_mlp(), "dense", between="nodes")
     with pytest.raises(gradhook.UsageError, match="on rank 1: ranks_per_node must be"):
-        gradhook.Reducer(shapes, "dense", ranks_per_node="2" if dist.get_rank() == 1 else 2)
+        gradhook.Reducer(
+            shapes, "dense", between="nodes", ranks_per_node="2" if dist.get_rank() == 1 else 2
+        )
+    with pytest.raises(gradhook.UsageError, match="ranks_per_node is for"):
+        gradhook.Reducer(shapes, "dense", ranks_per_node=2)
     with pytest.raises(gradhook.ConfigError, match='"ranks" or "nodes"'):
         gradhook.Reducer(shapes, "dense", between="machines")
 

@@ -19,7 +19,8 @@ from gradhook._hook import Hook, after_backward, is_in_backward
 from gradhook._job import Keywords, Model
 from gradhook._specs import DTYPES, BucketSpec
 
-_END_OF_BACKWARD = "_root_post_backward_final_callback"
+# The methods of FSDP2's state in which it reduces a backward pass's last units.
+_ENDS_OF_BACKWARD = ["_root_post_backward_final_callback", "finalize_backward"]
 
 
 class _Bucket(NamedTuple):
@@ -55,7 +56,7 @@ class FsdpHook(Hook):
         self._stream: torch.cuda.Stream | None = None
         self._defers: bool | None = None
         """Whether this backward pass gets its results at its end. None between passes."""
-        self._states = [state for _, state in _fsdp_model.states(model)]
+        self._followed: dict[int, Any] = {}
         self._attach()
         self._workers.start()
 
@@ -70,16 +71,18 @@ class FsdpHook(Hook):
         self._handles = [
             unit.module.register_forward_pre_hook(self._before_forward) for unit in self._units
         ]
-        for state in self._states:
-            ends = functools.partial(self._at_end_of_backward, getattr(state, _END_OF_BACKWARD))
-            setattr(state, _END_OF_BACKWARD, ends)
+
+    def _follow(self, state: Any) -> None:
+        self._followed[id(state)] = state
+        for name in _ENDS_OF_BACKWARD:
+            if hasattr(state, name):
+                setattr(state, name, functools.partial(self._after_fsdp, getattr(state, name)))
 
     def _leave_model(self) -> None:
         self._set_all_reduce(None)
         for handle in self._handles:
             handle.remove()
-        for state in self._states:
-            vars(state).pop(_END_OF_BACKWARD, None)
+        self._followed.clear()
 
     def _set_all_reduce(self, call: Callable[..., None] | None) -> None:
         for module, _, _ in self._units:
@@ -106,6 +109,8 @@ class FsdpHook(Hook):
         if self._defers is None:
             self._defers = is_in_backward() and not self._reads_gradients_early()
             self._begin_step()
+        if is_in_backward():
+            self._add_results_after_backward()
         indices = [self._places[parameter] for parameter in parameters]
         specs = [self._model.parameters[index] for index in indices]
         padded = tensor.split([each.padded_sharded_param_size.numel() for each in parameters])
@@ -122,7 +127,6 @@ class FsdpHook(Hook):
             self._submit(bucket, spec)
             tensor.zero_()
             return
-        self._defers = False if is_in_backward() else None
         self._reduce_now(bucket.flat, spec, self._model.bucket_cap_bytes)
         if self._gpu is not None:
             self._gpu.hand_back()
@@ -147,15 +151,33 @@ class FsdpHook(Hook):
             self._stream = torch.cuda.current_stream(self._model.device)
         self._hand_over(bucket.flat, spec)
 
-    def _at_end_of_backward(self, fsdps_own: Callable[[], None]) -> None:
-        fsdps_own()
-        # A model with several roots has one of these calls for each.
-        after_backward(self._add_results)
+    def _after_fsdp(self, method: Callable[..., None], **keywords: object) -> None:
+        method(**keywords)
+        self._add_results_after_backward() if is_in_backward() else self._add_results()
 
-    def _before_forward(self, *_: object) -> None:
-        """A backward pass that failed halfway must leave nothing for the next one."""
-        if self._defers is not None and not is_in_backward():
-            self._end_step()
+    def _add_results_after_backward(self) -> None:
+        def unless_fsdp_has_more() -> None:
+            # Reentrant checkpointing runs a backward pass inside a node of another.
+            is_inner = torch._C._current_autograd_node() is not None
+            contexts = (unit.state._state_ctx for unit in self._units)
+            if not (
+                is_inner and any(each.post_backward_final_callback_queued for each in contexts)
+            ):
+                self._add_results()
+
+        # Queued from a callback, it follows all of FSDP2's.
+        after_backward(lambda: after_backward(unless_fsdp_has_more))
+
+    def _before_forward(self, module: Any, _: object) -> None:
+        # Only now is it known which other units share its root.
+        if id(state := module._get_fsdp_state()) not in self._followed:
+            for other in [state, *state._state_ctx.all_states]:
+                if id(other) not in self._followed:
+                    self._follow(other)
+        if self._defers is not None and not is_in_backward() and self._end_step():
+            self._momentum.warn_once(
+                "a backward pass did not end, so the gradients that it had reduced were dropped"
+            )
 
     def _end_step(self) -> list[_Bucket]:
         pending, is_under_way = self._pending, self._defers is not None

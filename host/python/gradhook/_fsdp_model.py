@@ -55,7 +55,7 @@ def is_sharded(model: object) -> bool:
     return bool(_class_names(model) & {"FullyShardedDataParallel", "FSDPModule"})
 
 
-def states(model: torch.nn.Module) -> list[tuple[Any, Any]]:
+def _states(model: torch.nn.Module) -> list[tuple[Any, Any]]:
     """Each once, with a module that has it. `fully_shard` of a list gives several the same."""
     modules: list[Any] = [each for each in model.modules() if hasattr(each, "_get_fsdp_state")]
     found = {id(module._get_fsdp_state()): module for module in modules}
@@ -69,7 +69,7 @@ def units(model: torch.nn.Module) -> list[Unit]:
             "torch.distributed.fsdp.fully_shard on a (replicate, shard) mesh"
         )
     found: list[Unit] = []
-    for module, state in states(model):
+    for module, state in _states(model):
         # Older PyTorch has one, or None.
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         if len(groups) > 1:
@@ -96,6 +96,12 @@ def mesh(all_units: list[Unit], replicate_group: object) -> Mesh:
                 f"replicate_group must be a process group that this rank is in, not {replicate_group!r}"
             )
         replicas = replicate_group
+        ranks = [dist.get_process_group_ranks(group) for group in (shards, replicas)]
+        if len(set(ranks[0]) & set(ranks[1])) > 1:
+            raise UsageError(
+                f"replicate_group has the ranks {ranks[1]}, and the model is sharded over "
+                f"{ranks[0]}; give the ranks that have the same shard as this one"
+            )
     if replicas is None or replicas.size() == 1:
         raise UsageError(
             "the model is sharded with no replicas, and a hook compresses what goes between "
@@ -140,7 +146,7 @@ def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[M
             continue
         if id(parameter) not in managed:
             loose.append(name)
-        elif spec := _describe_shard(parameter_name(name), *managed[id(parameter)], on):
+        elif spec := _describe_shard(_name(name), *managed[id(parameter)], on):
             specs.append(spec)
             found.append(managed[id(parameter)][0])
     if loose:
@@ -153,6 +159,11 @@ def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[M
     indices = {id(each.sharded_param): index for index, each in enumerate(found)}
     cap = _BUCKET_BYTES * (on.shards.size() if on.shards else 1)
     return Model(specs, all_units[0].parameters.device, indices, cap, on.location()), found
+
+
+def _name(name: str) -> str:
+    """As in the model's `state_dict`, whether or not activations are checkpointed."""
+    return parameter_name(name).replace("_checkpoint_wrapped_module.", "")
 
 
 def _describe_shard(name: str, parameter: Any, policy: Any, on: Mesh) -> ParameterSpec | None:

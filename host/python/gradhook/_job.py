@@ -201,6 +201,8 @@ class Job:
                 "a sharded model is compressed between its replicas, which its mesh gives; "
                 'leave out between="ranks" and ranks_per_node'
             )
+        if given.ranks_per_node is not None and policy.between != "nodes":
+            raise UsageError('ranks_per_node is for between="nodes"; add that, or leave it out')
         self._policy = policy
         self._location = model.mesh or _place.locate(group, given.ranks_per_node)
         self._is_split = policy.between == "nodes" and not model.mesh

@@ -83,9 +83,16 @@ def connect(group: Any, timeout: Timeout, patience: datetime.timedelta | None = 
     _free_abandoned()
     rank, size = group.rank(), group.size()
     with _connecting(rank):
-        store = dist.PrefixStore("gradhook", group.get_group_store())
+        store = dist.PrefixStore("gradhook", store_of(group))
         name = _agree_on_name(store, rank, size, patience or timeout.now())
         return Link(dist.PrefixStore(name, store), rank, size, timeout)
+
+
+def store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    # Older PyTorch knows only those of groups that `new_group` has made.
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 @contextlib.contextmanager

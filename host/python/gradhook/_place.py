@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from gradhook import _arguments
 from gradhook._errors import UsageError, attempt
+from gradhook._link import store_of
 from gradhook._specs import LocationSpec
 
 
@@ -31,8 +32,7 @@ class Members:
         return len(self.ranks)
 
     def get_group_store(self) -> Any:
-        world: Any = dist.group.WORLD
-        return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", world.get_group_store())
+        return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", store_of(dist.group.WORLD))
 
 
 def place_in(group: Any) -> Place:

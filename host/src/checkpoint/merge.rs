@@ -67,7 +67,6 @@ impl Merge {
         }
         let (ours, theirs) = (self.header.part.clone(), saved.part.as_ref());
         let is_twin = ours.as_ref().map(|part| &part.regions) == theirs.map(|part| &part.regions);
-        let replicas = theirs.map_or(saved.world_size, |part| part.replicas.len());
         let is_first = theirs.map_or(saved.rank == 0, |part| {
             part.replicas.first().is_some_and(|ranks| ranks.contains(&saved.rank))
         });
@@ -94,7 +93,7 @@ impl Merge {
             };
             let Some((theirs, ours, shape)) = regions else { continue };
             let overlap = [theirs, ours].map(|region| region.bounds(&shape));
-            let replicas = if info.role == Role::Shared { 1 } else { replicas };
+            let replicas = if info.role == Role::Shared { 1 } else { saved.replicas() };
             if theirs == ours {
                 self.add_slot(key, info, tensor, None, replicas);
             } else if overlap[0].iter().zip(&overlap[1]).all(|(a, b)| !common(a, b).is_empty()) {
@@ -130,7 +129,10 @@ impl Merge {
             && bytes == Some(tensor.bytes.len());
 
         let (merged, content) = self.slots.entry(key.into()).or_insert_with(|| {
-            let info = SlotInfo { shape: claimed.flatten(), usual_norm: 0.0, ..info.clone() };
+            // The hook may leave a tensor of another shape uncompressed, and the host must then pay it out.
+            let inherited = info.inherited || is_recut;
+            let info =
+                SlotInfo { shape: claimed.flatten(), inherited, usual_norm: 0.0, ..info.clone() };
             let zeros = || Content::Mean {
                 dtype: tensor.dtype,
                 shape: needed.clone(),
