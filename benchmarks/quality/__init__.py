@@ -1,0 +1,1 @@
+"""What hooks cost in loss. Run `python -m benchmarks.quality --help` in the repository."""

@@ -1,0 +1,86 @@
+"""Trains a transformer with AdamW through each hook, and gives its loss beside the bytes saved."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import gradhook
+import torch
+
+from .. import report
+from . import runs, summary, text, training
+from .model import SIZES
+
+USUAL_METHODS = [
+    "quantize",
+    "powersgd-quantized matrix_approximation_rank=32",
+    "powersgd matrix_approximation_rank=4 start_powerSGD_iter=0",
+    "topk",
+]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
+    add = parser.add_argument
+    add(
+        "methods",
+        nargs="*",
+        metavar="METHOD",
+        help="a hook's name or file, and its options, such as 'quantize format=int3'. "
+        f"{summary.BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
+    )
+    add("--size", choices=list(SIZES), default="small")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="ranks may share a GPU")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="each sets weights and batches")
+    add("--steps", type=int, default=1000)
+    add("--ranks", type=int, default=4)
+    add("--results", type=Path, help="add each run to this file, and skip those that it has")
+    add("--plot", type=Path, help="draw loss against bytes in this .svg or .png file")
+    arguments = parser.parse_args()
+    if arguments.ranks < 2 or arguments.steps < 1:
+        parser.error("it takes at least 2 ranks and 1 step")
+    if not all(method.split() for method in arguments.methods):
+        parser.error("a method is empty; give a hook's name or file")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib; install it with pip")
+    # The usual check would start CUDA, which forked ranks then can't use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU; use --device cpu")
+    return arguments
+
+
+def main() -> None:
+    arguments, source = parse_arguments(), text.read()
+    known = runs.load(arguments.results)
+    setting = arguments.size, arguments.device, arguments.steps, arguments.ranks
+
+    def result_of(method: str, seed: int) -> runs.Result:
+        run = runs.Run(method, seed, *setting)
+        if run not in known:
+            known[run] = training.train(run, source)
+            if arguments.results:
+                runs.append(arguments.results, run, known[run])
+        return known[run]
+
+    title = "The {} model on {}: {:,} steps on {} ranks".format(*setting)
+    report.table(f"{title}, seeds {', '.join(map(str, arguments.seeds))}", *summary.COLUMNS)
+    summaries = []
+    for method in dict.fromkeys([summary.BASELINE, *(arguments.methods or USUAL_METHODS)]):
+        results, baselines = (
+            [result_of(each, seed) for seed in arguments.seeds]
+            for each in (method, summary.BASELINE)
+        )
+        summaries.append(summary.Summary(method, results, baselines))
+        summary.print_row(summaries[-1])
+    if arguments.plot:
+        summary.plot(summaries, title, arguments.plot)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except gradhook.Error as error:
+        sys.exit(f"error: {error}")

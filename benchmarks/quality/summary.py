@@ -1,0 +1,69 @@
+"""Each method beside `dense` on the same seeds, as a table and as a plot."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from .. import report
+from .runs import Result
+
+BASELINE = "dense"
+COLUMNS = ["method", "times fewer bytes", "loss", "over `dense`", "loss by seed"]
+SHORT_NAMES = {"matrix_approximation_rank=": "rank ", " start_powerSGD_iter=0": ""}
+
+
+@dataclass(frozen=True)
+class Summary:
+    method: str
+    results: list[Result]
+    baselines: list[Result]
+
+    @property
+    def title(self) -> str:
+        hook, *options = self.method.split()
+        text = " ".join([Path(hook).stem, *options])
+        for long, short in SHORT_NAMES.items():
+            text = text.replace(long, short)
+        return text
+
+    @property
+    def loss(self) -> float:
+        return fmean(result.loss for result in self.results)
+
+    @property
+    def excess(self) -> float:
+        return self.loss / fmean(baseline.loss for baseline in self.baselines) - 1
+
+    @property
+    def link_bytes(self) -> float:
+        return fmean(result.link_bytes for result in self.results)
+
+    @property
+    def saving(self) -> float:
+        return self.results[0].dense_link_bytes / self.link_bytes
+
+
+def print_row(summary: Summary) -> None:
+    by_seed = ", ".join(f"{result.loss:.3f}" for result in summary.results)
+    figures = f"{summary.saving:.1f}", f"{summary.loss:.3f}", f"{summary.excess:+.1%}"
+    report.row(summary.title, *figures, by_seed)
+
+
+def plot(summaries: list[Summary], title: str, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for number, summary in enumerate(summaries):
+        marker = "os^D"[number // 10 % 4]
+        axes.plot(summary.link_bytes, 100 * summary.excess, marker, label=summary.title)
+    axes.set(xscale="log", xlabel="bytes on each rank's links in a step", title=title)
+    axes.set_yscale("symlog", linthresh=2, subs=range(2, 10))
+    axes.set_ylabel("held-out loss over dense")
+    axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter("B"))
+    axes.yaxis.set_major_formatter(matplotlib.ticker.PercentFormatter(decimals=0))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center", frameon=False, fontsize="small")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
