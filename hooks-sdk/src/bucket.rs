@@ -2,7 +2,7 @@ use std::sync::OnceLock;
 
 use crate::bindings::exports::gradhook::hook::policy;
 use crate::host::context;
-use crate::{DType, Scope, Tensor, world_size};
+use crate::{DType, Scope, Tensor};
 
 /// A parameter of the model.
 #[derive(Debug)]
@@ -87,8 +87,29 @@ pub struct Gradient {
 impl Gradient {
     /// Writes the exact mean over ranks to the output, for a tensor that is not worth compressing.
     pub fn average(&self) {
-        self.output.assign(self.input / world_size());
-        self.output.all_reduce();
+        self.output.assign_mean(self.input);
+    }
+
+    /// The same gradient, with its input and output in [`matrix_shape`](Parameter::matrix_shape).
+    pub fn as_matrix(&self) -> Self {
+        self.reshape(&self.matrix_shape())
+    }
+
+    /// The same gradient, with its input and output along one axis.
+    pub fn flatten(&self) -> Self {
+        self.reshape(&[self.numel()])
+    }
+
+    /// Error feedback: adds the input to the [residual](Parameter::residual), and returns that in
+    /// the input's shape. Compress it in the input's place, and subtract what you send.
+    pub fn add_to_residual(&self) -> Tensor {
+        let mut unsent = self.residual().reshape(&self.input.shape());
+        unsent += self.input;
+        unsent
+    }
+
+    fn reshape(&self, shape: &[usize]) -> Self {
+        Self { input: self.input.reshape(shape), output: self.output.reshape(shape), ..*self }
     }
 }
 

@@ -2,12 +2,18 @@
 //! don't depend on each other into one message, so a hook can handle a tensor at a time.
 
 use crate::host::collectives;
-use crate::{Tensor, world_size};
+use crate::{DType, Expr, Tensor, world_size};
 
 impl Tensor {
     /// Replaces it with its sum over ranks.
     pub fn all_reduce(self) {
         collectives::all_reduce(self.0, 0);
+    }
+
+    /// Overwrites it with the mean of `source` over ranks, by an all-reduce in its own dtype.
+    pub fn assign_mean(self, source: impl Into<Expr>) {
+        self.assign(source.into() / world_size());
+        self.all_reduce();
     }
 
     /// Replaces it with its elementwise maximum over ranks.
@@ -33,6 +39,23 @@ impl Tensor {
         let moved = self.permute(&(1..last).chain([0, last]).collect::<Vec<_>>());
         let contiguous = if rows.is_empty() { moved } else { moved.cast(self.dtype()) };
         contiguous.reshape(&[rows, &[entries * length]].concat())
+    }
+
+    /// A sparse all-gather: adds every rank's `values` at its `indices`, over the number of ranks.
+    pub fn add_sparse_mean(self, indices: Tensor, values: Tensor) {
+        let [values, indices] = [values, indices].map(|own| own.all_gather().join_rows());
+        self.scatter_add(indices, values / world_size());
+    }
+
+    /// All ranks' indices, as [`join_rows`](Self::join_rows) gives them. They lie from 0 up to
+    /// `bound`, which is at most 65,536, and travel in as few bits as that takes.
+    pub fn all_gather_indices(self, bound: usize) -> Tensor {
+        let shape = self.shape();
+        let [rows @ .., count] = &shape[..] else { return self.all_gather() };
+        let (bits, last) = (bound.saturating_sub(1).max(1).ilog2() + 1, shape.len());
+        let by_row =
+            self.pack(bits).all_gather().permute(&Vec::from_iter((1..last).chain([0, last])));
+        by_row.unpack(bits, *count, DType::I32).reshape(&[rows, &[world_size() * count]].concat())
     }
 
     /// Sends entry r of the first axis to rank r. Entry r of the result came from rank r.

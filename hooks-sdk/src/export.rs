@@ -13,6 +13,7 @@ use crate::{Bucket, Hook, Value};
 /// Registers a [`Hook`] and declares its options.
 ///
 /// Each field's doc comment is its help text. A field has any [`OptionType`](crate::OptionType).
+/// A range may follow its default, as in `= 8 => 1..=256`, and other numbers are then refused.
 /// The hook's name, version and summary are those in its `Cargo.toml`. The
 /// [crate's front page](crate) has an example.
 #[macro_export]
@@ -20,7 +21,10 @@ macro_rules! hook {
     (
         $hook:ty,
         $visibility:vis struct $options:ident {
-            $( $(#[doc = $help:literal])+ $name:ident : $type:ty = $default:expr ),* $(,)?
+            $(
+                $(#[doc = $help:literal])+
+                $name:ident : $type:ty = $default:expr $(=> $range:expr)?
+            ),* $(,)?
         }
     ) => {
         /// The hook's options.
@@ -47,7 +51,9 @@ macro_rules! hook {
                 fn parse(
                     _given: &[bindings::gradhook::hook::types::Setting],
                 ) -> ::core::result::Result<Self, $crate::OptionError> {
-                    Ok(Self { $( $name: sdk::take(_given, stringify!($name), $default)?, )* })
+                    let all = Self { $( $name: sdk::take(_given, stringify!($name), $default)?, )* };
+                    $($( sdk::check_range(stringify!($name), all.$name.clone(), $range)?; )?)*
+                    Ok(all)
                 }
             }
 

@@ -13,7 +13,7 @@
 //!     Clipped,
 //!     struct Options {
 //!         /// The largest magnitude that a rank may send.
-//!         limit: f64 = 1.0,
+//!         limit: f64 = 1.0 => above(0.0, ..),
 //!     }
 //! }
 //!
@@ -23,15 +23,13 @@
 //!     type Options = Options;
 //!
 //!     fn new(options: Options) -> Result<Self, OptionError> {
-//!         ensure(options.limit > 0.0, "limit", "must be above 0")?;
 //!         Ok(Self(options))
 //!     }
 //!
 //!     fn reduce(&mut self, bucket: &Bucket) {
 //!         for gradient in bucket {
 //!             let clipped = gradient.input.clamp(-self.0.limit, self.0.limit);
-//!             gradient.output.assign(clipped / world_size());
-//!             gradient.output.all_reduce();
+//!             gradient.output.assign_mean(clipped);
 //!         }
 //!     }
 //! }
@@ -40,6 +38,7 @@
 
 #![deny(missing_docs)]
 
+mod blocks;
 mod bucket;
 mod collectives;
 mod context;
@@ -47,7 +46,10 @@ mod export;
 mod expr;
 mod hook;
 mod options;
+mod quantize;
+mod quantized_mean;
 mod random;
+mod ranges;
 mod selection;
 mod state;
 mod tensor;
@@ -61,7 +63,10 @@ pub use context::{
 pub use expr::Expr;
 pub use hook::{Claims, Hook};
 pub use options::{NumberOrList, OptionError, OptionType, Value, ensure};
+pub use quantize::{Format, Quantized};
+pub use quantized_mean::QuantizedMean;
 pub use random::Key;
+pub use ranges::above;
 pub use selection::Selection;
 pub use state::{Scope, Slot};
 pub use tensor::{DType, Tensor};
@@ -73,6 +78,7 @@ pub mod __private {
     pub use crate::bindings;
     pub use crate::export::{Exported, Registration};
     pub use crate::options::{Options, spec, take};
+    pub use crate::ranges::check_range;
 }
 
 #[doc(hidden)]

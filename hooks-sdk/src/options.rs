@@ -64,7 +64,7 @@ pub fn ensure(holds: bool, option: &str, requirement: &str) -> Result<(), Option
 }
 
 /// A type that an option can have: `bool`, `i64`, `u64`, `u32`, `usize`, `f64`, `String`,
-/// `Vec<f64>`, [`NumberOrList`], or an `Option` of one, for an option with no default.
+/// `Vec<f64>`, [`NumberOrList`], [`Format`](crate::Format), or an `Option` of one, for an option with no default.
 pub trait OptionType: Sized {
     #[doc(hidden)]
     const KIND: u32;

@@ -31,7 +31,10 @@ fn the_shipped_files_were_built_from_these_sources() {
 fn these_tests_cover_every_hook_crate() {
     let crates = repository().join("hooks").read_dir().unwrap().map(Result::unwrap);
     let names: BTreeSet<String> = crates
-        .filter(|entry| entry.path().is_dir())
+        .filter(|entry| {
+            let manifest = std::fs::read_to_string(entry.path().join("Cargo.toml"));
+            manifest.is_ok_and(|manifest| manifest.contains("cdylib"))
+        })
         .map(|entry| entry.file_name().into_string().unwrap())
         .collect();
     assert_eq!(names, BUILTINS.map(String::from).into());

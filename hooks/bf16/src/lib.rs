@@ -20,8 +20,7 @@ impl Hook for Bf16 {
     fn reduce(&mut self, bucket: &Bucket) {
         for gradient in bucket {
             let wire = Tensor::zeros(DType::BF16, gradient.shape());
-            wire.assign(gradient.input / world_size());
-            wire.all_reduce();
+            wire.assign_mean(gradient.input);
             gradient.output.assign(wire);
         }
     }

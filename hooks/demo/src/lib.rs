@@ -10,11 +10,11 @@ hook! {
     Demo,
     struct Options {
         /// The share of the momentum that lasts to the next step.
-        compression_decay: f64 = 0.999,
+        compression_decay: f64 = 0.999 => 0..=1,
         /// How many coefficients of each chunk to send.
-        compression_topk: usize = 32,
+        compression_topk: usize = 32 => 1..,
         /// The longest side of a chunk, up to 256.
-        compression_chunk: usize = 64,
+        compression_chunk: usize = 64 => 1..=256,
     }
 }
 
@@ -28,12 +28,6 @@ impl Hook for Demo {
     type Options = Options;
 
     fn new(options: Options) -> Result<Self, OptionError> {
-        let decay = options.compression_decay;
-        ensure((0.0..=1.0).contains(&decay), "compression_decay", "must be from 0 to 1")?;
-        ensure(options.compression_topk >= 1, "compression_topk", "must be at least 1")?;
-        // An index into a chunk then fits the 16 bits of a packed field.
-        let chunk = options.compression_chunk;
-        ensure((1..=256).contains(&chunk), "compression_chunk", "must be from 1 to 256")?;
         Ok(Self { options, bases: BTreeMap::new() })
     }
 
@@ -69,9 +63,7 @@ impl Hook for Demo {
             rows.scatter(indices, values);
             delta -= inverse();
 
-            let bits = (a * b).next_power_of_two().ilog2().max(1);
-            let by_chunk = indices.pack(bits).all_gather().permute(&[1, 0, 2]);
-            let indices = by_chunk.unpack(bits, k, DType::I32).reshape(&[count, world_size() * k]);
+            let indices = indices.all_gather_indices(a * b);
             average_into(rows, indices, values.all_gather().join_rows());
             chunks(gradient.output).assign(inverse().sign());
         }

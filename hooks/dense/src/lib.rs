@@ -18,9 +18,6 @@ impl Hook for Dense {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        for gradient in bucket {
-            gradient.output.assign(gradient.input / world_size());
-            gradient.output.all_reduce();
-        }
+        bucket.iter().for_each(Gradient::average);
     }
 }

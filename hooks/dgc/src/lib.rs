@@ -15,15 +15,15 @@ hook! {
     Dgc,
     struct Options {
         /// The share of each tensor's elements to send. A value above 1 means its reciprocal.
-        compress_ratio: f64 = 0.001,
+        compress_ratio: f64 = 0.001 => above(0.0, ..),
         /// The share of elements that the threshold is estimated from, clamped to 0.01 ... 1.
-        sample_ratio: f64 = 0.01,
+        sample_ratio: f64 = 0.01 => above(0.0, ..),
         /// Sample at a fixed stride from a random start, not at random indices.
         strided_sample: bool = true,
         /// Adapt when more than this multiple of the wanted count is selected.
-        compress_upper_bound: f64 = 1.3,
+        compress_upper_bound: f64 = 1.3 => 1..,
         /// Adapt when less than this multiple of the wanted count is selected.
-        compress_lower_bound: f64 = 0.8,
+        compress_lower_bound: f64 = 0.8 => above(0.0, ..=1.0),
         /// How many times the threshold may adapt in a step.
         max_adaptation_iters: u32 = 10,
         /// When too many are selected, take the largest, and don't raise the threshold.
@@ -39,15 +39,15 @@ hook! {
         /// Keep what was not sent. Without it there is no state, and so no momentum.
         use_error_feedback: bool = true,
         /// Momentum, which the hook applies in the optimizer's place.
-        momentum: f64 = 0.9,
+        momentum: f64 = 0.9 => 0..1,
         /// Use Nesterov's momentum.
         nesterov: bool = false,
         /// Clear an element's momentum when it is sent.
         momentum_masking: bool = true,
         /// First scale each local tensor down to at most this norm.
-        clip_norm: Option<f64> = None,
+        clip_norm: Option<f64> = None => above(0.0, ..),
         /// First clamp each local element to this magnitude.
-        clip_value: Option<f64> = None,
+        clip_value: Option<f64> = None => above(0.0, ..),
         /// Divide by the world size. False gives the sum.
         average: bool = true,
     }
@@ -59,22 +59,9 @@ impl Hook for Dgc {
     type Options = Options;
 
     fn new(mut options: Options) -> Result<Self, OptionError> {
-        let o = &mut options;
-        ensure(o.compress_ratio > 0.0, "compress_ratio", "must be above 0")?;
-        ensure(o.sample_ratio > 0.0, "sample_ratio", "must be above 0")?;
-        ensure(o.compress_upper_bound >= 1.0, "compress_upper_bound", "must be at least 1")?;
-        let lower = o.compress_lower_bound;
-        ensure(
-            lower > 0.0 && lower <= 1.0,
-            "compress_lower_bound",
-            "must be above 0 and at most 1",
-        )?;
-        ensure((0.0..1.0).contains(&o.momentum), "momentum", "must be at least 0 and below 1")?;
-        ensure(o.clip_norm.is_none_or(|norm| norm > 0.0), "clip_norm", "must be above 0")?;
-        ensure(o.clip_value.is_none_or(|value| value > 0.0), "clip_value", "must be above 0")?;
-        schedule::check(o)?;
-        if !o.use_error_feedback {
-            o.momentum = 0.0;
+        schedule::check(&options)?;
+        if !options.use_error_feedback {
+            options.momentum = 0.0;
         }
         Ok(Self(options))
     }

@@ -4,18 +4,38 @@
 mod budget;
 
 use gradhook_sdk::*;
+use power_iteration::{approximate, claim_q};
 
 use budget::Demand;
+
+fn compress(gradient: &Gradient, layer: &Layer, rank: usize) {
+    let gradient = gradient.as_matrix();
+    let mut matrix = gradient.add_to_residual();
+    gradient.output.assign(approximate(matrix, layer.q.slice(1, 0..rank), 0.0));
+    matrix -= gradient.output;
+}
+
+/// A rank's own residual says little, as most of it cancels against those of the others. But for
+/// normal U and V, each element of U^T R V has the variance |R|^2, and sketches can be averaged.
+fn measure(parameter: &Parameter, layer: &Layer) {
+    let [n, m] = parameter.matrix_shape();
+    let normal = Tensor::zeros(DType::F32, &[n + m, SKETCH]);
+    normal.fill_normal(Key::new(parameter.name()).with(1));
+    let (u, v) = (normal.slice(0, 0..n), normal.slice(0, n..n + m));
+    let sketch = (u.t().matmul(layer.residual.matmul(v)) / (SKETCH * world_size())).eval();
+    sketch.all_reduce();
+    layer.error.assign(sketch.norm());
+}
 
 hook! {
     Adaptive,
     struct Options {
         /// The highest rank that a layer may get.
-        max_rank: usize = 8,
+        max_rank: usize = 8 => 1..,
         /// Send this many times fewer bytes than the gradients have, uncompressed tensors included.
-        target_compression: f64 = 50.0,
+        target_compression: f64 = 50.0 => 1..,
         /// Choose the ranks again every this many steps.
-        period: u64 = 50,
+        period: u64 = 50 => 1..,
         /// Steps before this one are averaged without compression.
         start_powerSGD_iter: u64 = 1000,
     }
@@ -47,9 +67,6 @@ impl Hook for Adaptive {
     type Options = Options;
 
     fn new(options: Options) -> Result<Self, OptionError> {
-        ensure(options.max_rank >= 1, "max_rank", "must be at least 1")?;
-        ensure(options.target_compression >= 1.0, "target_compression", "must be at least 1")?;
-        ensure(options.period >= 1, "period", "must be at least 1")?;
         Ok(Self { options, ranks: Vec::new(), has_warned: false })
     }
 
@@ -95,34 +112,6 @@ impl Hook for Adaptive {
     }
 }
 
-fn compress(gradient: &Gradient, layer: &Layer, rank: usize) {
-    let shape = gradient.matrix_shape();
-    let (mut matrix, output) = (layer.residual, gradient.output.reshape(&shape));
-    let q = layer.q.slice(1, 0..rank);
-
-    matrix += gradient.input.reshape(&shape);
-    q.orthonormalize(0.0);
-    let p = matrix.matmul(q).eval();
-    p.all_reduce();
-    p.orthonormalize(0.0);
-    q.assign(matrix.t().matmul(p) / world_size());
-    q.all_reduce();
-    output.assign(p.matmul(q.t()));
-    matrix -= output;
-}
-
-/// A rank's own residual says little, as most of it cancels against those of the others. But for
-/// normal U and V, each element of U^T R V has the variance |R|^2, and sketches can be averaged.
-fn measure(parameter: &Parameter, layer: &Layer) {
-    let [n, m] = parameter.matrix_shape();
-    let normal = Tensor::zeros(DType::F32, &[n + m, SKETCH]);
-    normal.fill_normal(Key::new(parameter.name()).with(1));
-    let (u, v) = (normal.slice(0, 0..n), normal.slice(0, n..n + m));
-    let sketch = (u.t().matmul(layer.residual.matmul(v)) / (SKETCH * world_size())).eval();
-    sketch.all_reduce();
-    layer.error.assign(sketch.norm());
-}
-
 impl Adaptive {
     fn measures_at(&self, step: u64) -> bool {
         let since_start = step.checked_sub(self.options.start_powerSGD_iter);
@@ -139,10 +128,9 @@ impl Adaptive {
     fn claim(&self, parameter: &Parameter) -> Option<Layer> {
         let highest = Some(self.highest_rank(parameter)).filter(|&rank| rank > 0)?;
         let ([n, m], state) = (parameter.matrix_shape(), parameter.state());
-        let draw = |q: Tensor| q.fill_normal(Key::new(parameter.name()));
         Some(Layer {
             residual: parameter.residual().reshape(&[n, m]),
-            q: state.shared("q", DType::F32, &[m, highest]).or_init(draw),
+            q: claim_q(state, [m, highest], Key::new(parameter.name()), true),
             rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
             error: state.shared("error", DType::F32, &[]).tensor,
             is_stale: state.shared("is_stale", DType::I32, &[]).tensor,

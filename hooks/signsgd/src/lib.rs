@@ -21,8 +21,7 @@ impl Hook for SignSgd {
     fn reduce(&mut self, bucket: &Bucket) {
         for gradient in bucket.iter().filter(|gradient| gradient.numel() > 0) {
             let (n, ranks) = (gradient.numel(), world_size());
-            let mut p = gradient.residual().flatten();
-            p += gradient.input.flatten();
+            let mut p = gradient.flatten().add_to_residual();
 
             let magnitude = (p.abs().sum() / n).eval();
             let signs = p.ge(0).pack(1);

@@ -6,7 +6,7 @@ hook! {
     TopK,
     struct Options {
         /// The share of each tensor's elements to send, rounded up.
-        compress_ratio: f64 = 0.01,
+        compress_ratio: f64 = 0.01 => above(0.0, ..=1.0),
     }
 }
 
@@ -16,8 +16,6 @@ impl Hook for TopK {
     type Options = Options;
 
     fn new(options: Options) -> Result<Self, OptionError> {
-        let ratio = options.compress_ratio;
-        ensure(ratio > 0.0 && ratio <= 1.0, "compress_ratio", "must be above 0 and at most 1")?;
         Ok(Self(options))
     }
 
@@ -26,16 +24,12 @@ impl Hook for TopK {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        for gradient in bucket {
+        for gradient in bucket.iter().map(Gradient::flatten) {
             let k = (gradient.numel() as f64 * self.0.compress_ratio).ceil() as usize;
-            let mut memory = gradient.residual().flatten();
-            memory += gradient.input.flatten();
-
+            let memory = gradient.add_to_residual();
             let (values, indices) = memory.top_k(k);
             memory.scatter(indices, 0.0);
-
-            let [values, indices] = [values, indices].map(|own| own.all_gather().join_rows());
-            gradient.output.flatten().scatter_add(indices, values / world_size());
+            gradient.output.add_sparse_mean(indices, values);
         }
     }
 }

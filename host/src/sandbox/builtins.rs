@@ -13,11 +13,14 @@ const BUILTINS: &[(&str, &[u8])] = builtins![
     "powersgd",
     "powersgd-batched",
     "powersgd-adaptive",
+    "powersgd-quantized",
     "dgc",
     "topk",
     "signsgd",
     "int8",
-    "demo"
+    "quantize",
+    "demo",
+    "sparseloco"
 ];
 
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {

@@ -1,8 +1,10 @@
-//! `topk`, `signsgd`, `int8` and `demo` against float64 references that share no code with them.
+//! The hooks that round or select, against float64 references that share no code with them.
 
 mod demo;
 mod int8;
+mod quantize;
 mod signsgd;
+mod sparseloco;
 mod topk;
 mod traffic;
 
@@ -55,6 +57,12 @@ fn options_out_of_range_are_refused_by_name() {
         ("demo", "compression_topk", 0.0),
         ("demo", "compression_chunk", 0.0),
         ("demo", "compression_chunk", 257.0),
+        ("quantize", "block_size", 0.0),
+        ("sparseloco", "topk", 0.0),
+        ("sparseloco", "chunk", 257.0),
+        ("sparseloco", "error_decay", 1.1),
+        ("powersgd-quantized", "matrix_approximation_rank", 0.0),
+        ("powersgd-quantized", "block_size", 0.0),
         ("powersgd-adaptive", "max_rank", 0.0),
         ("powersgd-adaptive", "target_compression", 0.5),
         ("powersgd-adaptive", "period", 0.0),

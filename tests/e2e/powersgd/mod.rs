@@ -2,6 +2,7 @@ mod accuracy;
 mod adaptive;
 mod edge_cases;
 mod options;
+mod quantized;
 mod reference;
 mod traffic;
 

@@ -4,7 +4,7 @@ use crate::support::{add, mean};
 
 #[derive(Clone)]
 pub struct Matrix {
-    rows: usize,
+    pub rows: usize,
     columns: usize,
     pub values: Vec<f64>,
 }
@@ -33,7 +33,7 @@ impl Matrix {
         })
     }
 
-    fn orthonormalized(&self, epsilon: f64) -> Self {
+    pub fn orthonormalized(&self, epsilon: f64) -> Self {
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
         let mut done: Vec<Vec<f64>> = Vec::new();
         for column in self.transposed().values.chunks(self.rows) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gradhook::half::{bf16, f16};
 use gradhook::{Bucket, LocalTransport, Reducer, Result, Stats};
 
-use super::{Config, DType, Error, Level, Parameter, Settings, bits, gradients};
+use super::{Config, DType, Error, Level, Parameter, Settings, bits, gradients, scaled};
 
 /// Ends a test whose ranks are stuck.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -101,6 +101,12 @@ impl Group {
 
     pub fn gradients(&self, seed: u64) -> Vec<Vec<f32>> {
         gradients(&self.parameters, self.ranks.len(), seed)
+    }
+
+    /// Each rank's are of another size, or the mean of rounded ones would often be a tie.
+    pub fn uneven_gradients(&self, seed: u64) -> Vec<Vec<f32>> {
+        let inputs = self.gradients(seed).into_iter().enumerate();
+        inputs.flat_map(|(rank, input)| scaled(&[input], 1.0 + 0.37 * rank as f32)).collect()
     }
 
     /// The result, which must have the same bits on all ranks.

@@ -1,6 +1,7 @@
 mod group;
 mod hooks;
 mod numbers;
+mod rounding;
 
 use std::path::PathBuf;
 
@@ -8,19 +9,23 @@ pub use gradhook::{Config, DType, Error, Level, OnFailure, Parameter, Settings};
 pub use group::{Group, connect, on_threads, same_error};
 pub use hooks::{repository, test_hook};
 pub use numbers::*;
+pub use rounding::{FORMATS, Rounded};
 
-pub const BUILTINS: [&str; 11] = [
+pub const BUILTINS: [&str; 14] = [
     "dense",
     "fp16",
     "bf16",
     "powersgd",
     "powersgd-batched",
     "powersgd-adaptive",
+    "powersgd-quantized",
     "dgc",
     "topk",
     "signsgd",
     "int8",
+    "quantize",
     "demo",
+    "sparseloco",
 ];
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
@@ -30,6 +35,9 @@ pub fn builtin(name: &str) -> Config {
     match name {
         "powersgd" | "powersgd-batched" => {
             config.option("start_powerSGD_iter", 0).option("matrix_approximation_rank", 2)
+        }
+        "powersgd-quantized" => {
+            config.option("matrix_approximation_rank", 2).option("block_size", 16)
         }
         "powersgd-adaptive" => config
             .option("start_powerSGD_iter", 0)
@@ -43,6 +51,7 @@ pub fn builtin(name: &str) -> Config {
 pub fn without_momentum(name: &str) -> Config {
     match name {
         "dgc" => builtin(name).option("momentum", 0),
+        "sparseloco" => builtin(name).option("error_decay", 0),
         "demo" => builtin(name).option("compression_decay", 0),
         _ => builtin(name),
     }

@@ -17,6 +17,7 @@ macro_rules! sdk_files {
 
 /// A new crate gets its own copy of the SDK, so it needs no repository, and fits this host.
 const SDK: &[(&str, &str)] = &sdk_files![
+    "src/blocks.rs",
     "src/bucket.rs",
     "src/collectives.rs",
     "src/context.rs",
@@ -25,7 +26,10 @@ const SDK: &[(&str, &str)] = &sdk_files![
     "src/hook.rs",
     "src/lib.rs",
     "src/options.rs",
+    "src/quantize.rs",
+    "src/quantized_mean.rs",
     "src/random.rs",
+    "src/ranges.rs",
     "src/selection.rs",
     "src/state.rs",
     "src/tensor.rs",

@@ -6,7 +6,7 @@ hook! {
     Policy,
     struct Options {
         /// Send one in this many elements each step.
-        stride: usize = 4,
+        stride: usize = 4 => 1..,
     }
 }
 
@@ -16,7 +16,6 @@ impl Hook for Policy {
     type Options = Options;
 
     fn new(options: Options) -> Result<Self, OptionError> {
-        ensure(options.stride >= 1, "stride", "must be at least 1")?;
         Ok(Self(options))
     }
 
@@ -35,8 +34,7 @@ impl Hook for Policy {
                 gradient.average();
                 continue;
             }
-            let mut unsent = gradient.residual();
-            unsent += gradient.input;
+            let unsent = gradient.add_to_residual();
 
             let message = (turn(unsent) / world_size()).eval();
             turn(unsent).assign(0);
