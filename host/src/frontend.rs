@@ -96,6 +96,11 @@ pub fn has_state(reducer: &Reducer) -> bool {
     reducer.has_state()
 }
 
+/// Whether this rank holds a residual, which a hook makes in its first compressed step.
+pub fn has_residual(reducer: &Reducer) -> bool {
+    reducer.has_residual()
+}
+
 /// Whether the hook has asked for one of the trainer's values.
 pub fn reads_values(reducer: &Reducer) -> bool {
     reducer.reads_values()

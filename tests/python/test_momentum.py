@@ -112,3 +112,18 @@ def test_excluded_parameters_need_the_optimizers_momentum():
 def test_dgcsgd_with_a_hook_that_has_no_momentum_gets_a_warning(caplog):
     gradhook.Reducer(SHAPES, "powersgd", optimizer=gradhook.DGCSGD(weights(), lr=0.1))
     assert "neither this hook nor DGCSGD" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "hook, lr, momentum, warnings_given",
+    [("topk", 0.7, 0.9, 1), ("topk", 0.7, 0, 0), ("topk", 0.1, 0.9, 0), ("bf16", 0.7, 0.9, 0)],
+)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_residual_under_an_outer_optimizers_momentum_gets_one_warning(
+    hook, lr, momentum, warnings_given, async_op, caplog
+):
+    reducer = gradhook.Reducer(SHAPES, hook, optimizer=torch.optim.SGD(weights(), lr, momentum))
+    for _ in range(2):
+        if handle := reducer.reduce(torch.ones(1024), async_op):
+            handle.wait()
+        assert caplog.text.count("outer momentum can make training diverge") == warnings_given

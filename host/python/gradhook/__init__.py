@@ -32,6 +32,7 @@ __all__ = [
     "Hook",
     "HookError",
     "HookFileError",
+    "LocalSGD",
     "MismatchError",
     "OutOfMemoryError",
     "Reducer",
@@ -43,6 +44,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gradhook._dcp import DistributedState
     from gradhook._ddp import Hook, register
+    from gradhook._local_sgd import LocalSGD
     from gradhook._optimizer import DGCSGD
     from gradhook._reducer import Reducer
 else:
@@ -51,6 +53,7 @@ else:
         "DGCSGD": "_optimizer",
         "DistributedState": "_dcp",
         "Hook": "_ddp",
+        "LocalSGD": "_local_sgd",
         "Reducer": "_reducer",
         "register": "_ddp",
     }

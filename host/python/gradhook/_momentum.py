@@ -1,5 +1,6 @@
-"""Keeps an optimizer from applying momentum that the hook has applied, and from clipping it."""
+"""Keeps an optimizer's momentum, and clipping, from hooks that they don't go with."""
 
+import json
 import logging
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -7,14 +8,23 @@ from typing import Any
 
 import torch
 
+from gradhook import _native
 from gradhook._errors import UsageError
-from gradhook._optimizer import DECAY_ONLY
+from gradhook._optimizer import DECAY_ONLY, OuterSGD
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 
 _ADVICE = (
     "use torch.optim.SGD with momentum=0, or gradhook.DGCSGD if you need weight decay, "
     "or turn the hook's momentum off in its options"
+)
+# A reducer can't see whether it is given gradients or changes of weights. Outer optimizers, which
+# take the latter, have rates near 1, and few others come close.
+_LOWEST_OUTER_RATE = 0.3
+_DIVERGENCE = (
+    "the hook keeps a residual, which delays part of each round's change, and outer momentum can "
+    "make training diverge on such delays; set the outer momentum to 0, or use a hook without a "
+    "residual, such as quantize"
 )
 
 
@@ -88,6 +98,11 @@ class MomentumGuard:
     def conflict(self) -> str | None:
         """Why a hook that applies momentum can't be used now. Schedulers can change that."""
         for optimizer in self._optimizers:
+            if isinstance(optimizer, OuterSGD) and optimizer.momentum:
+                return (
+                    "the hook applies momentum, and LocalSGD would apply it again with "
+                    f"momentum={optimizer.momentum}; leave that out"
+                )
             for group in optimizer.param_groups:
                 if (setting := _momentum_of(group)) and self._holds(group, seen=True):
                     # Accelerate and Lightning wrap the user's optimizer.
@@ -97,6 +112,21 @@ class MomentumGuard:
                         f"again with {setting}; {_ADVICE}"
                     )
         return None
+
+    def check_residual(self, engine: _native.Engine) -> None:
+        """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
+        if any(isinstance(each, OuterSGD) and each.momentum for each in self._optimizers):
+            message = _DIVERGENCE
+        elif any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
+            message = (
+                "the optimizer has momentum and a high rate, as the outer one of local SGD has. "
+                f"If this reducer averages changes of weights, and not gradients: {_DIVERGENCE}"
+            )
+        else:
+            return
+        is_open = message not in self._warnings
+        if is_open and engine.has_residual() and not json.loads(engine.claims())["small_residual"]:
+            self.warn_once(message)
 
     def _check_clipping(self) -> None:
         if self._applies_momentum and self._clipping_cure:
@@ -126,6 +156,13 @@ def stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
     """It changes when the gradient is replaced or written to."""
     gradient = None if parameter is None else parameter.grad
     return None if gradient is None else (id(gradient), gradient._version)
+
+
+def _may_be_outer(group: Mapping[str, Any]) -> bool:
+    rate = group.get("lr") or 0
+    # Reading a rate that is on a GPU would wait.
+    is_readable = not torch.is_tensor(rate) or rate.device.type == "cpu"
+    return is_readable and bool(rate >= _LOWEST_OUTER_RATE) and _momentum_of(group) is not None
 
 
 def _momentum_of(group: Mapping[str, Any]) -> str | None:

@@ -1,6 +1,7 @@
-"""The SGD that goes with a hook that applies momentum."""
+"""SGD for a hook that applies momentum, and for the rounds of `LocalSGD`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -60,3 +61,25 @@ class DGCSGD(torch.optim.Optimizer):
         if group["nesterov"]:
             torch._foreach_mul_(weights, 1 - lr * decay)
         torch._foreach_add_(weights, buffers, alpha=-lr * (momentum if group["nesterov"] else 1))
+
+
+@dataclass(frozen=True)
+class OuterSGD:
+    """SGD with Nesterov momentum, which takes a round's mean change of weights as its gradient."""
+
+    lr: float
+    momentum: float
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """What a reducer reads of its optimizer."""
+        return [{"params": [], "lr": self.lr, "momentum": self.momentum}]
+
+    def step(
+        self, weight: torch.Tensor, change: torch.Tensor, velocity: torch.Tensor | None
+    ) -> None:
+        """Overwrites `change`. No product is fused with a sum, so all machines round alike."""
+        if velocity is not None:
+            velocity.mul_(self.momentum).add_(change)
+            change.add_(velocity.mul(self.momentum))
+        weight.sub_(change.mul_(self.lr))

@@ -94,6 +94,7 @@ class Reducer(Job):
         def wait() -> None:
             self._workers.wait(ticket, [flat])
             torch.autograd.graph.increment_version(flat)
+            self._momentum.check_residual(self._engine)
 
         return Handle(wait)
 
@@ -103,6 +104,7 @@ class Reducer(Job):
             self._engine.reduce(whole, self._bucket_bytes(whole))
         self._has_dtype = True
         torch.autograd.graph.increment_version(flat)
+        self._momentum.check_residual(self._engine)
 
     def _bucket_bytes(self, whole: BucketSpec | Exception) -> int:
         itemsize = 0 if isinstance(whole, Exception) else DTYPES[whole.dtype].itemsize

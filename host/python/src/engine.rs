@@ -223,6 +223,16 @@ impl Engine {
         self.outbox.call(py, || Ok(frontend::has_state(&*self.reducer.lock()?)))
     }
 
+    fn has_residual(&self, py: Python) -> PyResult<bool> {
+        self.outbox.call(py, || Ok(frontend::has_residual(&*self.reducer.lock()?)))
+    }
+
+    /// As JSON.
+    fn claims(&self, py: Python) -> PyResult<String> {
+        let claims = self.outbox.call(py, || Ok(self.reducer.lock()?.claims()))?;
+        Ok(serde_json::to_string(&claims).unwrap_or_default())
+    }
+
     fn reads_values(&self, py: Python) -> PyResult<bool> {
         self.outbox.call(py, || Ok(frontend::reads_values(&*self.reducer.lock()?)))
     }

@@ -39,6 +39,10 @@ impl Reducer {
         !self.dispatcher.job.state.is_empty()
     }
 
+    pub(crate) fn has_residual(&self) -> bool {
+        self.dispatcher.job.state.slots().any(|((_, name), _)| name == crate::job::state::RESIDUAL)
+    }
+
     pub(crate) fn reads_values(&self) -> bool {
         self.dispatcher.route.hook.guest.reads_values()
     }

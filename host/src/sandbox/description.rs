@@ -43,6 +43,8 @@ pub struct Claims {
     pub repeats: bool,
     /// Its results depend on the ranks' residuals only through their mean.
     pub is_linear: bool,
+    /// Its residual stays within a few percent of one input, so outer momentum is safe with it.
+    pub small_residual: bool,
     /// It has claimed a first compressed step, and so means to compress.
     #[serde(skip)]
     pub(crate) compresses: bool,
@@ -79,6 +81,7 @@ impl Claims {
                 ("rescales", Value::Boolean(yes)) => claims.rescales = yes,
                 ("repeats", Value::Boolean(yes)) => claims.repeats = yes,
                 ("linear", Value::Boolean(yes)) => claims.is_linear = yes,
+                ("small-residual", Value::Boolean(yes)) => claims.small_residual = yes,
                 ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {
                     claims.learning_rate = Some(rate)
                 }
