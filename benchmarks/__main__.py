@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from . import latency, memory, network, scale, step
+from . import latency, memory, network, overlap, scale, step
 
 SECTIONS = {
     "peers": step.beside_peers,
     "builtins": step.other_builtins,
     "network": network.end_to_end,
     "latency": latency.round_trips,
+    "overlap": overlap.waits,
     "memory": memory.peaks_and_growth,
     "scale": scale.sizes,
     "threads": scale.threads,

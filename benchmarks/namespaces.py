@@ -1,9 +1,14 @@
 """Runs a section in a network namespace of its own, so the machine's network is never touched."""
 
 import os
+import pkgutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
 
 from . import REPOSITORY
 
@@ -26,3 +31,28 @@ def run(
     subprocess.run(
         [*isolate, sys.executable, "-c", code], cwd=REPOSITORY, env=environment, check=True
     )
+
+
+def run_on_loopback(section: str, work: Callable[[int], None], ranks: int, rounds: int) -> None:
+    """Calls `work(rounds)` on each rank of a Gloo group, whose link `limit_loopback` can slow."""
+    probe, needs = "ip link set lo up && tc qdisc show", "`unshare`, `ip` and `tc`"
+    run(section, needs, probe, spawn_ranks, f"{work.__module__}:{work.__name__}", ranks, rounds)
+
+
+def spawn_ranks(work: str, ranks: int, rounds: int) -> None:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(as_rank, (work, ranks, rounds, folder), nprocs=ranks)
+
+
+def as_rank(rank: int, work: str, ranks: int, rounds: int, folder: str) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    pkgutil.resolve_name(work)(rounds)
+    dist.destroy_process_group()
+
+
+def limit_loopback(rate: str, burst: str) -> None:
+    """In the units of `tc`. All ranks and both directions share the rate."""
+    limit = f"tc qdisc replace dev lo root tbf rate {rate} burst {burst} latency 100ms"
+    subprocess.run(limit.split(), check=True)

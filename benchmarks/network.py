@@ -3,9 +3,6 @@
 The link is that of a new network namespace, so the machine's own is never touched.
 """
 
-import os
-import subprocess
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
@@ -61,13 +58,8 @@ def contenders() -> dict[str, Callable[[], DistributedDataParallel]]:
     }
 
 
-def limit_link(gigabits: int) -> None:
-    limit = f"tc qdisc replace dev lo root tbf rate {gigabits}gbit burst 1mb latency 100ms"
-    subprocess.run(limit.split(), check=True)
-
-
-def train(rank: int, store: str, rounds: int) -> None:
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+def train(rounds: int) -> None:
+    rank = dist.get_rank()
     torch.manual_seed(0)
     models = {name: make() for name, make in contenders().items()}
     optimizers = {name: torch.optim.SGD(m.parameters(), lr=0.001) for name, m in models.items()}
@@ -91,11 +83,10 @@ def train(rank: int, store: str, rounds: int) -> None:
     by_speed = []
     for gigabits in GIGABITS:
         if rank == 0:
-            limit_link(gigabits)
+            namespaces.limit_loopback(f"{gigabits}gbit", burst="1mb")
         by_speed.append(take_turns(rounds))
     if rank == 0:
         report(by_speed)
-    dist.destroy_process_group()
 
 
 def report(by_speed: list[dict[str, list[float]]]) -> None:
@@ -109,12 +100,4 @@ def report(by_speed: list[dict[str, list[float]]]) -> None:
 
 
 def end_to_end(arguments: Namespace) -> None:
-    probe, needs = "ip link set lo up && tc qdisc show", "`unshare`, `ip` and `tc`"
-    namespaces.run("the network", needs, probe, in_namespace, arguments.rounds)
-
-
-def in_namespace(rounds: int) -> None:
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (f"{folder}/store", rounds), nprocs=RANKS)
+    namespaces.run_on_loopback("the network", train, RANKS, arguments.rounds)

@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 on a text file through a hook. It needs `pip install transformers`.
 
-torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt -o start_powerSGD_iter=10
+torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt --optimizer adamw --clip 1
 """
 
 import argparse
@@ -21,11 +21,14 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 text file")
-    add("--hook", default="powersgd", help="a built-in hook, or a .wasm or .toml file")
+    add("--hook", default="quantize", help="a built-in hook, or a .wasm or .toml file")
     add("-o", dest="options", action="append", default=[], metavar="KEY=VALUE")
     add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     add("--optimizer", choices=["sgd", "dgcsgd", "adamw"], default="sgd", help="dgc needs dgcsgd")
     add("--lr", type=float, help="5e-4 for SGD, 5e-5 for AdamW")
+    add("--clip", type=float, metavar="NORM", help="clip the gradient to this norm")
+    add("--lora", type=int, metavar="RANK", help="train only adapters; needs `pip install peft`")
+    add("--local-steps", type=int, metavar="STEPS", help="average the weights this often")
     add("--steps", type=int, default=100)
     add("--batch", type=int, default=2, help="blocks for each rank and step")
     add("--block", type=int, default=64, help="tokens in a block")
@@ -33,7 +36,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--record", type=Path, help="write the last steps' gradients to this trace")
     add("--record-steps", type=int, default=3)
     add("--output", type=Path, help="save the model to this folder")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.record and arguments.local_steps is not None:
+        parser.error("--record writes gradients, which --local-steps doesn't exchange")
+    return arguments
 
 
 def read_blocks(arguments: argparse.Namespace) -> torch.Tensor:
@@ -49,9 +55,20 @@ def read_blocks(arguments: argparse.Namespace) -> torch.Tensor:
     return blocks[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
 
 
+def load_network(arguments: argparse.Namespace) -> torch.nn.Module:
+    network = AutoModelForCausalLM.from_pretrained(arguments.model)
+    if arguments.lora is None:
+        return network
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=arguments.lora, target_modules="all-linear")
+    return peft.get_peft_model(network, config)
+
+
 def make_optimizer(model: torch.nn.Module, name: str, lr: float | None) -> torch.optim.Optimizer:
     if name == "adamw":
-        return torch.optim.AdamW(model.parameters(), lr or 5e-5)
+        return torch.optim.AdamW(model.parameters(), lr or 5e-5, fused=True)
     kind = gradhook.DGCSGD if name == "dgcsgd" else torch.optim.SGD
     return kind(model.parameters(), lr or 5e-4, momentum=0.9)
 
@@ -80,17 +97,23 @@ def main() -> None:
 
     blocks = read_blocks(arguments).to(device)
     held_out, training = blocks[:HELD_OUT_BLOCKS], blocks[HELD_OUT_BLOCKS:]
-    network = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
-    model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
-    optimizer = make_optimizer(model, arguments.optimizer, arguments.lr)
+    network = load_network(arguments).to(device).train()
+    optimizer = make_optimizer(network, arguments.optimizer, arguments.lr)
 
     options = dict(option.partition("=")[::2] for option in arguments.options)
-    hook = gradhook.register(model, arguments.hook, options, optimizer=optimizer)
+    if (every := arguments.local_steps) is None:
+        model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+        sync, hook = None, gradhook.register(model, arguments.hook, options, optimizer=optimizer)
+    else:
+        sync = gradhook.LocalSGD(network, optimizer, arguments.hook, options, every=every)
+        model, hook = network, sync.reducer
 
     def report(step: int) -> None:
-        loss, sent = held_out_loss(network, held_out), hook.stats()["sent_bytes"]
+        loss, stats = held_out_loss(network, held_out), hook.stats()
+        sent, moved = stats["sent_bytes"] / 1e6, stats["link_bytes"] / 1e6
         if rank == 0:
-            print(f"step {step}: held-out loss {loss:.4f}, {sent / 1e6:.1f} MB sent", flush=True)
+            traffic = f"{sent:.1f} MB sent, {moved:.1f} MB on the links"
+            print(f"step {step}: held-out loss {loss:.4f}, {traffic}", flush=True)
 
     torch.manual_seed(rank)
     report(0)
@@ -102,7 +125,13 @@ def main() -> None:
         batch = training[torch.arange(first, first + arguments.batch) % len(training)]
         optimizer.zero_grad()
         model(batch, labels=batch).loss.backward()
+        if arguments.clip is not None:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), arguments.clip)
         optimizer.step()
+        if sync is not None:
+            sync.step()
+            if step + 1 == arguments.steps:
+                sync.synchronize()
         if (step + 1) % arguments.eval_every == 0 or step + 1 == arguments.steps:
             report(step + 1)
 

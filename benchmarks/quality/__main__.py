@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import gradhook
 import torch
 
 from .. import report
-from . import runs, summary, text, training
+from . import runs, summary, training
 from .model import SIZES
 
 USUAL_METHODS = [
@@ -18,6 +17,7 @@ USUAL_METHODS = [
     "powersgd-quantized matrix_approximation_rank=32",
     "powersgd matrix_approximation_rank=4 start_powerSGD_iter=0",
     "topk",
+    "quantize every=20",
 ]
 
 
@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="*",
         metavar="METHOD",
         help="a hook's name or file, and its options, such as 'quantize format=int3'. "
+        "every=STEPS takes local steps, and goes with LocalSGD's lr, momentum and overlap. "
         f"{summary.BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
     )
     add("--size", choices=list(SIZES), default="small")
@@ -41,26 +42,27 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.ranks < 2 or arguments.steps < 1:
         parser.error("it takes at least 2 ranks and 1 step")
-    if not all(method.split() for method in arguments.methods):
-        parser.error("a method is empty; give a hook's name or file")
+    for method in arguments.methods:
+        try:
+            runs.split(method)
+        except ValueError as error:
+            parser.error(f"in '{method}', {error}")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib; install it with pip")
-    # The usual check would start CUDA, which forked ranks then can't use.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; use --device cpu")
     return arguments
 
 
 def main() -> None:
-    arguments, source = parse_arguments(), text.read()
+    arguments = parse_arguments()
     known = runs.load(arguments.results)
     setting = arguments.size, arguments.device, arguments.steps, arguments.ranks
 
     def result_of(method: str, seed: int) -> runs.Result:
         run = runs.Run(method, seed, *setting)
         if run not in known:
-            known[run] = training.train(run, source)
+            known[run] = training.train(run)
             if arguments.results:
                 runs.append(arguments.results, run, known[run])
         return known[run]

@@ -1,5 +1,6 @@
 """The text to learn: the Python source of the PyTorch that is installed."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Text(NamedTuple):
     held_out: torch.Tensor
 
 
+@functools.cache
 def read() -> Text:
     training, held_out = bytearray(), bytearray()
     for number, path in enumerate(sorted(Path(torch.__file__).parent.rglob("*.py"))):

@@ -12,30 +12,32 @@ import gradhook
 import torch
 import torch._dynamo  # Optimizers import it, which would take seconds in each rank.
 import torch.distributed as dist
+from torch.multiprocessing import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 from .model import SIZES, Transformer
-from .runs import Result, Run
-from .text import Text, batches
+from .runs import Result, Run, split
+from .text import batches, read
 
 WARM_UP_SHARE = 0.1
 LAST_RATE_SHARE = 0.05
 HELD_OUT_SEED = 0
 
 
-def train(run: Run, text: Text) -> Result:
-    """The caller must not have used CUDA, since the ranks are forked from it."""
+def train(run: Run) -> Result:
+    # Forked ranks start with PyTorch and the text at hand, but CUDA may not survive a fork.
+    read()
+    method = "fork" if run.device == "cpu" else "spawn"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as name:
-        arguments = (run, text, Path(name))
-        torch.multiprocessing.start_processes(as_rank, arguments, run.ranks, start_method="fork")
+        start_processes(as_rank, (run, Path(name)), run.ranks, start_method=method)
         outcome = pickle.loads(Path(name, "outcome").read_bytes())
     if isinstance(outcome, gradhook.Error):
         raise outcome
     return outcome
 
 
-def as_rank(rank: int, run: Run, text: Text, folder: Path) -> None:
+def as_rank(rank: int, run: Run, folder: Path) -> None:
     # Gloo, since NCCL refuses ranks that share a GPU.
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=run.ranks)
     device = torch.device("cpu")
@@ -43,7 +45,7 @@ def as_rank(rank: int, run: Run, text: Text, folder: Path) -> None:
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     try:
-        outcome: Result | gradhook.Error = train_rank(run, text, device)
+        outcome: Result | gradhook.Error = train_rank(run, device)
     except gradhook.Error as error:
         outcome = error
     if rank == 0:
@@ -52,7 +54,7 @@ def as_rank(rank: int, run: Run, text: Text, folder: Path) -> None:
     dist.destroy_process_group()
 
 
-def train_rank(run: Run, text: Text, device: torch.device) -> Result:
+def train_rank(run: Run, device: torch.device) -> Result:
     size, started = SIZES[run.size], time.monotonic()
     torch.manual_seed(run.seed)
     network = Transformer(size).to(device)
@@ -60,20 +62,29 @@ def train_rank(run: Run, text: Text, device: torch.device) -> Result:
         network.parameters(), size.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: rate_share(at, run.steps))
-    model = DistributedDataParallel(network, gradient_as_bucket_view=True)
-    job = gradhook.register(model, run.hook, run.options, optimizer=optimizer, seed=run.seed)
+    hook, options, local = split(run.method)
+    if local:
+        model = network
+        job = gradhook.LocalSGD(model, optimizer, hook, options, seed=run.seed, **local)
+    else:
+        model = DistributedDataParallel(network, gradient_as_bucket_view=True)
+        job = gradhook.register(model, hook, options, optimizer=optimizer, seed=run.seed)
 
-    stream = batches(text.training, size, run.seed, dist.get_rank(), run.ranks)
+    stream = batches(read().training, size, run.seed, dist.get_rank(), run.ranks)
     for batch in itertools.islice(stream, run.steps):
         optimizer.zero_grad()
         loss_of(model, batch, device).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
+        if local:
+            job.step()
+    if local:
+        job.synchronize()
 
     gradient_bytes = sum(parameter.nbytes for parameter in network.parameters())
     return Result(
-        loss=held_out_loss(network, run, text, device),
+        loss=held_out_loss(network, run, device),
         link_bytes=job.stats()["link_bytes"] / run.steps,
         dense_link_bytes=gradient_bytes * 2 * (run.ranks - 1) / run.ranks,
         seconds=time.monotonic() - started,
@@ -95,10 +106,10 @@ def loss_of(model: torch.nn.Module, batch: torch.Tensor, device: torch.device) -
 
 
 @torch.no_grad()
-def held_out_loss(network: Transformer, run: Run, text: Text, device: torch.device) -> float:
+def held_out_loss(network: Transformer, run: Run, device: torch.device) -> float:
     """On the same sequences, whatever the seed and the number of ranks."""
     size = SIZES[run.size]
-    stream = batches(text.held_out, size, HELD_OUT_SEED, rank=0, ranks=1)
+    stream = batches(read().held_out, size, HELD_OUT_SEED, rank=0, ranks=1)
     own = itertools.islice(stream, dist.get_rank(), size.held_out_batches, run.ranks)
     total = torch.tensor(sum(loss_of(network, batch, device).item() for batch in own), dtype=float)
     dist.all_reduce(total)

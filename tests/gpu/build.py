@@ -50,6 +50,7 @@ def main() -> None:
     (BUNDLE / "bin").mkdir(parents=True)
     generated = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(ROOT / "host/python/gradhook", BUNDLE / "gradhook", ignore=generated)
+    shutil.copytree(ROOT / "benchmarks", BUNDLE / "benchmarks", ignore=generated)
     scripts = [f"gpu/{name}.py" for name in SCRIPTS]
     for name in [*scripts, "vectors/resnet50.json", "vectors/gpt2.json"]:
         (BUNDLE / name).parent.mkdir(exist_ok=True)

@@ -21,7 +21,7 @@ GRADHOOK, LIBRARY_TESTS, CUDA_TESTS = (
 )
 # The tests compile thousands of kernels, so they come last, and get the time that others leave.
 USUAL_PARTS = ["timing", "training", "command", "shared-gpu", "ddp", "tests"]
-PARTS = [*USUAL_PARTS, "sanitizer"]
+PARTS = [*USUAL_PARTS, "quality", "sanitizer"]
 # Eight minutes, less the time to start and to stop.
 USUAL_SECONDS = 470
 DOCTOR_SECONDS = 60
@@ -52,6 +52,10 @@ def steps(part: str, rehearse: bool) -> Iterator[Step]:
         yield script("NCCL on a shared GPU", 65, "shared_gpu.py")
     elif part == "ddp":
         yield script("DDP", 50, "ddp.py")
+    elif part == "quality":
+        scale = ["--size=tiny", "--steps=20"] if rehearse else ["--size=larger", "--device=cuda"]
+        command = [sys.executable, "-m", "benchmarks.quality", "--seeds=0", *scale]
+        yield Step("loss under AdamW", command, r"^\| quantize ", 1800, usual)
     elif part == "tests":
         nccl = [LIBRARY_TESTS, ONE_AT_A_TIME, "transport::nccl::"]
         yield Step("NCCL", nccl, RAN_TESTS, 15, usual)
