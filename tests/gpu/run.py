@@ -55,7 +55,7 @@ def steps(part: str, rehearse: bool) -> Iterator[Step]:
     elif part == "quality":
         scale = ["--size=tiny", "--steps=20"] if rehearse else ["--size=larger", "--device=cuda"]
         command = [sys.executable, "-m", "benchmarks.quality", "--seeds=0", *scale]
-        yield Step("loss under AdamW", command, r"^\| quantize ", 1800, usual)
+        yield Step("loss under AdamW", command, r"^\| quantize every", 1800, usual)
     elif part == "tests":
         nccl = [LIBRARY_TESTS, ONE_AT_A_TIME, "transport::nccl::"]
         yield Step("NCCL", nccl, RAN_TESTS, 15, usual)

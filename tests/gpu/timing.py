@@ -34,13 +34,18 @@ SPARE_NOISE = 2**20
 START = {"start_powerSGD_iter": 2}
 MAIN_HOOKS: list[tuple[str, dict[str, Any]]] = [
     *[("powersgd", {"matrix_approximation_rank": rank, **START}) for rank in [4, 32, 128]],
-    *[(name, {}) for name in ["topk", "dgc", "int8", "signsgd", "demo", "dense", "bf16"]],
+    ("powersgd-quantized", {"matrix_approximation_rank": 32}),
+    *[
+        (name, {})
+        for name in ["quantize", "topk", "dgc", "int8", "signsgd", "demo", "dense", "bf16"]
+    ],
 ]
 OTHER_HOOKS: list[tuple[str, dict[str, Any]]] = [
     ("powersgd", {"matrix_approximation_rank": 1, **START}),
     ("powersgd-batched", {"matrix_approximation_rank": 4, **START}),
     ("powersgd-adaptive", START),
     ("fp16", {}),
+    ("sparseloco", {}),
 ]
 # PyTorch's batched PowerSGD is missing, as it fails an assertion on its first compressed step.
 PEERS: dict[str, Any] = {

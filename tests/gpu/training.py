@@ -35,7 +35,7 @@ ENTRANTS: list[tuple[str, str, dict[str, Any]]] = [
         for rank in [32, 128, 4]
         for owner in ["gradhook", "PyTorch"]
     ],
-    *[("gradhook", name, {}) for name in ["int8", "topk", "dgc"]],
+    *[("gradhook", name, {}) for name in ["quantize", "powersgd-quantized", "int8", "topk", "dgc"]],
 ]
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import AT_ONCE
 
 FOLDER = Path(__file__).parents[1] / "gpu"
+BUILT_INS = [path.stem for path in (FOLDER.parents[1] / "host/builtins").glob("*.wasm")]
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_the_ddp_checks_pass(environment):
 
 def test_every_built_in_is_timed_and_no_device_time_is_made_up(environment):
     rows = rehearse("timing.py", environment)
-    assert {row["hook"].split(",")[0] for row in rows} == {"a copy", *AT_ONCE}
+    assert {row["hook"].split(",")[0] for row in rows} == {"a copy", *BUILT_INS}
     assert "powersgd, rank 128" in {row["hook"] for row in rows}
     for row in rows:
         assert row["device, ms"] == row["device time in copies"] == ""
@@ -51,7 +51,7 @@ def test_every_built_in_is_timed_and_no_device_time_is_made_up(environment):
 
 def test_the_brief_timing_leaves_out_pytorch(environment):
     rows = rehearse("timing.py", environment, "--brief")
-    assert len(rows) == 11 and not any(row["PyTorch's host, ms"] for row in rows)
+    assert len(rows) == 13 and not any(row["PyTorch's host, ms"] for row in rows)
 
 
 def test_time_is_added_up_by_kernel(load):
@@ -67,7 +67,7 @@ def test_time_is_added_up_by_kernel(load):
 
 def test_both_models_train_with_every_hook_and_no_memory_is_made_up(environment):
     rows = rehearse("training.py", environment, "gpt2", "llama")
-    assert len(rows) == 20
+    assert len(rows) == 24
     for row in rows:
         assert row["kernels"] == ("cpu" if row["from"] == "gradhook" else "")
         assert float(row["step, ms"]) > 0 and row["peak memory, GiB"] == ""
@@ -84,7 +84,7 @@ def test_the_models_have_their_real_sizes(name, parameters, load):
 def test_pairs_of_processes_agree_and_a_survivor_raises(environment):
     found = {row["check"]: row["result"] for row in rehearse("shared_gpu.py", environment)}
     assert found.pop("a peer killed between steps").startswith("TransportError after")
-    checks = ["collectives during backward", *AT_ONCE]
+    checks = ["collectives during backward", *BUILT_INS]
     assert found == dict.fromkeys(checks, "replicas are identical")
 
 

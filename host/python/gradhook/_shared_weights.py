@@ -40,13 +40,11 @@ class SharedWeights:
     def end_round(self, own: Tensors) -> bool:
         """Applies the mean change. If that is not finite, it only resets `own`, and says False."""
         assert self.change is not None
-        is_finite = not len(self.change) or bool(
-            torch.stack(self.change.aminmax()).isfinite().all()
-        )
+        is_finite = _is_finite(self.change)
         for name, change in self._split(self.change).items():
             shared, weight, sent = self._shared[name], own[name], self._sent.pop(name, None)
             if not is_finite:
-                weight.copy_(shared if not is_buffer(name) else self._as_buffer(shared, weight))
+                weight.copy_(self._as_buffer(shared, weight) if is_buffer(name) else shared)
             elif is_buffer(name):
                 # Momentum, or progress on top of the mean, could make a variance negative.
                 weight.copy_(self._as_buffer(shared.sub_(change), weight))
@@ -122,6 +120,11 @@ class SharedWeights:
             parts[name] = flat.narrow(0, start, weight.numel()).view(weight.shape)
             start += weight.numel()
         return parts
+
+
+def _is_finite(flat: torch.Tensor) -> bool:
+    """`isfinite` alone would make masks of the whole size."""
+    return len(flat) == 0 or bool(torch.stack(flat.aminmax()).isfinite().all())
 
 
 def _zero_non_finite(tensor: torch.Tensor) -> None:
