@@ -17,7 +17,7 @@ from gradhook._momentum import Optimizers
 from gradhook._optimizer import OuterSGD
 from gradhook._peers import Peers
 from gradhook._reducer import Handle, Reducer
-from gradhook._replica import BUFFER_PREFIX, Replica, Tensors, is_buffer
+from gradhook._replica import BUFFER_PREFIX, Replica, is_buffer
 from gradhook._replica_groups import Description
 from gradhook._shared_weights import SharedWeights
 
@@ -178,8 +178,9 @@ class LocalSGD:
 
     def _copy_from_first_rank(self, names: list[str], replicas: Any, whole: Any) -> None:
         if names:
+            # Kept, since a rank that hung up at once could fail one that is still receiving.
             self._replica_peers = self._peers if replicas is whole else Peers(replicas)
-            tensors: Tensors = self._replica.all_tensors()
+            tensors = self._replica.all_tensors()
             for name in names:
                 self._replica_peers.broadcast(tensors[name])
 

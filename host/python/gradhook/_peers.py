@@ -3,6 +3,8 @@
 import ctypes
 import hashlib
 import json
+import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +18,10 @@ class Peers:
     """Every rank of the group makes each call. Without a group, this process is alone."""
 
     def __init__(self, group: Any) -> None:
-        is_alone = group is None or group.size() == 1
-        self._link = None if is_alone else _link.connect(group, 1, _link.Timeout(group, None))[0]
+        self._link: _link.Link | None = None
+        if group is not None and group.size() > 1:
+            self._link = _link.connect(group, _link.Timeout(group, None))
+            weakref.finalize(self, _close, self._link, os.getpid())
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
         """Each rank's result, by way of JSON. If `work` fails on any rank, all raise its error."""
@@ -64,6 +68,11 @@ def digest(tensor: torch.Tensor) -> str:
     staged = copy_to_cpu(tensor)
     contents = (ctypes.c_char * staged.nbytes).from_address(staged.data_ptr())
     return hashlib.sha256(contents).hexdigest()[:32]
+
+
+def _close(link: _link.Link, process: int) -> None:
+    # A forked child has none of the threads that freeing the link would wait for.
+    link.disconnect() if os.getpid() == process else _link.leak(link)
 
 
 def _memory(holder: Any) -> _link.Memory:

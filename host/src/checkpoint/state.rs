@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::part::Part;
 use super::{
     FORMAT, Header, Identity, SavedOwner, Saver, SlotInfo, Snapshot, Tensor, VERSION, refusal,
 };
@@ -10,7 +11,7 @@ use crate::job::Job;
 use crate::job::pace::Pace;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
 use crate::plan::element_count;
-use crate::{DType, Parameter, Result, Stats};
+use crate::{DType, Error, Parameter, Result, Stats};
 
 impl Snapshot {
     /// No plan may be running. `stats.steps` is the step.
@@ -56,6 +57,7 @@ impl Snapshot {
                 is_mean: slot.is_mean,
                 shares_left: slot.shares_left,
                 usual_norm: slot.usual_norm,
+                age: slot.age,
             };
             slots.insert(key.clone(), info);
             tensors.insert(key, tensor);
@@ -65,20 +67,18 @@ impl Snapshot {
             numbers.iter().map(|(name, number)| (name.clone(), format!("{number:?}"))).collect()
         };
         let with_state = job.state.layouts.iter().filter(|(_, digest)| layouts.contains(digest));
+        let part = Part::of(job);
         let header = Header {
             format: FORMAT.into(),
-            version: VERSION,
+            version: if part.is_some() { VERSION } else { 1 },
+            part,
             hook,
             saver,
             step: stats.steps,
             epoch: job.epoch,
-            rank: job.rank,
-            world_size: job.world_size,
-            parameters: job
-                .parameters
-                .iter()
-                .map(|p| (p.name().into(), p.shape().into()))
-                .collect(),
+            rank: job.topology.rank,
+            world_size: job.topology.world_size(),
+            parameters: job.parameters.iter().map(|p| (p.name().into(), p.whole_shape())).collect(),
             slots,
             layouts: with_state
                 .map(|(&index, &digest)| (job.parameters[index].name().into(), digest))
@@ -88,6 +88,7 @@ impl Snapshot {
             pace: job.pace,
             upkeep: job.upkeep,
             is_suspect: false,
+            is_linear: false,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), ..stats },
         };
@@ -104,10 +105,8 @@ impl Snapshot {
         let indices: HashMap<&str, usize> = model.iter().map(Parameter::name).zip(0..).collect();
         let mut state = State::default();
         for (key, info) in &self.header.slots {
-            let refuse = |problem: &str| {
-                refusal(format!("the saved `{key}` {problem}; load the state as it was saved"))
-            };
-            let tensor = self.tensors.remove(key).ok_or_else(|| refuse("is missing"))?;
+            let refuse = |problem: &str| bad_slot(key, problem);
+            let tensor = take_tensor(key, &mut self.tensors)?;
             let owner = match &info.owner {
                 SavedOwner::Model => Owner::Model,
                 SavedOwner::Layout(digest) => Owner::Layout(*digest),
@@ -120,21 +119,34 @@ impl Snapshot {
             let (spec, bytes) = info.fit(tensor, parameter).map_err(|problem| refuse(&problem))?;
             let mut slot = Slot::new(spec, |bytes| backend.allocate(bytes))?;
             (slot.is_inherited, slot.is_mean) = (info.inherited, info.is_mean);
-            (slot.shares_left, slot.usual_norm) = (info.shares_left, info.usual_norm);
+            (slot.shares_left, slot.usual_norm, slot.age) =
+                (info.shares_left, info.usual_norm, info.age);
             // SAFETY: the slot is new, and `fit` has checked that it has this size.
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
             state.insert((owner, info.name.clone()), slot);
         }
-        if let Some(key) = self.tensors.keys().next() {
-            return Err(refusal(format!(
-                "`{key}` is no part of the saved state; load the state as it was saved"
-            )));
-        }
+        Self::check_all_taken(&self.tensors)?;
         let layouts = self.header.layouts.iter();
         state.layouts =
             layouts.filter_map(|(name, &digest)| Some((*indices.get(&**name)?, digest))).collect();
         Ok(state)
     }
+
+    pub(super) fn check_all_taken(left: &BTreeMap<String, Tensor>) -> Result<()> {
+        left.keys().next().map_or(Ok(()), |key| {
+            Err(refusal(format!(
+                "`{key}` is no part of the saved state; load the state as it was saved"
+            )))
+        })
+    }
+}
+
+fn bad_slot(key: &str, problem: &str) -> Error {
+    refusal(format!("the saved `{key}` {problem}; load the state as it was saved"))
+}
+
+pub(super) fn take_tensor(key: &str, tensors: &mut BTreeMap<String, Tensor>) -> Result<Tensor> {
+    tensors.remove(key).ok_or_else(|| bad_slot(key, "is missing"))
 }
 
 impl SlotInfo {
@@ -190,7 +202,7 @@ impl Header {
         numbers(&self.metrics)
     }
 
-    fn check_model(&self, model: &[Parameter]) -> Result<()> {
+    pub(super) fn check_model(&self, model: &[Parameter]) -> Result<()> {
         let refuse = |difference: String| {
             Err(refusal(format!(
                 "the checkpoint is of another model: {difference}; load it into the model that it was saved from"
@@ -203,7 +215,7 @@ impl Header {
             ));
         }
         for parameter in model {
-            let (name, shape) = (parameter.name(), parameter.shape());
+            let (name, shape) = (parameter.name(), &parameter.whole_shape());
             match self.parameters.get(name) {
                 None => return refuse(format!("it has no parameter `{name}`")),
                 Some(saved) if saved != shape => {

@@ -12,11 +12,12 @@ use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec};
 use crate::plan::{Buffer, Kind};
 use crate::{DType, Result};
 
-/// Steps between looks. Averaging all residuals each time would add 0.8% of dense traffic.
-const PERIOD: u64 = 128;
+/// Steps between looks. Averaging all residuals each time would add 0.95% to the dense traffic of
+/// 16-bit gradients. It is prime, so that a parameter that is used in turns is not always missed.
+const PERIOD: u64 = 211;
 /// In norms of the gradient. A residual grows by about one of those a step at most, so it stays
 /// under this plus the period.
-const LARGEST_RESIDUAL: f64 = 128.0;
+const LARGEST_RESIDUAL: f64 = 88.0;
 
 impl Dispatcher {
     /// Before a bucket is reduced in place.
@@ -61,9 +62,10 @@ impl Dispatcher {
             .slots()
             .filter(|(_, slot)| slot.spec.role == Role::Residual && !slot.is_mean);
         let owners = residuals.map(|((owner, _), _)| *owner).collect();
-        let averaged = self.average_residuals(&self.position("a residual to hand over"), owners);
+        let position = self.position("a residual to hand over");
+        let averaged = self.average_residuals(&position, owners);
         self.group.restart();
-        self.group.lanes.remember(averaged)
+        self.conclude(&position, averaged)
     }
 
     fn looks_at_residuals(&self) -> bool {

@@ -26,36 +26,66 @@ impl Dispatcher {
         if self.job.steps.is_under_way {
             return Ok(());
         }
-        let settled = self.clear_spikes(&self.position("a step to take back"));
+        let position = self.position("a step to take back");
+        let settled = self.clear_spikes(&position);
         self.group.restart();
-        self.report_lost_state();
-        self.group.lanes.remember(settled)
+        self.conclude(&position, settled).inspect(|()| self.report_lost_state())
     }
 
     /// Learns of non-finite steps. Unless it `waits`, only of those that the device has finished.
     pub fn note_faults(&mut self, waits: bool) {
-        let has_state = !self.is_stateless;
+        let (has_state, mut is_void, mut has_overflowed) = (!self.is_stateless, false, false);
         for lane in self.group.lanes.at_home() {
             let faults = lane.backend.take_faults(waits && has_state);
-            self.group.control.suspects_state |= faults.is_void && has_state;
+            is_void |= faults.is_void;
             self.group.control.has_lost_state |= faults.has_lost_state;
+            has_overflowed |= faults.has_overflowed;
         }
+        *self.suspicion() |= is_void && has_state;
+        if has_overflowed && has_state {
+            let message = format!(
+                "the hook {} overflowed, which zeroed the state of that bucket on all ranks, the residual included; look for a huge gradient or a division by zero",
+                self.route.hook.identity.name
+            );
+            (self.job.logger)(Level::Warning, &message);
+        }
+    }
+
+    /// Whether the last step was not applied, and the state has not been looked at since.
+    pub fn suspects_state(&mut self) -> bool {
+        self.group.control.suspects_state || *self.suspicion()
+    }
+
+    pub fn set_suspects_state(&mut self, suspects: bool) {
+        self.group.control.suspects_state = false;
+        *self.suspicion() = suspects;
+    }
+
+    /// A node's ranks take it up together, when they next meet.
+    fn suspicion(&mut self) -> &mut bool {
+        let alone = &mut self.group.control.suspects_state;
+        self.node.as_mut().map_or(alone, |node| &mut node.has_void_step)
+    }
+
+    pub(super) fn note_faults_of_last_step(&mut self, is_scaled: bool) {
+        // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
+        // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
+        self.note_faults(is_scaled || self.job.upkeep.is_measurement_due());
     }
 
     /// Comes before the step's first bucket. An error is one that all ranks have.
     pub(super) fn tend_state(&mut self, position: &Position, is_scaled: bool) -> Result<()> {
-        // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
-        // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
-        self.note_faults(is_scaled || self.job.upkeep.is_measurement_due());
+        self.note_faults_of_last_step(is_scaled);
         self.clear_spikes(position)?;
         let claims = self.route.hook.guest.claims;
         if self.job.step() == claims.first_compressed_step {
             self.job.upkeep.restart();
         }
         if self.job.upkeep.is_measurement_due() && !self.group.control.suspects_state {
-            self.job.upkeep.note_measurement();
+            let elapsed = self.job.upkeep.note_measurement();
             for (key, norm) in self.measure(position, |_| true)? {
                 let Some(slot) = self.job.state.get_mut(&key) else { continue };
+                slot.age = if slot.usual_norm > 0.0 { slot.age.saturating_add(elapsed) } else { 1 };
                 // A linear hook's residuals fall back to their mean from time to time, and regrow.
                 let regrows = claims.is_linear && slot.spec.role == Role::Residual;
                 let floor = if regrows { slot.usual_norm } else { 0.0 };
@@ -106,13 +136,15 @@ impl Dispatcher {
         // Ranks that have only heard of the step must not find it again later.
         self.note_faults(true);
         self.group.control.suspects_state = false;
-        let allowed_growth = self.job.upkeep.discard_step();
+        let upkeep = self.job.upkeep;
+        self.job.upkeep.discard_step();
         let mut own = Vec::new();
         for (key, norm) in self.measure(position, |_| true)? {
             let Some(slot) = self.job.state.get(key.0, &key.1) else { continue };
             // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
             let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
-            if !is_note && (norm > allowed_growth * slot.usual_norm || norm.is_nan()) {
+            let allowed = upkeep.allowed_growth(slot.age) * slot.usual_norm;
+            if !is_note && (norm > allowed || norm.is_nan()) {
                 own.push((key, slot.usual_norm > 0.0));
             }
         }
