@@ -1,5 +1,6 @@
 """Each method beside `dense` on the same seeds, as a table and as a plot."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -50,20 +51,27 @@ def print_row(summary: Summary) -> None:
 
 
 def plot(summaries: list[Summary], title: str, path: Path) -> None:
-    import matplotlib
+    from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.5, 4.5), layout="constrained")
+    figure = Figure(figsize=(8.5, 4), layout="constrained")
     axes = figure.subplots()
-    for number, summary in enumerate(summaries):
-        marker = "os^D"[number // 10 % 4]
-        axes.plot(summary.link_bytes, 100 * summary.excess, marker, label=summary.title)
-    axes.set(xscale="log", xlabel="bytes on each rank's links in a step", title=title)
-    axes.set_yscale("symlog", linthresh=2, subs=range(2, 10))
+    # Loss is on a linear scale near that of `dense`, and on a logarithmic one further out.
+    axes.set_xscale("log")
+    axes.set_yscale("symlog", linthresh=0.02)
+    style = {"markersize": 8, "markeredgewidth": 1.8, "fillstyle": "none"}
+    for summary, marker in zip(summaries, itertools.cycle("osD^v+xp<>*")):
+        axes.plot(summary.link_bytes, summary.excess, marker, label=summary.title, **style)
+    axes.margins(0.08)
+    axes.set(title=title, xlabel="bytes on each rank's links in a step")
     axes.set_ylabel("held-out loss over dense")
-    axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter("B"))
-    axes.yaxis.set_major_formatter(matplotlib.ticker.PercentFormatter(decimals=0))
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
+    shares = [-0.02, -0.01, 0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5]
+    axes.yaxis.set_major_locator(ticker.FixedLocator(shares))
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+    axes.minorticks_off()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False, fontsize="small")
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
+    with rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
