@@ -44,7 +44,8 @@ class Replica:
     def weights(self) -> Tensors:
         """What a round exchanges: trainable parameters, and floating-point buffers that are saved."""
         weights = self._exchanged()
-        for name, _ in sorted(_shapes(weights).items() ^ self._shapes.items())[:1]:
+        if differences := _shapes(weights).items() ^ self._shapes.items():
+            name, _ = min(differences)
             raise UsageError(
                 f"`{name}` has been added, removed, resized, frozen or unfrozen since LocalSGD was "
                 "made; call synchronize() before such a change, and make a new LocalSGD after it"
