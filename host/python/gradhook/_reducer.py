@@ -104,6 +104,7 @@ class Reducer(Job):
         def wait() -> None:
             self._workers.wait(ticket, [flat])
             torch.autograd.graph.increment_version(flat)
+            self._momentum.check_residual(self._engine)
 
         return Handle(wait)
 
@@ -112,6 +113,7 @@ class Reducer(Job):
         self._reduce_now(flat, whole, self._bucket_bytes(whole))
         self._has_dtype = True
         torch.autograd.graph.increment_version(flat)
+        self._momentum.check_residual(self._engine)
 
     def _bucket_bytes(self, whole: BucketSpec | Exception) -> int:
         itemsize = 0 if isinstance(whole, Exception) else DTYPES[whole.dtype].itemsize
