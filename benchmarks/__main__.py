@@ -9,13 +9,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from . import latency, memory, network, overlap, scale, step
+from . import cluster, latency, memory, network, nodes, overlap, scale, step
 
 SECTIONS = {
     "peers": step.beside_peers,
     "builtins": step.other_builtins,
     "network": network.end_to_end,
     "latency": latency.round_trips,
+    "nodes": nodes.two_levels,
+    "cluster": cluster.simulation,
     "overlap": overlap.waits,
     "memory": memory.peaks_and_growth,
     "scale": scale.sizes,
