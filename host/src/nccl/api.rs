@@ -156,6 +156,8 @@ pub fn dtype(dtype: DType) -> c_int {
         DType::F16 => 6,
         DType::F32 => 7,
         DType::BF16 => 9,
+        DType::F8E4M3 => 10,
+        DType::F8E5M2 => 11,
     }
 }
 

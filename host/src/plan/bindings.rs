@@ -35,6 +35,9 @@ pub struct Operand {
     /// Memory holds the values times the loss scale, which loads and stores undo and redo.
     pub scaled: bool,
     pub watch: Watch,
+    /// Its number among the pass's scratch tensors that have no memory. The pass makes and uses
+    /// each of their elements in turn, and a backend keeps them where it likes.
+    pub transient: Option<u8>,
 }
 
 /// A plan's views all have the offset 0, and name one of these in place of a buffer.
@@ -115,7 +118,7 @@ impl Binder {
         let origin = (view.buffer, view.offset);
         let known = self.recent.iter().copied().find(|&at| self.bindings.origins[at] == origin);
         let index = known.unwrap_or_else(|| {
-            // Only a view with no elements can lack memory.
+            // Only a view with no elements or a transient one can lack memory.
             let (buffer, address) = (&buffers[view.buffer], buffers.address(view).unwrap_or(0));
             let mut slots = self.recent.iter().map(|&at| self.operands.0[at].slot);
             let shared = slots.find(|&slot| self.bindings.address(slot) == address);
@@ -128,6 +131,7 @@ impl Binder {
                 dtype: buffer.dtype,
                 scaled: buffer.scaled,
                 watch: Watch::over(buffer),
+                transient: buffer.transient,
             });
             self.operands.0.len() - 1
         });

@@ -41,6 +41,8 @@ pub struct Buffer {
     pub(super) inspected: bool,
     /// An earlier buffer whose memory it shares, wherever that comes to be.
     pub(super) alias_of: Option<BufferId>,
+    /// If it is [transient](super::Operand::transient), its number.
+    pub(super) transient: Option<u8>,
 }
 
 impl Buffer {
@@ -55,6 +57,7 @@ impl Buffer {
             written: false,
             inspected: false,
             alias_of: None,
+            transient: None,
         }
     }
 

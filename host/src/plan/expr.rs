@@ -16,6 +16,8 @@ pub enum Unary {
     Round,
     Floor,
     IsFinite,
+    Log2,
+    Exp2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

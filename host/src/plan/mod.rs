@@ -17,6 +17,7 @@ mod stages;
 mod subset;
 #[cfg(test)]
 mod tests;
+mod transient;
 mod view;
 
 pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};

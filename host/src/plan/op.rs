@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 
-use super::{Expr, View};
+use super::{Expr, Term, Unary, View};
 use crate::message::Pattern;
 
 /// A row of up to this many elements fits in a GPU block's registers, and in a CPU's first cache.
@@ -316,7 +316,11 @@ impl Op {
     pub fn work(&self) -> f64 {
         // Ops that handle an element at a time cost about this many vectorised ones.
         const SCALAR: f64 = 8.0;
-        let of = |expr: &Expr| expr.len() as f64 * expr.terms.len() as f64;
+        let cost = |term: &Term| match term {
+            Term::Unary(Unary::Log2 | Unary::Exp2) => SCALAR * SCALAR,
+            _ => 1.0,
+        };
+        let of = |expr: &Expr| expr.len() as f64 * expr.terms.iter().map(cost).sum::<f64>();
         let each = |view: &View| SCALAR * view.len() as f64;
         match self {
             Self::Assign { source, .. } => of(source),

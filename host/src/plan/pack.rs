@@ -10,7 +10,7 @@ use super::schedule::{Round, schedule};
 use super::spread::{Spread, can_move};
 use super::{
     Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage, View,
-    flags,
+    flags, transient,
 };
 use crate::message::{Message, Operator, Pattern};
 use crate::{DType, Result};
@@ -32,6 +32,10 @@ impl Plan {
             true => Spread::survey(&ops, buffers, packing.world_size),
             false => Spread::default(),
         };
+        buffers.0.iter_mut().for_each(|buffer| buffer.transient = None);
+        if packing.is_final {
+            transient::mark(&ops, &rounds, buffers);
+        }
         let binder = Binder::with_capacity(3 * ops.len());
         let plan = Self {
             recorded: ops.len(),
@@ -342,7 +346,8 @@ impl Packer<'_> {
             }
             let buffer = &mut self.buffers[id];
             // Scratch that no op has used yet may still move into a later message.
-            if buffer.address.is_none() && (buffer.defined > 0 || buffer.len == 0) {
+            let needs_memory = buffer.defined > 0 && buffer.transient.is_none() || buffer.len == 0;
+            if buffer.address.is_none() && needs_memory {
                 buffer.address = Some(take_scratch(self.scratch_bytes, buffer.bytes()));
             }
         }

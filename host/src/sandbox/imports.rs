@@ -190,6 +190,7 @@ impl tensors::Host for Session {
         let tensor = self.make("state", |Call { job, open, host, .. }| {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
             let spec = SlotSpec { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
+            require!(!spec.dtype.is_fp8(), "state can't be {}; keep it in bf16", spec.dtype);
             let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(job.layout))], scope, "scope")? {
                 Some(owner) => owner,
                 None => Owner::Parameter(pick(&job.visible, parameter, "parameter")?),

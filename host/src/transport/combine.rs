@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::Operator;
 use crate::DType;
+use crate::dtype::{E4M3, E5M2, Fp8};
 
 const TILE: usize = 2048;
 
@@ -32,6 +33,8 @@ pub unsafe fn combine(addresses: &[usize], range: Range<usize>, dtype: DType, op
         DType::I64 => as_type!(i64),
         DType::I8 => as_type!(i8),
         DType::U8 => as_type!(u8),
+        DType::F8E4M3 => as_type!(E4M3),
+        DType::F8E5M2 => as_type!(E5M2),
     }
 }
 
@@ -123,3 +126,15 @@ macro_rules! halves {
 }
 
 halves!(f16, bf16);
+
+impl<const MANTISSA: u32> Element for Fp8<MANTISSA> {
+    type Total = f32;
+
+    fn widen(source: &[Self], target: &mut [f32]) {
+        target.iter_mut().zip(source).for_each(|(to, from)| *to = from.to_f32());
+    }
+
+    fn narrow(source: &[f32], target: &mut [Self]) {
+        target.iter_mut().zip(source).for_each(|(to, &from)| *to = Self::from_f32(from));
+    }
+}

@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::simd::{LANES, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use crate::DType;
+use crate::dtype::{E4M3, E5M2, Fp8};
 
 /// A type in memory, 16 at a time.
 pub trait Stored: Copy + Default {
@@ -63,6 +64,26 @@ macro_rules! narrow_types {
 }
 
 narrow_types!(f16: from_f16 to_f16, bf16: from_bf16 to_bf16, i8: from_i8 to_i8, u8: from_u8 to_u8);
+
+impl<const MANTISSA: u32> Stored for Fp8<MANTISSA> {
+    #[inline(always)]
+    unsafe fn widen<L: Lanes>(values: [Self; LANES]) -> L {
+        let mut wide = [0.0; LANES];
+        for lane in 0..LANES {
+            wide[lane] = values[lane].to_f32();
+        }
+        L::from_array(wide)
+    }
+
+    #[inline(always)]
+    unsafe fn narrow<L: Lanes>(values: L) -> [Self; LANES] {
+        let (values, mut narrow) = (values.to_array(), [Self::default(); LANES]);
+        for lane in 0..LANES {
+            narrow[lane] = Self::from_f32(values[lane]);
+        }
+        narrow
+    }
+}
 
 /// `target[i * strides.1] = convert(source[i * strides.0])`.
 #[inline(always)]
@@ -125,6 +146,8 @@ kernel! {
             (DType::I64, _) => convert_each(source, target, strides, count, |x: i64| x as f32),
             (DType::I8, _) => convert_each(source, target, strides, count, |x: i8| f32::from(x)),
             (DType::U8, _) => convert_each(source, target, strides, count, |x: u8| f32::from(x)),
+            (DType::F8E4M3, _) => convert_each(source, target, strides, count, E4M3::to_f32),
+            (DType::F8E5M2, _) => convert_each(source, target, strides, count, E5M2::to_f32),
         }
     }
 
@@ -143,6 +166,8 @@ kernel! {
             (DType::I64, _) => convert_each(source, target, strides, count, |x: f32| x as i64),
             (DType::I8, _) => convert_each(source, target, strides, count, |x: f32| x as i8),
             (DType::U8, _) => convert_each(source, target, strides, count, |x: f32| x as u8),
+            (DType::F8E4M3, _) => convert_each(source, target, strides, count, E4M3::from_f32),
+            (DType::F8E5M2, _) => convert_each(source, target, strides, count, E5M2::from_f32),
         }
     }
 
@@ -175,6 +200,8 @@ pub unsafe fn read_f64(dtype: DType, source: *const u8) -> f64 {
         DType::I64 => source.cast::<i64>().read() as f64,
         DType::I8 => source.cast::<i8>().read().into(),
         DType::U8 => source.read().into(),
+        DType::F8E4M3 => source.cast::<E4M3>().read().to_f32().into(),
+        DType::F8E5M2 => source.cast::<E5M2>().read().to_f32().into(),
     }
 }
 
@@ -189,5 +216,7 @@ pub unsafe fn write_f64(dtype: DType, target: *mut u8, value: f64) {
         DType::I64 => target.cast::<i64>().write(value as i64),
         DType::I8 => target.cast::<i8>().write(value as i8),
         DType::U8 => target.write(value as u8),
+        DType::F8E4M3 => target.cast::<E4M3>().write(E4M3::from_f32(value as f32)),
+        DType::F8E5M2 => target.cast::<E5M2>().write(E5M2::from_f32(value as f32)),
     }
 }

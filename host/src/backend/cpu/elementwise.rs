@@ -1,5 +1,9 @@
 //! Evaluates expressions: in registers if they are f32, and else a tile at a time.
 
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::codes::{Decoding, Encoding, SPAN};
 use super::linear::{copy_around_cache, is_worth_bypassing};
 use super::lookahead::Lookahead;
 use super::memory::Workspace;
@@ -17,7 +21,7 @@ pub const TILE: usize = 1024;
 /// Gives each op a loop of its own, in which it is a constant.
 macro_rules! each_op {
     (Unary $op:ident => $body:expr) => {
-        each_op!($op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite] => $body)
+        each_op!($op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite Log2 Exp2] => $body)
     };
     (Binary $op:ident => $body:expr) => {
         each_op!($op in Binary [Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual] => $body)
@@ -47,6 +51,8 @@ pub enum Instruction {
 pub struct Program {
     instructions: Vec<Instruction>,
     code: Code,
+    encoding: Option<Box<Encoding>>,
+    decoding: Option<Box<Decoding>>,
     pub len: usize,
     /// Whether it needs f64, to be exact on i32 and i64 values.
     pub is_wide: bool,
@@ -90,7 +96,10 @@ impl Program {
         };
         let instructions: Vec<_> = terms.iter().map(bind).collect();
         let is_wide = loads(&instructions).any(|tensor| tensor.dtype.is_index());
-        Self { code: Code::new(&instructions), instructions, len, is_wide, bypasses_cache: false }
+        let encoding = Encoding::recognize(&instructions).filter(|_| !is_wide).map(Box::new);
+        let decoding = Decoding::recognize(&instructions).filter(|_| !is_wide).map(Box::new);
+        let code = Code::new(&instructions);
+        Self { instructions, code, encoding, decoding, len, is_wide, bypasses_cache: false }
     }
 
     /// For a target that nothing reads soon. A small one, or one that it reads, stays cached.
@@ -120,6 +129,15 @@ impl Program {
 
     pub fn is_product(&self) -> bool {
         matches!(self.instructions[..], [Instruction::Product])
+    }
+
+    pub fn subtracts_product_from(&self, target: &Tensor) -> bool {
+        use Instruction::{Load, Product};
+        matches!(
+            &self.instructions[..],
+            [Load(old), Product, Instruction::Binary(Binary::Subtract)]
+                if old.coincides_with(target) && old.plain().is_some()
+        )
     }
 }
 
@@ -176,6 +194,19 @@ impl Evaluator {
         }
     }
 
+    /// Stores at most a [`SPAN`] as bytes, if the program rounds to codes, all from `low` to `high`.
+    pub unsafe fn try_encode(
+        &mut self,
+        program: &Program,
+        stretch: (usize, usize),
+        [low, high]: [f32; 2],
+        codes: *mut u8,
+    ) -> bool {
+        program.encoding.as_ref().is_some_and(|encoding| {
+            encoding.try_run((&self.core, &mut self.lookahead), stretch, [low, high], codes)
+        })
+    }
+
     /// `product` holds the values of [`Term::Product`] from `start` on, if the program has it.
     pub unsafe fn assign(
         &mut self,
@@ -190,6 +221,9 @@ impl Evaluator {
         }
         if let Some(source) = program.as_tensor().filter(|source| target.copies_raw_from(source)) {
             return target.copy_raw(source, start, count);
+        }
+        if program.encoding.is_some() && target.dtype == DType::I8 && target.is_contiguous() {
+            return self.assign_codes(target, program, start..start + count);
         }
         let is_only_moved = program.is_product() || program.is_gathered();
         if let Some(sink) = Sink::of(target, start).filter(|_| !program.is_wide && !is_only_moved) {
@@ -209,6 +243,22 @@ impl Evaluator {
             } else {
                 let values = self.tile(program, start, length, product, target.direct(start));
                 target.store(&self.core, start, length, values);
+            }
+        }
+    }
+
+    unsafe fn assign_codes(&mut self, target: &Tensor, program: &Program, range: Range<usize>) {
+        // The program may load the target, which must stay whole if the attempt fails.
+        let mut codes = MaybeUninit::<[u8; SPAN]>::uninit();
+        let (codes, limits) = (codes.as_mut_ptr().cast(), [i8::MIN, i8::MAX].map(f32::from));
+        for start in range.clone().step_by(SPAN) {
+            let count = SPAN.min(range.end - start);
+            if self.try_encode(program, (start, count), limits, codes) {
+                target.pointer(start).copy_from_nonoverlapping(codes, count);
+            } else {
+                let mut spare = MaybeUninit::<[f32; SPAN]>::uninit();
+                let values = self.values(program, start, count, spare.as_mut_ptr().cast());
+                target.store(&self.core, start, count, values);
             }
         }
     }
@@ -244,7 +294,7 @@ impl Evaluator {
 
     unsafe fn run(
         &mut self,
-        Program { instructions, code, .. }: &Program,
+        Program { instructions, code, decoding, .. }: &Program,
         start: usize,
         count: usize,
         product: *const f32,
@@ -252,12 +302,25 @@ impl Evaluator {
     ) {
         let space = self.tiles.reserve(registers::working_space(instructions));
         let (core, mut done) = (&self.core, 0);
+        let most = if code.gathers {
+            TILE
+        } else if decoding.is_some() {
+            SPAN
+        } else {
+            count
+        };
         while done < count {
-            let count = if code.gathers { TILE.min(count - done) } else { count };
+            let count = (count - done).min(most);
             let (start, product, sink) =
                 (start + done, product.wrapping_add(done), sink.after(done));
             let job = Job { code, instructions, core, space, product, start, count, sink };
-            registers::run(core.level, &job, &mut self.lookahead);
+            let is_decoded =
+                decoding.as_ref().zip(sink.as_floats()).is_some_and(|(decoding, values)| {
+                    decoding.try_run((core, &mut self.lookahead), (start, count), values)
+                });
+            if !is_decoded {
+                registers::run(core.level, &job, &mut self.lookahead);
+            }
             done += count;
         }
     }
@@ -272,6 +335,13 @@ impl Evaluator {
         sink: Sink,
         target: *mut f32,
     ) {
+        let is_decoded = program.decoding.as_ref().is_some_and(|decoding| {
+            sink.as_floats().is_some()
+                && decoding.try_run_around_cache(&self.core, (start, count), target)
+        });
+        if is_decoded {
+            return;
+        }
         let space = registers::working_space(&program.instructions) + LANES;
         let tile = self.tiles.reserve::<f32>(space + TILE).add(space);
         let (overhang, mut stored) = (target.addr() % LINE / size_of::<f32>(), 0);

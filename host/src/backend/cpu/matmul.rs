@@ -8,6 +8,7 @@ use super::linear::PlainSum;
 use super::memory::Workspace;
 use super::simd::LANES;
 use super::tensor::{Binder, Core, Tensor};
+use super::update::update;
 use crate::plan::{self, Expr, Streamed};
 
 /// A matrix with this many elements can stay in L1 or L2 while a batch goes by.
@@ -29,6 +30,8 @@ pub struct Matmul {
     shares_b: bool,
     /// b's rows are many and long, and it is used often enough to be worth rearranging.
     packs_b: bool,
+    /// The target is large and plain, and gets the product itself, or else loses it.
+    is_update: bool,
 }
 
 /// One thread's working space for one matmul in a pass.
@@ -63,10 +66,16 @@ impl Matmul {
             b.transpose();
         }
         let target = binder.tensor(&op.target);
+        let epilogue = Program::new(&op.epilogue, binder).for_target(&target);
         Self {
+            is_update: op.streamed == Streamed::Target
+                && !is_narrow
+                && n * m > SMALL
+                && target.direct(0).is_some()
+                && (epilogue.is_product() || epilogue.subtracts_product_from(&target)),
             a: Program::new(&op.a, binder),
             b: Program::new(&b, binder),
-            epilogue: Program::new(&op.epilogue, binder).for_target(&target),
+            epilogue,
             target,
             streamed: op.streamed,
             sizes,
@@ -118,6 +127,12 @@ impl Matmul {
 
     /// Computes and stores the rows of the result that `range` of the stream covers.
     pub unsafe fn rows(&self, evaluator: &mut Evaluator, panels: &mut Panels, range: Range<usize>) {
+        if self.is_update {
+            return self.rows_by(evaluator, panels, range, false, |core, operands| {
+                let has_overflowed = update(core.level, operands, !self.epilogue.is_product());
+                self.target.note_overflow(core, has_overflowed);
+            });
+        }
         self.rows_by(evaluator, panels, range, true, |core, operands| match self.is_narrow {
             true => gemm::multiply_by_transposed(core.level, operands),
             false => gemm::multiply(core.level, operands, false),
@@ -167,7 +182,8 @@ impl Matmul {
             let rows = if spans_matrices { end - row } else { (end - row).min(n - row % n) };
             let a = self.load_a(evaluator, panels, row, rows);
             let b = self.load_b(evaluator, panels, if self.shares_b { 0 } else { row / n });
-            let direct = self.target.direct(row * m).filter(|_| self.epilogue.is_product());
+            let direct =
+                self.target.direct(row * m).filter(|_| self.epilogue.is_product() || !stores);
             let c = direct.unwrap_or_else(|| panels.c.reserve(rows * m));
             let operands = Operands::row_major(a, b, c, [rows, k, m]);
             multiply(

@@ -10,6 +10,7 @@
 
 mod bits;
 mod cholesky;
+mod codes;
 mod convert;
 mod elementwise;
 mod fused;
@@ -21,6 +22,7 @@ mod matmul;
 mod memory;
 mod orthonormalize;
 mod pass;
+mod powers;
 mod random;
 mod reduce;
 mod registers;
@@ -31,6 +33,8 @@ mod steps;
 mod tensor;
 mod threads;
 mod top_k;
+mod update;
+mod window;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -45,6 +49,7 @@ use memory::{HostMemory, Workspace};
 use pass::Task;
 use tensor::Binder;
 use threads::Threads;
+use window::Window;
 
 /// Waking other threads costs about as much as this many multiply-adds.
 const WORTH_THREADS: f64 = 200_000.0;
@@ -55,6 +60,7 @@ struct Code(Vec<bool>);
 pub struct Cpu {
     threads: Threads,
     parts: Workspace,
+    windows: Workspace,
     has_bad_index: bool,
     faults: Faults,
 }
@@ -65,7 +71,7 @@ unsafe fn control<'a>(address: usize) -> &'a mut [f32; Flag::COUNT + 1] {
 }
 
 unsafe fn binder<'a>(operands: &'a Operands, bindings: &'a Bindings) -> Binder<'a> {
-    Binder { operands, bindings, loss_scale: control(bindings.control)[Flag::COUNT] }
+    Binder { operands, bindings, loss_scale: control(bindings.control)[Flag::COUNT], window: None }
 }
 
 impl Cpu {
@@ -74,6 +80,7 @@ impl Cpu {
         Ok(Self {
             threads,
             parts: Workspace::default(),
+            windows: Workspace::default(),
             has_bad_index: false,
             faults: Faults::default(),
         })
@@ -111,14 +118,27 @@ impl Cpu {
     }
 
     unsafe fn compute(&mut self, plan: &Plan, passes: &[Pass], binder: Binder, is_shared: bool) {
-        let task = |pass| Task::new(pass, &plan.ops, binder);
+        let window = |pass| Window::of(pass, &plan.ops, &plan.operands);
+        let task = |pass, window| Task::new(pass, &plan.ops, Binder { window, ..binder });
         if is_shared {
             for wave in waves(passes) {
-                self.run_together(&wave.into_iter().map(task).collect::<Vec<_>>());
+                let windows = wave.iter().filter_map(|pass| window(pass));
+                let mut next = self.windows.reserve::<f32>(windows.map(Window::space).sum());
+                let mut place = |window: Window| {
+                    let start = next;
+                    next = next.add(window.space());
+                    window.at(start)
+                };
+                let tasks = wave.into_iter().map(|pass| task(pass, window(pass).map(&mut place)));
+                self.run_together(&tasks.collect::<Vec<_>>());
             }
         } else {
             // Program order keeps each tensor's passes together, and so the tensor in the cache.
-            passes.iter().for_each(|pass| self.run_alone(&task(pass)));
+            for pass in passes {
+                let place = |window: Window| window.at(self.windows.reserve(window.space()));
+                let task = task(pass, window(pass).map(place));
+                self.run_alone(&task);
+            }
         }
         self.collect_flags(binder.bindings);
     }

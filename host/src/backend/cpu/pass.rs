@@ -25,13 +25,13 @@ use super::top_k::TopK;
 use crate::plan::{Expr, Law, Op, Pass, Reduction, View, Walk};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
-const CHUNK: usize = 1 << 19;
+pub const CHUNK: usize = 1 << 19;
 /// Elements in a strip, at least. That is a few pages for each of a kernel's streams, and several
 /// tensors' strips still fit in L2.
 const STRIP: usize = 16384;
 /// Elements in a strip of a pass that looks ahead, and so needs no long streams. Two tensors'
 /// strips fit in L1.
-const SHORT_STRIP: usize = 4096;
+pub const SHORT_STRIP: usize = 4096;
 /// Parts are a whole number of cache lines, so that threads don't share one.
 const PART_ALIGNMENT: usize = 16;
 
@@ -109,11 +109,11 @@ impl Kernel {
             Op::Inspect { source } => Self::Inspect(Program::new(&source.clone().into(), binder)),
             Op::Pack { target, source, bits } => {
                 let fields = source.shape.last().copied().unwrap_or(1);
-                let fields = Fields { fields, bits: *bits as usize };
+                let fields = Fields::new(fields, *bits);
                 Self::Pack(fields, binder.tensor(target), Program::new(source, binder))
             }
             Op::Unpack { target, source, bits } => {
-                let fields = Fields { fields: last_axis(target), bits: *bits as usize };
+                let fields = Fields::new(last_axis(target), *bits);
                 Self::Unpack(fields, binder.tensor(target), binder.tensor(source))
             }
             _ => return None,
@@ -260,8 +260,16 @@ impl<'a> Task<'a> {
             task.turns.push(Turn { kernel, part, span });
         }
         let granule = rows * row * if has_fields { GROUP } else { 1 };
-        if let ([_], [Turn { kernel: Kernel::Assign(target, source), .. }]) =
-            (&pass.ops[..], &mut task.turns[..])
+        // What comes before such an assignment reads little memory, and leaves none of its target cached.
+        let only_unpacks = task.whole.is_none()
+            && task
+                .turns
+                .iter()
+                .rev()
+                .skip(1)
+                .all(|turn| matches!(turn.kernel, Kernel::Unpack(..)));
+        if let [.., Turn { kernel: Kernel::Assign(target, source), .. }] = &mut task.turns[..]
+            && only_unpacks
         {
             source.bypass_cache_for(target);
         } else if len > SHORT_STRIP && granule <= STRIP {
@@ -269,6 +277,7 @@ impl<'a> Task<'a> {
         }
         task.strip = match &task.turns[..] {
             [] => return task,
+            _ if let Some(window) = binder.window => window.strip,
             _ if task.lookahead.is_some() => SHORT_STRIP.next_multiple_of(granule),
             [only] => match only.kernel {
                 Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_) => CHUNK,
@@ -301,7 +310,8 @@ impl<'a> Task<'a> {
             }
             if !matches!(turn.kernel, Kernel::Zero(_)) {
                 op.visit(|view, access| {
-                    if access.streamed && view.len() == len {
+                    let is_in_memory = binder.operands[view].transient.is_none();
+                    if access.streamed && view.len() == len && is_in_memory {
                         streams.add(&binder.tensor(view));
                     }
                 });

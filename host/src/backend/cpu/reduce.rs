@@ -120,6 +120,31 @@ impl Reduce {
 
     /// Reduces whole rows, for `inner` = 1.
     pub unsafe fn rows(&self, evaluator: &mut Evaluator, range: Range<usize>) {
+        let is_peak = self.of_magnitudes && self.reduction == Reduction::Max;
+        if !(is_peak && self.length <= TILE && self.length.is_multiple_of(LANES)) {
+            return self.row_by_row(evaluator, range);
+        }
+        let mut spare = MaybeUninit::<[f32; LONGEST_FUSED_ROW]>::uninit();
+        let step = self.length * LANES.min(LONGEST_FUSED_ROW / self.length);
+        for start in range.clone().step_by(step) {
+            let count = step.min(range.end - start);
+            // The peaks show any non-finite input, so that needs no check of its own.
+            let values = match self.source.as_tensor().and_then(|tensor| tensor.direct(start)) {
+                Some(values) => values,
+                None => evaluator.values(&self.source, start, count, spare.as_mut_ptr().cast()),
+            };
+            let (level, values) = (evaluator.core.level, std::slice::from_raw_parts(values, count));
+            match finite_peaks(level, values, self.length, &mut evaluator.lookahead) {
+                Some(peaks) => {
+                    let (row, rows) = (start / self.length, count / self.length);
+                    self.target.store(&evaluator.core, row, rows, peaks.as_ptr());
+                }
+                None => self.row_by_row(evaluator, start..start + count),
+            }
+        }
+    }
+
+    unsafe fn row_by_row(&self, evaluator: &mut Evaluator, range: Range<usize>) {
         if self.source.is_wide || self.length > TILE {
             for start in range.step_by(self.length) {
                 let total = self.fold(evaluator, start..start + self.length, self.identity());
@@ -364,6 +389,32 @@ kernel! {
             Reduction::Sum => sum(values, ahead, f64::from),
             Reduction::Norm => sum(values, ahead, |x| f64::from(x) * f64::from(x)),
         }
+    }
+
+    /// The largest magnitude in each of up to 16 rows of whole vectors, if all are finite.
+    unsafe fn finite_peaks<L>(values: &[f32], length: usize, ahead: &mut Lookahead) -> Option<[f32; LANES]> {
+        let (mut peaks, mut at) = ([L::splat(0.0); LANES], 0);
+        for peak in &mut peaks[..values.len() / length] {
+            let end = at + length;
+            while end - at >= 4 * LANES {
+                let block = &*values.as_ptr().add(at).cast::<[f32; 4 * LANES]>();
+                ahead.before_reading(block, at / block.len());
+                for vector in block.as_chunks::<LANES>().0 {
+                    *peak = peak.peak(L::from_array(*vector));
+                }
+                at += block.len();
+            }
+            while at < end {
+                *peak = peak.peak(L::load(values.as_ptr().add(at)));
+                at += LANES;
+            }
+        }
+        for half in [8, 4, 2, 1] {
+            for index in 0..half {
+                peaks[index] = peaks[2 * index].pair_peaks(peaks[2 * index + 1]);
+            }
+        }
+        if peaks[0].at_least(f32::INFINITY.to_bits()) == 0 { Some(peaks[0].to_array()) } else { None }
     }
 
     unsafe fn absorb_columns<L>(reduction: Reduction, columns: Columns) {

@@ -13,6 +13,7 @@ use super::simd::{LANES, LINE, Lanes, PREFETCH_BYTES, kernel, prefetch};
 use super::steps::{Code, Setup, Step, Value};
 use super::tensor::{Core, Tensor};
 use crate::DType;
+use crate::dtype::{E4M3, E5M2};
 use crate::plan::{Binary, Flag, Unary, overflow_bits};
 
 /// From one instruction's tile to the next. A whole page would put them all in the same cache sets.
@@ -68,6 +69,11 @@ impl Sink {
         })
     }
 
+    /// Its memory, if that holds values as they are.
+    pub fn as_floats(self) -> Option<*mut f32> {
+        (self.dtype == DType::F32 && self.scale == 1.0).then(|| self.pointer.cast())
+    }
+
     /// With the same scale and checks.
     pub fn diverted_to(self, values: *mut f32) -> Self {
         Self { pointer: values.cast(), ..self }
@@ -113,7 +119,9 @@ impl Job<'_> {
         for &(at, setup) in setups {
             let (slot, index) = (self.slot(at), self.start + done);
             match (setup, &self.instructions[usize::from(at)]) {
-                (Setup::Column, Instruction::Load(tensor)) => (*slot).scalar = *tensor.row(row),
+                (Setup::Column, Instruction::Load(tensor)) => {
+                    (*slot).scalar = tensor.first_of_row(row)
+                }
                 (Setup::Scalar([x, y, z]), instruction) => {
                     let scalar = |at| (*self.slot(at)).scalar;
                     (*slot).scalar = match *instruction {
@@ -243,6 +251,8 @@ unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: 
                 DType::BF16 => widen::<L, bf16, N>(&mut block, job.slot(at), place),
                 DType::I8 => widen::<L, i8, N>(&mut block, job.slot(at), place),
                 DType::U8 => widen::<L, u8, N>(&mut block, job.slot(at), place),
+                DType::F8E4M3 => widen::<L, E4M3, N>(&mut block, job.slot(at), place),
+                DType::F8E5M2 => widen::<L, E5M2, N>(&mut block, job.slot(at), place),
                 _ => widen::<L, f32, N>(&mut block, job.slot(at), place),
             },
             Step::Times(factor) => update!(x => x.times(factor)),
@@ -293,6 +303,8 @@ unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: 
         DType::BF16 => narrow::<L, bf16, N>(&block, sink, place),
         DType::I8 => narrow::<L, i8, N>(&block, sink, place),
         DType::U8 => narrow::<L, u8, N>(&block, sink, place),
+        DType::F8E4M3 => narrow::<L, E4M3, N>(&block, sink, place),
+        DType::F8E5M2 => narrow::<L, E5M2, N>(&block, sink, place),
         _ => narrow::<L, f32, N>(&block, sink, place),
     }
 }
@@ -328,9 +340,8 @@ kernel! {
             job.set_up(each_run, row, place.offset);
             if L::REGISTERS >= 32 {
                 run_blocks::<L, 16>(job, lookahead, &mut place, end);
-            } else {
-                run_blocks::<L, 8>(job, lookahead, &mut place, end);
             }
+            run_blocks::<L, 8>(job, lookahead, &mut place, end);
             run_blocks::<L, 4>(job, lookahead, &mut place, end);
             while place.offset < end {
                 place.lanes = LANES.min(end - place.offset);

@@ -2,6 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use super::powers;
 use crate::plan::{Binary, Unary};
 
 pub trait Real:
@@ -66,6 +67,8 @@ macro_rules! reals {
                     Unary::Round => self.round_ties_even(),
                     Unary::Floor => self.floor(),
                     Unary::IsFinite => truth(self.is_finite()),
+                    Unary::Log2 => powers::log2(self.into()) as Self,
+                    Unary::Exp2 => powers::exp2(self.into()) as Self,
                 }
             }
 

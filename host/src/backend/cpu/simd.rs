@@ -241,6 +241,16 @@ pub trait Lanes: Copy {
         self.to_array().map(|x| saturate(x, 0.0, 255.0) as u8)
     }
 
+    /// The lowest eight of each lane's bits.
+    #[inline(always)]
+    unsafe fn lowest_bytes(self) -> [u8; LANES] {
+        let (values, mut bytes) = (self.to_array(), [0; LANES]);
+        for lane in 0..LANES {
+            bytes[lane] = values[lane].to_bits() as u8;
+        }
+        bytes
+    }
+
     /// Exchanges each lane with the one `DISTANCE` away, which is a power of two.
     #[inline(always)]
     unsafe fn swap<const DISTANCE: usize>(self) -> Self {

@@ -11,7 +11,7 @@ use crate::DType;
 use crate::plan::{Binary, Unary};
 
 /// Shorter rows are cheaper to gather into a tile than to start one by one.
-const SHORTEST_RUN: usize = 128;
+const SHORTEST_RUN: usize = 64;
 
 /// The result of the instruction at this position.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +26,7 @@ pub struct Value {
 pub enum Setup {
     /// Loads a scalar, or computes it from those at these positions.
     Scalar([u8; 3]),
-    /// Loads a scalar from a plain f32 tensor that has one for each run.
+    /// Loads a scalar from an f32 or bf16 tensor that has one for each run.
     Column,
     /// Points at the elements in their tensor.
     InPlace,
@@ -135,9 +135,11 @@ impl Code {
             return false;
         }
         let (run, stride) = tensor.run();
-        let is_plain = tensor.dtype == DType::F32 && tensor.scale == 1.0 && !tensor.is_input;
+        let is_as_stored = tensor.scale == 1.0 && !tensor.is_input;
+        let is_plain = tensor.dtype == DType::F32 && is_as_stored;
+        let is_column = matches!(tensor.dtype, DType::F32 | DType::BF16) && tensor.is_matrix();
         let setup = match stride {
-            0 if is_plain && run == self.run && tensor.is_matrix() => Setup::Column,
+            0 if is_as_stored && is_column && run == self.run => Setup::Column,
             0 => Setup::Scalar([at; 3]),
             _ => Setup::InPlace,
         };

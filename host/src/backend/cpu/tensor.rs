@@ -8,6 +8,7 @@ use super::convert::{self, any_at_least};
 use super::elementwise::TILE;
 use super::scalar::{MAGNITUDE_BITS, magnitude};
 use super::simd::Level;
+use super::window::Window;
 use crate::DType;
 use crate::plan::{Bindings, Dim, Dims, Flag, Operands, Term, View, Watch, overflow_bits};
 
@@ -41,13 +42,20 @@ pub struct Binder<'a> {
     pub operands: &'a Operands,
     pub bindings: &'a Bindings,
     pub loss_scale: f32,
+    /// That of the current pass.
+    pub window: Option<Window>,
 }
 
 impl Binder<'_> {
     pub fn tensor(self, view: &View) -> Tensor {
         let (operand, mut outer) = (self.operands[view], view.merged_dims());
+        let transient = self.window.zip(operand.transient);
         Tensor {
-            address: self.bindings.address(operand.slot) + view.offset * operand.dtype.size(),
+            address: match transient {
+                Some((window, number)) => window.address(number),
+                None => self.bindings.address(operand.slot) + view.offset * operand.dtype.size(),
+            },
+            wrap: transient.map(|(window, _)| [window.strip, window.chunk]),
             dtype: operand.dtype,
             len: view.len(),
             inner: outer.pop().unwrap_or(Dim { size: 1, stride: 1 }),
@@ -80,6 +88,8 @@ impl Binder<'_> {
 #[derive(Clone, Debug)]
 pub struct Tensor {
     address: usize,
+    /// For a transient one, the lengths of a strip and a chunk. It is contiguous within a strip.
+    wrap: Option<[usize; 2]>,
     pub dtype: DType,
     pub len: usize,
     inner: Dim,
@@ -106,10 +116,22 @@ impl Tensor {
         self.outer.len() == 1
     }
 
-    /// The start of a row of an f32 matrix.
+    /// If each run repeats one element, those elements and the runs' length.
+    pub fn without_repeats(&self) -> Option<(Self, usize)> {
+        let (Dim { size, stride: 0 }, [outer @ .., inner]) = (self.inner, &self.outer[..]) else {
+            return None;
+        };
+        Some((Self { len: self.len / size, inner: *inner, outer: outer.into(), ..*self }, size))
+    }
+
+    /// The first element of a matrix's row, as it is stored. It must be f32 or bf16.
     #[inline(always)]
-    pub fn row(&self, row: usize) -> *const f32 {
-        (self.address as *const f32).wrapping_add(row * self.outer[0].stride)
+    pub unsafe fn first_of_row(&self, row: usize) -> f32 {
+        let offset = row * self.outer[0].stride;
+        match self.dtype {
+            DType::F32 => *(self.address as *const f32).add(offset),
+            _ => f32::from_bits(u32::from(*(self.address as *const u16).add(offset)) << 16),
+        }
     }
 
     /// The address of an element, if kernels can work on this tensor where it is.
@@ -134,6 +156,8 @@ impl Tensor {
                 rest /= dim.size;
             }
             offset += rest * outermost.stride;
+        } else if let Some([strip, chunk]) = self.wrap {
+            offset = index / chunk * strip + index % strip;
         }
         (self.address + offset * self.dtype.size()) as *mut u8
     }

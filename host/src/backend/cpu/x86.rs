@@ -5,12 +5,19 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::scalar::MAGNITUDE_BITS;
+use super::scalar::{MAGNITUDE_BITS, Real};
 use super::simd::{DOUBLES, LANES, Lanes};
 use crate::plan::{Binary, Unary};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
+
+/// For the ops that have no instruction.
+#[cold]
+#[inline(never)]
+fn lane_by_lane(op: Unary, lanes: &mut [f32]) {
+    lanes.iter_mut().for_each(|x| *x = x.unary(op));
+}
 
 /// The ops on one register. Both widths have the same ones, under different names.
 macro_rules! register_ops {
@@ -39,6 +46,12 @@ macro_rules! register_ops {
                 Unary::Round => round::<NEAREST>(x),
                 Unary::Floor => round::<DOWN>(x),
                 Unary::IsFinite => truth::<_CMP_LT_OQ>(abs, splat(f32::INFINITY)),
+                Unary::Log2 | Unary::Exp2 => {
+                    type Floats = [f32; size_of::<$float>() / size_of::<f32>()];
+                    let mut lanes: Floats = transmute(x);
+                    lane_by_lane(op, &mut lanes);
+                    transmute::<Floats, $float>(lanes)
+                }
             }
         }
 
@@ -445,6 +458,11 @@ impl Lanes for Avx512 {
     unsafe fn to_u8(self) -> [u8; LANES] {
         let values = _mm512_max_epi32(zmm::truncate_up_to(self.0, 255.0), _mm512_setzero_si512());
         transmute(_mm512_cvtepi32_epi8(values))
+    }
+
+    #[inline(always)]
+    unsafe fn lowest_bytes(self) -> [u8; LANES] {
+        transmute(_mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
     }
 
     #[inline(always)]

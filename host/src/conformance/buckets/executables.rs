@@ -143,7 +143,7 @@ fn check_is_too_long(twin: &mut Twin, is_too_long: bool) {
 }
 
 #[test]
-fn only_a_pass_with_too_many_statements_or_operands_is_interpreted() {
+fn only_an_op_with_too_many_statements_or_operands_is_interpreted() {
     once(|twin, dice| {
         if twin.rig.lane.backend.kernels() != Kernels::Generated {
             return;
@@ -161,10 +161,10 @@ fn only_a_pass_with_too_many_statements_or_operands_is_interpreted() {
             check_is_too_long(twin, is_too_long);
         }
 
-        // Each of these would fit alone.
+        // Each of these fits alone, so their pass is cut in two.
         twin.assign(values, chain(of(values), 51, 0));
         twin.evaluate(chain(of(values), 51, 0).reduce(Reduction::Sum, None));
-        check_is_too_long(twin, true);
+        check_is_too_long(twin, false);
 
         // This formula is evaluated on the way to an embedded kernel.
         let [indices, count] = [5, 1].map(|len| twin.scratch(DType::I32, &[len]));

@@ -2,9 +2,9 @@
 
 use super::packing::outline;
 use crate::DType;
-use crate::conformance::harness::{REDUCTIONS, Tree, cases, cases_on_ranks, of};
+use crate::conformance::harness::{REDUCTIONS, Tree, Twin, cases, cases_on_ranks, of};
 use crate::message::Pattern;
-use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, Unary};
+use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, SCRATCH_ALIGNMENT, Unary};
 
 #[test]
 fn a_rows_reduction_shares_a_walk_with_the_ops_that_use_it() {
@@ -36,6 +36,98 @@ fn a_rows_reduction_shares_a_walk_with_the_ops_that_use_it() {
         twin.assign(&residual, of(&residual) - &output);
         let passes = outline(twin.finish(), rows * length).len() - 1;
         assert_eq!(passes, if length <= LONGEST_FUSED_ROW { 1 } else { 2 });
+    });
+}
+
+#[test]
+fn scratch_that_one_pass_makes_and_uses_takes_no_memory() {
+    // The last takes several chunks on the CPU, and a long sum of columns splits a GPU's job.
+    const CASES: [([usize; 2], bool); 5] = [
+        ([3, 5], false),
+        ([70, 128], false),
+        ([300, 37], true),
+        ([1, 4000], true),
+        ([550, 1000], false),
+    ];
+    cases(CASES.len() as u64, |twin, dice| {
+        let (shape @ [rows, length], has_columns) = dice.in_turn(&CASES);
+        let bytes = [rows, (3 * length).div_ceil(8)];
+        let packed =
+            twin.state(Kind::PerRankState, DType::U8, &bytes, |_| dice.size(0..=255) as f64);
+        let result = twin.state(Kind::PerRankState, DType::F32, &shape, |_| 0.0);
+        let fields = twin.scratch(DType::U8, &shape);
+        twin.unpack(&fields, &packed, 3);
+        let values = twin.evaluate(of(&fields) - 3.0);
+        twin.assign(&values, of(&values) - of(&values).reduce(Reduction::Max, Some(1)));
+        if has_columns {
+            let layers = [300, rows, length];
+            let ones = twin.state(Kind::PerRankState, DType::F32, &[], |_| 1.0).broadcast(&layers);
+            twin.assign(
+                &values.reshape(&[1, rows, length]),
+                of(&ones).reduce(Reduction::Sum, Some(0)),
+            );
+        }
+        twin.assign(&result, of(&values) * &fields + &result);
+        let scratch = twin.finish().scratch_bytes();
+        assert!(scratch <= 4 * rows + 4 * SCRATCH_ALIGNMENT, "{shape:?} takes {scratch} bytes");
+    });
+}
+
+/// The CPU has loops of its own for these formulas, which must notice unusual values.
+#[test]
+fn rounding_to_codes_and_back_is_exact_for_any_scales() {
+    const CASES: [([usize; 2], usize, f64); 6] = [
+        ([70, 128], 4, 1.0),
+        ([4000, 17], 3, 1e-38),
+        ([9, 1000], 8, 1e32),
+        ([300, 64], 1, 3e-5),
+        ([2, 5000], 2, 7.0),
+        ([300, 256], 4, 1e-3),
+    ];
+    cases(CASES.len() as u64, |twin, dice| {
+        let (shape @ [rows, length], bits, size) = dice.in_turn(&CASES);
+        let state = |twin: &mut Twin, dtype, shape: &[usize]| {
+            twin.state(Kind::PerRankState, dtype, shape, |_| 0.0)
+        };
+        let (largest, mut count) = (((1 << (bits - 1)) - 1) as f64, 0);
+        // Halves give ties, and a rare outlier saturates.
+        let value = |_| {
+            count += 1;
+            size * if count % 9001 == 0 { 1e3 } else { dice.integer(2 * largest as i32) / 2.0 }
+        };
+        let values = twin.state(Kind::PerRankState, DType::F32, &shape, value);
+        let scales = twin.state(Kind::PerRankState, DType::F32, &[rows, 1], |_| {
+            size * dice.pick(&[1.0, 1.0, 1.37])
+        });
+        let packed = state(twin, DType::U8, &[rows, (bits * length).div_ceil(8)]);
+        let (codes, sum) = (state(twin, DType::I8, &shape), state(twin, DType::F32, &shape));
+        let steps = || (of(&values) / &scales).unary(Unary::Round);
+        twin.pack(&packed, steps() + largest, bits);
+        twin.assign(&codes, steps());
+        twin.assign(
+            &sum,
+            Tree::from(0.0) + of(&codes) * (of(&scales) * 0.3) + of(&codes) * &scales,
+        );
+        twin.check(&packed);
+
+        // It starts within a cache line.
+        let result = state(twin, DType::F32, &[3 + rows * length]).slice(0, 3, rows * length, 1);
+        let fields = twin.scratch(DType::U8, &shape);
+        twin.unpack(&fields, &packed, bits);
+        twin.assign(&result.reshape(&shape), (of(&fields) - largest) * &scales);
+        twin.finish();
+    });
+}
+
+#[test]
+fn a_product_is_stored_in_a_large_matrix_or_subtracted_from_it() {
+    cases(3, |twin, dice| {
+        let [n, k, m] = dice.in_turn(&[[301, 3, 250], [263, 20, 277], [5, 9, 14_000]]);
+        let [a, b, kept, replaced] = [[n, k], [k, m], [n, m], [n, m]]
+            .map(|shape| twin.state(Kind::PerRankState, DType::F32, &shape, |_| dice.integer(9)));
+        twin.assign(&kept, of(&kept) - of(&a).matmul(&b));
+        twin.assign(&replaced, of(&a).matmul(&b));
+        twin.finish();
     });
 }
 

@@ -110,7 +110,7 @@ fn collectives_that_move_bytes_share_a_message_across_dtypes() {
     let patterns = [Pattern::AllGather, Pattern::AllToAll, Pattern::Broadcast { root: 1 }];
     cases_on_ranks(3, 12, |twin, dice| {
         let pattern = dice.in_turn(&patterns);
-        for at in dice.order(7) {
+        for at in dice.order(DType::ALL.len()) {
             let (dtype, len) = (DType::ALL[at], dice.size(1..=5));
             let source = dice.filled(twin, dtype, &[3, len], |dice| dice.integer(99));
             let target = match pattern {

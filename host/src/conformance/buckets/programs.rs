@@ -209,7 +209,8 @@ impl<'a> Program<'a> {
             }
             pattern => {
                 let target = self.target(&shape, None);
-                if self.is_small(&target) {
+                let is_refused = target.dtype.is_fp8() && matches!(pattern, Pattern::AllReduce(_));
+                if self.is_small(&target) && !is_refused {
                     self.twin.collective(pattern, &target, &target);
                 }
             }

@@ -120,7 +120,7 @@ fn bad_orthonormalization() {
     given!(r; tall: F32[3, 2], wide: F32[2, 3], vector: F32[3], integers: I32[3, 2]);
     rejects(r.orthonormalize(wide, 0.0), "no more columns than rows");
     rejects(r.orthonormalize(vector, 0.0), "it needs matrices");
-    rejects(r.orthonormalize(integers, 0.0), "it needs floats, and got i32");
+    rejects(r.orthonormalize(integers, 0.0), "it needs f32, f16 or bf16, and got i32");
     for epsilon in [-1.0, f64::NAN] {
         rejects(r.orthonormalize(tall.clone(), epsilon), "epsilon must not be negative");
     }

@@ -115,12 +115,17 @@ fn run_cases(
                 let mut twin = Twin::new(Rig::new(lane));
                 let case = |seed| {
                     twin.begin(None);
+                    twin.may_be_too_long = false;
                     test(&mut twin, &mut Dice::new(seed));
                     let backend = &mut twin.rig.lane.backend;
                     if generates {
-                        // Some cases have a pass that is too long for one kernel.
-                        let warning = backend.take_warning();
-                        assert_eq!(warning.filter(|text| !text.contains("too long")), None);
+                        let is_expected =
+                            |text: &String| twin.may_be_too_long && text.contains("too long");
+                        assert_eq!(
+                            backend.take_warning().filter(|text| !is_expected(text)),
+                            None,
+                            "case {seed}"
+                        );
                         backend.forget_hook();
                     }
                     twin.rig.take_digest()

@@ -20,7 +20,16 @@ pub fn narrow(dtype: DType, value: f64) -> f64 {
         DType::I64 => value as i64 as f64,
         DType::I8 => (value as i8).into(),
         DType::U8 => (value as u8).into(),
+        DType::F8E4M3 => to_fp8((value as f32).into(), 3, -6, 448.0),
+        DType::F8E5M2 => to_fp8((value as f32).into(), 2, -14, 57344.0),
     }
+}
+
+fn to_fp8(value: f64, mantissa: i32, lowest_exponent: i32, largest: f64) -> f64 {
+    let exponent = (lowest_exponent..16).rfind(|&power| value.abs() >= 2f64.powi(power));
+    let gap = 2f64.powi(exponent.unwrap_or(lowest_exponent) - mantissa);
+    let nearest = ((value / gap).round_ties_even() * gap).clamp(-largest, largest);
+    if value.is_finite() { nearest } else { f64::NAN }
 }
 
 pub struct Array {
@@ -118,6 +127,8 @@ fn unary(op: Unary, x: f64) -> f64 {
         Unary::Round => x.round_ties_even(),
         Unary::Floor => x.floor(),
         Unary::IsFinite => x.is_finite().into(),
+        Unary::Log2 => x.log2(),
+        Unary::Exp2 => x.exp2(),
     }
 }
 

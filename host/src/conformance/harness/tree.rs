@@ -3,9 +3,9 @@
 use super::Tensor;
 use crate::plan::{Binary, Formula, Reduction, Token, Unary};
 
-pub const UNARY: [Unary; 7] = {
+pub const UNARY: [Unary; 9] = {
     use Unary::*;
-    [Negate, Abs, Sign, Sqrt, Round, Floor, IsFinite]
+    [Negate, Abs, Sign, Sqrt, Round, Floor, IsFinite, Log2, Exp2]
 };
 pub const BINARY: [Binary; 10] = {
     use Binary::*;

@@ -2,6 +2,7 @@ use crate::DType;
 use crate::conformance::harness::{
     BINARY, Dice, SPECIAL_VALUES, Tree, Twin, UNARY, cases, of, once,
 };
+use crate::plan::Unary;
 
 fn any_tree(twin: &mut Twin, dice: &mut Dice, shape: &[usize], depth: usize) -> Tree {
     if depth == 0 || dice.one_in(6) {
@@ -24,7 +25,7 @@ fn any_tree(twin: &mut Twin, dice: &mut Dice, shape: &[usize], depth: usize) -> 
 #[test]
 fn every_op_is_exact_on_all_pairs_of_special_values() {
     const COUNT: usize = SPECIAL_VALUES.len();
-    cases(7, |twin, dice| {
+    cases(DType::ALL.len() as u64, |twin, dice| {
         let x = twin.constant(dice.in_turn(&DType::ALL), &[COUNT], &SPECIAL_VALUES);
         let y = twin.constant(DType::F32, &[COUNT, 1], &SPECIAL_VALUES);
         for op in UNARY {
@@ -58,7 +59,7 @@ fn scalar_arguments_give_the_same_as_tensors() {
 
 #[test]
 fn every_dtype_casts_to_every_other() {
-    cases(21, |twin, dice| {
+    cases(27, |twin, dice| {
         let (dtype, shape) = (dice.in_turn(&DType::ALL), dice.shape());
         let special = twin.constant(dtype, &[SPECIAL_VALUES.len()], &SPECIAL_VALUES);
         for source in [special, dice.filled(twin, dtype, &shape, Dice::any_value)] {
@@ -67,6 +68,39 @@ fn every_dtype_casts_to_every_other() {
                 twin.assign(&target, &source);
             }
         }
+        twin.check_all();
+    });
+}
+
+#[test]
+fn fp8_rounds_to_even_and_saturates_over_its_whole_range() {
+    once(|twin, _| {
+        // Each value of either dtype is among these, and so is each tie between two.
+        let sizes = (-19..17)
+            .flat_map(|power| (32..64).map(move |step| f64::from(step) * 2f64.powi(power - 5)));
+        let values = Vec::from_iter(sizes.flat_map(|size| [size, -size]));
+        let source = twin.constant(DType::F32, &[values.len()], &values);
+        for dtype in [DType::F8E4M3, DType::F8E5M2] {
+            let narrow = twin.scratch(dtype, &[values.len()]);
+            twin.assign(&narrow, &source);
+            twin.check_all();
+            twin.evaluate(of(&narrow) * 2.0);
+        }
+        twin.check_all();
+    });
+}
+
+#[test]
+fn log2_and_exp2_round_correctly_and_are_exact_on_powers_of_two() {
+    once(|twin, dice| {
+        let whole = Vec::from_iter((-149..128).map(f64::from));
+        let powers = twin.constant(DType::F32, &[whole.len()], &whole);
+        let powers = twin.evaluate(of(&powers).unary(Unary::Exp2));
+        let logarithms = twin.evaluate(of(&powers).unary(Unary::Log2));
+        assert_eq!(twin.read(&logarithms), whole);
+        let any = dice.filled(twin, DType::F32, &[5000], |dice| 160.0 * dice.real().powi(3));
+        let powers = twin.evaluate(of(&any).unary(Unary::Exp2));
+        twin.evaluate(of(&powers).unary(Unary::Log2));
         twin.check_all();
     });
 }
@@ -86,6 +120,7 @@ fn nested_formulas_are_exact_on_any_views() {
 #[test]
 fn the_deepest_formula_fits() {
     once(|twin, dice| {
+        twin.may_be_too_long = true;
         for dtype in [DType::F16, DType::I32] {
             let x = dice.filled(twin, dtype, &[1100], |dice| dice.integer(99));
             twin.evaluate((0..63).fold(of(&x), |inner, _| of(&x) - inner).abs());

@@ -83,6 +83,7 @@ fn the_bushiest_formulas_fit() {
         }
     }
     once(|twin, dice| {
+        twin.may_be_too_long = true;
         for (depth, selects) in [(5, false), (3, true)] {
             let mut leaf = || dice.filled(twin, DType::F32, &[70], |dice| dice.integer(1));
             let tree = bush(depth, selects, &mut leaf);

@@ -35,6 +35,10 @@ impl Recorder {
         require!(given == needed, "the target must have the shape {needed:?}, not {given:?}");
         let (dtype, received) = (self.buffers.dtype(&source), self.buffers.dtype(&target));
         require!(dtype == received, "the source is {dtype}, and the target {received}");
+        require!(
+            !(dtype.is_fp8() && matches!(pattern, Pattern::AllReduce(_))),
+            "{dtype} is too coarse to reduce; cast to bf16, or use `QuantizedMean`"
+        );
 
         let bytes = |view: &View| view.len() as f64 * dtype.size() as f64;
         self.meter.charge(Limit::SentBytes, bytes(&source))?;

@@ -166,6 +166,15 @@ impl Recorder {
                 self.meter.charge(Limit::TensorBytes, expansion_bytes(&matmul))?;
                 Op::Matmul(Box::new(matmul))
             }
+            // As an assignment, it can share a walk with what made its source.
+            Node::Reduced { source, reduction: Reduction::Sum, length: 1, inner: 2.., .. }
+                if source.shape == shape && self.buffers.dtype(&target).is_float() =>
+            {
+                Op::Assign {
+                    target,
+                    source: Expr::constant(0.0, shape).binary(Binary::Add, source),
+                }
+            }
             Node::Reduced { source, reduction, length, inner, .. } if is_one_to_one => match length
             {
                 0 => Op::fill(target, 0.0),

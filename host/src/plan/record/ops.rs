@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use super::{Formula, Recorder};
+use crate::dtype::Fp8;
 use crate::error::require;
 use crate::limits::Limit;
 use crate::plan::{Distribution, Op, View};
@@ -16,7 +17,7 @@ impl Recorder {
             "it needs matrices with no more columns than rows, and got the shape {shape:?}"
         );
         let dtype = self.buffers.dtype(&target);
-        require!(dtype.is_float(), "it needs floats, and got {dtype}");
+        require!(dtype.is_float(), "it needs f32, f16 or bf16, and got {dtype}");
         require!(epsilon >= 0.0, "epsilon must not be negative, and is {epsilon}");
         let epsilon = self.number(epsilon);
         self.push(Op::Orthonormalize { target, epsilon })
@@ -166,9 +167,16 @@ fn float_below(dtype: DType, bound: f64) -> f64 {
         DType::F32 => [single.into(), single.next_down().into()],
         DType::F16 => [half.into(), f16::from_bits(previous(half.to_bits())).into()],
         DType::BF16 => [brain.into(), bf16::from_bits(previous(brain.to_bits())).into()],
+        DType::F8E4M3 => return fp8_below::<3>(bound),
+        DType::F8E5M2 => return fp8_below::<2>(bound),
         _ => return bound,
     };
     if nearest < bound { nearest } else { next }
+}
+
+fn fp8_below<const MANTISSA: u32>(bound: f64) -> f64 {
+    let all = (0..=u8::MAX).map(|code| f64::from(Fp8::<MANTISSA>(code).to_f32()));
+    all.filter(|&value| value < bound).reduce(f64::max).unwrap_or(bound)
 }
 
 /// The last axes of two shapes that must agree on all the others.

@@ -157,6 +157,8 @@ fn unary(op: Unary) -> &'static str {
         Unary::Round => "nearest",
         Unary::Floor => "downward",
         Unary::IsFinite => "is_finite",
+        Unary::Log2 => "logarithm",
+        Unary::Exp2 => "exponential",
     }
 }
 
@@ -216,6 +218,8 @@ fn format_name(format: Format) -> &'static str {
         Format::I64 => "I64",
         Format::I8 => "I8",
         Format::U8 => "U8",
+        Format::F8E4M3 => "F8E4M3",
+        Format::F8E5M2 => "F8E5M2",
         Format::U16 => "U16",
         Format::F64 => "F64",
     }

@@ -16,8 +16,7 @@ pub use skeleton::{Duty, Skeleton, Tile};
 use super::lower::Format;
 use crate::plan::{Binary, Flag, Reduction, Unary};
 
-/// NVRTC takes seconds for this many divisions, and the time grows faster than the count. The
-/// built-ins need little over half of either limit.
+/// NVRTC takes seconds for this many divisions, and the time grows faster than the count.
 pub const MOST_STATEMENTS: usize = 64;
 pub const MOST_OPERANDS: usize = 12;
 

@@ -1,7 +1,7 @@
 // Converts between stored bits and numbers. `T` is float or double.
 
 // The dtypes, then two that only the backend's own working memory has.
-enum Format : u8 { F32, F16, BF16, I32, I64, I8, U8, U16, F64 };
+enum Format : u8 { F32, F16, BF16, I32, I64, I8, U8, F8E4M3, F8E5M2, U16, F64 };
 
 constexpr u32 INFINITE_BITS = 0x7f800000u;
 
@@ -33,6 +33,32 @@ DEVICE u16 to_bf16(float value) {
 #endif
 }
 
+// The 8-bit floats, as in dtype/fp8.rs.
+struct Fp8 {
+    u32 dropped, largest, rebias;
+    // The float whose last bit is worth as much as that of a subnormal.
+    float subnormals;
+
+    DEVICE Fp8(Format format)
+        : dropped(format == F8E4M3 ? 20 : 21), largest(format == F8E4M3 ? 0x7e : 0x7b),
+          rebias((format == F8E4M3 ? 120u : 112u) << 23), subnormals(__uint_as_float(rebias + ((1 + dropped) << 23))) {}
+
+    DEVICE u8 encode(float value) const {
+        u32 bits = magnitude(value);
+        u32 subnormal = __float_as_uint(fabsf(value) + subnormals) - __float_as_uint(subnormals);
+        u32 normal = (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1) - rebias) >> dropped;
+        u32 code = bits >= INFINITE_BITS ? 0x7f : bits >= rebias + (1u << 23) ? min(normal, largest) : subnormal;
+        return code | (__float_as_uint(value) >> 24 & 0x80);
+    }
+
+    DEVICE float decode(u32 byte) const {
+        u32 code = byte & 0x7f, normal = (code << dropped) + rebias;
+        u32 subnormal = __float_as_uint(__uint_as_float(__float_as_uint(subnormals) + code) - subnormals);
+        u32 bits = code > largest ? 0x7fc00000u : normal >= rebias + (1u << 23) ? normal : subnormal;
+        return __uint_as_float(bits | (byte & 0x80) << 24);
+    }
+};
+
 template <class Integer, class T>
 DEVICE Integer saturate(T value, Integer low, Integer high) {
     if (value != value) return 0;
@@ -50,6 +76,10 @@ DEVICE i32 saturate(float value, i32 low, i32 high) {
 
 template <class T, u32 N>
 DEVICE void decode(Format format, const u8 (&bits)[N], T (&values)[N]) {
+    if (format == F8E4M3 || format == F8E5M2) {
+        EACH(i, N) values[i] = Fp8(format).decode(bits[i]);
+        return;
+    }
     i32 sign = format == I8 ? 0x80 : 0;
     EACH(i, N) values[i] = (T)((bits[i] ^ sign) - sign);
 }
@@ -81,6 +111,10 @@ DEVICE void decode(Format format, const u64 (&bits)[N], double (&values)[N]) {
 
 template <class T, u32 N>
 DEVICE void encode(Format format, const T (&values)[N], u8 (&bits)[N]) {
+    if (format == F8E4M3 || format == F8E5M2) {
+        EACH(i, N) bits[i] = Fp8(format).encode((float)values[i]);
+        return;
+    }
     i32 low = format == I8 ? -0x80 : 0;
     EACH(i, N) bits[i] = (u8)saturate<i32>(values[i], low, low + 0xff);
 }
@@ -126,7 +160,7 @@ DEVICE void with_bits(Format format, Visit visit) {
         visit(u32());
     } else if (format == F16 || format == BF16 || format == U16) {
         visit(u16());
-    } else if (format == I8 || format == U8) {
+    } else if (format == I8 || format == U8 || format == F8E4M3 || format == F8E5M2) {
         visit(u8());
     } else if constexpr (sizeof(T) == 8) {
         visit(u64());

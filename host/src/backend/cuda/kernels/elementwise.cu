@@ -4,7 +4,7 @@
 // expression with two costly branches needs a slot, and so local memory.
 
 enum Opcode : u8 {
-    NEGATE, ABS, SIGN, SQRT, ROUND, FLOOR, IS_FINITE,
+    NEGATE, ABS, SIGN, SQRT, ROUND, FLOOR, IS_FINITE, LOG2, EXP2,
     ADD, SUBTRACT, MULTIPLY, DIVIDE, MIN, MAX, LESS, LESS_OR_EQUAL, EQUAL, NOT_EQUAL,
     // The accumulator becomes the operand.
     TAKE,
@@ -40,6 +40,8 @@ DEVICE void calculate(Opcode opcode, T (&x)[LANES], const T (&y)[LANES]) {
         case ROUND: EACH(i, LANES) x[i] = nearest(x[i]); break;
         case FLOOR: EACH(i, LANES) x[i] = downward(x[i]); break;
         case IS_FINITE: EACH(i, LANES) x[i] = is_finite(x[i]); break;
+        case LOG2: EACH(i, LANES) x[i] = logarithm(x[i]); break;
+        case EXP2: EACH(i, LANES) x[i] = exponential(x[i]); break;
         case ADD: EACH(i, LANES) x[i] += y[i]; break;
         case SUBTRACT: EACH(i, LANES) x[i] -= y[i]; break;
         case MULTIPLY: EACH(i, LANES) x[i] *= y[i]; break;

@@ -19,6 +19,30 @@ DEVICE T sign_of(T x) {
     return x > 0 ? (T)1 : x < 0 ? (T)-1 : x;
 }
 
+DEVICE double power_of_two(i64 exponent) {
+    return __longlong_as_double((exponent + 1023) << 52);
+}
+
+// This and the next take the steps of cpu/powers.rs.
+static __device__ __noinline__ double logarithm(double x) {
+    if (!(x > 0 && is_finite(x))) return x > 0 ? x : __uint_as_float(x == 0 ? 0xff800000u : 0x7fc00000u);
+    i64 lift = x < power_of_two(-1022) ? 64 : 0, bits = __double_as_longlong(x * power_of_two(lift));
+    i64 exponent = (bits - __double_as_longlong(0.70710678118654752440)) >> 52;
+    double near_one = __longlong_as_double(bits - exponent * (1ll << 52));
+    double s = (near_one - 1) / (near_one + 1), series = 0;
+    EACH(i, 11) series = series * (s * s) + 1.0 / (21 - 2 * i);
+    return (double)(exponent - lift) + 2 * 1.44269504088896340736 * s * series;
+}
+
+static __device__ __noinline__ double exponential(double x) {
+    if (x != x) return x;
+    x = fmin(fmax(x, -1100.0), 1100.0);
+    double whole = rint(x), t = (x - whole) * 0.69314718055994530942, series = 1;
+    EACH(i, 13) series = 1 + series * t * (1.0 / (13 - i));
+    i32 half = (i32)whole / 2;
+    return series * power_of_two(half) * power_of_two((i32)whole - half);
+}
+
 // NaN must spread, or an overflow could go unseen.
 template <class T>
 DEVICE T minimum(T x, T y) {

@@ -2,7 +2,7 @@
 
 use super::tensor::Operand;
 use crate::backend::cuda::code::Link;
-use crate::plan::{Binary, Expr, Operands, Term, Unary};
+use crate::plan::{Binary, Expr, Term, Unary, View};
 
 pub enum Node {
     Load(Operand),
@@ -31,9 +31,9 @@ impl From<Operand> for Formula {
 }
 
 impl Formula {
-    pub fn new(expr: &Expr, operands: &Operands) -> Self {
+    pub fn new(expr: &Expr, operand: impl Fn(&View) -> Operand) -> Self {
         let node = |term: &Term| match *term {
-            Term::Load(ref view) => Node::Load(Operand::new(view, operands)),
+            Term::Load(ref view) => Node::Load(operand(view)),
             Term::Constant(value) => Node::Number(Link::constant(value)),
             Term::Number(position) => Node::Number(Link::number(position)),
             Term::Product => Node::Given,

@@ -16,13 +16,13 @@ mod settle;
 mod tables;
 mod tensor;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use checksum::checksum;
 pub use tensor::Format;
 
-use super::code::Code;
+use super::code::{Code, Link};
 use super::generate::{Key, Needed};
 use crate::Result;
 use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, waves};
@@ -45,27 +45,32 @@ struct Lowering<'a> {
     operands: &'a Operands,
     /// Whether the current pass gets generated kernels.
     generates: bool,
+    /// The memory of its transient tensors, unless they stay in registers.
+    transients: Vec<Link>,
 }
 
 /// Returns each segment's code.
 pub fn plan(plan: &Plan, generates: bool) -> Result<(Vec<Code>, Needed)> {
     // Only lowering a pass shows how large its kernels are. If any is too large, we start again.
-    let mut too_large = BTreeSet::new();
-    let (mut segments, mut keys) = stages(plan, generates, &mut too_large)?;
-    let lacks_large_ones = !too_large.is_empty();
-    if lacks_large_ones {
-        (segments, keys) = stages(plan, generates, &mut too_large)?;
+    let mut most_ops = BTreeMap::new();
+    loop {
+        let before = most_ops.clone();
+        let (segments, keys) = stages(plan, generates, &mut most_ops)?;
+        if most_ops == before {
+            let lacks_large_ones = most_ops.values().any(|&most| most == 0);
+            return Ok((segments, Needed { keys, lacks_large_ones }));
+        }
     }
-    Ok((segments, Needed { keys, lacks_large_ones }))
 }
 
-/// Interprets the passes whose first ops are in `too_large`, and adds those that belong there.
+/// `most_ops` has, by their first ops, the passes that are too long for a kernel, and how many of
+/// their ops may share one. That is halved if it is still too many. With 0 they are interpreted.
 fn stages(
     plan: &Plan,
     generates: bool,
-    too_large: &mut BTreeSet<usize>,
+    most_ops: &mut BTreeMap<usize, usize>,
 ) -> Result<(Vec<Code>, Vec<Key>)> {
-    let mut lowering = Lowering { tables: Tables::default(), operands: &plan.operands, generates };
+    let mut lowering = Lowering::new(&plan.operands, generates);
     let mut segments = Vec::new();
     for stage in &plan.stages {
         let passes = match stage {
@@ -79,10 +84,11 @@ fn stages(
             let mut small = Vec::new();
             for pass in wave {
                 lowering.begin_pass()?;
-                lowering.generates = generates
-                    && pass.walk.is_none_or(|walk| walk.len > FLAGS)
-                    && !too_large.contains(&pass.ops[0]);
+                let most = most_ops.get(&pass.ops[0]).copied().unwrap_or(pass.ops.len());
+                lowering.generates =
+                    generates && pass.walk.is_none_or(|walk| walk.len > FLAGS) && most > 0;
                 let ops = pass.ops.iter().map(|&index| &plan.ops[index]);
+                lowering.place_transients(ops.clone(), most == pass.ops.len());
                 match &plan.ops[pass.ops[0]] {
                     _ if !lowering.generates => lowering.interpreted_pass(ops)?,
                     Op::Assign { target, source }
@@ -90,10 +96,14 @@ fn stages(
                     {
                         small.push((target, source))
                     }
-                    _ => lowering.generated_pass(ops)?,
+                    _ => {
+                        for part in pass.ops.chunks(most) {
+                            lowering.generated_pass(part.iter().map(|&index| &plan.ops[index]))?;
+                        }
+                    }
                 }
                 if lowering.tables.has_large_key {
-                    too_large.insert(pass.ops[0]);
+                    most_ops.insert(pass.ops[0], if most > 1 { most.div_ceil(2) } else { 0 });
                 }
             }
             lowering.generates = generates;
@@ -111,21 +121,42 @@ fn stages(
 
 /// Returns code that puts the sources' elements in the working memory as f64, and where.
 pub fn read(sources: &[View], operands: &Operands) -> Result<(Code, Range<usize>)> {
-    let mut lowering = Lowering { tables: Tables::default(), operands, generates: false };
+    let mut lowering = Lowering::new(operands, false);
     let bytes = |source: &View| source.len() * size_of::<f64>();
     lowering.tables.workspace(sources.iter().map(bytes).sum());
     let mut end = 0;
     for source in sources.iter().filter(|source| source.len() > 0) {
         lowering.tables.level = 0;
-        let target =
-            Operand::contiguous(super::code::Link::workspace(end), Format::F64, source.len());
+        let target = Operand::contiguous(Link::workspace(end), Format::F64, source.len());
         lowering.assign(target, lowering.operand(source).into())?;
         end += bytes(source);
     }
     Ok((lowering.tables.end_segment()?, 0..end))
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    fn new(operands: &'a Operands, generates: bool) -> Self {
+        Self { tables: Tables::default(), operands, generates, transients: Vec::new() }
+    }
+
+    /// Gives a pass's transient tensors working memory, unless one generated job has all its ops.
+    fn place_transients<'o>(&mut self, ops: impl Iterator<Item = &'o Op> + Clone, is_whole: bool) {
+        let mut sizes = BTreeMap::new();
+        for op in ops.clone() {
+            op.visit(|view, _| {
+                let operand = self.operands[view];
+                sizes.extend(
+                    operand.transient.map(|number| (number, view.len() * operand.dtype.size())),
+                );
+            });
+        }
+        self.transients.clear();
+        if !(sizes.is_empty() || self.generates && is_whole && self.is_one_job(ops)) {
+            self.transients =
+                sizes.into_values().map(|bytes| self.tables.workspace(bytes)).collect();
+        }
+    }
+
     fn begin_pass(&mut self) -> Result<()> {
         if self.tables.workspace_in_use() > WORKSPACE_WORTH_REUSING {
             self.tables.close()?;
@@ -173,11 +204,11 @@ impl Lowering<'_> {
     }
 
     fn operand(&self, view: &View) -> Operand {
-        Operand::new(view, self.operands)
+        Operand::new(view, self.operands, &self.transients)
     }
 
     fn formula(&self, expr: &Expr) -> Formula {
-        Formula::new(expr, self.operands)
+        Formula::new(expr, |view| self.operand(view))
     }
 
     /// Uninitialised working memory.

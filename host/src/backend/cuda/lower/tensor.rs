@@ -21,6 +21,8 @@ pub enum Format {
     I64,
     I8,
     U8,
+    F8E4M3,
+    F8E5M2,
     U16,
     F64,
 }
@@ -35,6 +37,8 @@ impl From<DType> for Format {
             DType::I64 => Self::I64,
             DType::I8 => Self::I8,
             DType::U8 => Self::U8,
+            DType::F8E4M3 => Self::F8E4M3,
+            DType::F8E5M2 => Self::F8E5M2,
         }
     }
 }
@@ -42,7 +46,7 @@ impl From<DType> for Format {
 impl Format {
     pub fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::F16 | Self::BF16 | Self::U16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 | Self::F64 => 8,
@@ -66,6 +70,8 @@ pub struct Operand {
     pub dims: Dims,
     /// The stride of an axis apart from those, which a generated kernel loops over.
     pub turn: usize,
+    /// It has no memory: one job makes and uses it, and its address only tells it from others.
+    pub is_in_registers: bool,
     pub is_scaled: bool,
     pub watch: Watch,
     /// Where stores are watched, the magnitude bits that raise the flag.
@@ -106,10 +112,15 @@ fn merged(dims: &[Dim]) -> Dims {
 }
 
 impl Operand {
-    pub fn new(view: &View, operands: &Operands) -> Self {
+    /// `transients` has the memory of the pass's transient tensors, if they need any.
+    pub fn new(view: &View, operands: &Operands, transients: &[Link]) -> Self {
         let operand = operands[view];
+        let transient = operand.transient.map(usize::from);
         Self {
-            address: Link::operand(operand.slot),
+            address: transient.map_or(Link::operand(operand.slot), |number| {
+                transients.get(number).copied().unwrap_or(Link::workspace(number))
+            }),
+            is_in_registers: transient.is_some() && transients.is_empty(),
             alignment: operand.alignment.into(),
             format: operand.dtype.into(),
             dims: merged(&view.dims),
@@ -127,6 +138,7 @@ impl Operand {
             format,
             dims: merged(&[Dim { size: len, stride: 1 }]),
             turn: 0,
+            is_in_registers: false,
             is_scaled: false,
             watch: Watch::Nothing,
             overflow_bits: 0,

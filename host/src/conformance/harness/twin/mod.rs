@@ -13,6 +13,8 @@ pub struct Twin {
     pub rig: Rig,
     pub rank: usize,
     pub ranks: usize,
+    /// This case may have a pass that is too long for a generated kernel, and so is interpreted.
+    pub may_be_too_long: bool,
     references: Vec<Reference>,
     /// Each store as a whole, with its address if it outlives the bucket.
     wholes: Vec<(Tensor, Option<usize>)>,
@@ -24,7 +26,16 @@ impl Twin {
     pub(super) fn new(rig: Rig) -> Self {
         let (rank, ranks) = (rig.lane.transport.rank, rig.lane.transport.world_size);
         let (references, wholes) = (Vec::new(), Vec::new());
-        Self { rig, rank, ranks, references, wholes, loss_scale: None, only_rank: None }
+        Self {
+            rig,
+            rank,
+            ranks,
+            may_be_too_long: false,
+            references,
+            wholes,
+            loss_scale: None,
+            only_rank: None,
+        }
     }
 
     /// Starts a new bucket. The reference is exact for a scale that is a power of two.

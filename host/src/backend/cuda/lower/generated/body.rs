@@ -18,7 +18,8 @@ use crate::plan::{Binary, Flag, LONGEST_FUSED_ROW, Unary, VECTOR_BYTES, Watch};
 /// Memory that the body has loaded or stored, and the bits that belong there now.
 struct Held {
     operand: Operand,
-    position: usize,
+    /// None if it has no memory.
+    position: Option<usize>,
     bits: Value,
     is_stored: bool,
 }
@@ -68,7 +69,7 @@ impl<'a> Body<'a> {
     pub fn finish(mut self, steps: &[Step], skeleton: Skeleton, tiling: Tiling) -> Job {
         steps.iter().for_each(|step| self.step(step));
         for Held { position, bits, is_stored, .. } in std::mem::take(&mut self.held) {
-            if is_stored {
+            if let Some(position) = position.filter(|_| is_stored) {
                 self.emit(Action::Store { operand: position, bits }, Type::Nothing);
             }
         }
@@ -207,7 +208,12 @@ impl<'a> Body<'a> {
         }
         let position = self.elements(operand);
         let bits = self.emit(Action::Fetch { operand: position }, Type::Bits(operand.format));
-        self.held.push(Held { operand: operand.clone(), position, bits, is_stored: false });
+        self.held.push(Held {
+            operand: operand.clone(),
+            position: Some(position),
+            bits,
+            is_stored: false,
+        });
         bits
     }
 
@@ -241,7 +247,7 @@ impl<'a> Body<'a> {
             (held.bits, held.is_stored) = (bits, true);
             return;
         }
-        let position = self.elements(target);
+        let position = (!target.is_in_registers).then(|| self.elements(target));
         self.held.push(Held { operand: target.clone(), position, bits, is_stored: true });
     }
 

@@ -123,39 +123,77 @@ fn repeated(operand: &Operand, times: usize) -> Operand {
     operand.seen_as(&[&operand.dims[..], &[Dim { size: times, stride: 0 }]].concat())
 }
 
+/// A long reduction along a leading axis walks its source, and not its results as the pass does.
+fn has_own_walk(op: &Op, step: &Step) -> bool {
+    matches!((op, &step.sink), (Op::Reduce { inner: 2.., .. }, Sink::Rows { .. }))
+}
+
+/// Puts as many steps in a row together as one skeleton can hold.
+fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, Need)> {
+    let mut jobs: Vec<(Vec<Step>, Need)> = Vec::new();
+    for mut step in steps.into_iter().filter(|step| step.len > 0) {
+        if let Some((together, need)) = jobs.last_mut() {
+            let len = together[0].len;
+            if let Need::Lines(length) = *need
+                && len == step.len * length
+            {
+                step = step.along_rows(length);
+            }
+            if let Some(both) = need.and(step.need()).filter(|_| len == step.len) {
+                *need = both;
+                together.push(step);
+                continue;
+            }
+        }
+        let need = step.need();
+        jobs.push((vec![step], need));
+    }
+    jobs
+}
+
 impl Lowering<'_> {
+    /// None for an op that takes more than a step.
+    fn step(&self, op: &Op) -> Option<Step> {
+        Some(match *op {
+            Op::Assign { ref target, ref source } => {
+                Step::store(self.operand(target), self.formula(source))
+            }
+            Op::Inspect { ref source } => {
+                Step::new(source.len(), self.operand(source).into(), Sink::Nowhere)
+            }
+            Op::Reduce { ref target, ref source, reduction, length, inner } => {
+                self.reduction(target, source, reduction, [length, inner])
+            }
+            Op::Pack { ref target, ref source, bits } => {
+                let fields = source.shape.last().copied().unwrap_or(1);
+                let packed = Packed { bytes: self.operand(target), bits: bits as u8, fields };
+                Step::new(source.len(), self.formula(source), Sink::Pack(packed))
+            }
+            Op::Unpack { ref target, ref source, bits } => {
+                let (bytes, fields) = (self.operand(source), last_axis(target));
+                let start = Start::Unpack(Packed { bytes, bits: bits as u8, fields });
+                Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
+            }
+            _ => return None,
+        })
+    }
+
+    pub(super) fn is_one_job<'o>(&self, ops: impl Iterator<Item = &'o Op>) -> bool {
+        let steps = ops.map(|op| self.step(op).filter(|step| !has_own_walk(op, step)));
+        steps.collect::<Option<_>>().is_some_and(|steps| into_jobs(steps).len() == 1)
+    }
+
     pub(super) fn generated_pass<'o>(&mut self, ops: impl Iterator<Item = &'o Op>) -> Result<()> {
         let mut steps = Vec::new();
         for op in ops {
-            let step = match *op {
-                Op::Assign { ref target, ref source } => {
-                    Step::store(self.operand(target), self.formula(source))
+            match (self.step(op), op) {
+                (Some(step), _) if has_own_walk(op, &step) => {
+                    self.generate(std::mem::take(&mut steps))?;
+                    self.generate(vec![step])?;
                 }
-                Op::Inspect { ref source } => {
-                    Step::new(source.len(), self.operand(source).into(), Sink::Nowhere)
-                }
-                Op::Reduce { ref target, ref source, reduction, length, inner } => {
-                    let step = self.reduction(target, source, reduction, [length, inner]);
-                    if inner > 1 && matches!(step.sink, Sink::Rows { .. }) {
-                        // Its walk is not the pass's.
-                        self.generate(std::mem::take(&mut steps))?;
-                        self.generate(vec![step])?;
-                        continue;
-                    }
-                    step
-                }
-                Op::Matmul(ref matmul) => self.product(matmul)?,
-                Op::Pack { ref target, ref source, bits } => {
-                    let fields = source.shape.last().copied().unwrap_or(1);
-                    let packed = Packed { bytes: self.operand(target), bits: bits as u8, fields };
-                    Step::new(source.len(), self.formula(source), Sink::Pack(packed))
-                }
-                Op::Unpack { ref target, ref source, bits } => {
-                    let (bytes, fields) = (self.operand(source), last_axis(target));
-                    let start = Start::Unpack(Packed { bytes, bits: bits as u8, fields });
-                    Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
-                }
-                Op::TopK { ref values, ref indices, ref source } => {
+                (Some(step), _) => steps.push(step),
+                (None, Op::Matmul(matmul)) => steps.push(self.product(matmul)?),
+                (None, Op::TopK { values, indices, source }) => {
                     let mut selection = self.selection(source, indices, values, true);
                     let rows = selection.source.clone();
                     steps.extend(selection.values.take().map(|all| Step::store(rows.clone(), all)));
@@ -164,15 +202,12 @@ impl Lowering<'_> {
                     }));
                     self.generate(std::mem::take(&mut steps))?;
                     self.select(selection, true)?;
-                    continue;
                 }
                 _ => {
                     self.generate(std::mem::take(&mut steps))?;
                     self.on_its_own(op)?;
-                    continue;
                 }
-            };
-            steps.push(step);
+            }
         }
         self.generate(steps)
     }
@@ -196,29 +231,11 @@ impl Lowering<'_> {
 
     /// Runs steps in order, element by element.
     fn generate(&mut self, steps: Vec<Step>) -> Result<()> {
-        let (mut together, mut need) = (Vec::<Step>::new(), Need::Nothing);
-        for mut step in steps.into_iter().filter(|step| step.len > 0) {
-            let len = together.first().map(|first| first.len);
-            if let Need::Lines(length) = need
-                && len == Some(step.len * length)
-            {
-                step = step.along_rows(length);
-            }
-            need = match need.and(step.need()).filter(|_| len == Some(step.len)) {
-                Some(both) => both,
-                None => {
-                    self.generated_job(std::mem::take(&mut together), need)?;
-                    step.need()
-                }
-            };
-            together.push(step);
-        }
-        self.generated_job(together, need)
+        into_jobs(steps).into_iter().try_for_each(|(steps, need)| self.generated_job(steps, need))
     }
 
     fn generated_job(&mut self, steps: Vec<Step>, need: Need) -> Result<()> {
         let job = match need {
-            _ if steps.is_empty() => return Ok(()),
             Need::Nothing => self.map(&steps, None),
             Need::Rows(length) => self.map(&steps, Some(length)),
             Need::Lines(length) => self.lines(&steps, length),

@@ -39,7 +39,7 @@ pub struct Loop {
 impl Lowering<'_> {
     /// Reduces the middle axis of `source` seen as `[_, length, inner]`.
     pub(super) fn reduction(
-        &mut self,
+        &self,
         target: &View,
         source: &Expr,
         reduction: Reduction,

@@ -26,6 +26,8 @@ enum Opcode {
     Round,
     Floor,
     IsFinite,
+    Log2,
+    Exp2,
     Add,
     Subtract,
     Multiply,
@@ -53,6 +55,8 @@ impl From<Unary> for Opcode {
             Unary::Round => Self::Round,
             Unary::Floor => Self::Floor,
             Unary::IsFinite => Self::IsFinite,
+            Unary::Log2 => Self::Log2,
+            Unary::Exp2 => Self::Exp2,
         }
     }
 }

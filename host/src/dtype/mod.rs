@@ -1,6 +1,10 @@
+mod fp8;
+
 use std::fmt;
 
 use half::{bf16, f16};
+
+pub(crate) use fp8::{E4M3, E5M2, Fp8};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -21,12 +25,18 @@ pub enum DType {
     I8 = 5,
     /// Unsigned byte.
     U8 = 6,
+    /// An 8-bit float with 3 bits of mantissa, up to 448. Only a hook's scratch memory has it.
+    F8E4M3 = 7,
+    /// The same with 2 bits of mantissa, up to 57,344.
+    F8E5M2 = 8,
 }
 
 impl DType {
     /// In the order of their codes in the hook interface.
-    pub(crate) const ALL: [Self; 7] =
-        [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::I8, Self::U8];
+    pub(crate) const ALL: [Self; 9] = {
+        use DType::*;
+        [F32, F16, BF16, I32, I64, I8, U8, F8E4M3, F8E5M2]
+    };
 
     /// Bytes per element.
     pub fn size(self) -> usize {
@@ -34,13 +44,18 @@ impl DType {
             Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
         }
     }
 
     /// Whether it is f32, f16 or bf16.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// Such values can't be state, or be summed by an all-reduce.
+    pub(crate) fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 
     /// Whether it can hold indices. Such values don't all fit in an f32.
@@ -52,11 +67,11 @@ impl DType {
 impl DType {
     pub(crate) fn to_safetensors(self) -> safetensors::Dtype {
         use safetensors::Dtype::*;
-        [F32, F16, BF16, I32, I64, I8, U8][self as usize]
+        [F32, F16, BF16, I32, I64, I8, U8, F8_E4M3, F8_E5M2][self as usize]
     }
 
     pub(crate) fn from_safetensors(stored: safetensors::Dtype) -> Option<Self> {
-        Self::ALL.into_iter().find(|dtype| dtype.to_safetensors() == stored)
+        Self::ALL.into_iter().find(|dtype| !dtype.is_fp8() && dtype.to_safetensors() == stored)
     }
 
     /// The elements in little-endian bytes of a float dtype.
@@ -68,7 +83,7 @@ impl DType {
         })
     }
 
-    /// The elements in little-endian bytes of any dtype.
+    /// The elements in little-endian bytes of any dtype that state can have.
     pub(crate) fn widen(self, bytes: &[u8]) -> Vec<f64> {
         let integer = |bytes: &[u8]| match self {
             Self::I64 => bytemuck::pod_read_unaligned::<i64>(bytes) as f64,
@@ -94,7 +109,9 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["f32", "f16", "bf16", "i32", "i64", "i8", "u8"][*self as usize])
+        f.write_str(
+            ["f32", "f16", "bf16", "i32", "i64", "i8", "u8", "f8e4m3", "f8e5m2"][*self as usize],
+        )
     }
 }
 
