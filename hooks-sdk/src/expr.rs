@@ -147,6 +147,10 @@ methods! {
     fn floor(x) => x.apply(21, 0);
     /// 0 for infinity and NaN, else 1.
     fn is_finite(x) => x.apply(22, 0);
+    /// The logarithm to base 2. It is exact for a power of two.
+    fn log2(x) => x.apply(23, 0);
+    /// 2 to this power. It is exact for a whole number.
+    fn exp2(x) => x.apply(24, 0);
 
     /// The smaller of each pair, or NaN if either is.
     fn minimum(x, other: impl Into<Expr>) => x.then(other).apply(36, 0);

@@ -75,6 +75,11 @@ impl Claims {
         self.with("linear", Value::Boolean(yes))
     }
 
+    /// The residual stays within a few percent of one input, so outer momentum is safe with it.
+    pub fn small_residual(self, yes: bool) -> Self {
+        self.with("small-residual", Value::Boolean(yes))
+    }
+
     fn with(mut self, name: &'static str, value: Value) -> Self {
         self.0.push((name, value));
         self

@@ -18,20 +18,23 @@ pub enum Format {
     Int2,
     /// The sign, times the mean magnitude. Zero counts as positive.
     Sign,
+    /// The nearest [`DType::F8E4M3`], times the largest magnitude / 448.
+    Fp8,
 }
 
 impl Format {
-    const NAMES: [(&str, Self); 5] = [
+    const NAMES: [(&str, Self); 6] = [
         ("int8", Self::Int8),
         ("int4", Self::Int4),
         ("int3", Self::Int3),
         ("int2", Self::Int2),
         ("sign", Self::Sign),
+        ("fp8", Self::Fp8),
     ];
 
     fn bits(self) -> u32 {
         match self {
-            Self::Int8 => 8,
+            Self::Int8 | Self::Fp8 => 8,
             Self::Int4 => 4,
             Self::Int3 => 3,
             Self::Int2 => 2,
@@ -45,7 +48,7 @@ impl Format {
 
     /// What the largest magnitude is scaled to.
     fn largest_code(self) -> i32 {
-        (1 << (self.bits() - 1)) - 1
+        if self == Self::Fp8 { 448 } else { (1 << (self.bits() - 1)) - 1 }
     }
 
     /// Whether codes share bytes. If not, zeros at a block's end change none of its other values.
@@ -105,7 +108,11 @@ impl Quantized {
 
     pub(crate) fn zeros(format: Format, scale: DType, rows: &[usize], width: usize) -> Self {
         let tensor = |dtype, last| Tensor::zeros(dtype, &[rows, &[last]].concat());
-        let code = if format == Format::Int8 { DType::I8 } else { DType::U8 };
+        let code = match format {
+            Format::Int8 => DType::I8,
+            Format::Fp8 => DType::F8E4M3,
+            _ => DType::U8,
+        };
         let codes = tensor(code, format.bytes(width));
         let scales = if format == Format::Int2 { 0..2 } else { 0..1 }.map(|_| tensor(scale, 1));
         Self { format, width, codes, scales: scales.collect() }
@@ -147,7 +154,8 @@ impl Quantized {
             format => {
                 let largest = source.abs().max_along(axis);
                 scale.assign((largest / format.largest_code()).maximum(f32::MIN_POSITIVE));
-                let steps = (source / scale).round();
+                let steps =
+                    if format == Format::Fp8 { source / scale } else { (source / scale).round() };
                 if format.is_packed() {
                     pack(steps.clone() + format.largest_code());
                     return steps * scale;

@@ -21,13 +21,18 @@ pub enum DType {
     I8 = 5,
     /// Unsigned byte.
     U8 = 6,
+    /// An 8-bit float with 3 bits of mantissa, up to 448. Casts to it saturate, and make infinity
+    /// NaN. It can't be state, and takes any collective but an all-reduce.
+    F8E4M3 = 7,
+    /// The same with 2 bits of mantissa, up to 57,344.
+    F8E5M2 = 8,
 }
 
 impl DType {
     /// The bytes in one element.
     pub fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::F16 | Self::BF16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -35,7 +40,8 @@ impl DType {
     }
 
     pub(crate) fn from_code(code: u32) -> Self {
-        let known = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::I64, Self::I8, Self::U8];
+        use DType::*;
+        let known = [F32, F16, BF16, I32, I64, I8, U8, F8E4M3, F8E5M2];
         match known.get(code as usize) {
             Some(&dtype) => dtype,
             None => crate::fail("the host gave a dtype that is newer than this hook's SDK"),

@@ -6,7 +6,17 @@ use crate::{Folder, number};
 fn each_trains_the_digits_to_within_three_points_of_dense() {
     let folder = Folder::new();
     let dense = number(&folder.json("run --hook dense"), "accuracy");
-    for hook in ["topk", "signsgd", "int8", "demo", "powersgd-adaptive -o start_powerSGD_iter=0"] {
+    let adaptive = "powersgd-adaptive -o start_powerSGD_iter=0";
+    for hook in [
+        "topk",
+        "signsgd",
+        "int8",
+        "demo",
+        adaptive,
+        "quantize",
+        "powersgd-quantized",
+        "sparseloco",
+    ] {
         let report = folder.json(&format!("run --hook {hook}"));
         let accuracy = number(&report, "accuracy");
         println!("{hook}: {accuracy:.4} against {dense:.4}");
@@ -31,6 +41,7 @@ fn the_manual_gives_every_option_with_its_default() {
         for (row, option) in rows.iter().zip(options) {
             let default = match &option["default"] {
                 serde_json::Value::Null => "none".into(),
+                serde_json::Value::String(text) => text.clone(),
                 value => value.as_f64().map_or(value.to_string(), |number| number.to_string()),
             };
             let start = format!("| `{}` | {default} |", option["name"].as_str().unwrap());

@@ -4,7 +4,7 @@ use crate::support::*;
 use crate::{Link, on_gpus};
 
 /// Nothing in these sums more than two floats, so the order of additions can't show.
-const EXACT: [&str; 6] = ["dense", "fp16", "bf16", "dgc", "topk", "int8"];
+const EXACT: [&str; 7] = ["dense", "fp16", "bf16", "dgc", "topk", "int8", "quantize"];
 
 /// Relative to the largest value. The backends add a product's terms in different orders, and
 /// each step's Q carries the difference on to the next.
@@ -59,6 +59,17 @@ fn layers_that_take_many_blocks_match_the_cpu() {
         compare("powersgd", &config, &model, link, None);
     }
     compare("dgc", &builtin("dgc").option("compress_ratio", 0.01), &model, link, None);
+}
+
+/// `on_gpus` also fails if one of these is too long for a generated kernel.
+#[test]
+fn every_format_matches_the_cpu() {
+    let (model, link) = (model(&[&[37, 53], &[7]]), Link::best_for(2));
+    for format in FORMATS {
+        let config =
+            builtin("quantize").option("format", format).option("use_error_feedback", true);
+        compare("quantize", &config, &model, link, None);
+    }
 }
 
 #[test]

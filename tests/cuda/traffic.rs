@@ -32,6 +32,29 @@ fn powersgd_moves_at_most_3_6_copies_at_every_rank() {
     });
 }
 
+/// It loads the residual as often, and stores the output in a walk of its own.
+#[test]
+fn quantized_factors_add_no_copy() {
+    standin::isolated(Options::default(), || {
+        for rank in [4, 16] {
+            let config = Config::new("powersgd-quantized").unwrap();
+            let copies =
+                copies(&config.option("matrix_approximation_rank", rank), 1, GRADIENT_BYTES);
+            println!("powersgd-quantized at rank {rank}: {copies:.2} copies");
+            assert!((3.5..=3.6).contains(&copies), "rank {rank}: {copies}");
+        }
+    });
+}
+
+#[test]
+fn quantize_moves_less_than_int8() {
+    standin::isolated(Options::default(), || {
+        let copies = copies(&Config::new("quantize").unwrap(), 4, SCRATCH_BYTES);
+        println!("quantize on 4 ranks: {copies:.2} copies");
+        assert!((1.0..=2.0).contains(&copies), "{copies}");
+    });
+}
+
 #[test]
 fn topk_moves_at_most_3_copies_and_int8_on_four_ranks_3_5() {
     standin::isolated(Options::default(), || {

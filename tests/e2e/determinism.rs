@@ -40,12 +40,15 @@ fn being_ready_to_fall_back_changes_no_result() {
 #[test]
 fn sixty_four_ranks_agree_and_lose_nothing() {
     for hook in BUILTINS {
-        let config = without_momentum(hook);
+        let config = match hook {
+            "quantize" => builtin(hook).option("use_error_feedback", true),
+            _ => without_momentum(hook),
+        };
         let mut group = Group::new(&config, &model(MIXED), 64);
         let inputs = group.gradients(0);
         let mut accounted = wide(&group.step(&inputs));
-        if hook == "demo" {
-            // It sends signs, and keeps no account of the rest.
+        if ["demo", "powersgd-quantized"].contains(&hook) {
+            // These keep no account of what their last rounding loses.
             continue;
         }
         add(&mut accounted, &mean(&group.residuals()));

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::support::*;
 
 const SHA256: &str = "86b34229eb16c44f5f5e88a51039befd0988c8de98a2f283c165a397408cf24c";
+const FP8_SHA256: &str = "2e12b3c00b1b1c090d9434b6c7652ed032901694c8f5fc240c14c568f6cc0861";
 
 fn frozen() -> Config {
     let file = repository().join("tests/frozen/1.0.0.wasm");
@@ -38,6 +39,16 @@ fn the_hook_from_1_0_0_gets_the_results_that_it_was_built_to_expect() {
         let names = ["checks", "steps_begun", "step", "epoch", "lr", "loss_scale", "model_claims"];
         assert_eq!(names.map(|name| metrics[name]), [198.0, 2.0, 1.0, 7.0, 0.5, 1.0, 2.0]);
     }
+}
+
+#[test]
+fn so_does_the_one_with_the_later_opcodes_and_dtypes() {
+    let file = repository().join("tests/frozen/1.0.0-fp8.wasm");
+    let config = config_file(&format!("[hook]\nuse = {file:?}\nsha256 = {FP8_SHA256:?}\n"));
+    let mut group = Group::new(&config, &model(MIXED), 3);
+    let inputs = group.gradients(0);
+    assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
+    assert_eq!(group.stats().metrics["checks"], 114.0);
 }
 
 #[test]

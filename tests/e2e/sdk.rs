@@ -12,7 +12,7 @@ fn every_sdk_call_means_the_same_to_the_host() {
         let mut group = Group::new(&tour(), &model(MIXED), ranks);
         let inputs = group.gradients(0);
         assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
-        assert_eq!(group.stats().metrics["checks"], 99.0);
+        assert_eq!(group.stats().metrics["checks"], 114.0);
     }
 }
 
@@ -79,6 +79,33 @@ fn options_of_every_type_arrive_and_claims_come_back() {
 
     let too_large = Group::refusal(&tour().option("count", 1i64 << 32));
     assert_mentions(too_large, &["`count` must be at most 4294967295"]);
+}
+
+#[test]
+fn a_number_outside_an_options_range_is_refused_with_the_range() {
+    let cases = [
+        (tour().option("draw_below", 0), "`draw_below` must be at least 1"),
+        (tour().option("number", 0), "`number` must be above 0 and below 10"),
+        (tour().option("number", 10), "`number` must be above 0 and below 10"),
+        (tour().option("list", vec![1.0, 1.5]), "`list` must be from 0 to 1"),
+        (tour().option("text", ""), "`text` must not be empty"),
+    ];
+    for (config, message) in cases {
+        assert_mentions(Group::refusal(&config), &[message]);
+    }
+}
+
+#[test]
+fn what_fp8_and_blocks_cant_do_is_refused_with_a_fix() {
+    let cases = [
+        ("fp8_sum", "f8e4m3 is too coarse to reduce; cast to bf16"),
+        ("fp8_state", "state can't be f8e5m2; keep it in bf16"),
+        ("to_blocks", "[6] can't be cut into blocks of [2, 2]; that takes a matrix"),
+    ];
+    for (op, message) in cases {
+        let mut group = Group::new(&tour().option("misfit", op), &model(&[&[3]]), 2);
+        assert_mentions(group.failing_step(0), &[message]);
+    }
 }
 
 #[test]

@@ -21,7 +21,7 @@ impl Hook for Int8 {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(true).repeats(true)
+        Claims::default().conserves(true).repeats(true).small_residual(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

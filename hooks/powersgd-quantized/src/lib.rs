@@ -15,18 +15,21 @@ fn compress(layers: &[(Gradient, Tensor)], mut first: QuantizedMean, mut second:
     }
     first.run();
 
-    let mut sent = Vec::new();
-    for ((_, q), &(matrix, p)) in layers.iter().zip(&started) {
-        let own = by_columns(project(matrix.t(), p, 0.0));
-        second.add_and_round(own.t(), q.t());
-        sent.push(own);
+    let mut factors = Vec::new();
+    for (matrix, p) in started {
+        let p = p.cast(DType::F32);
+        let own = by_columns(project(matrix.t(), p, 0.0)).t();
+        let mean = Tensor::zeros(DType::F32, &own.shape());
+        second.add_and_round(own, mean);
+        factors.push((matrix, p, own, mean));
     }
     second.run();
 
-    for (((gradient, q), (mut matrix, p)), own) in layers.iter().zip(started).zip(sent) {
+    for ((gradient, q), (mut matrix, p, own, mean)) in layers.iter().zip(factors) {
         // Rounding is not linear, so each rank's residual must stay small, and not only their mean.
-        matrix -= p.matmul(own.t());
-        gradient.output.assign(p.matmul(q.t()));
+        matrix -= p.matmul(own);
+        gradient.output.assign(p.matmul(mean));
+        q.assign(mean.t());
     }
 }
 

@@ -24,7 +24,10 @@ impl Hook for Quantize {
     }
 
     fn claims(&self) -> Claims {
-        Claims::default().conserves(self.0.use_error_feedback).repeats(true)
+        Claims::default()
+            .conserves(self.0.use_error_feedback)
+            .small_residual(matches!(self.0.format, Format::Int8 | Format::Fp8))
+            .repeats(true)
     }
 
     fn reduce(&mut self, bucket: &Bucket) {

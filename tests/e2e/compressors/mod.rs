@@ -7,6 +7,7 @@ mod signsgd;
 mod sparseloco;
 mod topk;
 mod traffic;
+mod zero_rows;
 
 use crate::support::*;
 

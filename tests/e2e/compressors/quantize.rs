@@ -29,7 +29,7 @@ fn check_step(group: &mut Group, format: &str, size: usize, feeds_back: bool, se
         let (sent, doubts): (Vec<_>, Vec<_>) =
             own.map(|own| (own.values.clone(), own.has_doubt())).unzip();
         let (exact, owner) = (mean(&sent), number / blocks.len().div_ceil(ranks));
-        let result = Rounded::new(format, &exact, size);
+        let result = Rounded::of_mean(format, &exact, size, ranks);
         for (at, place) in block.clone().enumerate() {
             if doubts.contains(&true) || result.in_doubt[at] {
                 unchecked += 1;
@@ -59,7 +59,7 @@ fn each_format_matches_the_float64_reference() {
             let mut group = Group::new(&config, &model(SHAPES), ranks);
             let steps = (0..3).map(|seed| check_step(&mut group, format, size, feeds_back, seed));
             let (unchecked, all) = (steps.sum::<usize>(), 3 * group.span(SHAPES.len() - 1).end);
-            assert!(unchecked < all / 4, "{format}, {ranks} ranks: {unchecked} of {all} unchecked");
+            assert!(unchecked < all / 5, "{format}, {ranks} ranks: {unchecked} of {all} unchecked");
         }
     }
 }
@@ -78,7 +78,7 @@ fn a_block_of_zeros_stays_zeros_and_no_state_is_kept() {
 #[test]
 fn bits_are_packed_and_the_saving_does_not_fall_with_more_ranks() {
     // A block of 128 has a scale of 16 bits, or two for int2.
-    for (format, bits) in FORMATS.into_iter().zip([8.125, 4.125, 3.125, 2.25, 1.125]) {
+    for (format, bits) in FORMATS.into_iter().zip([8.125, 4.125, 3.125, 2.25, 1.125, 8.125]) {
         for ranks in [2, 16] {
             let mut group = Group::new(&quantize(format), &model(&[&[64, 128], &[16, 256]]), ranks);
             group.seeded_step(0);

@@ -10,10 +10,9 @@ struct Rounder {
 }
 
 impl Rounder {
-    fn round(&mut self, factor: &Matrix) -> Matrix {
+    fn round(&mut self, factor: &Matrix, by: impl Fn(&[f64]) -> Rounded) -> Matrix {
         let columns = factor.transposed();
-        let round = |column| Rounded::new(self.format, column, BLOCK);
-        let rounded = Vec::from_iter(columns.values.chunks(factor.rows).map(round));
+        let rounded = Vec::from_iter(columns.values.chunks(factor.rows).map(by));
         self.has_doubt |= rounded.iter().any(Rounded::has_doubt);
         let values = rounded.into_iter().flat_map(|column| column.values).collect();
         Matrix::new(columns.rows, values).transposed()
@@ -21,9 +20,13 @@ impl Rounder {
 
     /// What each rank sends, and their mean as it comes back.
     fn mean(&mut self, factors: impl Iterator<Item = Matrix>) -> (Vec<Matrix>, Matrix) {
-        let sent: Vec<_> = factors.map(|factor| self.round(&factor)).collect();
+        let format = self.format;
+        let round = |factor| self.round(&factor, |column| Rounded::new(format, column, BLOCK));
+        let sent: Vec<_> = factors.map(round).collect();
         let exact = mean(&Vec::from_iter(sent.iter().map(|factor| factor.values.clone())));
-        let result = self.round(&Matrix::new(sent[0].rows, exact));
+        let result = self.round(&Matrix::new(sent[0].rows, exact), |column| {
+            Rounded::of_mean(format, column, BLOCK, sent.len())
+        });
         (sent, result)
     }
 }

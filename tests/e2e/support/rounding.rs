@@ -2,7 +2,7 @@
 
 use gradhook::half::bf16;
 
-pub const FORMATS: [&str; 5] = ["int8", "int4", "int3", "int2", "sign"];
+pub const FORMATS: [&str; 6] = ["int8", "int4", "int3", "int2", "sign", "fp8"];
 
 /// A number that is nearer than this share of itself to a boundary may cross it in f32.
 const DOUBT: f64 = 1e-6;
@@ -28,9 +28,22 @@ impl Rounded {
         all
     }
 
+    /// For a mean of rounded values over `ranks`. If they are a power of two, f32 holds that mean
+    /// exactly, and breaks its many ties as float64 does.
+    pub fn of_mean(format: &str, values: &[f64], size: usize, ranks: usize) -> Self {
+        let mut all = Self::new(format, values, size);
+        all.in_doubt.iter_mut().for_each(|in_doubt| *in_doubt &= !ranks.is_power_of_two());
+        all
+    }
+
     pub fn has_doubt(&self) -> bool {
         self.in_doubt.contains(&true)
     }
+}
+
+fn nearest_e4m3(x: f64) -> f64 {
+    let gap = (x.abs().log2().floor().max(-6.0) - 3.0).exp2();
+    ((x / gap).round_ties_even() * gap).clamp(-448.0, 448.0)
 }
 
 /// Every decision is taken as if its number were larger by `shift`.
@@ -52,6 +65,7 @@ fn round_block(format: &str, block: &[f64], shift: f64) -> Vec<f64> {
         "int8" => scaled_to(127.0, f64::round_ties_even),
         "int4" => scaled_to(7.0, f64::round_ties_even),
         "int3" => scaled_to(3.0, f64::round_ties_even),
+        "fp8" => scaled_to(448.0, nearest_e4m3),
         "int2" => {
             let is_large = |size: f64| size + shift > mean;
             let sizes = [mean_where(&|size| !is_large(size)), mean_where(&is_large)];

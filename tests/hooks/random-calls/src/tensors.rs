@@ -5,7 +5,7 @@ use crate::host::types::Term;
 use crate::policy::Gradient;
 use crate::tape::Tape;
 
-pub const DTYPES: u64 = 7;
+pub const DTYPES: u64 = 9;
 /// A larger source is always a broadcast, which takes no memory.
 const LARGEST_SOURCE: u64 = 1 << 16;
 
@@ -51,7 +51,7 @@ impl<'a> Tensors<'a> {
         let term = |op, operand| vec![Term { op, operand }];
         let deeper = |own: &mut Self, shape: &[u64]| own.expression(shape, depth - 1);
         let parts = match (if depth == 0 { 0 } else { self.tape.below(10) }, shape) {
-            (2, _) => vec![deeper(self, shape), term(16 + self.tape.code(7), 0)],
+            (2, _) => vec![deeper(self, shape), term(16 + self.tape.code(9), 0)],
             (3, _) => {
                 let constant = term(1, self.tape.number().to_bits());
                 vec![deeper(self, shape), constant, term(32 + self.tape.code(10), 0)]

@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod data;
+mod helpers;
 mod job;
 mod misfits;
 
@@ -18,15 +19,15 @@ hook! {
         /// An unsigned integer.
         count: u32 = 1,
         /// A number.
-        number: f64 = 0.5,
+        number: f64 = 0.5 => above(0.0, ..10.0),
         /// Some text.
         text: String = "plain".into(),
         /// A list.
-        list: Vec<f64> = vec![1.0],
+        list: Vec<f64> = vec![1.0] => 0..=1,
         /// A number or a list, with no default.
         either: Option<NumberOrList> = None,
         /// Only report `Key::new(name).per_rank().below(this)`, as a metric for each parameter.
-        draw_below: Option<usize> = None,
+        draw_below: Option<usize> = None => 1..,
         /// Give this op shapes that don't fit.
         misfit: Option<String> = None,
     }
@@ -38,7 +39,7 @@ impl Hook for Tour {
     type Options = Options;
 
     fn new(options: Options) -> Result<Self, OptionError> {
-        ensure(options.draw_below != Some(0), "draw_below", "must be at least 1")?;
+        ensure(!options.text.is_empty(), "text", "must not be empty")?;
         log(Level::Debug, &format!("{options:?}"));
         Ok(Self(options))
     }
@@ -71,6 +72,7 @@ impl Hook for Tour {
         } else {
             arithmetic::tour();
             data::tour();
+            helpers::tour();
             job::tour(bucket);
         }
         bucket.iter().for_each(Gradient::average);

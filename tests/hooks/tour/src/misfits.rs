@@ -23,6 +23,9 @@ pub fn call(op: &str) {
         "unpack" => _ = a.cast(DType::U8).unpack(8, 4, DType::U8),
         "upload" => a.upload(&[1.0]),
         "all_to_all" => _ = b.all_to_all(),
+        "to_blocks" => _ = a.flatten().to_blocks([2, 2]),
+        "fp8_sum" => a.cast(DType::F8E4M3).all_reduce(),
+        "fp8_state" => _ = Scope::MODEL.shared("small", DType::F8E5M2, &[2]),
         _ => {}
     }
     fail("the host took it");
