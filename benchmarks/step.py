@@ -22,7 +22,8 @@ PEERS: list[tuple[Hook, Callable[[Shapes], peers.Reduce]]] = [
 OTHERS = [
     powersgd(4, "powersgd-batched"),
     Hook("powersgd-adaptive", "powersgd-adaptive", {"start_powerSGD_iter": 0}),
-    *(Hook(name, name) for name in ("topk", "signsgd", "int8", "demo")),
+    *(Hook(name, name) for name in ("topk", "signsgd", "int8", "quantize", "demo", "sparseloco")),
+    Hook("powersgd-quantized", "powersgd-quantized"),
 ]
 COLUMNS = ["hook", "step, ms", "copies", "sandbox", "planning", "agreements", "messages"]
 

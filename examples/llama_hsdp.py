@@ -75,7 +75,7 @@ def shard(model: Llama, mesh: DeviceMesh) -> Llama:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hook", default="int8", help="a built-in's name, a .wasm or a .toml")
+    parser.add_argument("--hook", default="quantize", help="a built-in's name, a .wasm or a .toml")
     parser.add_argument("--shards", type=int, default=os.environ.get("LOCAL_WORLD_SIZE"))
     parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()

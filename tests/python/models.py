@@ -19,6 +19,9 @@ AT_ONCE = {
     "signsgd": {},
     "int8": {},
     "demo": {},
+    "quantize": {},
+    "powersgd-quantized": {"matrix_approximation_rank": 2, "block_size": 16},
+    "sparseloco": {},
 }
 POWERSGD = AT_ONCE["powersgd"]
 CONSERVING_DGC = {"compress_ratio": 0.05, "momentum": 0}

@@ -270,6 +270,7 @@ def test_a_hook_that_applies_momentum_refuses_outer_momentum():
         ("demo", None, {}, "not meant to have the size of the mean"),
         ("topk", None, {}, None),
         ("bf16", None, NESTEROV, None),
+        ("int8", None, NESTEROV, None),
         ("powersgd", POWERSGD | {"use_error_feedback": False}, NESTEROV, None),
     ],
 )

@@ -255,7 +255,7 @@ impl<'a> Examination<'a> {
         self.report.figures = finished.result.deviation.map(|deviation| Figures {
             accuracy,
             lr: *lr,
-            compression: finished.stats.dense_bytes as f64 / finished.stats.sent_bytes as f64,
+            compression: finished.stats.link_compression(DEFAULT_RANKS as usize),
             relative_error: deviation.relative_error,
             cumulative_error: deviation.cumulative_error,
         });

@@ -133,7 +133,10 @@ impl Report {
         if let Some(Figures { compression, relative_error, cumulative_error, .. }) = self.figures {
             let ratio = match compression.is_finite() {
                 true => {
-                    format!("{} times fewer bytes than dense, on the digits", figure(compression))
+                    format!(
+                        "{} times fewer bytes on 4 ranks' links than dense, on the digits",
+                        figure(compression)
+                    )
                 }
                 false => "nothing was sent".into(),
             };
