@@ -1,5 +1,6 @@
 """Each framework calls the hook on two ranks, and resumes it from its own checkpoint."""
 
+import csv
 import datetime
 import os
 
@@ -63,7 +64,7 @@ def lightning_trainer(*callbacks, **keywords):
         "enable_checkpointing": len(callbacks) > 1,
     }
     return lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", callbacks=list(callbacks), **quiet, **keywords
+        accelerator="cpu", devices=2, strategy="ddp", callbacks=list(callbacks), **quiet | keywords
     )
 
 
@@ -253,6 +254,75 @@ def test_transformers_trainer(tmp_path):
         return trainer.model.state_dict(), callback.hook
 
     assert '"epoch":1' in assert_resumes(train).state_dict()["gradhook"]
+
+
+@on_ranks(2)
+def test_each_framework_logs_the_figures_at_its_own_pace(tmp_path):
+    import accelerate
+    import gradhook.accelerate
+    import gradhook.lightning
+    import gradhook.transformers
+    from lightning.pytorch.loggers import CSVLogger
+
+    keywords = {"options": POWERSGD, "measure_every": 1}
+
+    def with_markup(model):
+        """Noise has no low rank, so this layer has the worst error."""
+        layer = torch.nn.Linear(32, 32, bias=False)
+        layer.weight.register_hook(torch.randn_like)
+        getattr(model, "layers", model).add_module("</td>*é\n", layer)
+        return model
+
+    def check(logged, hook, prefix=""):
+        """Takes what was logged after the last step."""
+        layers, recent = hook.layers(), hook.stats()["recent"]
+        errors = sorted((each["error"] for each in layers.values()), reverse=True)
+        own = {key[len("gradhook/") :]: float(logged[key]) for key in logged if "gradhook/" in key}
+        assert own.pop("compression") == recent["compression"] > 5
+        assert own.pop("wait_seconds_per_step") == recent["wait_seconds"] / recent["steps"] > 0
+        assert own.pop("worst_error") == errors[0]
+        assert sorted(own.values(), reverse=True) == errors[:3]
+        markup = own[f"error/{prefix}_3c__2f_td_3e__2a_é_a_.weight"]
+        assert markup == layers[f"{prefix}</td>*é\n.weight"]["error"]
+
+    callback, logger = gradhook.lightning.Callback("powersgd", **keywords), CSVLogger(tmp_path)
+    pace = {"max_epochs": 2, "log_every_n_steps": 2, "accumulate_grad_batches": 2}
+    lightning_trainer(callback, logger=logger, **pace).fit(with_markup(lightning_module()), LOADER)
+    if dist.get_rank() == 0:
+        with open(f"{logger.log_dir}/metrics.csv") as file:
+            rows = [{key: row[key] for key in row if row[key]} for row in csv.DictReader(file)]
+        assert [row["step"] for row in rows] == ["1", "3"]
+        check(rows[-1], callback.hook, "layers.")
+
+    trainer = transformers_trainer(tmp_path, max_steps=4, logging_steps=2, save_strategy="no")
+    with_markup(trainer.model)
+    callback = gradhook.transformers.register(trainer, "powersgd", **keywords)
+    trainer.train()
+    rows = [row for row in trainer.state.log_history if "gradhook/compression" in row]
+    assert [row["step"] for row in rows] == [2, 4]
+    check(rows[-1], callback.hook, "layers.")
+
+    class Tracker(accelerate.tracking.GeneralTracker):
+        name, requires_logging_directory, tracker = "list", False, []
+
+        def log(self, values, step):
+            self.tracker.append(values | {"step": step})
+
+    accelerator = accelerate.Accelerator(cpu=True, log_with=Tracker())
+    model = accelerator.prepare(with_markup(mlp()))
+    hook = gradhook.accelerate.register(accelerator, model, "powersgd", **keywords)
+    accelerator.log({"nowhere": 0})
+    accelerator.init_trackers("test")
+    for step in range(2):
+        backward(model, step)
+    # One rank alone may log, so this must take no collective.
+    if dist.get_rank() == 0:
+        accelerator.log({"loss": 1}, step=7)
+        accelerator.log(values={"accuracy": 1}, step=7)
+        first, second = Tracker.tracker
+        assert (first["loss"], first["step"], second) == (1, 7, {"accuracy": 1, "step": 7})
+        check(first, hook)
+    dist.barrier()
 
 
 def test_with_one_process_the_hook_is_left_out_with_a_warning(caplog):

@@ -36,13 +36,15 @@ def pairs(options: Options | None) -> list[tuple[str, object]]:
 
 
 def policy(
-    hook: Path,
+    hook: Path | _native.Policy,
     options: Options | None,
     on_failure: str | None,
     exclude: Sequence[str],
     between: str | None = None,
     replaces: _native.Policy | None = None,
 ) -> _native.Policy:
+    if isinstance(hook, _native.Policy):
+        return hook
     return _native.Policy(
         path("the hook", hook),
         pairs(options),

@@ -3,16 +3,18 @@
 DDP compares a hook's annotations with the real classes, so they can't be strings here.
 """
 
+import contextlib
 import functools
 import logging
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook import _ddp_model
+from gradhook import _ddp_model, _native, _preserve
 from gradhook._arguments import Path
 from gradhook._errors import UsageError, attempt
 from gradhook._hook import Hook, after_backward, is_in_backward
@@ -22,7 +24,7 @@ from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
 
 class DdpHook(Hook):
-    def __init__(self, ddp: Any, hook: Path, keywords: Keywords) -> None:
+    def __init__(self, ddp: Any, hook: Path | _native.Policy, keywords: Keywords) -> None:
         describe = functools.partial(_ddp_model.describe, ddp)
         super().__init__(describe, hook, keywords, ddp.process_group)
         # DDP holds this object from C++, where the garbage collector would not find a cycle.
@@ -34,6 +36,7 @@ class DdpHook(Hook):
         self._pending: list[tuple[torch.Tensor, Future[torch.Tensor]]] = []
         self._ticket: int | None = None
         self._has_warned_of_unknown_parameters = False
+        self._fail_again: Callable[[], NoReturn] | None = None
         self._sample: torch.Tensor | None = None
         self._results: ResultWatch | None = None
         self._watch_results(ddp)
@@ -44,6 +47,26 @@ class DdpHook(Hook):
         super().discard_step()
         if self._results is not None:
             self._results.forget()
+
+    def _root(self) -> torch.nn.Module:
+        ddp: torch.nn.Module | None = self._ddp()
+        if ddp is None:
+            raise UsageError("the model has been freed; keep the DistributedDataParallel wrapper")
+        return ddp
+
+    def _check_between_steps(self) -> None:
+        super()._check_between_steps()
+        self._root()
+        if self._fail_again is not None:
+            self._fail_again()
+        if self._pending:
+            raise UsageError("the last backward pass did not end; call compare between steps")
+
+    @contextlib.contextmanager
+    def _replaced_by(self, policy: _native.Policy, keywords: Keywords) -> Iterator[Hook]:
+        ddp = self._root()
+        with _preserve.aliased_parameters(ddp), _ddp_model.new_reducer(ddp):
+            yield DdpHook(ddp, policy, keywords)
 
     def _watch_use(self, ddp: Any) -> set[int]:
         """The parameters that have a gradient to send. DDP knows, but only after the last bucket."""
@@ -143,8 +166,8 @@ class DdpHook(Hook):
             if (ddp := self._ddp()) is not None:
                 # DDP is left in mid-step, and would blame unused parameters at the next forward.
                 # The error itself would keep the model alive, through its traceback.
-                again = functools.partial(_fail_again, type(error), error.args)
-                ddp.register_forward_pre_hook(again)
+                self._fail_again = functools.partial(_fail_again, type(error), error.args)
+                ddp.register_forward_pre_hook(self._fail_again)
             raise
         for gradients, future in pending:
             self._gpu.fulfil(future, gradients) if self._gpu else future.set_result(gradients)

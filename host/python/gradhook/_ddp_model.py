@@ -1,6 +1,11 @@
-"""Reads what a hook needs to know from a DDP model, and refuses what can't work."""
+"""Reads what a hook needs to know from a DDP model, and refuses what can't work.
 
+DDP has no public way to much of this.
+"""
+
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,6 +43,31 @@ def describe(ddp: Any) -> Model:
         raise UsageError(f"the model is on {listed}; give each rank's model one device")
     cap = min(ddp.bucket_bytes_cap, sys.maxsize)
     return Model(parameters, devices.pop() if devices else ddp.device, indices, cap)
+
+
+@contextlib.contextmanager
+def new_reducer(ddp: Any) -> Iterator[None]:
+    """Has DDP start over on the module's present parameters, with no communication hook.
+
+    It only rebinds attributes, which the caller puts back. A step may then fail halfway, and DDP's
+    own buckets are not rebuilt before their time.
+    """
+    named = ddp.module.named_parameters()
+    ddp._module_parameters = [each for name, each in named if name not in ddp.parameters_to_ignore]
+    ddp._comm_hooks, ddp._forward_pre_hooks = [], ddp._forward_pre_hooks.copy()
+    ddp.require_backward_grad_sync = True
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+    try:
+        if ddp.static_graph:
+            ddp._static_graph_delay_allreduce_enqueued = False
+            ddp.reducer._set_static_graph()
+        if getattr(ddp, "require_manual_backward_finalization", False):
+            ddp.require_manual_backward_finalization = True
+        yield
+    finally:
+        ddp.reducer._remove_autograd_hooks()
 
 
 def _describe_parameter(name: str, parameter: torch.Tensor) -> ParameterSpec | None:

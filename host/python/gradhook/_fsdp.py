@@ -4,17 +4,18 @@ FSDP2 wants each unit's result at once, which would cost round trips for every u
 a copy of the shards and leaves zeros, and adds the results to the gradients when backward has ended.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from gradhook import _fsdp_model
+from gradhook import _fsdp_model, _native
 from gradhook._arguments import Path
-from gradhook._errors import UsageError, attempt
+from gradhook._errors import HookError, OutOfMemoryError, UsageError, attempt
 from gradhook._hook import Hook, after_backward, is_in_backward
 from gradhook._job import Keywords, Model
 from gradhook._specs import DTYPES, BucketSpec
@@ -33,10 +34,16 @@ class _Bucket(NamedTuple):
 
 class FsdpHook(Hook):
     def __init__(
-        self, model: torch.nn.Module, hook: Path, keywords: Keywords, replicate_group: object
+        self,
+        model: torch.nn.Module,
+        hook: Path | _native.Policy,
+        keywords: Keywords,
+        replicate_group: object,
+        is_trial: bool = False,
     ) -> None:
         if not dist.is_initialized():
             raise UsageError("the model's process group has been destroyed; shard the model anew")
+        self._module, self._replicate_group, self._is_trial = model, replicate_group, is_trial
         self._is_one_d = replicate_group is not None
         mesh = attempt(lambda: self._find_mesh(model, replicate_group))
         # A rank that knows no mesh can still tell the whole job why.
@@ -57,6 +64,8 @@ class FsdpHook(Hook):
         self._defers: bool | None = None
         """Whether this backward pass gets its results at its end. None between passes."""
         self._followed: dict[int, Any] = {}
+        if self._is_one_d and not is_trial:
+            self._copy_first_replicas_weights()
         self._attach()
         self._workers.start()
 
@@ -65,8 +74,6 @@ class FsdpHook(Hook):
         return _fsdp_model.mesh(self._units, replicate_group)
 
     def _attach(self) -> None:
-        if self._is_one_d:
-            self._copy_first_replicas_weights()
         self._set_all_reduce(self._all_reduce)
         self._handles = [
             unit.module.register_forward_pre_hook(self._before_forward) for unit in self._units
@@ -82,7 +89,35 @@ class FsdpHook(Hook):
         self._set_all_reduce(None)
         for handle in self._handles:
             handle.remove()
+        for state in self._followed.values():
+            for name in _ENDS_OF_BACKWARD:
+                ours = getattr(state, name, None)
+                if isinstance(ours, functools.partial) and ours.func == self._after_fsdp:
+                    setattr(state, name, ours.args[0])
         self._followed.clear()
+
+    def _root(self) -> torch.nn.Module:
+        return self._module
+
+    def _weights(self) -> list[torch.Tensor]:
+        return _fsdp_model.weights(self._module, self._units)
+
+    def _check_between_steps(self) -> None:
+        super()._check_between_steps()
+        if self._defers is not None or _fsdp_model.is_accumulating(self._units):
+            raise UsageError(
+                "FSDP2 holds gradients that it has not reduced yet, which compare would lose; "
+                "call it after a backward pass that has gradient sync on"
+            )
+
+    @contextlib.contextmanager
+    def _replaced_by(self, policy: _native.Policy, keywords: Keywords) -> Iterator[Hook]:
+        with contextlib.ExitStack() as undo:
+            self._leave_model()
+            undo.callback(self._attach)
+            trial = FsdpHook(self._module, policy, keywords, self._replicate_group, is_trial=True)
+            undo.callback(trial._leave_model)
+            yield trial
 
     def _set_all_reduce(self, call: Callable[..., None] | None) -> None:
         for module, _, _ in self._units:
@@ -127,7 +162,9 @@ class FsdpHook(Hook):
             self._submit(bucket, spec)
             tensor.zero_()
             return
-        self._reduce_now(bucket.flat, spec, self._model.bucket_cap_bytes)
+        # The job goes on after a trial, so FSDP2 must end its pass. The step's end fails again.
+        with contextlib.suppress(*[HookError, OutOfMemoryError] if self._is_trial else []):
+            self._reduce_now(bucket.flat, spec, self._model.bucket_cap_bytes)
         if self._gpu is not None:
             self._gpu.hand_back()
         self._spread_non_finite([bucket])

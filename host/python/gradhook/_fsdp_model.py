@@ -161,6 +161,25 @@ def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[M
     return Model(specs, all_units[0].parameters.device, indices, cap, on.location()), found
 
 
+def weights(model: torch.nn.Module, all_units: list[Unit]) -> list[torch.Tensor]:
+    """The shards, even of a unit that is unsharded now, and what FSDP2 doesn't manage."""
+    managed = [each for unit in all_units for each in unit.parameters.fsdp_params]
+    shards = [each.sharded_param for each in managed]
+    known = {*map(id, shards), *(id(getattr(each, "_unsharded_param", None)) for each in managed)}
+    return shards + [each for each in model.parameters() if id(each) not in known]
+
+
+def is_accumulating(all_units: list[Unit]) -> bool:
+    """Whether FSDP2 holds gradients back for a later reduction."""
+    return any(
+        group._partial_reduce_output is not None
+        or getattr(each, "unsharded_accumulated_grad", None) is not None
+        or (hasattr(each, "_unsharded_param") and each._unsharded_param.grad is not None)
+        for _, _, group in all_units
+        for each in group.fsdp_params
+    )
+
+
 def _name(name: str) -> str:
     """As in the model's `state_dict`, whether or not activations are checkpointed."""
     return parameter_name(name).replace("_checkpoint_wrapped_module.", "")

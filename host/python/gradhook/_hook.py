@@ -1,15 +1,19 @@
 """What `register` returns, whichever way the model is parallel."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsFloat
 
 import torch
 
-from gradhook import _launch_order
+from gradhook import _compare, _launch_order, _native, _preserve
 from gradhook._arguments import Path
+from gradhook._errors import UsageError
 from gradhook._job import Job, Keywords, Model
+from gradhook._probe import Probe
 from gradhook._specs import BucketSpec
 
 # With two, one group of buckets' waiting overlaps the next one's work.
@@ -22,7 +26,7 @@ class Hook(Job):
     def __init__(
         self,
         describe: Callable[[], Model],
-        hook: Path,
+        hook: Path | _native.Policy,
         keywords: Keywords,
         group: Any,
         peers: Any = None,
@@ -30,6 +34,9 @@ class Hook(Job):
         super().__init__(describe, hook, keywords, group, _LANES, peers)
         self._group = group
         self._indices = self._model.indices or {}
+        self._values: dict[str, float] = {}
+        self._probe: Probe | None = None
+        """Set on one of `compare`'s trials, while that measures its error."""
         if self._gpu is not None and self._gpu.holds_up_caller() and group.rank() == 0:
             logging.getLogger("gradhook").warning(
                 'with transport="nccl" or between="nodes", backward waits for the hook, since two '
@@ -37,8 +44,85 @@ class Hook(Job):
                 f"with {_launch_order.SETTING}=1 (NCCL 2.26 or later)"
             )
 
+    def set_value(self, name: str, value: SupportsFloat) -> None:
+        super().set_value(name, value)
+        self._values[name] = float(value)
+
+    def compare(
+        self,
+        run_backward: Callable[[], object],
+        hooks: Sequence[_compare.Entrant],
+        *,
+        steps: int = 5,
+        report: Path | None = None,
+    ) -> list[dict[str, Any]]:
+        """Called on all ranks between steps. Tries hooks on this model, and leaves the job as it was.
+
+        Error does not predict loss, so train with a hook before you choose it.
+
+        Args:
+            run_backward: Runs a forward and a backward pass, and no optimizer step.
+            hooks: Each is a built-in's name, a `.wasm` or `.toml` file, or `(hook, options)`.
+            steps: For each hook, this many calls measure its error, and as many more its time.
+            report: An `.html` file for rank 0 to write.
+
+        Returns:
+            A row for `"dense"` and for each hook, the same on all ranks. Rank 0 also prints them.
+        """
+        return _compare.compare(self, run_backward, hooks, steps, report)
+
     def _leave_model(self) -> None:
         """Makes way for another hook, on a model that outlasts this one."""
+
+    def _root(self) -> torch.nn.Module:
+        """The model that was registered."""
+        raise NotImplementedError
+
+    def _weights(self) -> list[torch.Tensor]:
+        """The tensors that get the averaged gradients."""
+        return list(self._root().parameters())
+
+    def _check_between_steps(self) -> None:
+        if is_in_backward():
+            raise UsageError("compare was called during a backward pass; call it between steps")
+
+    def _replaced_by(
+        self, policy: _native.Policy, keywords: Keywords
+    ) -> contextlib.AbstractContextManager["Hook"]:
+        """Gives the model's buckets to a new hook for a while."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def _lend_model(self, policy: _native.Policy) -> Iterator["Hook"]:
+        """Gives a new hook, whose steps leave no trace in this one or in the model."""
+        # It needs the optimizer's rates, but must neither watch the optimizer nor be refused by it.
+        rates = self._momentum.learning_rates() or [None]
+        optimizer: Any = types.SimpleNamespace(
+            param_groups=[{"params": [], "lr": rate} for rate in rates]
+        )
+        weights = self._weights()
+        with (
+            _preserve.generators(self._model.device),
+            _preserve.gradients(weights),
+            _preserve.modules(self._root()),
+            self._replaced_by(policy, self._keywords._replace(optimizer=optimizer)) as trial,
+            contextlib.closing(trial._workers),
+        ):
+            for name, value in self._values.items():
+                trial.set_value(name, value)
+            yield trial
+
+    def _describe_bucket(
+        self,
+        gradients: torch.Tensor,
+        parameters: list[int],
+        used: list[bool] | None = None,
+        is_shadow: bool = False,
+    ) -> BucketSpec:
+        spec = super()._describe_bucket(gradients, parameters, used, is_shadow)
+        if self._probe is not None:
+            self._probe.note_bucket(parameters, gradients)
+        return spec
 
     def _hand_over(self, gradients: torch.Tensor, spec: BucketSpec | Exception) -> None:
         self._workers.lend(gradients)
@@ -50,6 +134,10 @@ class Hook(Job):
     def _wait_for_step(self, ticket: int | None, lent: Sequence[torch.Tensor]) -> None:
         """Ends the step, unless it has a ticket already."""
         self._in_order(lambda: self._workers.wait(ticket or self._engine.end_step(), lent))
+        if self._probe is not None:
+            if self._gpu is not None:
+                self._gpu.hand_back()
+            self._probe.note_results()
 
 
 def parameter_name(name: str) -> str:

@@ -47,7 +47,7 @@ class Job:
     def __init__(
         self,
         describe: Callable[[], Model],
-        hook: Path,
+        hook: Path | _native.Policy,
         keywords: Keywords,
         group: Any,
         lanes: int,
@@ -184,7 +184,7 @@ class Job:
         self._engine.record(path, int(steps))
 
     def _prepare(
-        self, model: Model, hook: Path, group: Any
+        self, model: Model, hook: Path | _native.Policy, group: Any
     ) -> tuple[_native.Policy, list[ParameterSpec]]:
         given = self._keywords
         if not isinstance(given.scaler, torch.amp.GradScaler | None):

@@ -23,6 +23,11 @@ class Peers:
             self._link = _link.connect(group, _link.Timeout(group, None))
             weakref.finalize(self, _close, self._link, os.getpid())
 
+    def close(self) -> None:
+        """A peer that is still waiting then gets an error."""
+        if self._link is not None:
+            self._link.disconnect()
+
     def gather(self, work: Callable[[], object]) -> list[Any]:
         """Each rank's result, by way of JSON. If `work` fails on any rank, all raise its error."""
         own = attempt(work)
@@ -47,6 +52,15 @@ class Peers:
             self._link.broadcast(_memory(staged), 0)
             if self._link.rank != 0:
                 tensor.copy_(staged)
+
+    def average(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place. It is contiguous float32, in main memory."""
+        if self._link is not None:
+            try:
+                self._link.all_reduce(_memory(tensor.div_(self._link.world_size)), "f32", False)
+            finally:
+                _link.keep_for_abandoned([self._link], tensor)
+        return tensor
 
     def _all_gather(self, own: bytes) -> list[bytes]:
         if self._link is None:

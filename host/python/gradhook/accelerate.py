@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradhook import _frameworks
+from gradhook import _figures, _frameworks
 from gradhook._arguments import Path
 from gradhook._hook import Hook
 
@@ -20,22 +20,25 @@ def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: A
     """Call it after `accelerator.prepare`, with the keywords of `gradhook.register`.
 
     The optimizers and the scaler are the accelerator's, and `save_state` and `load_state` take in
-    the hook's state. Returns None if the job has one process.
+    the hook's state. `accelerator.log` also logs the hook's figures. Returns None if the job has
+    one process.
     """
     defaults = {"optimizer": accelerator._optimizers, "scaler": accelerator.scaler}
     registered = _frameworks.register_unless_alone(
         model, accelerator.num_processes, hook, defaults | keywords
     )
     if registered is not None:
-        _join_checkpoints(accelerator, model, registered)
+        handles = vars(accelerator).setdefault("_gradhook_handles", {})
+        name = _folder_name(accelerator, model) or f"gradhook_unprepared_{len(handles)}"
+        _join_checkpoints(accelerator, name, registered)
+        _join_logs(accelerator, name, registered)
         for method in ("clip_grad_norm_", "clip_grad_value_"):
             _watch_clipping(accelerator, method, registered)
     return registered
 
 
-def _join_checkpoints(accelerator: Any, model: torch.nn.Module, hook: Hook) -> None:
-    handles = vars(accelerator).setdefault("_gradhook_handles", {})
-    name = _folder_name(accelerator, model) or f"gradhook_unprepared_{len(handles)}"
+def _join_checkpoints(accelerator: Any, name: str, hook: Hook) -> None:
+    handles = accelerator._gradhook_handles
 
     def save(models: object, weights: object, folder: str) -> None:
         _frameworks.save(hook, os.path.join(folder, name))
@@ -61,6 +64,20 @@ def _folder_name(accelerator: Any, model: torch.nn.Module) -> str | None:
         if {id(parameter) for parameter in other.parameters()} == own:
             return f"{_FIRST}_{place}" if place else _FIRST
     return None
+
+
+def _join_logs(accelerator: Any, name: str, registered: Hook) -> None:
+    """Accelerate has no setting for how often to log, and no step of its own. The loop has both."""
+    log, reference, logged_steps = accelerator.log, weakref.ref(registered), 0
+
+    def with_figures(values: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+        nonlocal logged_steps
+        hook = reference() if accelerator.trackers else None
+        if hook is not None and (steps := hook.stats()["steps"]) != logged_steps:
+            logged_steps, values = steps, {**_figures.of(hook, name), **values}
+        return log(values, *arguments, **keywords)
+
+    accelerator.log = with_figures
 
 
 def _watch_clipping(accelerator: Any, method: str, registered: Hook) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback as LightningCallback
 
-from gradhook import _frameworks
+from gradhook import _figures, _frameworks
 from gradhook._arguments import Path
 from gradhook._errors import CheckpointError, Error, attempt
 from gradhook._hook import Hook
@@ -16,7 +16,7 @@ class Callback(LightningCallback):
     """Goes in the trainer's `callbacks`, with the keywords of `gradhook.register`.
 
     The optimizers, the scaler and the epoch are the trainer's, and its checkpoints take in every
-    rank's state.
+    rank's state. Its loggers get the hook's figures every `log_every_n_steps`.
     """
 
     hook: Hook | None = None
@@ -50,6 +50,15 @@ class Callback(LightningCallback):
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self.hook is not None:
             self.hook.set_epoch(trainer.current_epoch)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        loop = trainer.fit_loop
+        is_accumulating = pl_module.automatic_optimization and loop._should_accumulate()
+        if self.hook is None or is_accumulating or not trainer._logger_connector.should_update_logs:
+            return
+        # `pl_module.log` would go on repeating the last error of a layer that is no longer worst.
+        for logger in trainer.loggers:
+            logger.log_metrics(_figures.of(self.hook), step=loop.epoch_loop._batches_that_stepped)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # All ranks come here, and only rank 0's checkpoint is written.

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from gradhook import _frameworks
+from gradhook import _figures, _frameworks
 from gradhook._arguments import Path
 from gradhook._hook import Hook
 
@@ -17,7 +17,7 @@ def register(trainer: Any, hook: Path, **keywords: Any) -> "Callback":
     """Call it before `trainer.train`, with the keywords of `gradhook.register`.
 
     The optimizer, the scaler and the epoch are the trainer's, and its checkpoints take in the
-    hook's state.
+    hook's state. The hook's figures are logged with the training loss.
     """
     callback = Callback(trainer, hook, keywords)
     trainer.add_callback(callback)
@@ -49,6 +49,15 @@ class Callback(TrainerCallback):
 
         trainer._save_optimizer_and_scheduler = save_with_hook
         trainer._load_optimizer_and_scheduler = load_with_hook
+        # `on_log` would come after the callbacks that write the logs.
+        log = trainer.log
+
+        def log_with_hook(logs: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
+            if self.hook is not None and "loss" in logs:
+                logs.update(_figures.of(self.hook))
+            return log(logs, *arguments, **keywords)
+
+        trainer.log = log_with_hook
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         trainer, model = self._trainer, self._trainer.model_wrapped

@@ -2,6 +2,7 @@
 //! trusts the package to keep that memory alive.
 
 mod arguments;
+mod compare;
 mod cuda;
 mod engine;
 mod errors;
@@ -21,6 +22,9 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<compare::Comparison>()?;
+    module.add_class::<compare::Entrant>()?;
+    module.add_class::<compare::Report>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<policy::Policy>()?;
     module.add_function(wrap_pyfunction!(run_command, module)?)

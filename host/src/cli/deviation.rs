@@ -1,6 +1,6 @@
 //! How far a hook's outputs are from the exact mean over ranks.
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::Parameter;
 
@@ -19,13 +19,13 @@ pub struct Deviation {
     pub non_finite_steps: usize,
 }
 
-fn as_map<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
+pub fn as_map<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(pairs.iter().map(|(name, error)| (name, error)))
 }
 
 /// Squared norms of an error, and of the exact values.
-#[derive(Clone, Copy, Default)]
-struct Squares {
+#[derive(Clone, Copy, Default, Deserialize)]
+pub struct Squares {
     error: f64,
     exact: f64,
 }
@@ -35,12 +35,12 @@ impl Squares {
         self.merge(Self { error: error * error, exact: exact * exact });
     }
 
-    fn merge(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
         self.error += other.error;
         self.exact += other.exact;
     }
 
-    fn relative(self) -> f64 {
+    pub fn relative(self) -> f64 {
         if self.error == 0.0 { 0.0 } else { (self.error / self.exact).sqrt() }
     }
 }

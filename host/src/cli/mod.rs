@@ -25,6 +25,7 @@ use clap::Parser;
 
 use crate::Error;
 use arguments::{Arguments, Command};
+pub use compare::live;
 
 const SUCCESS: u8 = 0;
 const FAILED: u8 = 1;

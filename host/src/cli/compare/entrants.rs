@@ -6,7 +6,7 @@ use crate::cli::arguments::{CompareArguments, Options, key_and_value};
 use crate::cli::inspect::{Inspection, as_flags};
 use crate::cli::workload::Workload;
 use crate::config::RunSection;
-use crate::{Config, Error, Result, text};
+use crate::{Config, Error, Result, Value, text};
 
 /// What a user would run in place of a compressing hook.
 pub const BASELINES: [&str; 2] = ["dense", "bf16"];
@@ -30,7 +30,7 @@ pub fn enter(hooks: &[PathBuf], options: &Options) -> Result<Vec<Entrant>> {
         }
     }
     let entrants: Vec<Entrant> =
-        paths.into_iter().map(|path| Entrant::new(path, options)).collect::<Result<_>>()?;
+        paths.into_iter().map(|path| Entrant::new(path, options, Ok)).collect::<Result<_>>()?;
 
     let known = || entrants.iter().flat_map(|entrant| &entrant.hook.description.options);
     match options.pairs.iter().find(|(name, _)| !known().any(|option| option.name == *name)) {
@@ -45,10 +45,14 @@ pub fn enter(hooks: &[PathBuf], options: &Options) -> Result<Vec<Entrant>> {
 
 impl Entrant {
     /// A config runs as it is written. A bare hook whose defaults put off compression, which
-    /// would make it look like `dense`, gets its trial options.
-    fn new(given: &Path, options: &Options) -> Result<Self> {
+    /// would make it look like `dense`, gets its trial options. `adapt` has its say before that.
+    pub fn new(
+        given: &Path,
+        options: &Options,
+        adapt: impl FnOnce(Config) -> Result<Config>,
+    ) -> Result<Self> {
         let (path, own) = split_options(given);
-        let mut config = Config::new(path)?;
+        let mut config = adapt(Config::new(path)?)?;
         let as_given = Inspection::new(&config)?;
         let is_bare = !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
         let start = as_given.claims.first_compressed_step;
@@ -71,18 +75,34 @@ impl Entrant {
         BASELINES.into_iter().find(|name| self.label == *name)
     }
 
-    pub fn notes(&self, workload: &Workload) -> Vec<String> {
-        let hastened = self.hastened_from.map(|start| {
+    /// Sets options of its own, which its label then shows as the command line takes them.
+    pub fn with_options(mut self, options: &[(String, Value)]) -> Result<Self> {
+        for (name, value) in options {
+            self.config = self.config.option(name, value.clone());
+            let shown = if let Value::Text(text) = value { text } else { &value.to_string() };
+            self.label += &text::printable(&format!(":{name}={shown}"));
+        }
+        if !options.is_empty() {
+            self.hook = Inspection::new(&self.config)?;
+        }
+        Ok(self)
+    }
+
+    pub fn trial_options_note(&self) -> Option<String> {
+        self.hastened_from.map(|start| {
             format!(
                 "it ran with {}, since its defaults wait until step {start} to compress",
                 as_flags(&self.hook.settings)
             )
-        });
+        })
+    }
+
+    pub fn notes(&self, workload: &Workload) -> Vec<String> {
         let start = self.hook.claims.first_compressed_step;
         let diluted = (1..workload.steps.end).contains(&start).then(|| {
             format!("its bytes and times include {} before compression", text::count(start, "step"))
         });
-        hastened.into_iter().chain(diluted).collect()
+        self.trial_options_note().into_iter().chain(diluted).collect()
     }
 }
 

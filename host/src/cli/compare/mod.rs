@@ -2,12 +2,12 @@
 
 mod cost;
 mod entrants;
+pub mod live;
 mod page;
 mod summary;
+mod table;
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
 use std::time::Instant;
 
 use serde::Serialize;
@@ -20,9 +20,10 @@ use super::output::{print, tell};
 use super::ranks::{Launch, cores};
 use super::run::Report;
 use super::workload::Workload;
-use crate::{Error, Result, files, text};
+use crate::{Error, Result, text};
 use cost::{Advantage, Cost, Links};
 use entrants::{BASELINES, Entrant};
+use page::PageFile;
 
 #[derive(Serialize)]
 struct Comparison {
@@ -90,7 +91,7 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
     comparison.notes.iter().for_each(|note| tell("note", note));
     comparison.errors().for_each(|error| tell("error", &error));
     if let Some(page) = page {
-        page.write(&page::render(&comparison))?;
+        page.write(&page::of_runs(&comparison))?;
     }
     Ok(comparison.errors().count() == 0)
 }
@@ -197,37 +198,4 @@ fn notes(rows: &[Row], workload: &Workload) -> Vec<String> {
         ));
     }
     notes
-}
-
-/// Opened before the runs, so that a bad path costs no wait, and put in place only when whole.
-struct PageFile<'a> {
-    path: &'a Path,
-    draft: tempfile::NamedTempFile,
-}
-
-impl<'a> PageFile<'a> {
-    fn new(path: &'a Path) -> Result<Self> {
-        // `--report a.toml b.toml`, with the page's name forgotten, must not overwrite a config.
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        if path.is_dir() || !(extension == "html" || extension == "htm") {
-            return Err(unwritable(path, "give a file whose name ends in .html"));
-        }
-        let draft = files::temporary_beside(path)
-            .map_err(|error| unwritable(path, &format!("{}; check its folder", error.kind())))?;
-        Ok(Self { path, draft })
-    }
-
-    fn write(mut self, page: &str) -> Result<()> {
-        let written = self.draft.write_all(page.as_bytes());
-        written
-            .and_then(|()| files::commit(self.draft, self.path))
-            .map_err(|error| unwritable(self.path, &error.to_string()))
-    }
-}
-
-fn unwritable(path: &Path, cause: &str) -> Error {
-    Error::Usage(text::printable(&format!(
-        "the report can't be written to {}: {cause}",
-        path.display()
-    )))
 }

@@ -1,20 +1,11 @@
 //! The comparison's tables, for the terminal and for the page.
 
 use super::entrants::BASELINES;
+use super::table::{Cells, Table};
 use super::{Comparison, Measured};
-use crate::cli::output::{figure, table};
+use crate::cli::output::figure;
 use crate::cli::workload::Outcome;
 use crate::text;
-
-pub struct Table {
-    pub title: String,
-    /// After the hook's label.
-    pub headings: Vec<String>,
-    /// In the order of the hooks.
-    pub rows: Vec<Vec<String>>,
-}
-
-type Cells = Vec<(String, String)>;
 
 pub const CAVEAT: &str = "Estimates assume ring collectives, count --latency-ms for each exchange, and ignore overlap with backward.";
 
@@ -30,34 +21,19 @@ impl Comparison {
     }
 
     pub fn tables(&self) -> [Table; 3] {
+        let table = |title: &str, cells: fn(&Measured) -> Cells| {
+            Table::new(title, self.hooks.iter().map(|row| row.measured().map(cells)))
+        };
         [
-            self.table("Result".into(), result),
-            self.table("Time per step, in ms".into(), stages),
-            self.table(self.estimate_title(), estimate),
+            table("Result", result),
+            table("Time per step, in ms", stages),
+            table(&self.estimate_title(), estimate),
         ]
     }
 
     pub fn render(&self) -> String {
-        let section = |Table { title, headings, rows }| {
-            let labels = self.hooks.iter().map(|row| format!("  {}", row.label));
-            let lines = [(title, headings)].into_iter().chain(labels.zip(rows));
-            table(lines.map(|(first, rest)| [vec![first], rest].concat()))
-        };
+        let section = |table: Table| table.render(self.hooks.iter().map(|row| &*row.label));
         format!("{}\n\n{}\n{CAVEAT}", self.subject(), self.tables().map(section).join("\n"))
-    }
-
-    fn table(&self, title: String, cells: fn(&Measured) -> Cells) -> Table {
-        let (mut headings, mut rows) = (Vec::new(), Vec::new());
-        for row in &self.hooks {
-            let Some(measured) = row.measured() else {
-                rows.push(vec!["failed".into()]);
-                continue;
-            };
-            let values;
-            (headings, values) = cells(measured).into_iter().unzip();
-            rows.push(values);
-        }
-        Table { title, headings, rows }
     }
 }
 

@@ -1,0 +1,34 @@
+"""What the adapters log of a hook. It is this rank's own view, and takes no collective."""
+
+import math
+import re
+
+from gradhook._hook import Hook
+
+_WORST_LAYERS = 3
+# MLflow refuses a key of over 250 characters.
+_LONGEST_NAME = 200
+
+
+def of(hook: Hook, prefix: str = "gradhook") -> dict[str, float]:
+    """Only finite numbers, since some loggers take a string for Markdown, and others refuse NaN."""
+    recent, figures = hook.stats()["recent"], {}
+    if recent["steps"]:
+        figures["compression"] = recent["compression"]
+        figures["wait_seconds_per_step"] = recent["wait_seconds"] / recent["steps"]
+    errors = {name: layer["error"] for name, layer in hook.layers().items()}
+    errors = {name: error for name, error in errors.items() if _is_finite(error)}
+    if errors:
+        figures["worst_error"] = max(errors.values())
+    for name in sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST_LAYERS]:
+        figures[f"error/{_as_key(name)}"] = errors[name]
+    return {f"{prefix}/{key}": value for key, value in figures.items() if _is_finite(value)}
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def _as_key(name: str) -> str:
+    """Loggers give a meaning to other characters, or refuse them. Their codes keep names apart."""
+    return re.sub(r"[^\w.-]", lambda found: f"_{ord(found[0]):x}_", name)[-_LONGEST_NAME:]

@@ -1,0 +1,49 @@
+"""Measures how far a trial's results are from the exact mean.
+
+It works on copies in main memory, since a GPU has none to spare, and after backward has ended.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gradhook._peers import Peers, copy_to_cpu
+from gradhook._specs import ParameterSpec
+
+
+class Probe:
+    def __init__(self, parameters: Sequence[ParameterSpec]) -> None:
+        self._sizes = [math.prod(parameter.shape) for parameter in parameters]
+        self._under_way: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
+        self._reduced: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
+        self.squares: list[dict[str, float] | None] = [None] * len(parameters)
+        """For each parameter, the squared norms of its errors and of its exact means."""
+
+    def note_bucket(self, parameters: list[int], gradients: torch.Tensor) -> None:
+        """Call it before the bucket is reduced in place."""
+        self._under_way.append((parameters, copy_to_cpu(gradients), gradients))
+
+    def note_results(self) -> None:
+        buckets, self._under_way = self._under_way, []
+        self._reduced += [(indices, own, copy_to_cpu(result)) for indices, own, result in buckets]
+
+    def measure(self, peers: Peers) -> None:
+        """Called on all the ranks that gradients are averaged over."""
+        while self._reduced:
+            indices, own, result = self._reduced.pop(0)
+            exact, sizes = peers.average(own.float()), [self._sizes[index] for index in indices]
+            for index, mean, part in zip(
+                indices, exact.split(sizes), result.split(sizes), strict=True
+            ):
+                self._add(index, {"error": _square(part - mean), "exact": _square(mean)})
+
+    def _add(self, index: int, squares: dict[str, float]) -> None:
+        # A trainer skips a step that has overflowed.
+        if all(map(math.isfinite, squares.values())):
+            total = self.squares[index] or {}
+            self.squares[index] = {key: total.get(key, 0) + squares[key] for key in squares}
+
+
+def _square(values: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2

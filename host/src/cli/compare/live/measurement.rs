@@ -1,0 +1,152 @@
+//! What each rank has measured of an entrant, and the figures that come of them all.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Seconds;
+use crate::cli::deviation::{Squares, as_map};
+
+type ByParameter = Vec<(String, f64)>;
+
+/// One rank's.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Measurement {
+    failure: Option<String>,
+    pub(super) warnings: Vec<String>,
+    claims: Claims,
+    /// For each parameter, summed over the steps in which it had a finite result.
+    squares: Vec<Option<Squares>>,
+    /// Of each timed step.
+    seconds: Vec<f64>,
+    /// Statistics from around the timed steps.
+    before: Totals,
+    after: Totals,
+}
+
+#[derive(Default, Deserialize)]
+struct Claims {
+    applies_momentum: bool,
+    rescales: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Totals {
+    dense_bytes: f64,
+    sent_bytes: f64,
+    link_bytes: f64,
+    messages: f64,
+    wait_seconds: f64,
+    seconds: Seconds,
+}
+
+/// Counts and times are for one step, and are means over ranks unless they say otherwise.
+#[derive(Clone, Default, Serialize)]
+pub struct Figures {
+    pub error: Option<f64>,
+    /// The median, on the rank where that is longest.
+    pub step_seconds: f64,
+    /// That rank's shortest and longest step.
+    pub step_seconds_range: [f64; 2],
+    pub speedup: Option<f64>,
+    pub wait_seconds: f64,
+    pub compression: Option<f64>,
+    pub link_bytes: f64,
+    sent_bytes: f64,
+    dense_bytes: f64,
+    messages: f64,
+    /// NaN for one that had no gradient.
+    #[serde(serialize_with = "as_map")]
+    pub error_by_parameter: ByParameter,
+    #[serde(skip)]
+    pub stages: Vec<(&'static str, f64)>,
+    #[serde(skip)]
+    pub why_no_error: Option<&'static str>,
+}
+
+impl Figures {
+    /// Or else the entrant's failure.
+    pub fn new(ranks: &[Measurement], parameters: &[String]) -> Result<Self, String> {
+        if let Some(failure) = ranks.iter().find_map(|rank| rank.failure.clone()) {
+            return Err(failure);
+        }
+        let times = ranks.iter().filter_map(|rank| shortest_median_longest(&rank.seconds));
+        let slowest = times.max_by(|a, b| a[1].total_cmp(&b[1]));
+        let [shortest, step_seconds, longest] = slowest.ok_or("no step was timed")?;
+        let per_step = |total: &dyn Fn(&Totals) -> f64| {
+            let own = |rank: &Measurement| {
+                (total(&rank.after) - total(&rank.before)) / rank.seconds.len() as f64
+            };
+            ranks.iter().map(own).sum::<f64>() / ranks.len() as f64
+        };
+        let stages = Seconds::default().by_stage().into_iter().enumerate();
+        let stages = stages
+            .map(|(at, (name, _))| (name, per_step(&|totals| totals.seconds.by_stage()[at].1)));
+        let errors = errors(ranks, parameters);
+        let why_no_error = errors.as_ref().err().copied();
+        let (error, error_by_parameter) = errors.ok().unzip();
+        Ok(Self {
+            error,
+            step_seconds,
+            step_seconds_range: [shortest, longest],
+            speedup: None,
+            wait_seconds: per_step(&|totals| totals.wait_seconds),
+            compression: None,
+            link_bytes: per_step(&|totals| totals.link_bytes),
+            sent_bytes: per_step(&|totals| totals.sent_bytes),
+            dense_bytes: per_step(&|totals| totals.dense_bytes),
+            messages: per_step(&|totals| totals.messages),
+            error_by_parameter: error_by_parameter.unwrap_or_default(),
+            stages: stages.collect(),
+            why_no_error,
+        })
+    }
+
+    pub fn relate_to(&mut self, dense: &Self) {
+        let ratio =
+            |of_dense: f64, own: f64| Some(of_dense / own).filter(|ratio| ratio.is_finite());
+        self.speedup = ratio(dense.step_seconds, self.step_seconds);
+        self.compression = ratio(dense.link_bytes, self.link_bytes);
+    }
+
+    /// The parameter with the largest error, if any has one.
+    pub fn worst_layer(&self) -> Option<&(String, f64)> {
+        let wrong = self.error_by_parameter.iter().filter(|(_, error)| *error > 0.0);
+        wrong.max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+}
+
+fn shortest_median_longest(seconds: &[f64]) -> Option<[f64; 3]> {
+    let mut sorted = seconds.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let last = sorted.len().checked_sub(1)?;
+    Some([sorted[0], sorted[last / 2].midpoint(sorted[last.div_ceil(2)]), sorted[last]])
+}
+
+/// The whole model's and each parameter's, or why there are none. A parameter's shards add up.
+fn errors(
+    ranks: &[Measurement],
+    parameters: &[String],
+) -> Result<(f64, ByParameter), &'static str> {
+    if ranks.iter().any(|rank| rank.claims.applies_momentum) {
+        return Err(
+            "it has no error, since it applies momentum and its output is not meant to be the mean; the optimizer would have to go without momentum",
+        );
+    }
+    if ranks.iter().any(|rank| rank.claims.rescales) {
+        return Err("it has no error, since its output is not meant to have the mean's size");
+    }
+    let of_parameter = |at| sum(ranks.iter().filter_map(|rank| *rank.squares.get(at)?));
+    let squares: Vec<Option<Squares>> = (0..parameters.len()).map(of_parameter).collect();
+    let whole = sum(squares.iter().flatten().copied())
+        .ok_or("it has no error, since no result was finite; with a loss scale, lower that")?;
+    let relative = squares.iter().map(|squares| squares.map_or(f64::NAN, Squares::relative));
+    Ok((whole.relative(), parameters.iter().cloned().zip(relative).collect()))
+}
+
+fn sum(parts: impl Iterator<Item = Squares>) -> Option<Squares> {
+    parts.reduce(|mut total, part| {
+        total.merge(part);
+        total
+    })
+}
