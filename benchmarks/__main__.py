@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from . import cluster, latency, memory, network, nodes, overlap, scale, step
+from . import cluster, latency, layers, memory, network, nodes, overlap, scale, step
 
 SECTIONS = {
     "peers": step.beside_peers,
@@ -19,6 +19,7 @@ SECTIONS = {
     "nodes": nodes.two_levels,
     "cluster": cluster.simulation,
     "overlap": overlap.waits,
+    "layers": layers.cost,
     "memory": memory.peaks_and_growth,
     "scale": scale.sizes,
     "threads": scale.threads,

@@ -17,8 +17,8 @@ pub use crate::parameter::Shard;
 pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
-    Between, Bucket, Claims, Config, DType, Error, NcclTransport, Parameter, Reducer, Result,
-    Settings, Snapshot, Transport,
+    Between, Bucket, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
+    Snapshot, Transport,
 };
 
 /// What ranks must know of each other before they connect their GPUs.
@@ -91,11 +91,12 @@ pub fn holds_anywhere(reducer: &mut Reducer, doing: &str, fact: bool) -> Result<
     Ok(reducer.share(doing, Ok(fact))?.contains(&true))
 }
 
-/// Swaps the hook, unless `accept` refuses its claims on any rank.
+/// Swaps the hook, unless `accept` refuses on any rank. It is asked if a new hook applies momentum,
+/// and gets the parameters that this would be for.
 pub fn swap(
     reducer: &mut Reducer,
     config_and_spread: Result<(&Config, u64)>,
-    accept: impl FnOnce(Claims) -> Result<()>,
+    accept: impl FnOnce(&[usize]) -> Result<()>,
 ) -> Result<()> {
     reducer.swap_if(config_and_spread, accept)
 }
@@ -141,9 +142,20 @@ pub fn finish_trace(pipeline: &Pipeline) -> bool {
     pipeline.finish_trace()
 }
 
-/// The indices of the parameters that the hook sees.
-pub fn visible(reducer: &Reducer) -> Vec<usize> {
-    reducer.visible()
+/// The indices of the parameters that get momentum from a hook, or if none do, of all that hooks see.
+pub fn governed(reducer: &Reducer) -> Vec<usize> {
+    reducer.governed()
+}
+
+/// Adds to the time that the trainer has stood still.
+pub fn note_wait(reducer: &mut Reducer, seconds: f64) {
+    reducer.note_wait(seconds);
+}
+
+/// The config, with these rules in place of its own.
+pub fn with_rules(mut config: Config, rules: Vec<crate::Rule>) -> Config {
+    config.rules = rules;
+    config
 }
 
 /// Gives all parameters this dtype, before the first bucket.
@@ -156,10 +168,10 @@ pub fn configured_timeout(config: &Config) -> Option<Duration> {
     config.limits.configured(Limit::TimeoutSeconds).map(Duration::from_secs_f64)
 }
 
-/// Has a bare hook keep the exclusions, limits and checks of the one that it replaces. A config
+/// Has a bare hook keep the rules, exclusions, limits and checks of the one that it replaces. A config
 /// file has its own.
 pub fn in_place_of(old: &Config, new: Config) -> Config {
-    old.clone().without_options().with_hook_of(new)
+    old.clone().replaced_by(new)
 }
 
 /// A snapshot's header as JSON, and its tensors.

@@ -41,6 +41,7 @@ mod float_mode;
 #[doc(hidden)]
 pub mod frontend;
 mod job;
+mod layer;
 mod limits;
 mod log;
 mod message;
@@ -69,11 +70,12 @@ mod standin;
 
 pub use backend::{Device, Kernels};
 pub use checkpoint::Snapshot;
-pub use config::{Between, Config, OnFailure, Value};
+pub use config::{Between, Config, OnFailure, Rule, Value};
 pub use dtype::{DType, Float};
 pub use error::{Error, Result};
 pub use half;
 pub use job::bucket::{Bucket, bucket_ranges};
+pub use layer::Layer;
 pub use log::Level;
 pub use message::Operator;
 pub use nccl::NcclTransport;

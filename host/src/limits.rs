@@ -120,6 +120,11 @@ impl Limits {
         self.0[limit as usize] = Some(value);
     }
 
+    /// Takes those that `other` sets.
+    pub fn overlay(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = other.or(*own));
+    }
+
     pub fn configured(&self, limit: Limit) -> Option<f64> {
         self.0[limit as usize]
     }

@@ -4,6 +4,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use crate::Kernels;
+use crate::message::Pattern;
 
 /// What one rank has done so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,12 +34,20 @@ pub struct Stats {
     pub plans: u64,
     /// Buckets that ran without a call to the hook, which had promised to repeat itself.
     pub replays: u64,
+    /// How many times fewer bytes than plain averaging the hook has put on the links, counted for
+    /// at least 2 ranks. None until it has sent any.
+    pub compression: Option<f64>,
+    /// How long the trainer has stood still for its results. Work beside backward is left out.
+    pub wait_seconds: f64,
     /// Time by stage.
     pub seconds: Seconds,
     /// What runs the hook's ops now.
     pub kernels: Kernels,
     /// Numbers that the hook reports.
     pub metrics: BTreeMap<String, f64>,
+    /// The counts and times of the last 100 steps, or of those since a swap or a load.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recent: Option<Box<Self>>,
     #[serde(skip)]
     pub(crate) payload: Payload,
 }
@@ -55,6 +64,14 @@ pub(crate) struct Payload {
 impl Payload {
     pub fn dense(bytes: u64) -> Self {
         Self { all_reduce: bytes, ..Self::default() }
+    }
+
+    pub fn add(&mut self, pattern: Pattern, bytes: u64) {
+        *match pattern {
+            Pattern::AllReduce(_) => &mut self.all_reduce,
+            Pattern::AllGather => &mut self.all_gather,
+            Pattern::AllToAll | Pattern::Broadcast { .. } => &mut self.passed_once,
+        } += bytes;
     }
 
     pub fn total(self) -> u64 {
@@ -76,8 +93,29 @@ impl Stats {
         on_links(Payload::dense(self.dense_bytes)) / on_links(self.payload)
     }
 
+    pub(crate) fn with_compression(self, world_size: usize) -> Self {
+        let compression = (self.payload.total() > 0).then(|| self.link_compression(world_size));
+        Self { compression, ..self }
+    }
+
     pub(crate) fn add_bytes(&mut self, other: &Self) {
-        add([
+        combine(self.bytes_beside(other), u64::saturating_add);
+    }
+
+    /// Adds another's counts and times.
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_add, |own, other| own + other);
+    }
+
+    /// The counts and times that have come since `earlier`.
+    pub(crate) fn since(&self, earlier: &Self) -> Self {
+        let mut since = Self { steps: self.steps.saturating_sub(earlier.steps), ..self.clone() };
+        since.combine(earlier, u64::saturating_sub, |now, then| (now - then).max(0.0));
+        since
+    }
+
+    fn bytes_beside(&mut self, other: &Self) -> [(&mut u64, u64); 9] {
+        [
             (&mut self.dense_bytes, other.dense_bytes),
             (&mut self.sent_bytes, other.sent_bytes),
             (&mut self.received_bytes, other.received_bytes),
@@ -87,29 +125,33 @@ impl Stats {
             (&mut self.payload.all_reduce, other.payload.all_reduce),
             (&mut self.payload.all_gather, other.payload.all_gather),
             (&mut self.payload.passed_once, other.payload.passed_once),
-        ]);
+        ]
     }
 
-    /// Adds another's counts and times.
-    pub(crate) fn absorb(&mut self, other: &Self) {
-        self.add_bytes(other);
-        add([
+    fn combine(&mut self, other: &Self, counts: fn(u64, u64) -> u64, times: fn(f64, f64) -> f64) {
+        combine(self.bytes_beside(other), counts);
+        let events = [
             (&mut self.messages, other.messages),
             (&mut self.agreements, other.agreements),
             (&mut self.plans, other.plans),
             (&mut self.replays, other.replays),
-        ]);
+        ];
+        combine(events, counts);
         let Seconds { guest, plan, agree, compute, communicate } = other.seconds;
-        self.seconds.guest += guest;
-        self.seconds.plan += plan;
-        self.seconds.agree += agree;
-        self.seconds.compute += compute;
-        self.seconds.communicate += communicate;
+        let seconds = [
+            (&mut self.wait_seconds, other.wait_seconds),
+            (&mut self.seconds.guest, guest),
+            (&mut self.seconds.plan, plan),
+            (&mut self.seconds.agree, agree),
+            (&mut self.seconds.compute, compute),
+            (&mut self.seconds.communicate, communicate),
+        ];
+        combine(seconds, times);
     }
 }
 
-fn add<const N: usize>(counts: [(&mut u64, u64); N]) {
-    counts.into_iter().for_each(|(total, count)| *total = total.saturating_add(count));
+fn combine<T: Copy, const N: usize>(pairs: [(&mut T, T); N], with: fn(T, T) -> T) {
+    pairs.into_iter().for_each(|(own, other)| *own = with(*own, other));
 }
 
 /// Wall-clock time by stage. `agree` and `communicate` include waiting for slower ranks.

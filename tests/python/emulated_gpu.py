@@ -87,6 +87,22 @@ class Stream:
         return driver.cuStreamQuery(self.handle) != NOT_READY
 
 
+class TimedEvent:
+    def __init__(self, enable_timing):
+        self.handle = make("cuEventCreate", 0 if enable_timing else 2)
+
+    def record(self, stream):
+        call("cuEventRecord", self.handle, stream.handle)
+
+    def query(self):
+        return driver.cuEventQuery(self.handle) != NOT_READY
+
+    def elapsed_time(self, end):
+        milliseconds = ctypes.c_float()
+        call("cuEventElapsedTime", byref(milliseconds), self.handle, end.handle)
+        return milliseconds.value
+
+
 @contextlib.contextmanager
 def on_stream(stream):
     if not hasattr(local, "gpu"):
@@ -226,6 +242,7 @@ def install(folder, ordinal, group_has_nccl=True):
     thread.collectives, thread.own_syncs, thread.peak = [], 0, 0
     cuda = types.SimpleNamespace(
         Stream=Stream,
+        Event=TimedEvent,
         stream=on_stream,
         current_stream=lambda device: thread.stream,
         current_device=lambda: thread.device.index,

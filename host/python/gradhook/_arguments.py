@@ -2,14 +2,18 @@
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gradhook import _native
 from gradhook._errors import UsageError
+from gradhook._specs import PolicySpec, RuleSpec
 
 Path = str | os.PathLike[str]
 Options = Mapping[str, object]
+Rules = Sequence[Mapping[str, Any]]
+
+_RULE = 'a dict such as {"match": ["*embed*"], "use": "quantize", "options": {"format": "int8"}}'
 
 
 def path(name: str, given: object) -> str:
@@ -42,12 +46,31 @@ def policy(
     exclude: Sequence[str],
     between: str | None = None,
     replaces: _native.Policy | None = None,
+    rules: Rules | None = None,
+    measure_every: int | None = None,
 ) -> _native.Policy:
-    return _native.Policy(
-        path("the hook", hook),
-        pairs(options),
+    if isinstance(rules, str) or not isinstance(rules, Sequence | None):
+        raise UsageError(f"rules must be a list, each item {_RULE}, and is {rules!r}")
+    spec = PolicySpec(
         None if on_failure is None else str(on_failure),
-        [exclude] if isinstance(exclude, str) else [str(each) for each in exclude or ()],
+        _patterns(exclude or ()),
         None if between is None else str(between),
-        replaces,
+        None if rules is None else [_rule(number, rule) for number, rule in enumerate(rules, 1)],
+        None if measure_every is None else count("measure_every", measure_every),
     )
+    return _native.Policy(path("the hook", hook), pairs(options), spec, replaces)
+
+
+def _patterns(given: Iterable[object]) -> list[str]:
+    return [given] if isinstance(given, str) else [str(each) for each in given]
+
+
+def _rule(number: int, given: object) -> RuleSpec:
+    if not (
+        isinstance(given, Mapping)
+        and given.keys() <= {"match", "use", "options"}
+        and isinstance(given.get("match"), Iterable)
+    ):
+        raise UsageError(f"rule {number} must be {_RULE}, and is {given!r}")
+    hook = None if given.get("use") is None else path(f"rule {number}'s hook", given["use"])
+    return RuleSpec(_patterns(given["match"]), hook, pairs(given.get("options")))

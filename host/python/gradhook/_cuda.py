@@ -135,6 +135,12 @@ class Gpu:
         """Has the caller's stream follow the side stream's work so far."""
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
+    def timestamp(self) -> torch.cuda.Event:
+        """An event that gets the time when the current stream reaches this point."""
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
     def scale_address(self, scaler: torch.amp.GradScaler) -> int | None:
         """Reading the scale through `get_scale` would wait for the GPU."""
         scale = getattr(scaler, "_scale", None)

@@ -1,5 +1,6 @@
 """What `register` returns, whichever way the model is parallel."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Sequence
@@ -44,12 +45,14 @@ class Hook(Job):
         self._workers.lend(gradients)
         if self._gpu is None:
             self._engine.submit(spec, None)
-        else:
+            return
+        with self._clock.running() if self._gpu.holds_up_caller() else contextlib.nullcontext():
             self._gpu.hand_over(gradients, functools.partial(self._engine.submit, spec))
 
     def _wait_for_step(self, ticket: int | None, lent: Sequence[torch.Tensor]) -> None:
         """Ends the step, unless it has a ticket already."""
-        self._in_order(lambda: self._workers.wait(ticket or self._engine.end_step(), lent))
+        with self._clock.running(until_side_stream_ends=True):
+            self._in_order(lambda: self._workers.wait(ticket or self._engine.end_step(), lent))
 
 
 def parameter_name(name: str) -> str:

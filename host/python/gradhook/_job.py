@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, SupportsFloat
 import torch
 
 from gradhook import _arguments, _cuda, _dcp, _link, _native, _place, _state
-from gradhook._arguments import Options, Path
+from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec, LocationSpec, ParameterSpec, SettingsSpec
+from gradhook._waiting import WaitClock
 from gradhook._workers import Workers
 
 
@@ -36,6 +37,8 @@ class Keywords(NamedTuple):
     transport: str
     between: str | None
     ranks_per_node: int | None
+    rules: Rules | None = None
+    measure_every: int | None = None
 
 
 class Job:
@@ -75,6 +78,7 @@ class Job:
         settings = SettingsSpec(threads, seed, self._place.group, location, lanes, cap)
         self._engine = _native.Engine(job, link, settings, self._gpu)
         self._workers = Workers(self._engine, link.family if link else [], self._gpu)
+        self._clock = WaitClock(self._engine, self._gpu)
         weakref.finalize(self, self._workers.close)
         self._note_claims()
         self._all_check("its start", self._check_momentum)
@@ -82,10 +86,20 @@ class Job:
     def stats(self) -> dict[str, Any]:
         """This rank's steps, byte counts, `seconds` by stage, and the hook's `metrics`.
 
-        `kernels` is `"generated"` or `"interpreted"` on a GPU, and otherwise `"cpu"`.
+        `compression` is on the links, and `wait_seconds` is how long the trainer has stood still for
+        its results. `recent` has the same figures for the last 100 steps. `kernels` is `"generated"`
+        or `"interpreted"` on a GPU, and otherwise `"cpu"`.
         """
+        self._clock.read()
         counts, metrics = self._engine.stats()
         return {**json.loads(counts), "metrics": metrics}
+
+    def layers(self) -> dict[str, dict[str, Any]]:
+        """By name, each parameter's `hook`, `error`, `residual` and bytes in the `step` last measured.
+
+        Where there is no `error`, `note` says why. No other rank takes part.
+        """
+        return {layer.pop("name"): layer for layer in json.loads(self._engine.layers())}
 
     def set_epoch(self, epoch: int) -> None:
         """For schedules such as DGC's warm-up. All ranks must call it at the same step."""
@@ -150,20 +164,31 @@ class Job:
         *,
         on_failure: str | None = None,
         spread_over: int = 1,
+        rules: Rules | None = None,
     ) -> None:
         """Called on all ranks between steps. If the new hook fails on any, the old one stays.
 
         If the new hook keeps no residual, the old one's is added to the next `spread_over` results.
+        The rules stay, unless `rules` or a config file gives others.
         """
         on_failure = on_failure or self._keywords.on_failure
-        exclude, between = self._keywords.exclude, self._keywords.between
+        given = self._keywords
         request = attempt(
             lambda: (
-                _arguments.policy(hook, options, on_failure, exclude, between, self._policy),
+                _arguments.policy(
+                    hook,
+                    options,
+                    on_failure,
+                    given.exclude,
+                    given.between,
+                    self._policy,
+                    rules,
+                    given.measure_every,
+                ),
                 _arguments.count("spread_over", spread_over),
             )
         )
-        self._in_order(lambda: self._engine.swap(request, self._momentum.conflict()))
+        self._in_order(lambda: self._engine.swap(request, [*self._momentum.conflicts()]))
         if not isinstance(request, Exception):
             self._policy = request[0]
         self._keywords = self._keywords._replace(on_failure=on_failure)
@@ -172,7 +197,9 @@ class Job:
     def set_options(self, options: Options) -> None:
         """Like a swap to the same hook, in which the other options stay as they are."""
         pairs = attempt(lambda: _arguments.pairs(options))
-        self._engine.set_options(pairs, self._momentum.conflict())
+        self._in_order(lambda: self._engine.set_options(pairs, [*self._momentum.conflicts()]))
+        if not isinstance(pairs, Exception):
+            self._policy = self._policy.with_options(pairs)
         self._note_claims()
 
     def record(self, path: Path, steps: int = 3) -> None:
@@ -194,7 +221,13 @@ class Job:
         self._seed = _arguments.count("the seed", given.seed)
         self._momentum = MomentumGuard(given.optimizer, model.indices)
         policy = _arguments.policy(
-            hook, given.options, given.on_failure, given.exclude, given.between
+            hook,
+            given.options,
+            given.on_failure,
+            given.exclude,
+            given.between,
+            rules=given.rules,
+            measure_every=given.measure_every,
         )
         if model.mesh and (policy.between == "ranks" or given.ranks_per_node is not None):
             raise UsageError(
@@ -230,7 +263,7 @@ class Job:
 
     def _note_claims(self) -> None:
         self._applies_momentum = self._engine.applies_momentum()
-        self._momentum.adopt(self._applies_momentum, self._engine.visible())
+        self._momentum.adopt(self._applies_momentum, self._engine.governed())
 
     def _check_momentum(self) -> None:
         if self._applies_momentum and (conflict := self._momentum.conflict()):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook import _arguments, _dcp, _replica_groups
-from gradhook._arguments import Options, Path
+from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import CheckpointError, MismatchError, UsageError, attempt
 from gradhook._momentum import Optimizers
 from gradhook._optimizer import OuterSGD
@@ -60,6 +60,8 @@ class LocalSGD:
         on_failure: str | None = None,
         exclude: Sequence[str] = (),
         seed: int = 0,
+        rules: Rules | None = None,
+        measure_every: int | None = None,
     ) -> None:
         if not isinstance(group, dist.ProcessGroup | None):
             raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
@@ -91,6 +93,8 @@ class LocalSGD:
                 exclude=patterns + [f"{BUFFER_PREFIX}*"] * any(map(is_buffer, weights)),
                 seed=seed,
                 device=device,
+                rules=rules,
+                measure_every=measure_every,
             )
             self._check_reducer()
 

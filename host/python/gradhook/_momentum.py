@@ -3,7 +3,7 @@
 import json
 import logging
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from gradhook._errors import UsageError
 from gradhook._optimizer import DECAY_ONLY, OuterSGD
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+Conflict = tuple[list[int] | None, str]
+"""Why some parameters, or with `None` all, must not get momentum from a hook."""
 
 _ADVICE = (
     "use torch.optim.SGD with momentum=0, or gradhook.DGCSGD if you need weight decay, "
@@ -62,8 +64,8 @@ class MomentumGuard:
             )
         elif any(self._holds(group, seen=False) and not _momentum_of(group) for group in groups):
             self.warn_once(
-                "excluded parameters get no momentum from the hook; "
-                "put them in a group of torch.optim.SGD that has momentum"
+                "parameters that are excluded, or that a rule gives another hook, get no momentum "
+                "from the hook; put them in a group of torch.optim.SGD that has momentum"
             )
 
     def optimizers(self) -> list[Any]:
@@ -96,22 +98,29 @@ class MomentumGuard:
             )
 
     def conflict(self) -> str | None:
-        """Why a hook that applies momentum can't be used now. Schedulers can change that."""
+        """Why the hook can't apply momentum now. Schedulers can change that."""
+        for indices, reason in self.conflicts():
+            if indices is None or not self._visible.isdisjoint(indices):
+                return reason
+        return None
+
+    def conflicts(self) -> Iterator[Conflict]:
         for optimizer in self._optimizers:
             if isinstance(optimizer, OuterSGD) and optimizer.momentum:
-                return (
+                reason = (
                     "the hook applies momentum, and LocalSGD would apply it again with "
                     f"momentum={optimizer.momentum}; leave that out"
                 )
+                yield None, reason
             for group in optimizer.param_groups:
-                if (setting := _momentum_of(group)) and self._holds(group, seen=True):
+                if setting := _momentum_of(group):
                     # Accelerate and Lightning wrap the user's optimizer.
                     name = type(getattr(optimizer, "optimizer", optimizer)).__name__
-                    return (
+                    reason = (
                         f"the hook applies momentum, and the optimizer {name} would apply it "
                         f"again with {setting}; {_ADVICE}"
                     )
-        return None
+                    yield self._indices_in(group), reason
 
     def check_residual(self, engine: _native.Engine) -> None:
         """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
@@ -141,10 +150,13 @@ class MomentumGuard:
 
     def _holds(self, group: Mapping[str, Any], seen: bool) -> bool:
         """Whether the group has a parameter of the model that the hook sees, or doesn't."""
+        indices = self._indices_in(group)
+        return seen if indices is None else any((at in self._visible) == seen for at in indices)
+
+    def _indices_in(self, group: Mapping[str, Any]) -> list[int] | None:
         if self._indices is None:
-            return seen
-        indices = (self._indices.get(id(parameter)) for parameter in group["params"])
-        return any(index is not None and (index in self._visible) == seen for index in indices)
+            return None
+        return [self._indices[id(each)] for each in group["params"] if id(each) in self._indices]
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:

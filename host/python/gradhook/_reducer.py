@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook import _arguments, _cuda
-from gradhook._arguments import Options, Path
+from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import Error, UsageError, attempt
 from gradhook._job import Job, Keywords, Model
 from gradhook._momentum import Optimizers
@@ -47,6 +47,8 @@ class Reducer(Job):
         bucket_mb: float | None = None,
         between: str | None = None,
         ranks_per_node: int | None = None,
+        rules: Rules | None = None,
+        measure_every: int | None = None,
     ) -> None:
         if group is None and dist.is_initialized():
             group = dist.group.WORLD
@@ -62,6 +64,8 @@ class Reducer(Job):
             transport,
             between,
             ranks_per_node,
+            rules,
+            measure_every,
         )
         super().__init__(
             lambda: _describe(shapes, device, bucket_mb), hook, keywords, group, lanes=0
@@ -83,9 +87,10 @@ class Reducer(Job):
         """
         if async_op:
             return self._start(flat)
-        self._reduce(flat)
-        if self._gpu is not None:
-            self._gpu.hand_back()
+        with self._clock.running():
+            self._reduce(flat)
+            if self._gpu is not None:
+                self._gpu.hand_back()
         return None
 
     def _start(self, flat: torch.Tensor) -> "Handle":
@@ -95,14 +100,15 @@ class Reducer(Job):
                 self._reduce(flat)
             except Error as error:
                 return Handle(None, error)
-            return Handle(gpu.fulfil(gpu.promise(), flat).wait)
+            return Handle(self._clock.running()(gpu.fulfil(gpu.promise(), flat).wait))
         whole = attempt(lambda: self._describe_step(flat))
         self._has_dtype |= isinstance(whole, BucketSpec)
         self._workers.lend(flat)
         ticket = self._engine.start(whole, self._bucket_bytes(whole))
 
         def wait() -> None:
-            self._workers.wait(ticket, [flat])
+            with self._clock.running():
+                self._workers.wait(ticket, [flat])
             torch.autograd.graph.increment_version(flat)
             self._momentum.check_residual(self._engine)
 

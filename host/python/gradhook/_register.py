@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradhook import _fsdp_model
-from gradhook._arguments import Options, Path
+from gradhook._arguments import Options, Path, Rules
 from gradhook._ddp import DdpHook
 from gradhook._errors import UsageError
 from gradhook._fsdp import FsdpHook
@@ -30,6 +30,8 @@ def register(
     between: str | None = None,
     ranks_per_node: int | None = None,
     replicate_group: dist.ProcessGroup | None = None,
+    rules: Rules | None = None,
+    measure_every: int | None = None,
 ) -> Hook:
     """Has a model average its gradients through a hook. Called on all of its ranks.
 
@@ -51,9 +53,23 @@ def register(
         ranks_per_node: How many ranks in a row make a node, in place of what torchrun says.
         replicate_group: For a model that is sharded on a 1-D mesh, the ranks that have the same
             shard as this one.
+        rules: Other hooks or options for some parameters, in place of the config file's rules. Each
+            is a dict with `"match"`, a list of patterns, and with `"use"` or `"options"` or both.
+        measure_every: Steps between the measurements that `layers()` gives. The default is 100,
+            and 0 turns them off.
     """
     keywords = Keywords(
-        options, optimizer, scaler, on_failure, exclude, seed, transport, between, ranks_per_node
+        options,
+        optimizer,
+        scaler,
+        on_failure,
+        exclude,
+        seed,
+        transport,
+        between,
+        ranks_per_node,
+        rules,
+        measure_every,
     )
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, DistributedDataParallel) and replicate_group is None:

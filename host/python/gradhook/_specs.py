@@ -58,3 +58,19 @@ class BucketSpec(NamedTuple):
 class StateSpec(NamedTuple):
     header: str
     tensors: dict[str, tuple[str, tuple[int, ...], int, int]]
+
+
+class RuleSpec(NamedTuple):
+    patterns: list[str]
+    hook: str | None
+    options: list[tuple[str, object]]
+
+
+class PolicySpec(NamedTuple):
+    """What a caller may set beside the hook and its options. `None` leaves the config's."""
+
+    on_failure: str | None
+    exclude: list[str]
+    between: str | None
+    rules: list[RuleSpec] | None
+    measure_every: int | None

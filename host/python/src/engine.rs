@@ -1,13 +1,13 @@
 //! One rank's reducer, for Python's threads.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gradhook::frontend::{self, Pipeline, Prelude, Setup};
-use gradhook::{Claims, Error, Level, LocalTransport, Result, Settings, Transport};
+use gradhook::{Error, Level, LocalTransport, Result, Settings, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
@@ -21,6 +21,9 @@ use crate::policy::{self, Policy};
 const POLL: Duration = Duration::from_millis(100);
 
 type SavedTensors<'py> = BTreeMap<String, (String, Vec<usize>, Bound<'py, PyByteArray>)>;
+
+/// Reasons against momentum from a hook, each with the parameters that it is about, or None for all.
+type MomentumConflicts = Vec<(Option<Vec<usize>>, String)>;
 
 #[pyclass(frozen, module = "gradhook._native")]
 pub struct Engine {
@@ -235,14 +238,26 @@ impl Engine {
         self.outbox.call(py, || Ok(self.reducer.lock()?.claims().applies_momentum))
     }
 
-    fn visible(&self, py: Python) -> PyResult<Vec<usize>> {
-        self.outbox.call(py, || Ok(frontend::visible(&*self.reducer.lock()?)))
+    fn governed(&self, py: Python) -> PyResult<Vec<usize>> {
+        self.outbox.call(py, || Ok(frontend::governed(&*self.reducer.lock()?)))
     }
 
     /// As JSON, and the metrics apart, since they may be infinite.
     fn stats(&self, py: Python) -> PyResult<(String, BTreeMap<String, f64>)> {
         let stats = self.outbox.call(py, || self.reducer.stats())?;
         Ok((serde_json::to_string(&stats).unwrap_or_default(), stats.metrics))
+    }
+
+    /// As JSON.
+    fn layers(&self, py: Python) -> PyResult<String> {
+        let layers = self.outbox.call(py, || self.reducer.layers())?;
+        Ok(serde_json::to_string(&layers).unwrap_or_default())
+    }
+
+    fn note_wait(&self, py: Python, seconds: f64) {
+        // It fails only inside another call, whose own wait then counts.
+        let _ =
+            py.detach(|| self.reducer.set(move |reducer| frontend::note_wait(reducer, seconds)));
     }
 
     fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<(String, SavedTensors<'py>)> {
@@ -293,7 +308,7 @@ impl Engine {
         &self,
         py: Python,
         request: &Bound<PyAny>,
-        momentum_conflict: Option<String>,
+        momentum_conflicts: MomentumConflicts,
     ) -> PyResult<()> {
         let request = or_error::<(Policy, u64)>(request);
         self.outbox.call(py, || {
@@ -302,7 +317,7 @@ impl Engine {
             frontend::swap(
                 &mut *self.reducer.between_steps()?,
                 request,
-                refusing(momentum_conflict),
+                refusing(momentum_conflicts),
             )
         })
     }
@@ -311,23 +326,28 @@ impl Engine {
         &self,
         py: Python,
         options: &Bound<PyAny>,
-        momentum_conflict: Option<String>,
+        momentum_conflicts: MomentumConflicts,
     ) -> PyResult<()> {
         let options = or_error::<Vec<(String, Bound<PyAny>)>>(options).and_then(policy::values);
         self.outbox.call(py, || {
             let mut reducer = self.reducer.between_steps()?;
             let config = options.map(|options| frontend::config_with(&reducer, &options));
             let request = config.as_ref().map(|config| (config, 1)).map_err(Error::clone);
-            frontend::swap(&mut reducer, request, refusing(momentum_conflict))
+            frontend::swap(&mut reducer, request, refusing(momentum_conflicts))
         })
     }
 }
 
-/// Refuses a hook that applies momentum, if there is a conflict to give as the reason.
-fn refusing(momentum_conflict: Option<String>) -> impl FnOnce(Claims) -> Result<()> {
-    |claims| match momentum_conflict {
-        Some(conflict) if claims.applies_momentum => Err(Error::Config(conflict)),
-        _ => Ok(()),
+/// Refuses a hook that would apply momentum where there is a conflict.
+fn refusing(conflicts: MomentumConflicts) -> impl FnOnce(&[usize]) -> Result<()> {
+    |parameters| {
+        let parameters = BTreeSet::from_iter(parameters);
+        let conflict = conflicts.into_iter().find(|(indices, _)| {
+            indices
+                .as_ref()
+                .is_none_or(|indices| indices.iter().any(|index| parameters.contains(index)))
+        });
+        conflict.map_or(Ok(()), |(_, reason)| Err(Error::Config(reason)))
     }
 }
 

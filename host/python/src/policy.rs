@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gradhook::{Config, Error, Result, Value, frontend};
+use gradhook::{Config, Error, Result, Rule, Value, frontend};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
 
@@ -12,6 +12,19 @@ use crate::errors;
 #[derive(Clone)]
 pub struct Policy(pub Config);
 
+/// A rule's patterns, hook and options.
+type RuleSpec<'py> = (Vec<String>, Option<PathBuf>, Vec<(String, Bound<'py, PyAny>)>);
+
+/// What a caller may set beside the hook and its options. None leaves the config's.
+#[derive(FromPyObject)]
+struct PolicySpec<'py> {
+    on_failure: Option<String>,
+    exclude: Vec<String>,
+    between: Option<String>,
+    rules: Option<Vec<RuleSpec<'py>>>,
+    measure_every: Option<u64>,
+}
+
 #[pymethods]
 impl Policy {
     #[new]
@@ -19,18 +32,24 @@ impl Policy {
         py: Python,
         hook: PathBuf,
         options: Vec<(String, Bound<PyAny>)>,
-        on_failure: Option<String>,
-        exclude: Vec<String>,
-        between: Option<String>,
+        spec: PolicySpec,
         replaces: Option<Self>,
     ) -> PyResult<Self> {
+        let PolicySpec { on_failure, exclude, between, rules, measure_every } = spec;
         let build = || {
             let mut config = Config::new(&hook)?;
             if let Some(old) = replaces {
                 config = frontend::in_place_of(&old.0, config);
             }
-            for (name, value) in values(options)? {
-                config = config.option(&name, value);
+            config = with_options(config, options)?;
+            if let Some(rules) = rules {
+                config = frontend::with_rules(
+                    config,
+                    rules.into_iter().map(rule).collect::<Result<_>>()?,
+                );
+            }
+            if let Some(steps) = measure_every {
+                config = config.measure_every(steps);
             }
             if let Some(on_failure) = on_failure {
                 config = config.on_failure(on_failure.parse()?);
@@ -43,6 +62,12 @@ impl Policy {
         build().map(Self).map_err(|error| errors::to_python(py, error))
     }
 
+    fn with_options(&self, py: Python, options: Vec<(String, Bound<PyAny>)>) -> PyResult<Self> {
+        with_options(self.0.clone(), options)
+            .map(Self)
+            .map_err(|error| errors::to_python(py, error))
+    }
+
     #[getter]
     fn between(&self) -> Option<String> {
         frontend::configured_between(&self.0).map(|between| between.to_string())
@@ -52,6 +77,17 @@ impl Policy {
     fn timeout_seconds(&self) -> Option<f64> {
         frontend::configured_timeout(&self.0).map(|timeout| timeout.as_secs_f64())
     }
+}
+
+fn with_options(config: Config, options: Vec<(String, Bound<PyAny>)>) -> Result<Config> {
+    Ok(values(options)?
+        .into_iter()
+        .fold(config, |config, (name, value)| config.option(&name, value)))
+}
+
+fn rule((patterns, hook, options): RuleSpec) -> Result<Rule> {
+    let rule = hook.into_iter().fold(Rule::matching(patterns), Rule::hook);
+    Ok(values(options)?.into_iter().fold(rule, |rule, (name, value)| rule.option(&name, value)))
 }
 
 pub fn values(options: Vec<(String, Bound<PyAny>)>) -> Result<Vec<(String, Value)>> {

@@ -7,7 +7,8 @@ use super::control::Topic;
 use super::gather::{groups, share};
 use super::header::{FAILED, Phase, REFUSED, RELAYED};
 use super::{Control, Position};
-use crate::{Error, Result, text};
+use crate::stats::timed;
+use crate::{DType, Error, Operator, Result, text};
 
 impl Control {
     /// Waits for all ranks, and brings out a fault from the last plan.
@@ -49,6 +50,17 @@ impl Control {
         own: Result<T>,
     ) -> Result<Result<Vec<T>>> {
         share(&mut **self.transport.lock(), own)
+    }
+
+    /// After a barrier, replaces each number by its sum over ranks.
+    pub fn sum(&mut self, numbers: &mut [f32]) -> Result<()> {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(numbers);
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        self.stats.control_bytes += bytes.len() as u64;
+        let sum = || self.transport.lock().all_reduce(bytes, DType::F32, Operator::Sum);
+        timed(&mut self.stats.seconds.agree, sum)
     }
 
     /// Whether all ranks have a script for the step, and the same one.

@@ -2,16 +2,18 @@
 
 mod file;
 mod folder;
+mod identity;
 mod merge;
 mod part;
 mod saver;
 mod state;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 pub use folder::{Folder, Generation};
+pub use identity::{Identity, RuleIdentity};
 pub use merge::select;
 pub use saver::{Run, Saver};
 
@@ -22,7 +24,7 @@ use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
 const FORMAT: &str = "gradhook-checkpoint";
-/// It adds [`Header::part`]. A checkpoint that has none is still written as version 1.
+/// It adds [`Header::part`] and [`Identity::rules`]. A checkpoint that has neither is still written as version 1.
 const VERSION: u64 = 2;
 
 /// A copy of one rank's state, from [`Reducer::snapshot`](crate::Reducer::snapshot).
@@ -82,40 +84,6 @@ pub struct Header {
     pub saver: Saver,
 }
 
-/// State passes unchanged between hooks that are equal in this.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Identity {
-    pub name: String,
-    pub version: String,
-    pub sha256: String,
-    /// With defaults, as a config would write them.
-    pub options: BTreeMap<String, String>,
-    pub excluded: Vec<String>,
-    pub applies_momentum: bool,
-}
-
-impl Identity {
-    /// What differs from `earlier`, each in words that can follow "with".
-    pub fn changes_from(&self, earlier: &Self) -> Vec<String> {
-        if self.name != earlier.name {
-            return vec![format!("the hook {} in place of {}", self.name, earlier.name)];
-        }
-        let mut changes = Vec::new();
-        if self.sha256 != earlier.sha256 {
-            changes.push(format!("another build of the hook {}", self.name));
-        }
-        for name in BTreeSet::from_iter(self.options.keys().chain(earlier.options.keys())) {
-            let [now, was] =
-                [self, earlier].map(|hook| hook.options.get(name).map_or("unset", String::as_str));
-            changes.extend((now != was).then(|| format!("{name} = {now} in place of {was}")));
-        }
-        if self.excluded != earlier.excluded {
-            changes.push("other excluded parameters".into());
-        }
-        changes
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SlotInfo {
     pub owner: SavedOwner,
@@ -141,6 +109,7 @@ pub enum SavedOwner {
     Parameter(String),
     Model,
     Layout(u64),
+    Rule(u64),
 }
 
 /// The start of both a header and a folder's index, which every version can read.

@@ -33,6 +33,7 @@ impl Snapshot {
             let mut shape = Some(shape.to_vec());
             let (owner, prefix) = match *owner {
                 Owner::Model => (SavedOwner::Model, "<model>".into()),
+                Owner::Rule(digest) => (SavedOwner::Rule(digest), format!("<rule {digest:016x}>")),
                 Owner::Layout(digest) => {
                     layouts.insert(digest);
                     (SavedOwner::Layout(digest), format!("<bucket {digest:016x}>"))
@@ -70,7 +71,7 @@ impl Snapshot {
         let part = Part::of(job);
         let header = Header {
             format: FORMAT.into(),
-            version: if part.is_some() { VERSION } else { 1 },
+            version: if part.is_some() || !hook.rules.is_empty() { VERSION } else { 1 },
             part,
             hook,
             saver,
@@ -90,7 +91,7 @@ impl Snapshot {
             is_suspect: false,
             is_linear: false,
             payload: stats.payload,
-            stats: Stats { metrics: BTreeMap::new(), ..stats },
+            stats: Stats { metrics: BTreeMap::new(), recent: None, ..stats },
         };
         Ok(Self { header, tensors, extras: BTreeMap::new() })
     }
@@ -109,6 +110,7 @@ impl Snapshot {
             let tensor = take_tensor(key, &mut self.tensors)?;
             let owner = match &info.owner {
                 SavedOwner::Model => Owner::Model,
+                SavedOwner::Rule(digest) => Owner::Rule(*digest),
                 SavedOwner::Layout(digest) => Owner::Layout(*digest),
                 SavedOwner::Parameter(name) => Owner::Parameter(
                     *indices.get(&**name).ok_or_else(|| refuse("has no parameter"))?,

@@ -71,6 +71,8 @@ impl Launch<'_> {
         let ((result, digest), mut stats, usage) = outcomes.remove(0);
         let rest_of_node = outcomes.iter().take(self.ranks_per_node.map_or(0, |ranks| ranks - 1));
         rest_of_node.for_each(|(_, other, _)| stats.add_bytes(other));
+        let nodes = self.mirrored.unwrap_or(self.ranks / self.ranks_per_node.unwrap_or(1));
+        let stats = Stats { recent: None, ..stats.with_compression(nodes) };
         let replicas_identical = outcomes.iter().all(|((_, other), ..)| *other == digest);
         Ok(Finished { result, stats, usage, replicas_identical, warnings })
     }
@@ -89,8 +91,9 @@ impl Launch<'_> {
         let gpus = if self.device == "cuda" { cuda::gpus()?.len() } else { 0 };
         let timeout = self.config.collective_timeout();
         let in_nodes = self.ranks_per_node.filter(|_| self.mirrored.is_none());
-        let config =
-            &self.config.clone().between(in_nodes.map_or(Between::Ranks, |_| Between::Nodes));
+        let between = in_nodes.map_or(Between::Ranks, |_| Between::Nodes);
+        // Workloads have all ranks' gradients, and so measure the error exactly.
+        let config = &self.config.clone().between(between).measure_every(0);
         let one_rank = |transport: LocalTransport| {
             let (number, own_log) = (transport.rank(), Arc::clone(&log));
             let settings = Settings::default()

@@ -63,7 +63,7 @@ pub fn checkpoint(path: &Path, json: bool) -> anyhow::Result<()> {
 
 impl Checkpoint {
     fn render(&self) -> String {
-        let Identity { name, version, sha256, options, .. } = &self.hook;
+        let Identity { name, version, sha256, options, rules, .. } = &self.hook;
         let mut rows = vec![
             (
                 "checkpoint",
@@ -82,7 +82,15 @@ impl Checkpoint {
             .state_bytes
             .iter()
             .map(|(name, &bytes)| format!("{name}, {}", text::bytes(bytes as f64)));
-        rows.extend(labelled("options", options).chain(labelled("state", slots)));
+        let rules = rules.iter().map(|rule| {
+            format!(
+                "{} for {}",
+                rule.hook.name,
+                text::count(rule.parameters.len() as u64, "parameter")
+            )
+        });
+        rows.extend(labelled("options", options).chain(labelled("rules", rules)));
+        rows.extend(labelled("state", slots));
         table(rows.into_iter().map(|(label, value)| [label.into(), text::printable(&value)]))
     }
 }

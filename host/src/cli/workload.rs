@@ -171,6 +171,14 @@ impl Workload {
 }
 
 fn optimizer(config: &Config, hook: &Inspection) -> Result<Sgd> {
+    for rule in config.of_rules() {
+        if Inspection::new(&rule)?.claims.applies_momentum != hook.claims.applies_momentum {
+            return Err(Error::Config(format!(
+                "{}only some of the config's hooks apply momentum, and the digits have one optimizer for all parameters; use hooks that are alike in that, or replay a trace",
+                rule.cite_source()
+            )));
+        }
+    }
     let momentum = match (config.run.momentum, hook.claims.applies_momentum) {
         (Some(momentum), true) if momentum > 0.0 => {
             return Err(Error::Config(format!(

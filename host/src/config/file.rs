@@ -1,17 +1,28 @@
 //! The keys of `gradhook.toml`.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::section::{Document, Entry, Section};
-use super::{Between, Config, OnFailure, Source, has_extension};
-use crate::limits::Limit;
+use super::{Between, Config, OnFailure, Rule, Source, Value, has_extension};
+use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
 
 /// A larger file is something else, such as a trace given in the wrong place.
 const LARGEST_FILE: u64 = 1 << 20;
-const HOOK_KEYS: [&str; 8] =
-    ["use", "sha256", "between", "on_failure", "exclude", "check_every", "hold_bytes", "options"];
+const HOOK_KEYS: [&str; 9] = [
+    "use",
+    "sha256",
+    "between",
+    "on_failure",
+    "exclude",
+    "check_every",
+    "measure_every",
+    "hold_bytes",
+    "options",
+];
+const RULE_KEYS: [&str; 5] = ["match", "use", "sha256", "options", "limits"];
 const RUN_KEYS: [&str; 7] = ["workload", "ranks", "steps", "seed", "lr", "momentum", "device"];
 
 /// `[run]`, which only the command line uses.
@@ -52,7 +63,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
     let document = Document { name: &name, text, newlines: &newlines };
     let table = toml::de::DeTable::parse(text).map_err(|error| syntax_error(document, &error))?;
     let top = Section::top(document, table.get_ref());
-    top.allow_only(&["hook", "limits", "run"], |key| match key {
+    top.allow_only(&["hook", "rule", "limits", "run"], |key| match key {
         "options" => Some("the table is called [hook.options]".into()),
         _ => home_of(key),
     })?;
@@ -87,29 +98,72 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
     config.exclude = hook.read("exclude", Entry::texts)?.unwrap_or_default();
     let check_every = hook.read("check_every", |entry| entry.whole(0..=u64::MAX))?;
     config.check_every = check_every.unwrap_or(config.check_every);
+    let measure_every = hook.read("measure_every", |entry| entry.whole(0..=u64::MAX))?;
+    config.measure_every = measure_every.unwrap_or(config.measure_every);
     let hold_bytes = hook.read("hold_bytes", |entry| entry.whole(0..=u64::MAX))?;
     config.hold_bytes = hold_bytes.map_or(config.hold_bytes, |bytes| bytes as usize);
-    for entry in options.entries() {
-        // The usual slip is to add one of these at the end of the file.
-        if let Some(fix) = home_of(entry.name).filter(|_| HOOK_KEYS.contains(&entry.name)) {
-            return Err(entry.error(&format!("is in the wrong table; {fix}")));
-        }
-        config.options.insert(entry.name.into(), entry.value()?);
+    config.options = options_section(&options)?;
+    config.limits = limits_section(&limits)?;
+    for (start, section) in top.sections("rule")? {
+        config.rules.push(rule_section(&start, &section, folder)?);
     }
+    config.run = run_section(&run, folder)?;
+    for (table, section) in [("hook", hook), ("hook.options", options), ("run", run)] {
+        section.note_places(table, &mut config.places);
+    }
+    Ok(config)
+}
 
-    limits.allow_only(&Limit::ALL.map(Limit::key), home_of)?;
+fn options_section(options: &Section) -> Result<BTreeMap<String, Value>> {
+    let option = |entry: Entry| {
+        // The usual slip is to add one of these at the end of the file.
+        match home_of(entry.name).filter(|_| HOOK_KEYS.contains(&entry.name)) {
+            Some(fix) => Err(entry.error(&format!("is in the wrong table; {fix}"))),
+            None => Ok((entry.name.into(), entry.value()?)),
+        }
+    };
+    options.entries().map(option).collect()
+}
+
+fn limits_section(section: &Section) -> Result<Limits> {
+    section.allow_only(&Limit::ALL.map(Limit::key), home_of)?;
+    let mut limits = Limits::default();
     for limit in Limit::ALL {
         let range = limit.range();
         let wanted = format!("a number from {} to {:e}", range.start(), range.end());
-        if let Some(value) = limits
+        if let Some(value) = section
             .read(limit.key(), |entry| entry.number(|value| range.contains(value), &wanted))?
         {
-            config.limits.set(limit, value);
+            limits.set(limit, value);
         }
     }
-    config.run = run_section(&run, folder)?;
-    [hook, options, run].iter().for_each(|section| section.note_places(&mut config.places));
-    Ok(config)
+    Ok(limits)
+}
+
+fn rule_section(start: &Entry, section: &Section, folder: &Path) -> Result<Rule> {
+    section.allow_only(&RULE_KEYS, |key| {
+        home_of(key).or_else(|| {
+            let fix = text::suggest(key, RULE_KEYS);
+            Some(format!("{fix}; a hook's own options go under [rule.options]").replace("?;", "?"))
+        })
+    })?;
+    let (options, limits) = (section.section("options")?, section.section("limits")?);
+    if let Some(timeout) = limits.get(Limit::TimeoutSeconds.key()) {
+        return Err(timeout.error("is the whole job's; move it under [limits]"));
+    }
+    let patterns = section.read("match", Entry::texts)?.filter(|patterns| !patterns.is_empty());
+    let no_patterns = || start.error("has no patterns; add a line such as match = [\"*embed*\"]");
+    let mut rule = Rule {
+        patterns: patterns.ok_or_else(no_patterns)?,
+        source: section.read("use", |entry| source(entry, folder))?,
+        sha256: section.read("sha256", sha256)?,
+        options: options_section(&options)?,
+        limits: limits_section(&limits)?,
+        ..Rule::default()
+    };
+    section.note_places("hook", &mut rule.places);
+    options.note_places("hook.options", &mut rule.places);
+    Ok(rule)
 }
 
 fn run_section(run: &Section, folder: &Path) -> Result<RunSection> {

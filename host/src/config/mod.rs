@@ -1,6 +1,7 @@
 //! Which hook to run, and how.
 
 mod file;
+mod rule;
 mod section;
 mod value;
 
@@ -10,10 +11,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use file::RunSection;
+pub use rule::Rule;
 pub use value::Value;
 
 use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
+use section::Places;
 
 /// At 1 Gbit/s this takes 34 ms, which is about a round trip between far sites.
 const HOLD_BYTES: usize = 4 << 20;
@@ -29,12 +32,15 @@ pub struct Config {
     pub(crate) between: Option<Between>,
     /// Steps between comparisons of the ranks' results. 0 is never.
     pub(crate) check_every: u64,
+    /// Steps between measurements of each layer. 0 is never.
+    pub(crate) measure_every: u64,
     pub(crate) hold_bytes: usize,
+    pub(crate) rules: Vec<Rule>,
     pub(crate) options: BTreeMap<String, Value>,
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
-    /// The file and line of each dotted key whose value is still the file's.
-    places: BTreeMap<String, String>,
+    /// Of the keys whose value is still the file's.
+    places: Places,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,6 +113,12 @@ impl Config {
         Self { check_every: steps, ..self }
     }
 
+    /// Has the host estimate each parameter's error every so many steps, for
+    /// [`Reducer::layers`](crate::Reducer::layers). The default is 100, and 0 turns it off.
+    pub fn measure_every(self, steps: u64) -> Self {
+        Self { measure_every: steps, ..self }
+    }
+
     /// Has buckets wait for each other until their messages come to about this many bytes, and
     /// then travel together. The default is 4 MiB, and with 0 no bucket waits.
     pub fn hold_bytes(self, bytes: usize) -> Self {
@@ -130,7 +142,7 @@ impl Config {
         !self.places.is_empty()
     }
 
-    /// Runs another hook under this config's exclusions, limits and run. The options and the
+    /// Runs another hook under this config's rules, exclusions, limits and run. The options and the
     /// pin stay only if it is the same hook. Of two files, the first gives only the run.
     pub(crate) fn with_hook_of(mut self, mut other: Self) -> Self {
         if other.is_from_file() {
@@ -140,14 +152,22 @@ impl Config {
             return Self { run: self.run, ..other };
         }
         if other.source != self.source {
-            self = Self { source: other.source, ..self.without_options() };
+            self = Self { source: other.source, ..self.with_hook_in_rules().without_options() };
         }
         self.options.extend(other.options);
         self
     }
 
+    /// The same, and the hook starts from its defaults even if it is the same one.
+    pub(crate) fn replaced_by(self, other: Self) -> Self {
+        match other.source == self.source {
+            true => self.without_options().with_hook_of(other),
+            false => self.with_hook_of(other),
+        }
+    }
+
     /// Forgets the hook's options and its pin.
-    pub(crate) fn without_options(mut self) -> Self {
+    fn without_options(mut self) -> Self {
         self.places.retain(|key, _| {
             !["hook.options.", "hook.use", "hook.sha256"].iter().any(|own| key.starts_with(own))
         });
@@ -162,7 +182,9 @@ impl Config {
             exclude: Vec::new(),
             between: None,
             check_every: 100,
+            measure_every: 100,
             hold_bytes: HOLD_BYTES,
+            rules: Vec::new(),
             options: BTreeMap::new(),
             limits: Limits::default(),
             run: RunSection::default(),
@@ -174,7 +196,7 @@ impl Config {
     pub(crate) fn cite(&self, key: &str) -> String {
         self.places
             .get(key)
-            .map(|place| format!("{place}: {}: ", text::printable(key)))
+            .map(|place| format!("{}: {}: ", place.line, text::printable(&place.key)))
             .unwrap_or_default()
     }
 
@@ -184,7 +206,8 @@ impl Config {
 
     /// For messages that name the option themselves.
     pub(crate) fn cite_option(&self, name: &str) -> String {
-        self.places.get(&option_key(name)).map(|place| format!("{place}: ")).unwrap_or_default()
+        let place = self.places.get(&option_key(name));
+        place.map(|place| format!("{}: ", place.line)).unwrap_or_default()
     }
 }
 

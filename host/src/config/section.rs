@@ -27,6 +27,17 @@ impl Document<'_> {
     }
 }
 
+/// Where a file sets a key.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// With the file's name.
+    pub line: String,
+    pub key: String,
+}
+
+/// By dotted key.
+pub type Places = BTreeMap<String, Place>;
+
 pub struct Section<'a> {
     document: Document<'a>,
     /// Its dotted name, and a dot, or nothing for the top level.
@@ -76,6 +87,21 @@ impl<'a> Section<'a> {
         Ok(Self { document: self.document, prefix: format!("{}{name}.", self.prefix), table })
     }
 
+    /// The tables that each start with the line `[[name]]`.
+    pub fn sections(&self, name: &str) -> Result<Vec<(Entry<'a>, Self)>> {
+        let Some(list) = self.get(name) else { return Ok(Vec::new()) };
+        let refusal = || {
+            list.error(&format!("must be a list of tables; start each with the line [[{name}]]"))
+        };
+        let section = |value: &'a Spanned<DeValue<'a>>| {
+            let table = Some(value.get_ref().as_table().ok_or_else(refusal)?);
+            let (document, prefix) = (self.document, format!("{}.", list.key));
+            let entry = Entry { document, name: list.name, key: list.key.clone(), value };
+            Ok((entry, Self { document, prefix, table }))
+        };
+        list.value.get_ref().as_array().ok_or_else(refusal)?.iter().map(section).collect()
+    }
+
     /// `elsewhere` gives the fix for a key that belongs in another table.
     pub fn allow_only(
         &self,
@@ -92,10 +118,12 @@ impl<'a> Section<'a> {
         }
     }
 
-    pub fn note_places(&self, places: &mut BTreeMap<String, String>) {
-        places.extend(
-            self.entries().map(|entry| (entry.key, self.document.place(&entry.value.span()))),
-        );
+    /// Files its keys as those of the table `table`.
+    pub fn note_places(&self, table: &str, places: &mut Places) {
+        for Entry { name, key, value, .. } in self.entries() {
+            let line = self.document.place(&value.span());
+            places.insert(format!("{table}.{name}"), Place { line, key });
+        }
     }
 }
 

@@ -31,12 +31,23 @@ impl Lane {
             return Ok(Vec::new());
         }
         // SAFETY: the caller vouches for the buffers and the scale.
+        unsafe { self.evaluate(recorder, norms, loss_scale) }
+    }
+
+    /// Runs the recorder's ops, which must have no collective, and reads their results.
+    pub(super) unsafe fn evaluate(
+        &mut self,
+        mut recorder: Recorder,
+        results: Vec<View>,
+        loss_scale: LossScale,
+    ) -> Result<Vec<f64>> {
+        // SAFETY: the caller vouches for the buffers and the scale.
         unsafe {
             let mut placement = self.begin(0, loss_scale)?;
             let recorded = recorder.take_partial();
             let mut task = self.plan(recorded, &mut recorder.buffers, false, &mut placement)?;
             self.compute(&mut task)?;
-            self.read(norms, &recorder.buffers, &placement)
+            self.read(results, &recorder.buffers, &placement)
         }
     }
 

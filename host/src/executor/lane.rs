@@ -212,11 +212,7 @@ impl Lane {
         };
         let [control_sent, control_received] = message.control_bytes;
         let payload = &mut self.stats.payload;
-        *match message.pattern {
-            Pattern::AllReduce(_) => &mut payload.all_reduce,
-            Pattern::AllGather => &mut payload.all_gather,
-            Pattern::AllToAll | Pattern::Broadcast { .. } => &mut payload.passed_once,
-        } += (message.send_bytes - control_sent) as u64;
+        payload.add(message.pattern, (message.send_bytes - control_sent) as u64);
         self.stats.link_bytes = payload.link_bytes(world_size) as u64;
         self.stats.control_bytes += control_sent as u64;
         self.stats.sent_bytes += u64::from(sends) * (message.send_bytes - control_sent) as u64;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::backend::LossScale;
+use crate::plan::{Buffer, Kind};
 use crate::{DType, Error, Float, Parameter, Result, text};
 
 /// Gradients that are reduced together, in place.
@@ -166,6 +167,14 @@ impl<'a> Bucket<'a> {
             let start = *next;
             *next += model[index].numel() * self.dtype.size();
             Some((index, start..*next))
+        })
+    }
+
+    /// Each parameter's gradient, for the host's own ops. It must be checked.
+    pub(crate) fn buffers(&self, model: &[Parameter]) -> impl Iterator<Item = Buffer> {
+        self.spans(model, self.address).map(|(_, span)| {
+            let buffer = Buffer::new(Kind::Scratch, self.dtype, span.len() / self.dtype.size());
+            buffer.at(span.start).scaled(self.loss_scale.is_some())
         })
     }
 

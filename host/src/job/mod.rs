@@ -2,6 +2,8 @@
 
 pub mod bucket;
 pub mod pace;
+pub mod recent;
+pub mod scope;
 pub mod state;
 mod steps;
 pub mod upkeep;
@@ -11,8 +13,10 @@ use std::sync::Arc;
 
 use crate::log::Logger;
 use crate::topology::Topology;
-use crate::{Parameter, Stats, random};
+use crate::{Layer, Parameter, Stats, random};
 use pace::Pace;
+use recent::Recent;
+use scope::Scopes;
 use state::{Owner, Slot, State};
 use steps::Steps;
 use upkeep::Upkeep;
@@ -37,11 +41,13 @@ pub struct Job {
     pub stats: Stats,
     /// From before the checkpoint that was loaded.
     pub earlier_stats: Stats,
-    /// The digest of the parameters in the bucket that is being recorded.
+    pub recent: Recent,
+    /// Each parameter's latest measurement, by its index.
+    pub layers: BTreeMap<usize, Layer>,
+    /// The digest of the current route's parameters in the bucket that is being recorded.
     pub layout: u64,
     pub parameters: Arc<[Parameter]>,
-    /// The parameters that the hook sees, by their index in the model, in order.
-    pub visible: Vec<usize>,
+    pub scopes: Scopes,
     pub values: BTreeMap<String, f64>,
     /// How often one of the values has changed.
     pub value_changes: u64,
@@ -67,9 +73,11 @@ impl Job {
             hosts_payload: 0,
             stats: Stats::default(),
             earlier_stats: Stats::default(),
+            recent: Recent::default(),
+            layers: BTreeMap::new(),
             layout: 0,
             parameters: parameters.into(),
-            visible: Vec::new(),
+            scopes: Scopes::new(vec![None; parameters.len()], 0, &[], parameters),
             values: BTreeMap::new(),
             value_changes: 0,
             metrics: BTreeMap::new(),
@@ -82,8 +90,9 @@ impl Job {
         self.steps.completed
     }
 
-    pub fn is_visible(&self, parameter: usize) -> bool {
-        self.visible.binary_search(&parameter).is_ok()
+    /// The parameters that the hook which is being called sees.
+    pub fn visible(&self) -> &[usize] {
+        &self.scopes.current().visible
     }
 
     /// Whether only the bucket that is being recorded has state of this owner.
@@ -91,7 +100,7 @@ impl Job {
         match owner {
             Owner::Parameter(index) => self.state.layouts.get(&index) == Some(&self.layout),
             Owner::Layout(_) => true,
-            Owner::Model => false,
+            Owner::Model | Owner::Rule(_) => false,
         }
     }
 

@@ -22,6 +22,8 @@ pub enum Owner {
     Model,
     /// By the digest of its parameters.
     Layout(u64),
+    /// The model as a rule's hook sees it, by the digest of its parameters.
+    Rule(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +43,8 @@ pub struct SlotSpec {
 
 pub struct Slot {
     pub spec: SlotSpec,
+    /// It counts toward this route's limit, and goes when that falls back.
+    pub route: usize,
     /// It comes from another hook or other options, and this hook has not claimed it yet.
     pub is_inherited: bool,
     /// It is an inherited residual that all ranks have made the same.
@@ -54,6 +58,15 @@ pub struct Slot {
     memory: Box<dyn Memory>,
     /// The last bucket to claim it, by serial number, and its buffer there.
     claim: Option<(u64, BufferId)>,
+}
+
+/// What takes some state over, beside what has left it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Heir {
+    Same,
+    /// A hook of the same name, with other code, options or parameters.
+    SameName,
+    AnotherHook,
 }
 
 pub type Key = (Owner, String);
@@ -80,6 +93,7 @@ impl Slot {
         Ok(Self {
             memory: allocate(spec.bytes())?,
             spec,
+            route: 0,
             is_inherited: false,
             is_mean: false,
             shares_left: 1,
@@ -107,7 +121,8 @@ impl Slot {
 #[derive(Default)]
 pub struct State {
     slots: BTreeMap<Key, Slot>,
-    bytes: usize,
+    /// By route.
+    bytes: BTreeMap<usize, usize>,
     /// The layout that each parameter was last in.
     pub layouts: BTreeMap<usize, u64>,
     /// Counts the slots that are gone, whose addresses a kept recording may have.
@@ -124,6 +139,7 @@ impl State {
         &mut self,
         key: Key,
         spec: SlotSpec,
+        route: usize,
         serial: u64,
         recorder: &mut Recorder,
         allocate: impl FnOnce(usize) -> Result<Box<dyn Memory>>,
@@ -151,9 +167,11 @@ impl State {
             "a slot's name is 1 to {LONGEST_NAME} letters, digits, `_`, `-` or `.`, not `{}`",
             text::printable(&key.1)
         );
-        recorder.meter.reach(Limit::StateBytes, (self.bytes + spec.cost()) as f64)?;
+        let held = self.bytes.get(&route).unwrap_or(&0);
+        recorder.meter.reach(Limit::StateBytes, (held + spec.cost()) as f64)?;
         recorder.meter.charge(Limit::Work, spec.len() as f64)?;
         let mut slot = Slot::new(spec, allocate)?;
+        slot.route = route;
         let id = recorder.attach(slot.buffer());
         slot.claim = Some((serial, id));
         let view = View::contiguous(id, 0, &slot.spec.shape);
@@ -183,7 +201,7 @@ impl State {
 
     pub fn insert(&mut self, key: Key, slot: Slot) {
         self.remove(&key);
-        self.bytes += slot.spec.cost();
+        *self.bytes.entry(slot.route).or_default() += slot.spec.cost();
         self.may_hold_inherited |= slot.is_inherited;
         self.slots.insert(key, slot);
     }
@@ -191,7 +209,7 @@ impl State {
     pub fn remove(&mut self, key: &Key) -> Option<Slot> {
         let slot = self.slots.remove(key)?;
         self.removals += 1;
-        self.bytes -= slot.spec.cost();
+        *self.bytes.entry(slot.route).or_default() -= slot.spec.cost();
         Some(slot)
     }
 
@@ -205,13 +223,38 @@ impl State {
         keys.into_iter().filter_map(|key| self.remove(&key).map(|_| key.1)).collect()
     }
 
-    /// Passes the state on to a hook with other code or options. Only the residual means the
-    /// same to a hook of another name.
-    pub fn hand_over(&mut self, has_same_name: bool) {
-        let dropped = self.drop_where(|_, slot| !has_same_name && slot.spec.role != Role::Residual);
+    /// Passes each owner's state on to a route. Only the residual means the same to a hook of
+    /// another name.
+    pub fn hand_over(&mut self, heir_of: impl Fn(Owner) -> (usize, Heir)) {
+        let dropped = self.drop_where(|&(owner, _), slot| {
+            heir_of(owner).1 == Heir::AnotherHook && slot.spec.role != Role::Residual
+        });
         self.dropped.extend(dropped);
-        self.slots.values_mut().for_each(|slot| slot.is_inherited = true);
-        self.may_hold_inherited = true;
+        self.bytes.clear();
+        for (&(owner, _), slot) in &mut self.slots {
+            let (route, heir) = heir_of(owner);
+            (slot.route, slot.is_inherited) = (route, slot.is_inherited || heir != Heir::Same);
+            self.may_hold_inherited |= slot.is_inherited;
+            *self.bytes.entry(route).or_default() += slot.spec.cost();
+        }
+    }
+
+    /// The same state in other memory, which `duplicate` fills.
+    pub fn copy(
+        &self,
+        mut duplicate: impl FnMut(&Slot) -> Result<Box<dyn Memory>>,
+    ) -> Result<Self> {
+        let copy = |(key, slot): (&Key, &Slot)| {
+            let (spec, memory) = (slot.spec.clone(), duplicate(slot)?);
+            Ok((key.clone(), Slot { spec, memory, claim: None, ..*slot }))
+        };
+        Ok(Self {
+            slots: self.slots().map(copy).collect::<Result<_>>()?,
+            bytes: self.bytes.clone(),
+            layouts: self.layouts.clone(),
+            dropped: self.dropped.clone(),
+            ..*self
+        })
     }
 
     /// Drops the state of layouts that these parameters have left.

@@ -28,7 +28,7 @@ pub use op::{
     Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Reduction, Streamed, Walk,
 };
 pub use placement::{CONTROL_BYTES, Placement, SCRATCH_ALIGNMENT, virtual_bucket};
-pub use record::{Formula, Gradient, Recorded, Recorder, Token};
+pub use record::{Attribution, BytesByParameter, Formula, Gradient, Recorded, Recorder, Token};
 pub use schedule::{Pass, waves};
 pub use stages::{Packing, Plan, Stage};
 pub use subset::Subset;

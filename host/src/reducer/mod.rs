@@ -8,9 +8,9 @@ mod staging;
 mod swap;
 mod traffic;
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,12 +24,12 @@ use crate::backend::{self, Device};
 use crate::checkpoint::Run;
 use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
-use crate::route::load_hook;
+use crate::route::load_hooks;
 use crate::step::{Dispatcher, Group, Lookahead, Node, TraceCapture};
 use crate::transport::SharedTransport;
 use crate::{
-    Between, Bucket, Claims, Config, DType, Error, Float, Kernels, Level, Parameter, Result, Stats,
-    Transport,
+    Between, Bucket, Claims, Config, DType, Error, Float, Kernels, Layer, Level, Parameter, Result,
+    Stats, Transport,
 };
 use links::Links;
 use staging::Staging;
@@ -76,7 +76,7 @@ impl Reducer {
         let Links { world, control, data, node } =
             Links::connect(world, &topology, lanes, for_device)?;
         let ready = job.and_then(|(config, parameters)| {
-            let loaded = load_hook(config, settings.job(parameters, &topology))?;
+            let loaded = load_hooks(config, settings.job(parameters, &topology))?;
             let lane = |transport| Ok(Lane::new(backend::open(&settings.backend)?, transport));
             Ok((loaded, data.into_iter().map(lane).collect::<Result<Vec<_>>>()?))
         });
@@ -115,7 +115,10 @@ impl Reducer {
     /// The same for several buckets, usually all of a step's. They share one agreement, and their
     /// small messages travel together, so this takes far fewer round trips than a call for each.
     pub fn reduce_all<'a>(&mut self, buckets: impl IntoIterator<Item = Bucket<'a>>) -> Result<()> {
-        self.reduce_or_refuse(Ok(buckets.into_iter().collect()))
+        let (buckets, started) = (buckets.into_iter().collect(), Instant::now());
+        let outcome = self.reduce_or_refuse(Ok(buckets));
+        self.note_wait(started.elapsed().as_secs_f64());
+        outcome
     }
 
     /// Overwrites `values`, such as initial weights, with rank 0's.
@@ -151,14 +154,22 @@ impl Reducer {
         self.dispatcher.job.set_value(name, value);
     }
 
-    /// What the hook promises under its options.
+    /// What the hook promises under its options, or with rules what all hooks promise together.
     pub fn claims(&self) -> Claims {
-        self.dispatcher.route.hook.guest.claims
+        self.dispatcher.router.hooks.claims()
     }
 
     /// What this rank has done so far, the time before a loaded checkpoint included.
     pub fn stats(&self) -> Stats {
-        Stats { metrics: self.dispatcher.job.metrics.clone(), ..self.dispatcher.stats() }
+        let (job, totals) = (&self.dispatcher.job, self.dispatcher.stats());
+        let recent = Some(Box::new(job.recent.of(&totals).with_compression(job.world_size)));
+        Stats { metrics: job.metrics.clone(), recent, ..totals.with_compression(job.world_size) }
+    }
+
+    /// Each parameter's latest measurement, in the model's order. There are none at first, or
+    /// after a swap or a load, until a step that [`Config::measure_every`] picks.
+    pub fn layers(&self) -> Vec<Layer> {
+        self.dispatcher.job.layers.values().cloned().collect()
     }
 
     /// A copy of one of a parameter's state slots, such as `residual`, in memory order.
@@ -192,17 +203,17 @@ impl Reducer {
 
     /// How close the hook has come to each limit.
     pub(crate) fn usage(&self) -> &Usage {
-        self.dispatcher.route.hook.guest.usage()
+        self.dispatcher.router.hooks.routes[0].guest.usage()
     }
 
-    /// The indices of the parameters that the hook sees, on this rank or another.
-    pub(crate) fn visible(&self) -> Vec<usize> {
-        let Dispatcher { job, route, .. } = &self.dispatcher;
-        let excluded =
-            HashSet::<&str>::from_iter(route.hook.identity.excluded.iter().map(String::as_str));
-        (0..job.parameters.len())
-            .filter(|&index| !excluded.contains(job.parameters[index].name()))
-            .collect()
+    /// The parameters whose gradients get momentum from a hook, or if none do, all that hooks see.
+    pub(crate) fn governed(&self) -> Vec<usize> {
+        self.dispatcher.router.hooks.governed(&self.dispatcher.job)
+    }
+
+    /// For a caller that knows when its trainer stands still.
+    pub(crate) fn note_wait(&mut self, seconds: f64) {
+        self.dispatcher.job.stats.wait_seconds += seconds;
     }
 
     /// For callers that learn the dtype from the first bucket. A rank that differs is caught there.
@@ -265,10 +276,11 @@ impl Reducer {
     fn deliver(&mut self, ends_step: bool) -> Result<()> {
         self.dispatcher.deliver(ends_step)?;
         self.pass_on_warnings();
-        let Dispatcher { job, route, .. } = &self.dispatcher;
+        let Dispatcher { job, router, .. } = &self.dispatcher;
         // The step in which the host takes over may send its buckets twice.
-        if !route.has_fallen_back && !job.steps.is_under_way {
-            let warning = self.traffic.step_ended(&self.dispatcher.stats(), job, &route.hook);
+        let has_failed = router.hooks.routes.iter().any(|route| route.has_fallen_back);
+        if !has_failed && !job.steps.is_under_way {
+            let warning = self.traffic.step_ended(&self.dispatcher.stats(), job, &router.hooks);
             warning.iter().for_each(|warning| (job.logger)(Level::Warning, warning));
         }
         Ok(())

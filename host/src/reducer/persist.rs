@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::Reducer;
 use crate::checkpoint::{self, Folder, Generation, Header, Run, Tensor};
+use crate::route::needing_mean_residual;
 use crate::step::Dispatcher;
 use crate::{Error, Level, Parameter, Result, Snapshot, Stats, Transport, text};
 
@@ -44,7 +45,7 @@ impl Reducer {
     }
 
     pub(crate) fn reads_values(&self) -> bool {
-        self.dispatcher.route.hook.guest.reads_values()
+        self.dispatcher.router.hooks.reads_values()
     }
 
     /// Copies this rank's state, between steps. No other rank takes part.
@@ -54,13 +55,13 @@ impl Reducer {
         self.dispatcher.note_faults(true);
         let stats = Stats { steps: self.dispatcher.job.steps.next(), ..self.stats() };
         let is_suspect = self.dispatcher.suspects_state();
-        let Dispatcher { job, route, group, .. } = &mut self.dispatcher;
+        let Dispatcher { job, router, group, .. } = &mut self.dispatcher;
         let lane = group.lane()?;
         lane.wait()?;
-        let (hook, saver) = (route.hook.identity.clone(), self.run.saver);
+        let (hook, saver) = (router.hooks.identity.clone(), self.run.saver);
         let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
         snapshot.header.is_suspect = is_suspect;
-        snapshot.header.is_linear = route.hook.guest.claims.is_linear;
+        snapshot.header.is_linear = router.hooks.routes[0].guest.claims.is_linear;
         Ok(snapshot)
     }
 
@@ -176,15 +177,14 @@ impl Reducer {
         job.upkeep = header.upkeep;
         dispatcher.set_suspects_state(header.is_suspect);
         dispatcher.restart_at(header.step, &header.hook);
-        if dispatcher.route.hook.needs_mean_residual(&header.hook, header.is_linear) {
-            dispatcher.level_residuals()?;
-        }
-        Ok(())
+        let Dispatcher { job, router, .. } = &*dispatcher;
+        let parameters = needing_mean_residual(job, &header.hook, header.is_linear, &router.hooks);
+        dispatcher.level_residuals(&parameters)
     }
 
     fn report_changes(&self, saved: &Header) {
         let warn = |message: &str| (self.settings.logger)(Level::Warning, message);
-        let changes = self.dispatcher.route.hook.identity.changes_from(&saved.hook);
+        let changes = self.dispatcher.router.hooks.identity.changes_from(&saved.hook);
         if !changes.is_empty() {
             warn(&text::printable(&format!(
                 "the checkpoint is resumed with {}; its state is handed over as in a swap",

@@ -11,7 +11,7 @@ use super::Reducer;
 use crate::executor::LaneThread;
 use crate::job::pace::Cutter;
 use crate::step::{Gate, Lookahead, in_mid_step};
-use crate::{Bucket, Error, Parameter, Result, Stats};
+use crate::{Bucket, Error, Layer, Parameter, Result, Stats};
 
 /// What the worker does just before it takes a bucket, such as ordering a stream behind its writes.
 pub type Prelude = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -194,6 +194,11 @@ impl Pipeline {
     pub fn stats(&self) -> Result<Stats> {
         let of_step = || lock(&self.step).as_ref().and_then(|step| step.earlier_stats.clone());
         self.stats_if_nested().or_else(of_step).map_or_else(|| Ok(self.lock()?.stats()), Ok)
+    }
+
+    /// In a gated step it fails, since to wait for the worker would open the gate.
+    pub fn layers(&self) -> Result<Vec<Layer>> {
+        Ok(if self.is_gated { self.between_steps() } else { self.lock() }?.layers())
     }
 
     /// Changes a setting for what is handed over from now on, without waiting for the worker.

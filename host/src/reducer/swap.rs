@@ -4,8 +4,10 @@ use super::Reducer;
 use super::traffic::TrafficWatch;
 use crate::agreement::verify;
 use crate::job::Job;
-use crate::route::load_hook;
-use crate::{Claims, Config, Error, Result, Value};
+use crate::job::scope::route_of_metric;
+use crate::route::{load_hooks, needing_mean_residual};
+use crate::step::Dispatcher;
+use crate::{Config, Error, Result, Value};
 
 impl Reducer {
     /// Changes to another hook or other options, between steps. The mean of the ranks' residuals
@@ -33,10 +35,13 @@ impl Reducer {
         &self,
         options: impl IntoIterator<Item = (&'a str, Value)>,
     ) -> Config {
-        let hook = &self.dispatcher.route.hook;
-        let mut config = hook.config.clone();
-        // The file may have changed since it was loaded.
-        config.sha256 = Some(hook.identity.sha256.clone());
+        let hooks = &self.dispatcher.router.hooks;
+        let mut config = hooks.config.clone();
+        // The files may have changed since they were loaded.
+        config.sha256 = Some(hooks.identity.sha256.clone());
+        for (rule, loaded) in config.rules.iter_mut().zip(&hooks.identity.rules) {
+            rule.sha256 = Some(loaded.hook.sha256.clone());
+        }
         options.into_iter().fold(config, |config, (name, value)| config.option(name, value))
     }
 
@@ -51,11 +56,12 @@ impl Reducer {
         }
     }
 
-    /// A swap with this rank's own reasons to refuse.
+    /// A swap with this rank's own reasons to refuse. If a new hook applies momentum, `accept` gets
+    /// the parameters that it would apply it to.
     pub(crate) fn swap_if(
         &mut self,
         request: Result<(&Config, u64)>,
-        accept: impl FnOnce(Claims) -> Result<()>,
+        accept: impl FnOnce(&[usize]) -> Result<()>,
     ) -> Result<()> {
         let _mode = crate::float_mode::standard();
         // With the old hook's faults brought out first, they can't be laid on the new one.
@@ -71,8 +77,11 @@ impl Reducer {
         let job = self.settings.job(parameters, topology);
         let loaded = config
             .and_then(|config| self.keeps_levels(config).map(|()| config))
-            .and_then(|config| load_hook(config, job))
-            .and_then(|loaded| accept(loaded.0.guest.claims).map(|()| loaded));
+            .and_then(|config| load_hooks(config, job))
+            .and_then(|loaded| match loaded.0.claims().applies_momentum {
+                true => accept(&loaded.0.governed(&loaded.1)).map(|()| loaded),
+                false => Ok(loaded),
+            });
         let manifest = loaded.as_ref().map(|(.., manifest)| manifest.clone()).map_err(Error::clone);
         let verified = verify(&mut **self.world.lock(), manifest);
         match verified {
@@ -82,18 +91,20 @@ impl Reducer {
             verified => verified?,
         }
 
-        let (hook, Job { visible, .. }, _) = loaded?;
-        let old = &self.dispatcher.route.hook;
-        let is_another = hook.needs_mean_residual(&old.identity, old.guest.claims.is_linear);
-        self.dispatcher.replace_hook(hook, visible);
-        let job = &mut self.dispatcher.job;
-        job.metrics.clear();
+        let (hooks, Job { scopes, .. }, _) = loaded?;
+        let old = self.dispatcher.replace_hooks(hooks, scopes);
+        let Dispatcher { job, router, .. } = &mut self.dispatcher;
+        let was_linear = old.routes[0].guest.claims.is_linear;
+        let moved = needing_mean_residual(job, &old.identity, was_linear, &router.hooks);
+        drop(old);
+        // A rule that has stayed as it was goes on counting.
+        job.metrics.retain(|name, _| (1..job.scopes.all.len()).contains(&route_of_metric(name)));
         // New options alone leave a payout that is under way as it is.
-        if let Some(steps) = all_steps[0].filter(|&steps| is_another || steps > 1) {
+        if let Some(steps) = all_steps[0].filter(|&steps| !moved.is_empty() || steps > 1) {
             job.state.spread_payouts(steps);
         }
         self.traffic = TrafficWatch::default();
         self.agree_on_kernels()?;
-        if is_another { self.dispatcher.level_residuals() } else { Ok(()) }
+        self.dispatcher.level_residuals(&moved)
     }
 }

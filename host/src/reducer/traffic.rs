@@ -1,7 +1,7 @@
 //! Warns once about a hook that loads the links as much as no hook would, or more.
 
 use crate::job::Job;
-use crate::route::Loaded;
+use crate::route::Hooks;
 use crate::stats::Payload;
 use crate::{Stats, text};
 
@@ -25,7 +25,7 @@ impl TrafficWatch {
         Self { mark: Some([0; 4]), has_warned: false }
     }
 
-    pub fn step_ended(&mut self, stats: &Stats, job: &Job, hook: &Loaded) -> Option<String> {
+    pub fn step_ended(&mut self, stats: &Stats, job: &Job, hooks: &Hooks) -> Option<String> {
         let now = [stats.link_bytes, stats.sent_bytes, stats.dense_bytes, job.hosts_payload];
         let before = self.mark.replace(now)?;
         let [moved, sent, dense, by_host] = std::array::from_fn(|at| now[at] - before[at]);
@@ -37,17 +37,19 @@ impl TrafficWatch {
         {
             return None;
         }
-        let (name, claims, world_size) = (&hook.identity.name, hook.guest.claims, job.world_size);
+        let (name, claims, world_size) = (|| hooks.name(), hooks.claims(), job.world_size);
         let plain = Payload::dense(dense).link_bytes(world_size);
         let warning = if moved as f64 > TOLERATED * plain {
             format!(
-                "on {world_size} ranks the hook {name} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; compress more, or use a hook that all-reduces, as an all-gather's traffic grows with the ranks",
+                "on {world_size} ranks the hook {} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; compress more, or use a hook that all-reduces, as an all-gather's traffic grows with the ranks",
+                name(),
                 text::bytes(moved as f64),
                 text::bytes(plain.round())
             )
         } else if claims.compresses && job.step() > claims.first_compressed_step && sent >= dense {
             format!(
-                "the hook {name} has compressed nothing in step {}; its options may leave out tensors as small or as thin as these, such as LoRA's, so lower its rank or use a hook that quantises",
+                "the hook {} has compressed nothing in step {}; its options may leave out tensors as small or as thin as these, such as LoRA's, so lower its rank or use a hook that quantises",
+                name(),
                 job.step() - 1
             )
         } else {

@@ -1,25 +1,54 @@
 //! Passes state from one hook to another, or to the same hook under other options.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::Hooks;
 use crate::checkpoint::Identity;
 use crate::job::Job;
-use crate::job::state::Role;
+use crate::job::scope::route_of_metric;
+use crate::job::state::{Heir, Owner, Role};
 use crate::{Level, text};
 
-/// `job` is the new hook's, and already holds the old one's state. Returns whether they differ.
+/// A parameter's route before and after. An excluded one counts as the config's own hook's.
+type Move = (usize, usize);
+
+/// `job` is the new hooks', and already holds the old ones' state. Returns whether they differ.
 pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
+    let moves = moves(job, old);
+    let distinct = BTreeSet::from_iter(moves.iter().copied().chain([(0, 0)]));
+    let heirs = BTreeMap::from_iter(distinct.iter().map(|&each| (each, heir(old, new, each))));
+    // Any of its parameters stands for a layout or a rule.
+    let of_layouts =
+        job.state.layouts.iter().map(|(&index, &layout)| (Owner::Layout(layout), index));
+    let of_rules = job.scopes.all[1..].iter();
+    let of_rules = of_rules.filter_map(|scope| Some((scope.owner(), *scope.parameters.first()?)));
+    let members = BTreeMap::from_iter(of_layouts.chain(of_rules));
+    job.state.hand_over(|owner| {
+        let each = match (owner, members.get(&owner)) {
+            (Owner::Parameter(index), _) | (_, Some(&index)) => moves[index],
+            (Owner::Rule(_), None) => return (0, Heir::AnotherHook),
+            _ => (0, 0),
+        };
+        (each.1, heirs[&each])
+    });
     if old == new {
         return false;
     }
-    job.state.hand_over(old.name == new.name);
+
     // A new build alone, as after an upgrade, goes on counting.
-    if (&old.name, &old.options) != (&new.name, &new.options) {
-        job.metrics.clear();
-    }
+    job.metrics.retain(|name, _| {
+        let route = route_of_metric(name);
+        let [old, new] = [old, new].map(|all| {
+            let hook = all.of_route(if route <= all.rules.len() { route } else { 0 });
+            (route <= all.rules.len(), &hook.name, &hook.options)
+        });
+        old == new
+    });
     job.upkeep.restart();
     report_dropped(job);
-    if old.applies_momentum && !new.applies_momentum {
+    let mut pairs = moves.iter().map(|&(from, to)| (old.of_route(from), new.of_route(to)));
+    if let Some((old, new)) = pairs.find(|(old, new)| old.applies_momentum && !new.applies_momentum)
+    {
         let message = format!(
             "the hook {} applied momentum, and {} now does not; give the optimizer momentum to keep it",
             old.name, new.name
@@ -27,6 +56,47 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
         (job.logger)(Level::Warning, &text::printable(&message));
     }
     true
+}
+
+/// The parameters whose new hook can't go on from each rank's own residual. `was_linear` is about
+/// the old config's own hook.
+pub fn needing_mean_residual(
+    job: &Job,
+    old: &Identity,
+    was_linear: bool,
+    new: &Hooks,
+) -> BTreeSet<usize> {
+    let needs_mean = |&(_, (from, to)): &(usize, Move)| {
+        let was_linear = from.checked_sub(1).map_or(was_linear, |rule| old.rules[rule].is_linear);
+        let route = &new.routes[to];
+        old.of_route(from).name != route.name() || (was_linear && !route.guest.claims.is_linear)
+    };
+    moves(job, old).into_iter().enumerate().filter(needs_mean).map(|(index, _)| index).collect()
+}
+
+fn moves(job: &Job, old: &Identity) -> Vec<Move> {
+    let before = old.routes();
+    let of = |index: usize| {
+        let from = before.get(job.parameters[index].name()).copied();
+        (from.unwrap_or(0), job.scopes.route_of(index).unwrap_or(0))
+    };
+    (0..job.parameters.len()).map(of).collect()
+}
+
+fn heir(old: &Identity, new: &Identity, (from, to): Move) -> Heir {
+    let alone = |all: &Identity| Identity { rules: Vec::new(), ..all.clone() };
+    let is_same = match (from, to) {
+        (0, 0) => alone(old) == alone(new) && old.routes().keys().eq(new.routes().keys()),
+        (0, _) | (_, 0) => false,
+        _ => old.rules[from - 1] == new.rules[to - 1],
+    };
+    if is_same {
+        Heir::Same
+    } else if old.of_route(from).name == new.of_route(to).name {
+        Heir::SameName
+    } else {
+        Heir::AnotherHook
+    }
 }
 
 /// Ends the new hook's first step. The residual of a parameter that was not in it waits on.

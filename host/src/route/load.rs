@@ -4,29 +4,16 @@ use std::collections::{BTreeMap, HashSet};
 
 use wildmatch::WildMatch;
 
+use super::{Hooks, Route};
 use crate::agreement::Manifest;
-use crate::checkpoint::Identity;
+use crate::checkpoint::{Identity, RuleIdentity};
 use crate::job::Job;
-use crate::log::Logger;
+use crate::job::scope::Scopes;
 use crate::sandbox::{Guest, HookFile};
-use crate::{Claims, Config, Error, Level, OnFailure, Parameter, Result, text};
+use crate::{Claims, Config, Error, Level, OnFailure, Result, text};
 
-/// A hook that has started.
-pub struct Loaded {
-    pub guest: Guest,
-    pub identity: Identity,
-    pub config: Config,
-}
-
-impl Loaded {
-    /// Whether it can't go on from each rank's own residual, as the hook `earlier` has left it.
-    pub fn needs_mean_residual(&self, earlier: &Identity, was_linear: bool) -> bool {
-        earlier.name != self.identity.name || (was_linear && !self.guest.claims.is_linear)
-    }
-}
-
-/// Starts the hook in a new job, and returns that too.
-pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest)> {
+/// Starts the config's hooks in a new job, and returns that too.
+pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest)> {
     let _mode = crate::float_mode::standard();
     let parameters = &job.parameters.clone()[..];
     let mut names = HashSet::new();
@@ -40,12 +27,34 @@ pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest
         }
     }
 
+    let routes = assign_routes(config, &job)?;
+    job.scopes = Scopes::new(routes, config.rules.len(), &job.share, parameters);
+    let (main, mut identity) = start(config, &mut job)?;
+    let mut routes = vec![main];
+    for (rule, number) in config.of_rules().zip(1..) {
+        job.scopes.current = number;
+        let (route, hook) = start(&rule, &mut job)
+            .map_err(|error| error.reworded(|cause| format!("in rule {number}: {cause}")))?;
+        let names = job.scopes.current().parameters.iter().map(|&index| parameters[index].name());
+        let (parameters, is_linear) =
+            (names.map(Into::into).collect(), route.guest.claims.is_linear);
+        identity.rules.push(RuleIdentity { hook, parameters, is_linear });
+        routes.push(route);
+    }
+    routes[0].is_idle &= routes[1..].iter().any(|route| !route.is_idle);
+    let excluded = (0..parameters.len()).filter(|&index| job.scopes.route_of(index).is_none());
+    identity.excluded = excluded.map(|index| parameters[index].name().into()).collect();
+
+    let hooks = Hooks { routes, identity, config: config.clone() };
+    let settings = shared_settings(&hooks, job.seed);
+    let manifest = Manifest::new(parameters, &hooks.identity.sha256, settings);
+    Ok((hooks, job, manifest))
+}
+
+/// Starts the hook of the job's current route.
+fn start(config: &Config, job: &mut Job) -> Result<(Route, Identity)> {
     let file = HookFile::load(config)?;
-    let included = included(config, parameters, &job.logger);
-    let is_visible =
-        |&index: &usize| included[index] && job.share[index] && !job.topology.is_exact();
-    job.visible = (0..parameters.len()).filter(is_visible).collect();
-    let guest = Guest::start(&file, config, &mut job)?;
+    let guest = Guest::start(&file, config, job)?;
     if config.on_failure == OnFailure::Dense && guest.claims.applies_momentum {
         return Err(Error::Config(format!(
             "{}the hook {} applies momentum, which falling back to plain averaging would silently drop; use on_failure = \"raise\"",
@@ -60,77 +69,106 @@ pub fn load_hook(config: &Config, mut job: Job) -> Result<(Loaded, Job, Manifest
             guest.description.name
         )));
     }
-    let identity = identify(&guest, &job, &included, file.sha256);
-    let manifest = Manifest::new(
-        parameters,
-        &identity.sha256,
-        shared_settings(config, &identity, guest.claims, job.seed),
-    );
-    Ok((Loaded { guest, identity, config: config.clone() }, job, manifest))
+    let (identity, is_idle) =
+        (identify(&guest, file.sha256), job.scopes.current().parameters.is_empty());
+    Ok((Route { guest, limits: config.limits.clone(), has_fallen_back: false, is_idle }, identity))
 }
 
-/// For each parameter, whether no pattern excludes it.
-fn included(config: &Config, parameters: &[Parameter], log: &Logger) -> Vec<bool> {
-    let mut included = vec![true; parameters.len()];
-    for pattern in &config.exclude {
+/// Each parameter's route, or None if the host averages it.
+fn assign_routes(config: &Config, job: &Job) -> Result<Vec<Option<usize>>> {
+    let warn = |message: String| (job.logger)(Level::Warning, &text::printable(&message));
+    let matches = |pattern: &str, what: &str| {
         let matcher = WildMatch::new(pattern);
-        for (is_included, parameter) in included.iter_mut().zip(parameters) {
-            *is_included &= !matcher.matches(parameter.name());
-        }
-        if let Some(first) =
-            parameters.first().filter(|_| !parameters.iter().any(|p| matcher.matches(p.name())))
-        {
-            let message = format!(
-                "the exclude pattern `{pattern}` matches no parameter; it must match whole names, such as `{}`",
+        let is_match = |&index: &usize| matcher.matches(job.parameters[index].name());
+        let found = Vec::from_iter((0..job.parameters.len()).filter(is_match));
+        if let Some(first) = job.parameters.first().filter(|_| found.is_empty()) {
+            warn(format!(
+                "{what} pattern `{pattern}` matches no parameter; it must match whole names, such as `{}`",
                 first.name()
-            );
-            log(Level::Warning, &text::printable(&message));
+            ));
         }
+        found
+    };
+
+    let mut routes = vec![Some(0); job.parameters.len()];
+    for pattern in &config.exclude {
+        matches(pattern, "the exclude").into_iter().for_each(|index| routes[index] = None);
     }
-    included
+    for (rule, number) in config.rules.iter().zip(1..) {
+        if rule.patterns.is_empty() {
+            return Err(Error::Config(format!(
+                "rule {number} has no patterns; give it one such as \"*embed*\""
+            )));
+        }
+        let what = format!("rule {number}'s");
+        let found =
+            Vec::from_iter(rule.patterns.iter().flat_map(|pattern| matches(pattern, &what)));
+        let free = Vec::from_iter(found.iter().copied().filter(|&index| routes[index] == Some(0)));
+        if free.is_empty() && !found.is_empty() {
+            warn(format!(
+                "rule {number} gets no parameter, since all that it matches are excluded or in an earlier rule; move it up, or remove it"
+            ));
+        }
+        free.into_iter().for_each(|index| routes[index] = Some(number));
+    }
+    if job.topology.is_exact() {
+        routes.fill(None);
+    }
+    Ok(routes)
 }
 
 /// An option that is set to its default equals one left out.
-fn identify(guest: &Guest, job: &Job, included: &[bool], sha256: String) -> Identity {
+fn identify(guest: &Guest, sha256: String) -> Identity {
     let description = &guest.description;
     let options = description.options.iter().filter_map(|spec| {
         let value = guest.options.get(&spec.name).or(spec.default.as_ref())?;
         Some((spec.name.clone(), value.to_string()))
     });
-    let excluded =
-        (0..job.parameters.len()).filter(|&index| !included[index] || job.topology.is_exact());
     Identity {
         name: description.name.clone(),
         version: description.version.clone(),
         sha256,
         options: options.collect(),
-        excluded: excluded.map(|index| job.parameters[index].name().into()).collect(),
+        excluded: Vec::new(),
         applies_momentum: guest.claims.applies_momentum,
+        rules: Vec::new(),
     }
 }
 
 /// What must be the same on all ranks.
 fn shared_settings(
-    config: &Config,
-    hook: &Identity,
-    claims: Claims,
+    Hooks { routes, identity, config }: &Hooks,
     seed: u64,
 ) -> BTreeMap<String, String> {
-    let options =
-        hook.options.iter().map(|(name, value)| (format!("the option `{name}`"), value.clone()));
-    let others = [
-        (
-            "the excluded parameters",
-            text::list(hook.excluded.iter().map(|name| format!("`{name}`"))),
-        ),
+    let list = |names: &[String]| text::list(names.iter().map(|name| format!("`{name}`")));
+    let of_job = [
+        ("the excluded parameters", list(&identity.excluded)),
         ("on_failure", config.on_failure.to_string()),
         ("check_every", config.check_every.to_string()),
+        ("measure_every", config.measure_every.to_string()),
         ("hold_bytes", config.hold_bytes.to_string()),
-        ("the claim `repeats`", claims.repeats.to_string()),
-        ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
-        ("the claim `linear`", claims.is_linear.to_string()),
         ("the seed", seed.to_string()),
         ("gradhook's version", env!("CARGO_PKG_VERSION").into()),
     ];
-    options.chain(others.map(|(key, value)| (key.into(), value))).collect()
+    let mut settings = BTreeMap::from(of_job.map(|(key, value)| (key.to_owned(), value)));
+    settings.extend(settings_of_hook(identity, routes[0].guest.claims));
+    for (rule, number) in identity.rules.iter().zip(1..) {
+        let own = settings_of_hook(&rule.hook, routes[number].guest.claims);
+        settings.extend(own.map(|(key, value)| (format!("{key} in rule {number}"), value)));
+        let hook = format!("{} (sha256 {})", rule.hook.name, rule.hook.sha256);
+        settings.insert(format!("rule {number}'s hook"), hook);
+        settings.insert(format!("rule {number}'s parameters"), list(&rule.parameters));
+    }
+    settings
+}
+
+fn settings_of_hook(hook: &Identity, claims: Claims) -> impl Iterator<Item = (String, String)> {
+    let options =
+        hook.options.iter().map(|(name, value)| (format!("the option `{name}`"), value.clone()));
+    let claims = [
+        ("the claim `repeats`", claims.repeats.to_string()),
+        ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
+        ("the claim `linear`", claims.is_linear.to_string()),
+    ];
+    options.chain(claims.map(|(key, value)| (key.into(), value)))
 }

@@ -1,33 +1,36 @@
-//! A hook and the parameters that it gets. The host averages the others, and all of them once the
-//! hook has failed.
+//! Gives each parameter to its hook. The host averages those that have none, or whose hook has failed.
 
 mod handover;
+mod hooks;
 mod load;
 mod payout;
+mod record;
 mod replay;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use load::{Loaded, load_hook};
+pub use handover::needing_mean_residual;
+pub use hooks::{Hooks, Route};
+pub use load::load_hooks;
 
 use crate::backend::Memory;
 use crate::checkpoint::Identity;
-use crate::error::require;
 use crate::executor::{Compiled, Task};
 use crate::job::Job;
-use crate::job::bucket::layout_digest;
-use crate::job::state::State;
-use crate::limits::{Meter, Scale};
-use crate::plan::{Arguments, Gradient, Recorder, virtual_bucket};
+use crate::plan::{Arguments, Attribution, BytesByParameter, Recorder};
 use crate::sandbox::{Host, Recording};
-use crate::{Bucket, Error, Kernels, Level, OnFailure, Result, text};
+use crate::{Bucket, Error, Kernels, Level, OnFailure, Result};
 use payout::Payout;
-use replay::{Conditions, Key, Replay, Replays};
+use replay::{Conditions, Key, Replays};
 
 /// Makes a bucket's task.
 pub trait Planner: Host {
     fn kernels(&mut self) -> Result<Kernels>;
+
+    /// Whether a call has failed with an error that all ranks have, and that may be another's.
+    fn has_verdict(&self) -> bool;
 
     /// From the recorder's last ops.
     fn plan(&mut self, recorder: &mut Recorder) -> Result<Task>;
@@ -44,16 +47,20 @@ pub struct Prepared {
     /// The next step is likely to replay it.
     pub is_kept: bool,
     pub is_replayed: bool,
+    /// Empty unless the step is measured, or a later one may replay it.
+    pub bytes: Arc<BytesByParameter>,
 }
 
-pub struct Route {
-    pub hook: Loaded,
-    /// The hook has failed, and the host averages in its place.
-    pub has_fallen_back: bool,
+pub struct Router {
+    pub hooks: Hooks,
+    /// The route whose hook has failed on this rank, if that is known.
+    pub culprit: Option<usize>,
+    /// For each route, the digest of its parameters in this bucket.
+    layouts: Vec<u64>,
     /// Some state is from another hook or other options, and this hook has not had its first step.
     is_taking_over: bool,
     has_begun: bool,
-    /// The hook is owed a call to `begin_step`.
+    /// Each hook is owed a call to `begin_step`.
     begins_step: bool,
     /// That call has said that this step is unlike the others.
     is_step_unusual: bool,
@@ -63,21 +70,14 @@ pub struct Route {
     told: (u64, u64),
     replays: Replays,
     pub payout: Payout,
-    visible_elements: usize,
 }
 
-/// A bucket's gradients, by who reduces them. Each has its index in the model.
-#[derive(Default)]
-struct Shares {
-    for_hook: Vec<(usize, Gradient)>,
-    for_host: Vec<(usize, Gradient)>,
-}
-
-impl Route {
-    pub fn new(hook: Loaded, job: &Job) -> Self {
+impl Router {
+    pub fn new(hooks: Hooks) -> Self {
         Self {
-            hook,
-            has_fallen_back: false,
+            hooks,
+            culprit: None,
+            layouts: Vec::new(),
             is_taking_over: false,
             has_begun: false,
             begins_step: false,
@@ -86,22 +86,22 @@ impl Route {
             told: (0, 0),
             replays: Replays::default(),
             payout: Payout::default(),
-            visible_elements: job.visible.iter().map(|&index| job.parameters[index].numel()).sum(),
         }
     }
 
     /// Starts afresh on state that `earlier` has left in the job.
     pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) {
         self.replays.clear();
-        (self.has_fallen_back, self.payout) = Default::default();
+        self.hooks.routes.iter_mut().for_each(|route| route.has_fallen_back = false);
+        (self.payout, job.recent, job.layers) = Default::default();
         handover::report_dropped(job);
         self.is_taking_over =
-            handover::begin(job, earlier, &self.hook.identity) || job.state.may_hold_inherited;
+            handover::begin(job, earlier, &self.hooks.identity) || job.state.may_hold_inherited;
     }
 
     pub fn begin_step(&mut self, job: &Job) {
         if !std::mem::replace(&mut self.has_begun, true) {
-            self.warn_of_warm_up(job);
+            self.hooks.warn_of_warm_ups(job);
         }
         (self.begins_step, self.has_new_values) = (true, false);
         self.replays.begin_step();
@@ -113,35 +113,47 @@ impl Route {
         }
     }
 
-    /// Users mistake a hook that waits for one that doesn't work.
-    fn warn_of_warm_up(&self, job: &Job) {
-        let (start, name) =
-            (self.hook.guest.claims.first_compressed_step, &self.hook.identity.name);
-        if job.step() < start {
-            let message = format!(
-                "the hook {name} sends whole gradients until step {start}, and the job is at step {}; `gradhook inspect` lists the option that sets this",
-                job.step()
-            );
-            (job.logger)(Level::Warning, &message);
-        }
-    }
-
     pub fn may_fall_back(&self) -> bool {
-        self.hook.config.on_failure == OnFailure::Dense && !self.has_fallen_back
+        self.hooks.config.on_failure == OnFailure::Dense && !self.hooks.have_fallen_back()
     }
 
-    /// No task may be left to run.
-    pub fn fall_back(&mut self, job: &mut Job, error: &Error) {
-        (self.has_fallen_back, self.is_step_unusual, job.state) = (true, false, State::default());
+    /// Has the host average for the `culprits`, or for all routes if none is known. No task may be
+    /// left to run. The others get the buckets again, and `begin_step` if it `restarts_step`.
+    pub fn fall_back(
+        &mut self,
+        job: &mut Job,
+        culprits: &BTreeSet<usize>,
+        restarts_step: bool,
+        error: &Error,
+    ) {
+        for (number, route) in self.hooks.routes.iter_mut().enumerate() {
+            route.has_fallen_back |= culprits.is_empty() || culprits.contains(&number);
+        }
+        job.state.drop_where(|_, slot| self.hooks.routes[slot.route].has_fallen_back);
+        self.begins_step |= restarts_step;
+        self.is_step_unusual &= !self.hooks.have_fallen_back();
         self.replays.clear();
+        let which =
+            if self.hooks.have_fallen_back() { "Gradients" } else { "That hook's gradients" };
         let message = format!(
-            "{error}\nGradients are averaged exactly from here on, and the hook's residual was dropped."
+            "{error}\n{which} are averaged exactly from here on, and the hook's residual was dropped."
         );
         (job.logger)(Level::Warning, &message);
     }
 
     pub fn promises_to_repeat(&self) -> bool {
-        self.hook.guest.claims.repeats || self.has_fallen_back
+        self.hooks.working().all(|claims| claims.repeats)
+    }
+
+    /// Whether a hook starts to compress in this step.
+    pub fn starts_to_compress(&self, job: &Job) -> bool {
+        self.hooks.working().any(|claims| claims.first_compressed_step == job.step())
+    }
+
+    /// Whether this step's layers are measured.
+    pub fn is_measuring(&self, job: &Job) -> bool {
+        let every = self.hooks.config.measure_every;
+        every > 0 && (job.step() + 1).is_multiple_of(every)
     }
 
     /// Whether this step replays what it can. At each `check_every`, the hook records again.
@@ -156,16 +168,16 @@ impl Route {
 
     /// Whether ranks compare this step's results.
     pub fn is_check_due(&self, job: &Job) -> bool {
-        let is_first =
-            job.step() == self.hook.guest.claims.first_compressed_step || self.is_taking_over;
-        let checks = self.hook.config.check_every > 0 && !self.has_fallen_back;
+        let is_first = self.starts_to_compress(job) || self.is_taking_over;
+        let checks = self.hooks.config.check_every > 0 && !self.hooks.have_fallen_back();
         checks && job.world_size > 1 && (is_first || self.is_comparison_step(job))
     }
 
     /// The addresses of the results that are the hook's.
     pub fn results(job: &Job, bucket: &Bucket, used: &[bool]) -> Vec<Range<usize>> {
         let present = bucket.spans(&job.parameters, bucket.address).zip(used);
-        let hooks = present.filter(|&((index, _), &used)| used && job.is_visible(index));
+        let hooks =
+            present.filter(|&((index, _), &used)| used && job.scopes.route_of(index).is_some());
         hooks.map(|((_, span), _)| span).collect()
     }
 
@@ -178,18 +190,19 @@ impl Route {
         follows_script: bool,
         planner: &mut dyn Planner,
     ) -> Result<Recording> {
-        let present = bucket.parameters.iter().zip(used).filter(|(_, used)| **used);
-        let present: Vec<usize> = present.map(|(&index, _)| index).collect();
-        job.layout = layout_digest(&present, &job.parameters);
-        job.state.enter_layout(job.layout, &present);
-
+        self.enter_layouts(job, bucket, used);
         job.buckets += 1;
-        let mut recording = Recording::new(Recorder::new(self.meter(job, bucket)), job.buckets);
-        let guest = &mut self.hook.guest;
+        let mut recorder = Recorder::new(self.hooks.meter(0, job, bucket.len));
+        // A replay may be the one that is measured.
+        let may_be_measured = self.promises_to_repeat() && self.hooks.config.measure_every > 0;
+        if may_be_measured || self.is_measuring(job) {
+            recorder.attribution = Some(Attribution::new(job.rank, job.world_size));
+        }
+        let mut recording = Recording::new(recorder, job.buckets);
         let begins_step = std::mem::take(&mut self.begins_step);
         self.is_step_unusual &= !begins_step;
-        if begins_step && !self.has_fallen_back {
-            recording = guest.begin_step(job, recording, planner)?;
+        if begins_step && !self.hooks.have_fallen_back() {
+            recording = self.record_beginning(job, bucket, recording, planner)?;
             self.is_step_unusual = recording.has_tensor_calls;
             // It runs in every step, so a replay need not repeat what it does.
             recording.effects.metrics.clear();
@@ -200,9 +213,13 @@ impl Route {
         }
         let conditions = Conditions {
             epoch: job.epoch,
-            value_changes: if guest.reads_values() { job.value_changes } else { 0 },
+            value_changes: if self.hooks.reads_values() { job.value_changes } else { 0 },
             slot_removals: job.state.removals,
-            is_compressing: job.step() >= guest.claims.first_compressed_step,
+            compressing: self
+                .hooks
+                .working()
+                .filter(|claims| job.step() >= claims.first_compressed_step)
+                .count(),
             kernels: planner.kernels()?,
         };
         // Ranks that follow a script can't tell each other of a change, so it waits for its end.
@@ -246,6 +263,7 @@ impl Route {
                         shares_state,
                         is_kept: false,
                         is_replayed: true,
+                        bytes: replay.bytes.clone(),
                     },
                     Some(replay),
                 )
@@ -259,85 +277,21 @@ impl Route {
         Ok(prepared)
     }
 
-    fn record(
-        &mut self,
-        job: &mut Job,
-        bucket: &Bucket,
-        used: &[bool],
-        mut recording: Recording,
-        earlier: Option<Replay>,
-        planner: &mut dyn Planner,
-    ) -> Result<(Prepared, Option<Replay>)> {
-        let Shares { for_hook, for_host } =
-            self.share_out(job, &mut recording.recorder, bucket, used);
-        if !for_hook.is_empty() {
-            recording = self.hook.guest.reduce(job, recording, planner, &for_hook)?;
-        }
-        let Recording { mut recorder, effects, needs_guest, .. } = recording;
-        recorder.meter = Meter::unlimited();
-        for (index, gradient) in &for_hook {
-            let name = || text::printable(job.parameters[*index].name());
-            require!(recorder.has_output(gradient), "it wrote no output for `{}`", name());
-        }
-        for (_, gradient) in &for_host {
-            recorder.average_exactly(gradient, job.world_size)?;
-        }
-        let mut shares = Vec::new();
-        for gradient in for_hook.iter().chain(&for_host) {
-            shares.extend(self.payout.pay(job, gradient, &mut recorder, planner)?);
-        }
-        let task = planner.plan(&mut recorder)?;
-
-        let (shares_state, is_repeatable) =
-            (effects.shares_state, !needs_guest && shares.is_empty());
-        let replay = self.promises_to_repeat().then(|| Replay {
-            compiled: task.compiled.clone(),
-            arguments: task.bindings.arguments.clone(),
-            effects,
-        });
-        let pair = earlier.as_ref().zip(replay.as_ref());
-        if let Some(difference) = pair.and_then(|(earlier, later)| earlier.difference(later)) {
-            return Err(Error::Hook(format!(
-                "it promised to repeat its calls, and has now made them with {difference}, so the steps since the last check may have run stale ones; call `calls_change` in `begin_step` when they do, or drop the claim `repeats`"
-            )));
-        }
-        let retired = shares.into_iter().filter_map(|share| share.retired).collect();
-        let prepared = Prepared { task, retired, shares_state, is_kept: false, is_replayed: false };
-        Ok((prepared, replay.filter(|_| is_repeatable)))
-    }
-
     fn is_comparison_step(&self, job: &Job) -> bool {
-        let every = self.hook.config.check_every;
-        every > 0 && job.step().is_multiple_of(every) && !self.has_fallen_back
+        let every = self.hooks.config.check_every;
+        every > 0 && job.step().is_multiple_of(every) && !self.hooks.have_fallen_back()
     }
 
-    fn meter(&self, job: &Job, bucket: &Bucket) -> Meter {
-        let scale = Scale {
-            world_size: job.world_size,
-            model_parameters: job.visible.len(),
-            model_elements: self.visible_elements,
-            bucket_elements: bucket.len,
-        };
-        Meter::new(&self.hook.config.limits, scale)
-    }
-
-    fn share_out(
-        &self,
-        job: &Job,
-        recorder: &mut Recorder,
-        bucket: &Bucket,
-        used: &[bool],
-    ) -> Shares {
-        let (mut shares, is_scaled) = (Shares::default(), bucket.loss_scale.is_some());
-        let spans = bucket.spans(&job.parameters, virtual_bucket(bucket.address));
-        for ((index, span), _) in spans.zip(used).filter(|(_, used)| **used) {
-            let shape = job.parameters[index].memory_shape();
-            let gradient = recorder.gradient(span.start, bucket.dtype, &shape, is_scaled);
-            match job.is_visible(index) && !self.has_fallen_back {
-                true => shares.for_hook.push((index, gradient)),
-                false => shares.for_host.push((index, gradient)),
-            }
+    /// An excluded parameter counts toward the layout of the config's own hook.
+    fn enter_layouts(&mut self, job: &mut Job, bucket: &Bucket, used: &[bool]) {
+        self.layouts.clear();
+        for (route, scope) in job.scopes.all.iter().enumerate() {
+            let present = bucket.parameters.iter().zip(used).filter(|&(&index, &used)| {
+                used && job.scopes.route_of(index).unwrap_or(0) == route
+            });
+            let present = Vec::from_iter(present.map(|(&index, _)| index));
+            self.layouts.push(scope.layout(&present, &job.parameters));
+            job.state.enter_layout(self.layouts[route], &present);
         }
-        shares
     }
 }

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use crate::executor::Compiled;
 use crate::job::Job;
-use crate::plan::{Arguments, virtual_bucket};
+use crate::plan::{Arguments, BytesByParameter, virtual_bucket};
 use crate::sandbox::Effects;
 use crate::{Bucket, DType, Kernels};
 
@@ -39,7 +39,8 @@ pub struct Conditions {
     pub epoch: u64,
     pub value_changes: u64,
     pub slot_removals: u64,
-    pub is_compressing: bool,
+    /// How many hooks are past their warm-up.
+    pub compressing: usize,
     pub kernels: Kernels,
 }
 
@@ -47,6 +48,7 @@ pub struct Replay {
     pub compiled: Arc<Compiled>,
     pub arguments: Arguments,
     pub effects: Effects,
+    pub bytes: Arc<BytesByParameter>,
 }
 
 impl Replay {

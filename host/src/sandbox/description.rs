@@ -93,6 +93,21 @@ impl Claims {
         }
         claims
     }
+
+    /// What two hooks promise together, each with some of the parameters.
+    pub(crate) fn beside(self, other: Self) -> Self {
+        Self {
+            applies_momentum: self.applies_momentum || other.applies_momentum,
+            conserves: self.conserves && other.conserves,
+            rescales: self.rescales || other.rescales,
+            learning_rate: self.learning_rate,
+            first_compressed_step: self.first_compressed_step.max(other.first_compressed_step),
+            repeats: self.repeats && other.repeats,
+            is_linear: self.is_linear && other.is_linear,
+            small_residual: self.small_residual && other.small_residual,
+            compresses: self.compresses || other.compresses,
+        }
+    }
 }
 
 fn from_wit(value: types::Value) -> Value {

@@ -115,7 +115,7 @@ impl Guest {
         let handles = &mut self.store.data_mut().handles;
         handles.revoke_all();
         let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
-            parameter: job.visible.partition_point(|earlier| earlier < index) as u32,
+            parameter: job.visible().partition_point(|earlier| earlier < index) as u32,
             input: handles.issue(gradient.input.clone()),
             output: handles.issue(gradient.output.clone()),
         };

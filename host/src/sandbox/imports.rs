@@ -85,7 +85,9 @@ impl Session {
             self.job.metrics.len() < MAX_METRICS,
             "it made {MAX_METRICS} metrics; use fewer names"
         );
-        let name = text::printable(name);
+        let name = self.job.scopes.metric(text::printable(name)).ok_or_else(|| {
+            Error::Hook("a metric's name that starts like `rule1/` is a rule's; use another".into())
+        })?;
         if let Some(open) = &mut self.open {
             let so_far = open.recording.effects.metrics.entry(name.clone()).or_default();
             *so_far = so_far.then(change);
@@ -138,7 +140,7 @@ impl context::Host for Session {
                 dtype: parameter.dtype() as u32,
             }
         };
-        Ok(self.job.visible.iter().map(describe).collect())
+        Ok(self.job.visible().iter().map(describe).collect())
     }
 
     fn random_bits(&mut self, key: u64, per_rank: bool) -> Reply<u64> {
@@ -191,9 +193,9 @@ impl tensors::Host for Session {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
             let spec = SlotSpec { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
             require!(!spec.dtype.is_fp8(), "state can't be {}; keep it in bf16", spec.dtype);
-            let owner = match pick(&[None, Some(Owner::Model), Some(Owner::Layout(job.layout))], scope, "scope")? {
+            let owner = match pick(&[None, Some(job.scopes.current().owner()), Some(Owner::Layout(job.layout))], scope, "scope")? {
                 Some(owner) => owner,
-                None => Owner::Parameter(pick(&job.visible, parameter, "parameter")?),
+                None => Owner::Parameter(pick(job.visible(), parameter, "parameter")?),
             };
             if role == Role::Residual || name == "residual" {
                 let fits = matches!(owner, Owner::Parameter(index) if job.parameters[index].memory_shape()[..] == spec.shape[..]);
@@ -207,7 +209,7 @@ impl tensors::Host for Session {
                 host.finish_earlier_buckets()?;
                 waited = started.elapsed();
             }
-            let claimed = job.state.claim((owner, name), spec, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
+            let claimed = job.state.claim((owner, name), spec, job.scopes.current, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
             is_new = claimed.1;
             open.needs_guest |= is_new;
             Ok(claimed.0)

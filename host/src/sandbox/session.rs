@@ -104,8 +104,10 @@ pub struct Session {
 
 impl Session {
     pub fn new(job: &Job, name: String, limits: Limits) -> Self {
-        let idle_meter =
-            Meter::new(&limits, Scale { model_parameters: job.visible.len(), ..Scale::default() });
+        let idle_meter = Meter::new(
+            &limits,
+            Scale { model_parameters: job.visible().len(), ..Scale::default() },
+        );
         Self {
             job: Job::of(&[]),
             name,

@@ -1,14 +1,18 @@
-//! Takes a step's buckets from the caller, through their route, to their results.
+//! Takes a step's buckets from the caller, through their routes, to their results.
 
 mod capture;
 mod closing;
+mod fallback;
 mod group;
+mod layers;
 mod node;
 mod node_traffic;
 mod open;
 mod residuals;
 mod script;
 mod spikes;
+
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -18,14 +22,17 @@ pub use node::Node;
 pub use script::Lookahead;
 
 use crate::agreement::Position;
-use crate::backend::Arena;
 use crate::checkpoint::Identity;
 use crate::executor::Entry;
 use crate::job::Job;
 use crate::job::bucket::layout_digest;
 use crate::job::pace::{Cutter, Pace};
-use crate::route::{Loaded, Route};
+use crate::job::scope::Scopes;
+use crate::plan::BytesByParameter;
+use crate::route::{Hooks, Router};
 use crate::{Bucket, Error, Result, Stats};
+use fallback::Backups;
+use layers::Measures;
 use open::OpenBucket;
 use script::Script;
 
@@ -41,11 +48,14 @@ struct Arrival {
     has_met_node: bool,
     /// Its gradients' norms, in the steps that need them.
     norms: Vec<f64>,
+    /// These two are for the steps whose layers are measured.
+    sketches: Vec<Vec<f64>>,
+    bytes: Arc<BytesByParameter>,
 }
 
 pub struct Dispatcher {
     pub job: Job,
-    pub route: Route,
+    pub router: Router,
     pub group: Group,
     /// None if the rank has its node to itself.
     pub node: Option<Node>,
@@ -54,8 +64,10 @@ pub struct Dispatcher {
     /// How many of those have been through the route.
     recorded: usize,
     lookahead: Lookahead,
-    backups: Arena,
-    has_backups: bool,
+    /// The first of the arrivals is the step's first bucket.
+    arrivals_begin_step: bool,
+    backups: Backups,
+    measures: Measures,
     /// No rank had any state in the last step.
     is_stateless: bool,
     /// A step has begun, and its first bucket has not been through the route.
@@ -65,9 +77,9 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(job: Job, hook: Loaded, group: Group, node: Option<Node>) -> Self {
+    pub fn new(job: Job, hooks: Hooks, group: Group, node: Option<Node>) -> Self {
         Self {
-            route: Route::new(hook, &job),
+            router: Router::new(hooks),
             job,
             group,
             node,
@@ -75,31 +87,34 @@ impl Dispatcher {
             arrivals: Vec::new(),
             recorded: 0,
             lookahead: Lookahead::None,
-            backups: Arena::default(),
-            has_backups: false,
+            arrivals_begin_step: false,
+            backups: Backups::default(),
+            measures: Measures::new(),
             is_stateless: false,
             is_step_new: false,
             earlier_payload: 0,
         }
     }
 
-    /// Changes the hook between steps. The new one sees the parameters `visible`.
-    pub fn replace_hook(&mut self, hook: Loaded, visible: Vec<usize>) {
-        (self.job.visible, self.group.hold_bytes) = (visible, hook.config.hold_bytes);
-        let old = std::mem::replace(&mut self.route, Route::new(hook, &self.job));
+    /// Changes the hooks between steps, and returns the old ones.
+    pub fn replace_hooks(&mut self, hooks: Hooks, scopes: Scopes) -> Hooks {
+        (self.job.scopes, self.group.hold_bytes) = (scopes, hooks.config.hold_bytes);
+        let old = std::mem::replace(&mut self.router, Router::new(hooks)).hooks;
         self.group.lanes.at_home().for_each(|lane| lane.forget_hook());
-        self.restart_at(self.job.steps.next(), &old.hook.identity);
+        self.restart_at(self.job.steps.next(), &old.identity);
+        old
     }
 
     /// Goes on from a step, with the state that `earlier` has left in the job.
     pub fn restart_at(&mut self, step: u64, earlier: &Identity) {
         self.job.steps.restart_at(step);
-        if *earlier != self.route.hook.identity || self.route.has_fallen_back {
+        let Hooks { identity, routes, .. } = &self.router.hooks;
+        if earlier != identity || routes.iter().any(|route| route.has_fallen_back) {
             self.job.pace = Pace::default();
         }
         // What earlier steps did is no longer in the state.
         self.group.lanes.at_home().for_each(|lane| _ = lane.backend.take_faults(true));
-        self.route.take_over(&mut self.job, earlier);
+        self.router.take_over(&mut self.job, earlier);
         (self.group.script, self.backups, self.is_stateless) = Default::default();
     }
 
@@ -128,7 +143,7 @@ impl Dispatcher {
     /// This rank's position when it is doing something other than reducing a bucket.
     pub fn position(&self, doing: &str) -> Position {
         Position {
-            hook: self.route.hook.identity.name.clone(),
+            hook: self.router.hooks.name(),
             step: self.job.step(),
             epoch: self.job.epoch,
             layout: xxh3_64(doing.as_bytes()),
@@ -173,15 +188,19 @@ impl Dispatcher {
         if self.job.steps.has_seen_any(&bucket.parameters) {
             self.deliver(true)?;
         }
-        if self.job.steps.enter(&bucket.parameters) {
-            self.route.begin_step(&self.job);
+        let begins_step = self.job.steps.enter(&bucket.parameters);
+        if begins_step {
+            let totals = self.stats();
+            self.job.recent.begin_step(totals);
+            self.router.begin_step(&self.job);
             self.is_step_new = true;
         }
         if self.arrivals.is_empty() {
             (self.lookahead, self.earlier_payload) = (lookahead, self.payload());
+            self.arrivals_begin_step = begins_step;
         }
         let mut bucket = bucket.into_owned();
-        if bucket.discards_unused && self.is_stateless && self.route.promises_to_repeat() {
+        if bucket.discards_unused && self.is_stateless && self.router.promises_to_repeat() {
             // Nothing can be lost in a result that is thrown away.
             bucket.used = None;
         }
@@ -206,6 +225,8 @@ impl Dispatcher {
             is_captured: false,
             has_met_node: false,
             norms: Vec::new(),
+            sketches: Vec::new(),
+            bytes: Arc::default(),
         });
         self.advance_or_fall_back(false)
     }
@@ -222,12 +243,12 @@ impl Dispatcher {
         if self.job.steps.leave(ends_step) {
             self.job.upkeep.end_step();
             self.group.lanes.at_home().for_each(|lane| lane.end_step(self.job.step()));
-            self.route.end_step(&mut self.job);
-            if self.route.payout.has_news() {
+            self.router.end_step(&mut self.job);
+            if self.router.payout.has_news() {
                 let lane = self.group.lane()?;
                 let reported = lane
                     .wait()
-                    .and_then(|()| self.route.payout.report(&self.job, &mut *lane.backend));
+                    .and_then(|()| self.router.payout.report(&self.job, &mut *lane.backend));
                 self.group.lanes.remember(reported)?;
             }
             self.capture.take_if(|capture| capture.end_step(self.job.step()));
@@ -243,7 +264,9 @@ impl Dispatcher {
     fn forget_arrivals(&mut self) {
         self.group.restart();
         self.arrivals.clear();
-        (self.recorded, self.has_backups) = (0, false);
+        self.backups.forget();
+        self.measures.clear();
+        self.recorded = 0;
     }
 
     fn fail<T>(&mut self, error: Error) -> Result<T> {
@@ -253,13 +276,21 @@ impl Dispatcher {
     }
 
     fn advance_or_fall_back(&mut self, closes: bool) -> Result<()> {
-        let outcome = match self.advance(closes).map_err(|error| self.tell_node(error)) {
-            Err(error) if self.may_fall_back(&error) => {
-                let again = self.fall_back(&error).and_then(|()| self.advance(closes));
-                again.map_err(|error| self.tell_node(error))
+        let mut outcome = self.advance(closes).map_err(|error| self.tell_node(error));
+        while let Err(error) = &outcome
+            && self.may_fall_back(error)
+        {
+            if let Err(error) = self.fall_back(error) {
+                // Other ranks have gone on, and hear of it in their next exchange.
+                let position = self.position("a fallback");
+                let error = self
+                    .group
+                    .fail(&position, error.reworded(|cause| format!("falling back: {cause}")));
+                outcome = Err(self.tell_node(error));
+                break;
             }
-            outcome => outcome,
-        };
+            outcome = self.advance(closes).map_err(|error| self.tell_node(error));
+        }
         outcome.or_else(|error| self.fail(error))
     }
 
@@ -319,20 +350,21 @@ impl Dispatcher {
             arrival.is_captured = true;
         }
         let backed_up = self.back_up(index).and_then(|()| self.measure_gradients(index));
-        let Self { job, route, group, .. } = self;
-        let Arrival { bucket, position, used, ends_group, .. } = &self.arrivals[index];
+        let backed_up = backed_up.and_then(|()| self.sketch_inputs(index));
+        let Self { job, router, group, .. } = self;
+        let Arrival { bucket, position, used, ends_group, bytes, .. } = &mut self.arrivals[index];
         backed_up.map_err(|error| group.fail(position, error))?;
         // SAFETY: see `arrive`. A slot that a task uses is dropped only after the task has run.
         let mut open = unsafe { OpenBucket::new(group, position, bucket) }?;
 
-        let entered = route.enter(job, bucket, used, open.group.script.is_followed, &mut open);
+        let entered = router.enter(job, bucket, used, open.group.script.is_followed, &mut open);
         let recording = open.settle(entered)?;
         let may_repeat = self.lookahead != Lookahead::None && self.capture.is_none();
-        if index == 0 && may_repeat && open.group.script.is_likely && route.may_replay(job) {
-            let script = open.group.script.digest(route.era(), self.lookahead);
+        if index == 0 && may_repeat && open.group.script.is_likely && router.may_replay(job) {
+            let script = open.group.script.digest(router.era(), self.lookahead);
             open.group.script.is_followed = open.group.control(false).open(position, script)?;
         }
-        let prepared = route.prepare(job, bucket, used, recording, &mut open);
+        let prepared = router.prepare(job, bucket, used, recording, &mut open);
         let prepared = open.settle(prepared)?;
 
         // A recording can fail or differ on one rank, and what calls for one is the same on all.
@@ -340,12 +372,13 @@ impl Dispatcher {
         group.control.has_state = !job.state.is_empty();
         group.control.scratch_bytes += prepared.task.scratch_bytes() as u64;
         let (task, retired) = (prepared.task, prepared.retired);
+        *bytes = prepared.bytes;
         let mut entry = Entry { position: position.clone(), task, is_agreed: false, retired };
-        group.script.note(bucket, &entry, group.is_empty(), prepared.is_kept.then(|| route.era()));
+        group.script.note(bucket, &entry, group.is_empty(), prepared.is_kept.then(|| router.era()));
         group.control.is_repeatable = group.script.is_repeatable();
         entry.is_agreed = group.script.is_followed;
         // SAFETY: as above.
-        unsafe { group.hold(entry, !ends_group) }?;
+        unsafe { group.hold(entry, !*ends_group) }?;
         if prepared.shares_state {
             group.finish()?;
         }

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::Dispatcher;
+use super::layers::{Measures, add_measures};
 use crate::agreement::{Control, Position};
 use crate::job::pace::Pace;
 use crate::transport::SharedTransport;
@@ -33,6 +34,7 @@ struct Summary {
     pace: Pace,
     has_state: bool,
     ranks_that_lost_state: BTreeSet<usize>,
+    measures: Measures,
 }
 
 impl Node {
@@ -130,8 +132,10 @@ impl Dispatcher {
         let Some(node) = &mut self.node else { return Ok(()) };
         let lost = &mut self.group.control.ranks_that_lost_state;
         let (pace, has_state) = (self.job.pace, !self.is_stateless);
-        let own = Summary { pace, has_state, ranks_that_lost_state: lost.clone() };
+        let measures = std::mem::take(&mut self.measures);
+        let own = Summary { pace, has_state, ranks_that_lost_state: lost.clone(), measures };
         let all = node.control.share(Ok(own))??;
+        all.iter().for_each(|summary| add_measures(&mut self.measures, &summary.measures));
         lost.extend(all.iter().flat_map(|summary| &summary.ranks_that_lost_state));
         if !self.arrivals.is_empty() {
             self.is_stateless = !all.iter().any(|summary| summary.has_state);

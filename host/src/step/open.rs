@@ -90,6 +90,10 @@ impl Planner for OpenBucket<'_> {
         Ok(self.group.lane()?.backend.kernels())
     }
 
+    fn has_verdict(&self) -> bool {
+        self.verdict.is_some()
+    }
+
     fn plan(&mut self, recorder: &mut Recorder) -> Result<Task> {
         let recorded = recorder.take_final();
         self.group.lane()?.plan(recorded, &mut recorder.buffers, true, &mut self.placement)

@@ -9,7 +9,7 @@ use super::Dispatcher;
 use crate::agreement::Position;
 use crate::backend::LossScale;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec};
-use crate::plan::{Buffer, Kind};
+use crate::plan::Buffer;
 use crate::{DType, Result};
 
 /// Steps between looks. Averaging all residuals each time would add 0.95% to the dense traffic of
@@ -26,10 +26,7 @@ impl Dispatcher {
             return Ok(());
         }
         let bucket = &self.arrivals[index].bucket;
-        let buffers = bucket.spans(&self.job.parameters, bucket.address).map(|(_, span)| {
-            let buffer = Buffer::new(Kind::Scratch, bucket.dtype, span.len() / bucket.dtype.size());
-            buffer.at(span.start).scaled(bucket.loss_scale.is_some())
-        });
+        let buffers = bucket.buffers(&self.job.parameters);
         let loss_scale = bucket.loss_scale.unwrap_or(LossScale::Value(1.0));
         // SAFETY: the bucket is live, and no task has it yet.
         self.arrivals[index].norms = unsafe { self.group.begin()?.norms(buffers, loss_scale) }?;
@@ -45,6 +42,11 @@ impl Dispatcher {
             let owners = arrival.bucket.parameters.iter().map(|&index| Owner::Parameter(index));
             owners.zip(arrival.norms.iter().copied()).filter(|&(_, norm)| norm > 0.0)
         });
+        let gradients = gradients.filter(|&(owner, _)| {
+            let Owner::Parameter(index) = owner else { return false };
+            let route = self.router.hooks.route_of(&self.job, index);
+            route.is_some_and(|route| route.guest.claims.is_linear)
+        });
         let gradients: BTreeMap<Owner, f64> = gradients.collect();
         let residuals = self
             .measure(position, |(owner, name)| name == RESIDUAL && gradients.contains_key(owner))?;
@@ -54,14 +56,14 @@ impl Dispatcher {
         self.average_residuals(position, large.map(|((owner, _), _)| *owner).collect())
     }
 
-    /// For another hook to take over, between steps.
-    pub fn level_residuals(&mut self) -> Result<()> {
-        let residuals = self
-            .job
-            .state
-            .slots()
-            .filter(|(_, slot)| slot.spec.role == Role::Residual && !slot.is_mean);
-        let owners = residuals.map(|((owner, _), _)| *owner).collect();
+    /// For other hooks to take these parameters over, between steps.
+    pub fn level_residuals(&mut self, parameters: &BTreeSet<usize>) -> Result<()> {
+        if parameters.is_empty() {
+            return Ok(());
+        }
+        let is_own =
+            |&index: &usize| self.job.slot(index, RESIDUAL).is_some_and(|slot| !slot.is_mean);
+        let owners = parameters.iter().copied().filter(is_own).map(Owner::Parameter).collect();
         let position = self.position("a residual to hand over");
         let averaged = self.average_residuals(&position, owners);
         self.group.restart();
@@ -69,7 +71,7 @@ impl Dispatcher {
     }
 
     fn looks_at_residuals(&self) -> bool {
-        let is_linear = self.route.hook.guest.claims.is_linear && !self.route.has_fallen_back;
+        let is_linear = self.router.hooks.working().any(|claims| claims.is_linear);
         is_linear && self.job.world_size > 1 && self.job.step() % PERIOD == PERIOD - 1
     }
 
@@ -104,7 +106,7 @@ impl Dispatcher {
             };
             let backend = &self.group.lane()?.backend;
             let mut slot = Slot::new(spec, |bytes| backend.allocate(bytes))?;
-            slot.is_inherited = true;
+            (slot.route, slot.is_inherited) = (self.job.scopes.route_of(index).unwrap_or(0), true);
             self.job.state.insert(key.clone(), slot);
         }
         Ok(self.job.state.get_mut(&key).map(|slot| {

@@ -45,7 +45,7 @@ impl Dispatcher {
         if has_overflowed && has_state {
             let message = format!(
                 "the hook {} overflowed, which zeroed the state of that bucket on all ranks, the residual included; look for a huge gradient or a division by zero",
-                self.route.hook.identity.name
+                self.router.hooks.name()
             );
             (self.job.logger)(Level::Warning, &message);
         }
@@ -77,8 +77,7 @@ impl Dispatcher {
     pub(super) fn tend_state(&mut self, position: &Position, is_scaled: bool) -> Result<()> {
         self.note_faults_of_last_step(is_scaled);
         self.clear_spikes(position)?;
-        let claims = self.route.hook.guest.claims;
-        if self.job.step() == claims.first_compressed_step {
+        if self.router.starts_to_compress(&self.job) {
             self.job.upkeep.restart();
         }
         if self.job.upkeep.is_measurement_due() && !self.group.control.suspects_state {
@@ -87,7 +86,8 @@ impl Dispatcher {
                 let Some(slot) = self.job.state.get_mut(&key) else { continue };
                 slot.age = if slot.usual_norm > 0.0 { slot.age.saturating_add(elapsed) } else { 1 };
                 // A linear hook's residuals fall back to their mean from time to time, and regrow.
-                let regrows = claims.is_linear && slot.spec.role == Role::Residual;
+                let is_linear = self.router.hooks.routes[slot.route].guest.claims.is_linear;
+                let regrows = is_linear && slot.spec.role == Role::Residual;
                 let floor = if regrows { slot.usual_norm } else { 0.0 };
                 slot.usual_norm = if norm.is_finite() { norm.max(floor) } else { floor };
             }
@@ -122,7 +122,7 @@ impl Dispatcher {
         if !ranks.is_empty() {
             let message = format!(
                 "the hook {} overflowed after its last collective on {}, which zeroed the state of that bucket there, the residual included; look for a huge gradient or a division by zero",
-                self.route.hook.identity.name,
+                self.router.hooks.name(),
                 text::ranks(&Vec::from_iter(ranks))
             );
             (self.job.logger)(Level::Warning, &message);
@@ -187,7 +187,7 @@ impl Dispatcher {
             Owner::Parameter(index) => {
                 self.job.parameters.get(index).map(|found| format!("`{}`", found.name()))
             }
-            Owner::Model => Some("the model".into()),
+            Owner::Model | Owner::Rule(_) => Some("the model".into()),
             Owner::Layout(_) => None,
         };
         let mut names = owners.iter().filter_map(name);

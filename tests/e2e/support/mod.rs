@@ -5,7 +5,7 @@ mod rounding;
 
 use std::path::PathBuf;
 
-pub use gradhook::{Config, DType, Error, Level, OnFailure, Parameter, Settings};
+pub use gradhook::{Config, DType, Error, Level, OnFailure, Parameter, Rule, Settings};
 pub use group::{Group, connect, on_threads, same_error};
 pub use hooks::{repository, test_hook};
 pub use numbers::*;
@@ -31,20 +31,19 @@ pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// A built-in, set to compress from the first step.
 pub fn builtin(name: &str) -> Config {
-    let config = Config::new(name).unwrap();
+    let options = builtin_options(name).into_iter();
+    options.fold(Config::new(name).unwrap(), |config, (name, value)| config.option(name, value))
+}
+
+pub fn builtin_options(name: &str) -> Vec<(&'static str, f64)> {
+    const START: (&str, f64) = ("start_powerSGD_iter", 0.0);
+    const RANK: (&str, f64) = ("matrix_approximation_rank", 2.0);
     match name {
-        "powersgd" | "powersgd-batched" => {
-            config.option("start_powerSGD_iter", 0).option("matrix_approximation_rank", 2)
-        }
-        "powersgd-quantized" => {
-            config.option("matrix_approximation_rank", 2).option("block_size", 16)
-        }
-        "powersgd-adaptive" => config
-            .option("start_powerSGD_iter", 0)
-            .option("target_compression", 2)
-            .option("period", 2),
-        "dgc" | "topk" => config.option("compress_ratio", 0.05),
-        _ => config,
+        "powersgd" | "powersgd-batched" => vec![START, RANK],
+        "powersgd-quantized" => vec![RANK, ("block_size", 16.0)],
+        "powersgd-adaptive" => vec![START, ("target_compression", 2.0), ("period", 2.0)],
+        "dgc" | "topk" => vec![("compress_ratio", 0.05)],
+        _ => Vec::new(),
     }
 }
 

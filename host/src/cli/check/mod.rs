@@ -67,6 +67,9 @@ fn configure(
     // The host must not cover for the hook, nor stop it before the checks can name its fault.
     config = arguments.options.apply_to(config.on_failure(OnFailure::Raise).check_every(0));
     config.exclude.clear();
+    if !std::mem::take(&mut config.rules).is_empty() {
+        notes.push("the config's rules are left out; check each of their hooks on its own".into());
+    }
 
     let as_given = Inspection::new(&config)?;
     for (name, value) in &as_given.description.trial_options {

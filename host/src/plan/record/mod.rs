@@ -1,12 +1,17 @@
 //! Records ops, and makes program order safe to run: it zeroes what is read before it is
 //! written, and separates memory that an op would overwrite while it is still needed.
 
+mod attribution;
 mod collectives;
 mod formula;
 mod ops;
 
+use std::collections::BTreeMap;
+use std::mem::replace;
+
 use smallvec::SmallVec;
 
+pub use attribution::{Attribution, BytesByParameter};
 pub use formula::{Formula, Token};
 
 use super::op::Access;
@@ -34,7 +39,12 @@ pub struct Recorded {
 pub struct Recorder {
     pub buffers: Buffers,
     pub meter: Meter,
+    /// None unless someone will ask which parameters the messages are for.
+    pub attribution: Option<Attribution>,
     pending: Vec<Op>,
+    /// The route that is recording, and by route what the others have so far.
+    route: usize,
+    parked: BTreeMap<usize, (Meter, Vec<Op>)>,
     arguments: Arguments,
     /// Outputs that were moved to scratch memory, to be copied into the bucket at the end.
     detached: Vec<BufferId>,
@@ -45,10 +55,31 @@ impl Recorder {
         Self {
             buffers: Buffers::new(USUAL_COUNT),
             meter,
+            attribution: None,
             pending: Vec::with_capacity(USUAL_COUNT),
+            route: 0,
+            parked: BTreeMap::new(),
             arguments: Arguments::default(),
             detached: Vec::new(),
         }
+    }
+
+    /// Lets another route record, starting with `meter` the first time. Routes share no memory, so
+    /// one's read need not run another's ops, which would send their messages early.
+    pub fn switch_to(&mut self, route: usize, meter: impl FnOnce() -> Meter) {
+        if route != self.route {
+            let (meter, ops) = self.parked.remove(&route).unwrap_or_else(|| (meter(), Vec::new()));
+            let left = (replace(&mut self.meter, meter), replace(&mut self.pending, ops));
+            self.parked.insert(replace(&mut self.route, route), left);
+        }
+    }
+
+    /// Puts all routes' ops in one list, for the host to go on with.
+    pub fn join_routes(&mut self) {
+        self.switch_to(0, Meter::unlimited);
+        self.meter = Meter::unlimited();
+        self.pending
+            .extend(std::mem::take(&mut self.parked).into_values().flat_map(|(_, ops)| ops));
     }
 
     pub fn gradient(
@@ -127,8 +158,11 @@ impl Recorder {
     }
 
     fn take(&mut self) -> Recorded {
-        let (ops, arguments) = (&mut self.pending, &mut self.arguments);
-        Recorded { ops: std::mem::take(ops), arguments: std::mem::take(arguments) }
+        let arguments = match self.parked.values().all(|(_, ops)| ops.is_empty()) {
+            true => std::mem::take(&mut self.arguments),
+            false => self.arguments.clone(),
+        };
+        Recorded { ops: std::mem::take(&mut self.pending), arguments }
     }
 
     /// Returns its position among the arguments.
@@ -219,6 +253,9 @@ impl Recorder {
                 buffer.defined = buffer.defined.max(view.span().end);
             }
         });
+        if let Some(attribution) = &mut self.attribution {
+            attribution.follow(&op, &self.buffers);
+        }
         self.pending.push(op);
     }
 

@@ -1,0 +1,137 @@
+//! Has each hook record its part of a bucket, into one plan.
+
+use std::sync::Arc;
+
+use super::replay::Replay;
+use super::{Planner, Prepared, Router};
+use crate::error::require;
+use crate::job::Job;
+use crate::plan::{Attribution, Gradient, Recorder, virtual_bucket};
+use crate::sandbox::{Guest, Recording};
+use crate::{Bucket, Error, Result, text};
+
+/// A bucket's gradients, by who reduces them. Each has its index in the model.
+struct Shares {
+    by_route: Vec<Vec<(usize, Gradient)>>,
+    for_host: Vec<(usize, Gradient)>,
+}
+
+impl Router {
+    pub(super) fn record_beginning(
+        &mut self,
+        job: &mut Job,
+        bucket: &Bucket,
+        mut recording: Recording,
+        planner: &mut dyn Planner,
+    ) -> Result<Recording> {
+        for route in 0..self.hooks.routes.len() {
+            if self.hooks.routes[route].is_working() {
+                let guest = self.turn_to(route, job, bucket, &mut recording);
+                let begun = guest.begin_step(job, recording, planner);
+                recording = begun.map_err(|error| self.blame(route, error, planner))?;
+            }
+        }
+        Ok(recording)
+    }
+
+    pub(super) fn record(
+        &mut self,
+        job: &mut Job,
+        bucket: &Bucket,
+        used: &[bool],
+        mut recording: Recording,
+        earlier: Option<Replay>,
+        planner: &mut dyn Planner,
+    ) -> Result<(Prepared, Option<Replay>)> {
+        let Shares { by_route, for_host } =
+            self.share_out(job, &mut recording.recorder, bucket, used);
+        for (route, gradients) in by_route.iter().enumerate().filter(|(_, all)| !all.is_empty()) {
+            let guest = self.turn_to(route, job, bucket, &mut recording);
+            let reduced = guest.reduce(job, recording, planner, gradients);
+            let checked = reduced.and_then(|done| check_outputs(job, done, gradients));
+            recording = checked.map_err(|error| self.blame(route, error, planner))?;
+        }
+        let Recording { mut recorder, effects, needs_guest, .. } = recording;
+        recorder.join_routes();
+        for (_, gradient) in &for_host {
+            recorder.average_exactly(gradient, job.world_size)?;
+        }
+        let bytes =
+            Arc::new(recorder.attribution.take().map(Attribution::finish).unwrap_or_default());
+        let mut shares = Vec::new();
+        for gradient in by_route.iter().flatten().chain(&for_host) {
+            shares.extend(self.payout.pay(job, gradient, &mut recorder, planner)?);
+        }
+        let task = planner.plan(&mut recorder)?;
+
+        let (shares_state, is_repeatable) =
+            (effects.shares_state, !needs_guest && shares.is_empty());
+        let replay = self.promises_to_repeat().then(|| Replay {
+            compiled: task.compiled.clone(),
+            arguments: task.bindings.arguments.clone(),
+            effects,
+            bytes: bytes.clone(),
+        });
+        let pair = earlier.as_ref().zip(replay.as_ref());
+        if let Some(difference) = pair.and_then(|(earlier, later)| earlier.difference(later)) {
+            return Err(Error::Hook(format!(
+                "it promised to repeat its calls, and has now made them with {difference}, so the steps since the last check may have run stale ones; call `calls_change` in `begin_step` when they do, or drop the claim `repeats`"
+            )));
+        }
+        let retired = shares.into_iter().filter_map(|share| share.retired).collect();
+        let prepared =
+            Prepared { task, retired, shares_state, is_kept: false, is_replayed: false, bytes };
+        Ok((prepared, replay.filter(|_| is_repeatable)))
+    }
+
+    /// Readies the job and the recording for a call to a route's hook.
+    fn turn_to(
+        &mut self,
+        route: usize,
+        job: &mut Job,
+        bucket: &Bucket,
+        recording: &mut Recording,
+    ) -> &mut Guest {
+        (job.scopes.current, job.layout) = (route, self.layouts[route]);
+        recording.recorder.switch_to(route, || self.hooks.meter(route, job, bucket.len));
+        &mut self.hooks.routes[route].guest
+    }
+
+    fn blame(&mut self, route: usize, error: Error, planner: &dyn Planner) -> Error {
+        self.culprit = (!planner.has_verdict()).then_some(route);
+        self.hooks.blame(route, error)
+    }
+
+    fn share_out(
+        &self,
+        job: &Job,
+        recorder: &mut Recorder,
+        bucket: &Bucket,
+        used: &[bool],
+    ) -> Shares {
+        let routes = &self.hooks.routes;
+        let mut shares = Shares { by_route: vec![Vec::new(); routes.len()], for_host: Vec::new() };
+        let spans = bucket.spans(&job.parameters, virtual_bucket(bucket.address));
+        for ((index, span), _) in spans.zip(used).filter(|(_, used)| **used) {
+            let (shape, is_scaled) =
+                (job.parameters[index].memory_shape(), bucket.loss_scale.is_some());
+            let gradient = recorder.gradient(span.start, bucket.dtype, &shape, is_scaled);
+            if let Some(attribution) = &mut recorder.attribution {
+                attribution.add_gradient(index, &gradient);
+            }
+            match job.scopes.route_of(index).filter(|&route| routes[route].is_working()) {
+                Some(route) => shares.by_route[route].push((index, gradient)),
+                None => shares.for_host.push((index, gradient)),
+            }
+        }
+        shares
+    }
+}
+
+fn check_outputs(job: &Job, done: Recording, gradients: &[(usize, Gradient)]) -> Result<Recording> {
+    for (index, gradient) in gradients {
+        let name = || text::printable(job.parameters[*index].name());
+        require!(done.recorder.has_output(gradient), "it wrote no output for `{}`", name());
+    }
+    Ok(done)
+}

@@ -1,0 +1,162 @@
+//! Estimates each parameter's error from sketches. A sketch is linear, so the mean of the ranks'
+//! sketches is that of the exact mean, which nobody has to compute.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Arrival, Dispatcher};
+use crate::agreement::Position;
+use crate::backend::LossScale;
+use crate::executor::sketch_len;
+use crate::job::state::{RESIDUAL, Slot};
+use crate::{Layer, Result};
+
+/// Any key does, since a hook that drew the same numbers could only mislead its own figures.
+const RANDOM_KEY: u64 = 0x736b_6574_6368;
+
+/// Figures that add up over a parameter's shards. Norms are squared.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Measure {
+    mean: f64,
+    error: f64,
+    residual: f64,
+    dense_bytes: f64,
+    sent_bytes: f64,
+    link_bytes: f64,
+}
+
+/// By parameter. None is for one that was not finite.
+pub type Measures = BTreeMap<usize, Option<Measure>>;
+
+pub fn add_measures(total: &mut Measures, more: &Measures) {
+    for (&index, more) in more {
+        let sum = total.entry(index).or_insert(Some(Measure::default()));
+        *sum = sum.zip(*more).map(|(a, b)| Measure {
+            mean: a.mean + b.mean,
+            error: a.error + b.error,
+            residual: a.residual + b.residual,
+            dense_bytes: a.dense_bytes + b.dense_bytes,
+            sent_bytes: a.sent_bytes + b.sent_bytes,
+            link_bytes: a.link_bytes + b.link_bytes,
+        });
+    }
+}
+
+impl Arrival {
+    fn used_parameters(&self) -> impl Iterator<Item = usize> {
+        let all = self.bucket.parameters.iter().zip(&self.used);
+        all.filter_map(|(&index, &used)| used.then_some(index))
+    }
+}
+
+impl Dispatcher {
+    /// Before a bucket is reduced in place.
+    pub(super) fn sketch_inputs(&mut self, index: usize) -> Result<()> {
+        if self.router.is_measuring(&self.job) {
+            self.arrivals[index].sketches = self.sketch_bucket(index)?;
+        }
+        Ok(())
+    }
+
+    /// After the buckets have run. An error is one that all peers have.
+    pub(super) fn measure_layers(&mut self, position: &Position) -> Result<()> {
+        if !self.router.is_measuring(&self.job) {
+            return Ok(());
+        }
+        let parameters = Vec::from_iter(self.arrivals.iter().flat_map(Arrival::used_parameters));
+        let sketched = self.sketch_results(&parameters);
+        let [results, residuals] = sketched.map_err(|error| self.group.fail(position, error))?;
+        self.group.control(false).barrier(position)?;
+
+        let inputs = self.arrivals.iter().flat_map(|arrival| &arrival.sketches);
+        let residuals = residuals.iter().filter(|_| self.group.control.any_has_state());
+        let ranks = self.job.world_size as f64;
+        let mut means =
+            Vec::from_iter(inputs.chain(residuals).flatten().map(|x| (x / ranks) as f32));
+        self.group.control.sum(&mut means)?;
+
+        let mut means = means.into_iter().map(f64::from);
+        let means: [Vec<Vec<f64>>; 2] = std::array::from_fn(|_| {
+            results.iter().map(|result| means.by_ref().take(result.len()).collect()).collect()
+        });
+        let bytes = BTreeMap::from_iter(self.arrivals.iter().flat_map(|each| each.bytes.iter()));
+        let square = |numbers: &[f64]| numbers.iter().map(|number| number * number).sum::<f64>();
+        for (at, index) in parameters.into_iter().enumerate() {
+            let (parameter, bytes) = (&self.job.parameters[index], bytes.get(&index));
+            let errors = results[at].iter().zip(&means[0][at]).map(|(result, mean)| result - mean);
+            let measure = Measure {
+                mean: square(&means[0][at]),
+                error: square(&Vec::from_iter(errors)),
+                residual: square(&means[1][at]),
+                dense_bytes: (parameter.numel() * parameter.dtype().size()) as f64,
+                sent_bytes: bytes.map_or(0.0, |bytes| bytes.sent),
+                link_bytes: bytes.map_or(0.0, |bytes| bytes.link),
+            };
+            let is_finite = (measure.mean + measure.error + measure.residual).is_finite();
+            self.measures.insert(index, is_finite.then_some(measure));
+        }
+        Ok(())
+    }
+
+    /// Once the node's ranks have added up their measures. A parameter that was unused or not
+    /// finite keeps its last figures.
+    pub(super) fn publish_layers(&mut self) {
+        for (index, measure) in std::mem::take(&mut self.measures) {
+            let Some(measure) = measure else { continue };
+            let route = self.router.hooks.route_of(&self.job, index);
+            let claims = route.map(|route| route.guest.claims).unwrap_or_default();
+            let note = if claims.applies_momentum {
+                Some("the hook applies momentum, so its result is not meant to be the mean")
+            } else if claims.rescales {
+                Some("the hook rescales, so its result is not meant to be the mean")
+            } else {
+                (measure.mean == 0.0).then_some("the exact mean was zero")
+            };
+            let relative = |square: f64| (square / measure.mean).sqrt();
+            let layer = Layer {
+                name: self.job.parameters[index].name().into(),
+                hook: route.map_or("dense", |route| route.name()).into(),
+                step: self.job.step(),
+                error: note.is_none().then(|| relative(measure.error)),
+                residual: (measure.mean > 0.0 && measure.residual > 0.0)
+                    .then(|| relative(measure.residual)),
+                dense_bytes: measure.dense_bytes as u64,
+                sent_bytes: measure.sent_bytes.round() as u64,
+                link_bytes: measure.link_bytes.round() as u64,
+                note: note.map(Into::into),
+            };
+            self.job.layers.insert(index, layer);
+        }
+    }
+
+    /// Those of the results, and those of the residuals, with zeros where there is none.
+    fn sketch_results(&mut self, parameters: &[usize]) -> Result<[Vec<Vec<f64>>; 2]> {
+        let mut results = Vec::new();
+        for index in 0..self.arrivals.len() {
+            results.extend(self.sketch_bucket(index)?);
+        }
+        let slots = Vec::from_iter(parameters.iter().map(|&index| self.job.slot(index, RESIDUAL)));
+        let buffers = Vec::from_iter(slots.iter().flatten().copied().map(Slot::buffer));
+        let (stream, unscaled) = (self.job.random_stream(RANDOM_KEY, false), LossScale::Value(1.0));
+        // SAFETY: the slots are the job's own, and idle.
+        let mut found =
+            unsafe { self.group.begin()?.sketches(&buffers, unscaled, stream) }?.into_iter();
+        let residuals = parameters.iter().zip(slots).map(|(&index, slot)| {
+            let zeros = || vec![0.0; sketch_len(self.job.parameters[index].numel())];
+            slot.and_then(|_| found.next()).unwrap_or_else(zeros)
+        });
+        Ok([results, residuals.collect()])
+    }
+
+    /// One for each parameter that is used.
+    fn sketch_bucket(&mut self, index: usize) -> Result<Vec<Vec<f64>>> {
+        let Arrival { bucket, used, .. } = &self.arrivals[index];
+        let buffers = bucket.buffers(&self.job.parameters).zip(used);
+        let buffers = Vec::from_iter(buffers.filter_map(|(buffer, &used)| used.then_some(buffer)));
+        let loss_scale = bucket.loss_scale.unwrap_or(LossScale::Value(1.0));
+        let stream = self.job.random_stream(RANDOM_KEY, false);
+        // SAFETY: the bucket is live, and no task has it.
+        unsafe { self.group.begin()?.sketches(&buffers, loss_scale, stream) }
+    }
+}
