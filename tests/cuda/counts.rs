@@ -106,7 +106,10 @@ fn a_steady_step_allocates_and_compiles_nothing_and_has_the_counts_in_the_manual
             format!("| `{name}` | {kernels} | {launches} | {waits} |")
         };
         let table = BUILTINS.map(row).join("\n");
-        assert!(include_str!("../../docs/cuda.md").contains(&table), "the counts are:\n{table}");
+        assert!(
+            include_str!("../../docs/gpu-internals.md").contains(&table),
+            "the counts are:\n{table}"
+        );
     });
 }
 

@@ -88,7 +88,10 @@ fn each_segment_of_a_steady_step_is_one_launch() {
             format!("| `{name}` | {sent} | {kernels} | {launches} | {graph_launches} |")
         };
         let table = BUILTINS.map(row).join("\n");
-        assert!(include_str!("../../docs/cuda.md").contains(&table), "the counts are:\n{table}");
+        assert!(
+            include_str!("../../docs/gpu-internals.md").contains(&table),
+            "the counts are:\n{table}"
+        );
     });
 }
 

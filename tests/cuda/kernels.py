@@ -1,4 +1,4 @@
-"""Compiles generated kernels for sm_90, and prints the table in docs/cuda-kernels.md.
+"""Compiles generated kernels for sm_90, and prints the table in kernel-costs.md.
 
 kernels.rs runs this on a folder with a folder of sources for each hook. It fails if an aligned
 operand lacks 16-byte loads or stores, or a kernel is much longer than its prototype for no known

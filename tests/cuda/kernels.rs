@@ -33,12 +33,12 @@ fn hundreds_of_sizes_need_few_kernels() {
             format!("{} for `{name}`", standin::counters(0).compilations - before)
         });
         let text = needs.join(", ");
-        assert!(include_str!("../../docs/cuda.md").contains(&text), "{text}");
+        assert!(include_str!("../../docs/gpu-internals.md").contains(&text), "{text}");
     });
 }
 
 #[test]
-fn generated_kernels_compile_for_sm_90_to_what_the_manual_says() {
+fn generated_kernels_compile_for_sm_90_to_the_listed_costs() {
     if standin::is_real_gpu() {
         return standin::skip("it needs the stand-in");
     }
@@ -61,5 +61,5 @@ fn generated_kernels_compile_for_sm_90_to_what_the_manual_says() {
     let table = String::from_utf8(output.stdout).unwrap();
     println!("{table}{}", String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && !table.is_empty());
-    assert!(include_str!("../../docs/cuda-kernels.md").contains(&table), "the table has changed");
+    assert!(include_str!("kernel-costs.md").contains(&table), "the table has changed");
 }
