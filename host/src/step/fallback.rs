@@ -95,18 +95,23 @@ impl Dispatcher {
             }
         }
         lane.wait()?;
-        if let Some((state, metrics)) = self.backups.state.take() {
-            // The live state goes first, to make room.
-            (self.job.state, self.job.metrics) = (State::default(), metrics);
-            self.job.state = state.copy(|slot| duplicate(slot, &mut *lane.backend))?;
-            lane.wait()?;
-        }
+        let restored = self.restore_state();
         self.router.fall_back(&mut self.job, &culprits, self.arrivals_begin_step, error);
         self.group.control(true).has_bad_index = false;
         (self.recorded, self.backups, self.group.script) =
             (0, Backups::default(), Script::default());
         self.job.pace = Pace::default();
-        Ok(())
+        let position = self.position("a fallback");
+        restored.map_err(|error| self.group.fail(&position, error))
+    }
+
+    fn restore_state(&mut self) -> Result<()> {
+        let Some((state, metrics)) = self.backups.state.take() else { return Ok(()) };
+        // The live state goes first, to make room.
+        (self.job.state, self.job.metrics) = (State::default(), metrics);
+        let lane = self.group.lane()?;
+        self.job.state = state.copy(|slot| duplicate(slot, &mut *lane.backend))?;
+        lane.wait()
     }
 
     /// The routes that any rank has seen fail.

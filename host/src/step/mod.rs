@@ -280,16 +280,8 @@ impl Dispatcher {
         while let Err(error) = &outcome
             && self.may_fall_back(error)
         {
-            if let Err(error) = self.fall_back(error) {
-                // Other ranks have gone on, and hear of it in their next exchange.
-                let position = self.position("a fallback");
-                let error = self
-                    .group
-                    .fail(&position, error.reworded(|cause| format!("falling back: {cause}")));
-                outcome = Err(self.tell_node(error));
-                break;
-            }
-            outcome = self.advance(closes).map_err(|error| self.tell_node(error));
+            let again = self.fall_back(error).and_then(|()| self.advance(closes));
+            outcome = again.map_err(|error| self.tell_node(error));
         }
         outcome.or_else(|error| self.fail(error))
     }
