@@ -11,7 +11,7 @@ use serde::{Serialize, Serializer};
 use super::entrants;
 pub use super::page::PageFile;
 use crate::cli::arguments::Options;
-use crate::cli::inspect::as_flags;
+use crate::cli::inspect::{Inspection, as_flags};
 use crate::{Between, Config, Error, OnFailure, Result, Value, frontend, text};
 pub(super) use measurement::Figures;
 pub use measurement::Measurement;
@@ -19,7 +19,7 @@ pub use measurement::Measurement;
 /// What every other entrant is held against.
 pub const BASELINE: &str = "dense";
 
-/// A hook as it would run if the job swapped to it, with nothing to cover for its failure.
+/// A hook as it would run if the job swapped to it, but without the job's rules or a fallback.
 pub struct Entrant(entrants::Entrant);
 
 impl Entrant {
@@ -35,10 +35,16 @@ impl Entrant {
                 "{}it is \"{other}\", and the job's is \"{between}\"; hooks are compared on the job's own links, so leave it out",
                 own.cite("hook.between")
             ))),
-            _ => Ok(frontend::in_place_of(job, own).between(between).on_failure(OnFailure::Raise)),
+            _ => {
+                let config = frontend::with_rules(job.clone(), Vec::new()).replaced_by(own);
+                Ok(config.between(between).on_failure(OnFailure::Raise).measure_every(0))
+            }
         };
         let entrant = entrants::Entrant::new(hook, &Options { pairs: Vec::new() }, adapt)?;
-        entrant.with_options(options).map(Self)
+        let entrant = entrant.with_options(options)?;
+        // A mistake in a rule should not wait for this entrant's turn.
+        entrant.config.of_rules().try_for_each(|rule| Inspection::new(&rule).map(drop))?;
+        Ok(Self(entrant))
     }
 
     /// As the user gave it, with its options.
