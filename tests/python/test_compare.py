@@ -258,6 +258,7 @@ def test_mistakes_are_refused_on_all_ranks_and_leave_the_job_alone(tmp_path):
             hook.compare(**arguments | changed)
     with pytest.raises(ZeroDivisionError if is_second else gradhook.TransportError):
         hook.compare(lambda: 1 / 0 if is_second else passes(model)(), [])
+    dist.barrier()
     assert not list((tmp_path / "out").iterdir())
     torch.testing.assert_close(backward(model, 0), exact_mean(0))
     assert hook.stats()["steps"] == 1

@@ -229,6 +229,11 @@ class Link:
         """Closes the sockets, which is how peers learn that this rank has gone."""
         self._gloo = None
 
+    def close(self) -> None:
+        """Disconnects a link that no thread is using. Its latest work would keep the sockets open."""
+        self.disconnect()
+        self._latest = None
+
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
         _copy(staged.data_ptr(), *source)
