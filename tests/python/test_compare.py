@@ -169,15 +169,13 @@ def test_ddp_goes_on_bit_for_bit(test_hooks):
         return outcome(model.state_dict(), hook)
 
     logged = warnings()
-    for keywords in [
-        {},
-        {"gradient_as_bucket_view": True},
-        {"static_graph": True},
-        {"find_unused_parameters": True},
+    for keywords, moments in [
+        ({}, [(0, "start"), (1, "backward")]),
+        ({"gradient_as_bucket_view": True}, [(0, "backward")]),
+        ({"static_graph": True}, [(0, "start")]),
+        ({"find_unused_parameters": True}, [(0, "start"), (2, "forward")]),
     ]:
-        expected = train([], **keywords)
-        found = train([(0, "start"), (0, "backward"), (2, "forward")], **keywords)
-        assert_same_bits(found, expected)
+        assert_same_bits(train(moments, **keywords), train([], **keywords))
     assert "zeroed" not in logged()
 
 

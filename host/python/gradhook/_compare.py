@@ -68,7 +68,7 @@ def compare(
         comparison = _native.Comparison(measured, names, steps)
         if is_first:
             print(comparison.render(), flush=True)
-        everyone.gather(lambda: page and page.write(comparison))
+        everyone.gather(lambda: page.write(comparison) if page else None)
     rows: list[dict[str, Any]] = json.loads(comparison.rows())
     return rows
 

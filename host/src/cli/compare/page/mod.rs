@@ -121,5 +121,7 @@ impl<'a> Page<'a> {
 }
 
 fn name(hook: &Hook, classes: &str) -> String {
-    format!(r#"<span class="name {classes}">{}</span>"#, Escaped(hook.label))
+    // A long label then breaks between its options.
+    let label = Escaped(hook.label).to_string().replace(':', ":<wbr>");
+    format!(r#"<span class="name {classes}">{label}</span>"#)
 }
