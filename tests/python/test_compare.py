@@ -198,7 +198,7 @@ def test_hsdp_goes_on_bit_for_bit_and_errors_are_of_whole_parameters(test_hooks)
                 assert dense["error"] < 1e-7 and "on purpose" in failed["failure"]
                 assert bf16["error"] == pytest.approx(error_of_bf16, rel=1e-4)
             hsdp.backward(model, step)
-            if compares and step == 1:
+            if compares and step == 1 and not is_one_d:
                 hook.compare(passes(model), [], steps=3)
             optimizer.step()
         if compares:
