@@ -49,9 +49,16 @@ fn check_third_step(group: &mut Group, inputs: impl Fn(&Group, u64) -> Vec<Vec<f
     let node = || before.iter().zip(&after).take(each);
     let sent: u64 = node().map(|(before, after)| after.sent_bytes - before.sent_bytes).sum();
     let link: u64 = node().map(|(before, after)| after.link_bytes - before.link_bytes).sum();
-    let slack = layers.len() as u64;
-    assert!(layers.iter().map(|layer| layer.sent_bytes).sum::<u64>().abs_diff(sent) <= slack);
-    assert!(layers.iter().map(|layer| layer.link_bytes).sum::<u64>().abs_diff(link) <= slack);
+    // Each layer's count is rounded, and a message of mixed dtypes has padding that is no layer's.
+    let messages: u64 = node().map(|(before, after)| after.messages - before.messages).sum();
+    let (rounding, padding) = (layers.len() as u64 / 2 + 1, 7 * messages);
+    let found = layers.iter().fold([0; 2], |[a, b], one| [a + one.sent_bytes, b + one.link_bytes]);
+    for (found, total, padding) in [(found[0], sent, padding), (found[1], link, 2 * padding)] {
+        assert!(
+            (found..=found + padding + 2 * rounding).contains(&(total + rounding)),
+            "{found} of {total}"
+        );
+    }
     layers.iter().filter(|layer| layer.error.is_some()).count()
 }
 

@@ -75,7 +75,9 @@ fn a_hook_that_makes_no_promise_is_called_but_not_planned_in_a_steady_step() {
 
 #[test]
 fn a_plan_is_kept_while_it_is_in_use_and_no_longer() {
-    let mut group = Group::new(&flawed("counts_in_guest_memory"), &model(&[&[4], &[5]]), RANKS);
+    // A measurement has plans of its own.
+    let config = flawed("counts_in_guest_memory").measure_every(0);
+    let mut group = Group::new(&config, &model(&[&[4], &[5]]), RANKS);
     let mut plans_after = |order: [usize; 2], steps| {
         group.buckets = vec![order.into()];
         (0..steps).for_each(|step| drop(group.seeded_step(step)));

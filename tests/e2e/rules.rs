@@ -65,16 +65,39 @@ fn each_route_gives_what_a_separate_reducer_does() {
             let [own, rules] = [0, 1].map(|part| parts[part].group.stats());
             let named = rules.metrics.into_iter().map(|(name, at)| (format!("rule1/{name}"), at));
             assert_eq!(group.stats().metrics, own.metrics.into_iter().chain(named).collect());
-            assert_eq!(group.stats().sent_bytes, own.sent_bytes + rules.sent_bytes, "{case}");
+            // Only the padding of messages with mixed dtypes can differ.
+            let padding = 7 * (own.messages + rules.messages);
+            let apart = own.sent_bytes + rules.sent_bytes;
+            assert!(group.stats().sent_bytes.abs_diff(apart) <= padding, "{case}");
 
             let [together, own, rules] = {
                 let [own, rules] = &mut parts;
                 [&mut group, &mut own.group, &mut rules.group].map(exchanges)
             };
             assert!(together[0] <= own[0].max(rules[0]), "{case}: {together:?} {own:?} {rules:?}");
-            let most = if shift == 0 { own[1].max(rules[1]) } else { own[1] + rules[1] };
+            // Messages of different kinds stay apart. The adaptive hook has each bucket run alone.
+            let most = match (main, ruled) {
+                _ if main == ruled => own[1].max(rules[1]),
+                ("powersgd-adaptive", _) => own[1] + 2 * rules[1],
+                (_, "powersgd-adaptive") => 2 * own[1] + rules[1],
+                _ => own[1] + rules[1],
+            };
             assert!(together[1] <= most, "{case}: {together:?} {own:?} {rules:?}");
         }
+    }
+}
+
+#[test]
+fn messages_of_one_kind_are_shared_between_hooks() {
+    for (main, ruled) in [("powersgd", "dense"), ("quantize", "int8"), ("topk", "signsgd")] {
+        let mut group = in_two_buckets(&builtin(main).rule(rule(ruled)), 3);
+        let [mut own, mut rules] = [(main, &OTHERS[..]), (ruled, &RULED)]
+            .map(|(hook, share)| Separate::new(&builtin(hook), &group, share).group);
+        let [together, own, rules] = [&mut group, &mut own, &mut rules].map(|group| {
+            (0..3).for_each(|step| drop(group.seeded_step(step)));
+            exchanges(group)
+        });
+        assert_eq!(together, [0, 1].map(|at| own[at].max(rules[at])), "{main} with {ruled}");
     }
 }
 

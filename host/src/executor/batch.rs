@@ -1,5 +1,7 @@
 //! Runs several buckets in lockstep, so that their small messages travel as one.
 
+use std::cmp::Reverse;
+
 use super::{Lane, Task};
 use crate::Result;
 use crate::agreement::Position;
@@ -65,33 +67,37 @@ impl Batch {
     }
 }
 
-/// Each entry's next message, in a queue for each pattern and dtype. A queue is never empty, and
-/// has its earliest entry at its head.
+/// Each entry's next message, in a queue for each pattern and dtype.
 #[derive(Default)]
-struct Queues(Vec<Vec<(usize, Message)>>);
+struct Queues(Vec<Queue>);
+
+struct Queue {
+    /// Never empty.
+    messages: Vec<(usize, Message)>,
+    /// The most messages that any of these entries has left, and the earliest such entry.
+    urgency: (usize, Reverse<usize>),
+}
 
 impl Queues {
-    fn add(&mut self, entry: usize, message: Option<Message>) {
-        let Some(message) = message else { return };
+    fn add(&mut self, entry: usize, task: &Task, segment: usize) {
+        let Some(message) = task.message(segment) else { return };
+        let urgency = (task.plan().exchange_count() - segment, Reverse(entry));
         let kind = |message: &Message| (message.pattern, message.dtype);
-        match self.0.iter_mut().find(|queue| kind(&queue[0].1) == kind(&message)) {
+        match self.0.iter_mut().find(|queue| kind(&queue.messages[0].1) == kind(&message)) {
             Some(queue) => {
-                let last = queue.len();
-                queue.push((entry, message));
-                if entry < queue[0].0 {
-                    queue.swap(0, last);
-                }
+                queue.messages.push((entry, message));
+                queue.urgency = queue.urgency.max(urgency);
             }
-            None => self.0.push(vec![(entry, message)]),
+            None => self.0.push(Queue { messages: vec![(entry, message)], urgency }),
         }
     }
 
-    /// The queue that the earliest entry is in, in order.
+    /// The entry with the most left to send goes first, so that the others can join it on its way.
     fn take_first(&mut self) -> Option<Vec<(usize, Message)>> {
-        let first = (0..self.0.len()).min_by_key(|&queue| self.0[queue][0].0)?;
-        let mut queue = self.0.swap_remove(first);
-        queue.sort_unstable_by_key(|&(entry, _)| entry);
-        Some(queue)
+        let first = (0..self.0.len()).max_by_key(|&queue| self.0[queue].urgency)?;
+        let mut messages = self.0.swap_remove(first).messages;
+        messages.sort_unstable_by_key(|&(entry, _)| entry);
+        Some(messages)
     }
 }
 
@@ -103,11 +109,11 @@ impl Lane {
         let mut actions: Vec<_> = unstarted.map(Action::Compute).collect();
         let mut segments = vec![0; entries.len()];
         let mut queues = Queues::default();
-        (0..entries.len()).for_each(|entry| queues.add(entry, entries[entry].task.message(0)));
+        (0..entries.len()).for_each(|entry| queues.add(entry, &entries[entry].task, 0));
         while let Some(waiting) = queues.take_first() {
             for &(entry, _) in &waiting {
                 segments[entry] += 1;
-                queues.add(entry, entries[entry].task.message(segments[entry]));
+                queues.add(entry, &entries[entry].task, segments[entry]);
             }
 
             let (mut small, mut alone): (Vec<_>, Vec<_>) =
