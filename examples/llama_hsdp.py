@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 HEAD_WIDTH, CONTEXT, BATCH = 32, 64, 8
 
@@ -88,10 +88,13 @@ def main() -> None:
         mesh_dim_names=("replicate", "shard"),
     )
     torch.manual_seed(0)
-    model = shard(Llama(layers=2, width=128), mesh)
+    # Older PyTorch can't hand over its average between replicas, so it is told of none.
+    is_old = not hasattr(FSDPModule, "set_custom_all_reduce")
+    model = shard(Llama(layers=2, width=128), mesh["shard"] if is_old else mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    hook = gradhook.register(model, arguments.hook, optimizer=optimizer)
+    replicas = mesh.get_group("replicate") if is_old else None
+    hook = gradhook.register(model, arguments.hook, optimizer=optimizer, replicate_group=replicas)
 
     source = torch.tensor(list(Path(argparse.__file__).read_bytes()), device=device)
     windows = source.unfold(0, CONTEXT + 1, 1)

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_fsdp import native
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -23,7 +22,6 @@ def test_the_links_own_counters_agree_with_the_statistics(repository, environmen
     assert [1 <= float(ratio) < 1.03 for ratio in output.split()] == [True, True], output
 
 
-@native
 def test_the_hsdp_example_learns(repository, environment):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]
     command = [*torchrun, repository / "examples/llama_hsdp.py", "--shards=2", "--steps=20"]
