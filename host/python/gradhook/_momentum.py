@@ -159,7 +159,8 @@ def stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
 
 
 def _may_be_outer(group: Mapping[str, Any]) -> bool:
-    rate = group.get("lr") or 0
+    if (rate := group.get("lr")) is None:
+        return False
     # Reading a rate that is on a GPU would wait.
     is_readable = not torch.is_tensor(rate) or rate.device.type == "cpu"
     return is_readable and bool(rate >= _LOWEST_OUTER_RATE) and _momentum_of(group) is not None
