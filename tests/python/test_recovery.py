@@ -62,7 +62,8 @@ def test_powersgds_residual_is_levelled_in_a_live_job_on_a_gpu(standin):
     reducer = gradhook.Reducer({"w": (16, 16)}, "powersgd", POWERSGD, device="cuda")
     gradient = torch.outer(torch.arange(16.0), torch.ones(16)).flatten()
     own = gradient * (1 + 4 * dist.get_rank())
-    for _ in range(130):
+    # Two steps past the first check.
+    for _ in range(213):
         reducer.reduce(flat := emulated_gpu.upload(own))
         torch.testing.assert_close(flat.read(), 3 * gradient, rtol=1e-3, atol=1e-2)
     assert reducer.state_dict()["w/residual"].norm() < 5 * gradient.norm()

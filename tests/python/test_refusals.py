@@ -24,7 +24,7 @@ def assert_unusable(model, words):
 
 @on_ranks(2)
 def test_a_model_that_is_not_ddp():
-    assert_unusable(mlp(), "DistributedDataParallel model, and got Sequential")
+    assert_unusable(mlp(), "DistributedDataParallel or fully_shard model, and got Sequential")
 
 
 @on_ranks(2)
