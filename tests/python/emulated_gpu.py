@@ -28,6 +28,7 @@ NOT_READY = 600
 
 driver = None
 local = threading.local()
+_stores, _store = {}, dist.distributed_c10d._get_process_group_store
 
 
 class Thread:
@@ -182,7 +183,7 @@ class Future(torch.futures.Future):
         self.devices, self.event = devices, None
 
     def set_result(self, result):
-        if result.device in self.devices:
+        if torch.is_tensor(result) and result.device in self.devices:
             self.event = thread.stream.record_event()
         super().set_result(result)
 
@@ -213,6 +214,14 @@ class Overlay:
 
     def __getattr__(self, name):
         return getattr(self.module, name)
+
+
+def thread_group(store, rank, size):
+    """A group whose ranks are threads. Older PyTorch can't tell the store of such a one."""
+    group = dist.ProcessGroup(store, rank, size)
+    _stores[group] = store
+    dist.distributed_c10d._get_process_group_store = lambda each: _stores.get(each) or _store(each)
+    return group
 
 
 def install(folder, ordinal, group_has_nccl=True):

@@ -42,12 +42,17 @@ class DiLoCo:
     """With PyTorch's own SGD as the outer optimizer. A late result keeps the steps taken since."""
 
     def __init__(self, model, every, lr=1.0, momentum=0.0, overlap=0, group=None, average=mean):
-        self.own = [parameter.detach() for parameter in model.parameters()]
-        self.own = [own.to_local() if hasattr(own, "to_local") else own for own in self.own]
+        self.model = model
         self.shared = [own.clone() for own in self.own]
         self.outer = torch.optim.SGD(self.shared, lr, momentum, nesterov=momentum > 0)
         self.every, self.overlap, self.group, self.average = every, overlap, group, average
         self.steps, self.due = 0, None
+
+    @property
+    def own(self):
+        """Found anew, since FSDP may move an uneven shard at its first forward pass."""
+        weights = [parameter.detach() for parameter in self.model.parameters()]
+        return [own.to_local() if hasattr(own, "to_local") else own for own in weights]
 
     def step(self):
         self.steps += 1

@@ -18,8 +18,9 @@ def test_the_links_own_counters_agree_with_the_statistics(repository, environmen
     nodes = [*isolated, "timeout", "240", "bash", SCRIPTS / "two_nodes.sh", sys.executable]
     command = [*nodes, "--nproc-per-node=2", "--module", "tests.python.scripts.link_counters"]
     output = subprocess.check_output(command, env=environment, cwd=repository, text=True)
+    ratios = re.findall(r"ratio (\S+)", output)
     # The rest is the headers of packets, and the agreements.
-    assert [1 <= float(ratio) < 1.03 for ratio in output.split()] == [True, True], output
+    assert [1 <= float(ratio) < 1.03 for ratio in ratios] == [True, True], output
 
 
 def test_the_hsdp_example_learns(repository, environment):

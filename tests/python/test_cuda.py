@@ -234,4 +234,4 @@ def test_the_hosts_own_communicator_is_set_up_through_the_group(standin, environ
     script = Path(__file__).parent / "scripts/own_communicator.py"
     command = [sys.executable, script, standin]
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
-    assert (ended.returncode, ended.stdout) == (0, "3 ranks agree\n"), ended.stderr
+    assert ended.returncode == 0 and ended.stdout.splitlines()[-1] == "3 ranks agree", ended.stderr

@@ -8,7 +8,7 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from gradhook._link import Link
+from gradhook._link import Link, store_of
 from models import (
     CONSERVING_DGC,
     POWERSGD,
@@ -25,6 +25,11 @@ from models import (
 from ranks import assert_same_on_all_ranks, on_ranks
 from scenarios import SCENARIOS, STEPS
 
+NO_COMPLEX = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="this PyTorch's DDP takes no complex parameters over Gloo"
+)
+CASES = [pytest.param(name, marks=NO_COMPLEX) if "complex" in name else name for name in SCENARIOS]
+
 
 def run_with(name, hook, options=None):
     hooks = []
@@ -32,7 +37,7 @@ def run_with(name, hook, options=None):
     return results, hooks[0]
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", CASES)
 @on_ranks(2)
 def test_dense_gives_the_gradients_of_ddp_without_a_hook(name):
     expected = SCENARIOS[name](lambda model: None)
@@ -41,7 +46,7 @@ def test_dense_gives_the_gradients_of_ddp_without_a_hook(name):
     assert hook.stats()["steps"] == STEPS
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", CASES)
 @on_ranks(2)
 def test_compression_loses_nothing_and_ranks_agree(name):
     expected = total(SCENARIOS[name](lambda model: None))
@@ -88,7 +93,7 @@ def test_random_generators_are_left_alone():
 
 @on_ranks(2)
 def test_backward_goes_on_while_a_bucket_waits_for_a_peer():
-    model, store = ddp_mlp(6), dist.group.WORLD.get_group_store()
+    model, store = ddp_mlp(6), store_of(dist.group.WORLD)
     gradhook.register(model, "dense")
     backward(model, 0)
     backward(model, 1)

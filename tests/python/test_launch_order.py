@@ -1,5 +1,6 @@
 """Two NCCL communicators on an emulated GPU: their collectives run in the order of their launches."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,7 +28,7 @@ def run(cases, standin, environment, **settings):
     command = [sys.executable, SCRIPT, standin, *cases]
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    return dict(map(str.split, ended.stdout.splitlines())), ended.stderr
+    return dict(re.findall(r"(\w+) (overlaps|waits)", ended.stdout)), ended.stderr
 
 
 def test_backward_waits_only_where_pytorch_has_another_communicator(standin, environment):

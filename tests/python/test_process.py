@@ -95,6 +95,7 @@ def wait_for_a_slow_rank():
     assert_same_on_all_ranks(backward(model, 0))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this PyTorch's Gloo keeps its first timeout")
 def test_a_timeout_that_is_raised_later_is_honoured():
     run(2, wait_for_a_slow_rank, timeout=4)
 

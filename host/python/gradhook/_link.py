@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook import _forks
-from gradhook._errors import TransportError
+from gradhook._errors import TransportError, UsageError
 from gradhook._specs import DTYPES
 
 Memory = tuple[int, int]
@@ -91,8 +91,13 @@ def connect(group: Any, timeout: Timeout, patience: datetime.timedelta | None = 
 def store_of(group: Any) -> Any:
     if hasattr(group, "get_group_store"):
         return group.get_group_store()
-    # Older PyTorch knows only those of groups that `new_group` has made.
-    return dist.distributed_c10d._get_process_group_store(group)
+    try:
+        return dist.distributed_c10d._get_process_group_store(group)
+    except KeyError:
+        raise UsageError(
+            f"PyTorch {torch.__version__} doesn't give the store of a process group that was built "
+            "by hand, or destroyed; make the group with torch.distributed.new_group"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -171,7 +176,8 @@ class Link:
         self._sent, self._received = _Staging(), _Staging()
         # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
         # aborts the process while the interpreter is ending.
-        self._latest: object = None
+        self._latest_work: object = None
+        self._latest_arguments: object = None
 
     def split(self, ranks: list[int]) -> "Link":
         store = dist.PrefixStore(f"{len(self.family)} from {ranks[0]}", self._store)
@@ -228,6 +234,8 @@ class Link:
     def disconnect(self) -> None:
         """Closes the sockets, which is how peers learn that this rank has gone."""
         self._gloo = None
+        # In older PyTorch, a collective that has ended still keeps them open.
+        self._latest_work = None
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
@@ -242,15 +250,15 @@ class Link:
                 gloo._set_default_timeout(limit)
                 self._limit = limit
             work = getattr(gloo, collective)(*arguments)
-            self._latest = (work, arguments)
+            self._latest_work, self._latest_arguments = work, arguments
             while not _has_ended(work):
                 self._check_open()
         except BaseException as error:
             self.interrupt()
             if work is not None and not work.is_completed():
                 self.abandoned = work
-                keep_for_abandoned([self], gloo, self._latest)
-            work = gloo = self._latest = None
+                keep_for_abandoned([self], gloo, arguments)
+            work = gloo = self._latest_work = self._latest_arguments = None
             # A peer may be waiting on any of them.
             for link in self.family:
                 link.disconnect()

@@ -17,5 +17,6 @@ for _ in range(3):
     reducer.reduce(torch.randn(4_000_000))
 dist.all_reduce(in_both_nodes := torch.tensor(reducer.stats()["link_bytes"]))
 if os.environ["LOCAL_RANK"] == "0":
-    sys.stdout.write(f"{2 * (bytes_sent_to_other_node() - before) / in_both_nodes.item()}\n")
+    ratio = 2 * (bytes_sent_to_other_node() - before) / in_both_nodes.item()
+    sys.stdout.write(f"ratio {ratio}\n")
 dist.destroy_process_group()

@@ -32,7 +32,7 @@ def main(standin):
 
     def one_rank(rank):
         gpu = emulated_gpu.install(standin, rank, group_has_nccl=False)
-        group = dist.ProcessGroup(store, rank, RANKS)
+        group = emulated_gpu.thread_group(store, rank, RANKS)
         on_gpu = reducer_type(SHAPES, "powersgd", OPTIONS, group, device="cuda", transport="nccl")
         on_cpu = reducer_type(SHAPES, "powersgd", OPTIONS, group)
         for step in range(3):

@@ -69,7 +69,7 @@ def all_reduce(tensor, op=None, group=None, async_op=False):
 
 def new_group(name, rank, has_nccl):
     own, gloo = dist.PrefixStore(name, store), dist.ProcessGroup.BackendType.GLOO
-    group = dist.ProcessGroup(own, rank, RANKS)
+    group = emulated_gpu.thread_group(own, rank, RANKS)
     group._set_default_backend(gloo)
     group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(own, rank, RANKS))
     # In the default group, every thread is rank 0.
