@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_fsdp import native
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -19,11 +18,11 @@ def test_the_links_own_counters_agree_with_the_statistics(repository, environmen
     nodes = [*isolated, "timeout", "240", "bash", SCRIPTS / "two_nodes.sh", sys.executable]
     command = [*nodes, "--nproc-per-node=2", "--module", "tests.python.scripts.link_counters"]
     output = subprocess.check_output(command, env=environment, cwd=repository, text=True)
+    ratios = re.findall(r"ratio (\S+)", output)
     # The rest is the headers of packets, and the agreements.
-    assert [1 <= float(ratio) < 1.03 for ratio in output.split()] == [True, True], output
+    assert [1 <= float(ratio) < 1.03 for ratio in ratios] == [True, True], output
 
 
-@native
 def test_the_hsdp_example_learns(repository, environment):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]
     command = [*torchrun, repository / "examples/llama_hsdp.py", "--shards=2", "--steps=20"]
