@@ -47,6 +47,12 @@ def parse_arguments() -> argparse.Namespace:
             runs.split(method)
         except ValueError as error:
             parser.error(f"in '{method}', {error}")
+    # Found later, these would cost the runs.
+    for path in filter(None, [arguments.results, arguments.plot]):
+        if path.is_dir() or not path.parent.is_dir():
+            parser.error(f"{path} must be a file in a folder that exists")
+    if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
+        parser.error(f"--plot takes a .svg or .png file, and got {arguments.plot}")
     if arguments.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib; install it with pip")
     if arguments.device == "cuda" and not torch.cuda.is_available():

@@ -31,3 +31,8 @@ def test_it_trains_through_hooks_and_keeps_the_runs_that_it_has(repository, envi
     assert excess == pytest.approx([100 * (each / 4 - 1) for each in loss], abs=0.1)
     saved = [json.loads(line)["run"]["method"] for line in results.read_text().splitlines()]
     assert saved == ["dense", *METHODS]
+
+
+def test_a_plot_that_could_not_be_written_is_refused_before_any_run(repository, environment):
+    ended = benchmark(repository, environment, "--plot=no-such-folder/loss.svg")
+    assert "a folder that exists" in ended.stderr and not ended.stdout
