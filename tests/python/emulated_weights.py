@@ -9,7 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 IN_PLACE = {"add_", "copy_", "mul_", "nan_to_num_", "sub_"}
-PURE = {"all", "aminmax", "isfinite", "mul", "new_empty", "stack", "where", "zeros_like"}
+ARITHMETIC = {"add", "aminmax", "minimum", "mul", "new_empty", "stack", "where", "zeros_like"}
+LOGIC = {"all", "allclose", "any", "ge", "isfinite", "isinf", "isnan", "logical_and", "lt", "ne"}
 
 
 class Tensor(emulated_gpu.Tensor):
@@ -18,7 +19,7 @@ class Tensor(emulated_gpu.Tensor):
         name, keywords = function.__name__, dict(keywords or {})
         if name == "to":
             return _to(*arguments, **keywords)
-        if name not in {*IN_PLACE, *PURE, "sub", "__bool__"}:
+        if name not in {*IN_PLACE, *ARITHMETIC, *LOGIC, "sub", "__bool__"}:
             return super().__torch_function__(function, kinds, arguments, keywords)
         tensors = [each for each in tree_leaves((arguments, keywords)) if torch.is_tensor(each)]
         assert name == "copy_" or len({each.device for each in tensors}) == 1, (

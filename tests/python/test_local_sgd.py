@@ -93,10 +93,44 @@ def test_buffers_get_their_exact_mean_whatever_the_hook_and_the_outer_step():
         model[1].running_var = model[1].running_var + dist.get_rank()
         expected = mean(model[1].running_var)
         sync.step()
-        train(model, optimizer, sync, range(4, 4 + overlap))
+        sync.synchronize()
         torch.testing.assert_close(model[1].running_var, expected)
         assert_identical(model.masks, masks)
-        assert model[1].num_batches_tracked == 4 + overlap
+        assert model[1].num_batches_tracked == 4
+
+
+@on_ranks(2)
+def test_buffers_keep_their_progress_under_overlap():
+    for overlap in [2, 3]:
+        model = network()
+        for name in ["count", "variance", "spiking"]:
+            model.register_buffer(name, torch.ones(1))
+        _, _, sync = start(model=model, every=3, overlap=overlap)
+        for step in range(61):
+            model.count += 1 + 2 * dist.get_rank()
+            model.variance.fill_(5 + dist.get_rank())
+            model.spiking.fill_(100 if step % 3 == 2 and dist.get_rank() else 1)
+            sync.step()
+            assert model.spiking > 0 and 4.9 < model.variance < 6.1
+        # Alone, the ranks would be 122 apart.
+        assert (model.count - 123).abs() < 15
+        sync.synchronize()
+        assert (model.count.item(), model.variance.item()) == pytest.approx((123, 5.5))
+
+
+@on_ranks(2)
+def test_a_round_mends_a_buffer_that_became_nan():
+    for is_dropped in [False, True]:
+        model = network(has_norm=True)
+        model.register_buffer("unset", torch.tensor([torch.nan]))
+        _, _, sync = start(model=model, every=1)
+        if dist.get_rank() == 0:
+            model[1].running_var.fill_(torch.nan)
+            model[0].weight.detach().mul_(torch.nan if is_dropped else 1)
+        sync.step()
+        assert_identical(model[1].running_var, torch.ones(33))
+        sync.synchronize()
+        assert model.unset.isnan() and sync.stats()["steps"] == 1
 
 
 @on_ranks(2)
@@ -129,7 +163,7 @@ def test_an_overlapping_round_does_not_wait_for_a_peer():
 
 
 @on_ranks(2)
-def test_synchronize_takes_a_round_only_if_some_rank_has_stepped():
+def test_synchronize_takes_a_round_only_if_some_rank_has_moved():
     model, optimizer, sync = start(every=4, overlap=2, **NESTEROV)
     train(model, optimizer, sync, range(4))
     for _ in range(2):
@@ -140,6 +174,9 @@ def test_synchronize_takes_a_round_only_if_some_rank_has_stepped():
     sync.synchronize()
     assert_same_on_all_ranks(model.state_dict())
     assert sync.stats()["steps"] == 2
+    model[0].bias.detach().add_(dist.get_rank())
+    sync.synchronize()
+    assert_same_on_all_ranks(model.state_dict())
 
 
 @on_ranks(2)
@@ -277,3 +314,21 @@ def test_a_hook_that_applies_momentum_refuses_outer_momentum():
 def test_a_hook_that_does_not_suit_rounds_gets_one_warning(hook, options, settings, words, caplog):
     train(*start(hook, options, every=2, **settings), range(6))
     assert caplog.text.count(words) == 1 if words else not caplog.text
+
+
+def test_a_warm_up_that_comes_with_a_swap_gets_the_warning_too(caplog):
+    run = start(every=2)
+    run[2].reducer.swap("powersgd")
+    train(*run, range(4))
+    assert caplog.text.count("1000 rounds, or 2000 steps") == 1
+
+
+@pytest.mark.parametrize("loads_own_state", [False, True])
+def test_weights_that_are_loaded_later_get_a_warning(loads_own_state, caplog):
+    saver, resumed = (start(model=network(has_norm=True), every=2) for _ in range(2))
+    train(*saver, range(3))
+    resumed[0].load_state_dict(saver[0].state_dict())
+    if loads_own_state:
+        resumed[2].load_state_dict(saver[2].state_dict())
+    train(*resumed, range(3))
+    assert caplog.text.count("after LocalSGD was made") == (not loads_own_state)

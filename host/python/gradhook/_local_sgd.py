@@ -14,7 +14,7 @@ from gradhook import _arguments, _dcp, _replica_groups
 from gradhook._arguments import Options, Path
 from gradhook._errors import CheckpointError, MismatchError, UsageError, attempt
 from gradhook._momentum import Optimizers
-from gradhook._optimizer import OuterSGD
+from gradhook._optimizer import BeforeFirstStep, OuterSGD
 from gradhook._peers import Peers
 from gradhook._reducer import Handle, Reducer
 from gradhook._replica import BUFFER_PREFIX, Replica, is_buffer
@@ -92,7 +92,8 @@ class LocalSGD:
                 seed=seed,
                 device=device,
             )
-            self._check_reducer()
+            self._check_route()
+            self._check_claims()
 
         self._peers.gather(make_reducer)
         self._copy_from_first_rank(
@@ -102,6 +103,7 @@ class LocalSGD:
         self._steps_in_round = 0
         self._exchange: Handle | None = None
         self._stats = self.reducer.stats()
+        self._first_step = BeforeFirstStep(optimizer, self._check_first_weights)
 
     def step(self) -> None:
         """Call it on all ranks after each step of the optimizer, even one that a scaler skipped."""
@@ -114,7 +116,11 @@ class LocalSGD:
     def synchronize(self) -> None:
         """Ends the round now, so that all ranks have the same weights. Called on all ranks."""
         self._end_round()
-        if self.reducer._engine.holds_anywhere("synchronize()", self._steps_in_round > 0):
+        # An error counts as a difference, so that the round raises it on all ranks.
+        differs = self._steps_in_round or attempt(
+            lambda: self._weights.differ(self._replica.weights())
+        )
+        if self.reducer._engine.holds_anywhere("synchronize()", bool(differs)):
             self._begin_round(overlaps=False)
 
     def stats(self) -> dict[str, Any]:
@@ -148,9 +154,13 @@ class LocalSGD:
         self._peers.gather(lambda: self.reducer.load_state_dict(state["hook"]))
         self._weights.load_state_dict(state, self._replica.weights())
         self._steps_in_round = state["steps_in_round"]
+        self._first_step.cancel()
 
     def _begin_round(self, overlaps: bool) -> None:
         self._steps_in_round, self._stats = 0, self.reducer.stats()
+        self._first_step.cancel()
+        # The hook may have been swapped.
+        self._check_claims()
         change = attempt(lambda: self._weights.begin_round(self._replica.weights(), overlaps))
         if isinstance(change, Exception):
             # The step that other ranks are about to take then fails with this error.
@@ -176,6 +186,16 @@ class LocalSGD:
             self._exchange.wait()
             self._exchange = None
 
+    def _check_first_weights(self) -> None:
+        """Only until the optimizer has moved the weights can a load be told from training."""
+        weights = self._replica.weights().items()
+        if self._weights.differ({name: each for name, each in weights if not is_buffer(name)}):
+            _logger.warning(
+                "the model's weights were loaded or changed after LocalSGD was made, so the first "
+                "round will compress that difference as if it were training, which can ruin them; "
+                "make LocalSGD afterwards, or load its own state too"
+            )
+
     def _copy_from_first_rank(self, names: list[str], replicas: Any, whole: Any) -> None:
         if names:
             # Kept, since a rank that hung up at once could fail one that is still receiving.
@@ -184,23 +204,24 @@ class LocalSGD:
             for name in names:
                 self._replica_peers.broadcast(tensors[name])
 
-    def _check_reducer(self) -> None:
+    def _check_route(self) -> None:
         gpu, has_peers = self.reducer._gpu, self.reducer._place.world_size > 1
         if self._overlap and has_peers and gpu is not None and gpu.route == "gloo":
             raise UsageError(
                 "an exchange from a GPU over Gloo holds up its caller, so it can't overlap; "
                 "use an NCCL group, or offload=True"
             )
-        claims = json.loads(self.reducer._engine.claims())
+
+    def _check_claims(self) -> None:
+        claims, warn = json.loads(self.reducer._engine.claims()), self.reducer._momentum.warn_once
         if (rounds := claims["first_compressed_step"]) > _LONGEST_WARM_UP:
-            _logger.warning(
-                "under LocalSGD a hook's steps are rounds, so this one compresses nothing for %d "
-                "rounds, or %d steps; lower its warm-up, which for PowerSGD is start_powerSGD_iter",
-                rounds,
-                rounds * self._every,
+            warn(
+                "under LocalSGD a hook's steps are rounds, so this one compresses nothing for "
+                f"{rounds} rounds, or {rounds * self._every} steps; lower its warm-up, which for "
+                "PowerSGD is start_powerSGD_iter"
             )
         if claims["rescales"]:
-            _logger.warning(
+            warn(
                 "this hook's result is not meant to have the size of the mean, and LocalSGD takes "
                 "it as the change of weights; set lr to suit it, or use another hook"
             )

@@ -1,5 +1,6 @@
 """SGD for a hook that applies momentum, and for the rounds of `LocalSGD`."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradhook._errors import UsageError
+from gradhook._errors import UsageError, attempt
 
 # In each parameter group, where a framework's wrapper around the optimizer can't hide it.
 DECAY_ONLY = "momentum_on_decay_only"
@@ -83,3 +84,26 @@ class OuterSGD:
             velocity.mul_(self.momentum).add_(change)
             change.add_(velocity.mul(self.momentum))
         weight.sub_(change.mul_(self.lr))
+
+
+class BeforeFirstStep:
+    """Calls a method once, before any of the optimizers steps, and ignores its errors."""
+
+    def __init__(self, given: Any, method: Callable[[], None]) -> None:
+        self._method: weakref.WeakMethod[Callable[[], None]] | None = weakref.WeakMethod(method)
+        self._handles = [
+            optimizer.register_step_pre_hook(self._call)
+            for optimizer in (given if isinstance(given, list | tuple) else [given])
+            # A framework's wrapper around the optimizer may have no hooks.
+            if hasattr(optimizer, "_optimizer_step_pre_hooks")
+        ]
+
+    def cancel(self) -> None:
+        """Not from within an optimizer's step, which is going through its hooks."""
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _call(self, *_: object) -> None:
+        method, self._method = self._method and self._method(), None
+        if method:
+            attempt(method)

@@ -17,11 +17,13 @@ class SharedWeights:
     def __init__(self, own: Tensors, outer: OuterSGD, device: torch.device) -> None:
         self._outer, self._device = outer, device
         self._shared = {name: self._copy(weight) for name, weight in own.items()}
-        for name in filter(is_buffer, own):
-            _zero_non_finite(self._shared[name])
+        buffers = {name: each for name, each in self._shared.items() if is_buffer(name)}
+        self._buffers_with_nan = {name for name, each in buffers.items() if each.isnan().any()}
+        for buffer in buffers.values():
+            _zero_non_finite(buffer)
         self._velocity = self._zero_velocity()
         self._sent: Tensors = {}
-        """The model's parameters as the round under way found them, if training went on."""
+        """The model's weights as the round under way found them, if training went on."""
         self.change: torch.Tensor | None = None
         """Flat, and there only during a round: first this rank's, and then the mean."""
 
@@ -32,7 +34,7 @@ class SharedWeights:
             torch.sub(self._shared[name], weight, out=change)
             if is_buffer(name):
                 _zero_non_finite(change)
-            elif training_goes_on:
+            if training_goes_on:
                 sent[name] = weight
         self.change, self._sent = flat, sent
         return flat
@@ -44,15 +46,24 @@ class SharedWeights:
         for name, change in self._split(self.change).items():
             shared, weight, sent = self._shared[name], own[name], self._sent.pop(name, None)
             if not is_finite:
-                weight.copy_(self._as_buffer(shared, weight) if is_buffer(name) else shared)
+                weight.copy_(self._in_place_of(name, weight))
             elif is_buffer(name):
-                # Momentum, or progress on top of the mean, could make a variance negative.
-                weight.copy_(self._as_buffer(shared.sub_(change), weight))
+                # Momentum could make a variance negative.
+                shared.sub_(change)
+                weight.copy_(self._in_place_of(name, weight, sent))
             else:
                 self._outer.step(shared, change, self._velocity.get(name))
                 weight.copy_(shared if sent is None else self._copy(weight).sub_(sent).add_(shared))
         self.change = None
         return is_finite
+
+    def differ(self, own: Tensors) -> bool:
+        """Whether any of `own` is not what a finished round leaves."""
+        for name, weight in own.items():
+            left = self._in_place_of(name, weight).to(self._device, weight.dtype)
+            if not weight.to(self._device).allclose(left, rtol=0, atol=0, equal_nan=True):
+                return True
+        return False
 
     def state_dict(self, own: Tensors) -> dict[str, Tensors]:
         return {
@@ -66,7 +77,7 @@ class SharedWeights:
             "own": self._shared,
             "shared": self._shared,
             "velocity": parameters if state.get("velocity") else {},
-            "sent": parameters if state.get("change") else {},
+            "sent": self._shared if state.get("change") else {},
             "change": self._shared if state.get("change") else {},
         }
         for key, part in expected.items():
@@ -101,10 +112,18 @@ class SharedWeights:
         dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
         return weight.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def _as_buffer(self, shared: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
-        """Values that aren't finite, such as a mask's, stay as they are."""
-        own = self._copy(buffer)
-        return shared.where(own.isfinite(), own)
+    def _in_place_of(
+        self, name: str, weight: torch.Tensor, sent: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """A buffer keeps infinities, such as a mask's. NaN is damage, unless it began with some."""
+        shared = self._shared[name]
+        if not is_buffer(name):
+            return shared
+        own = self._copy(weight)
+        result = shared if sent is None else _with_progress(shared, own, self._copy(sent))
+        if name in self._buffers_with_nan:
+            return result.where(own.isfinite(), own)
+        return own.where(own.isinf(), result)
 
     def _zero_velocity(self) -> Tensors:
         names = [name for name in self._shared if self._outer.momentum and not is_buffer(name)]
@@ -120,6 +139,18 @@ class SharedWeights:
             parts[name] = flat.narrow(0, start, weight.numel()).view(weight.shape)
             start += weight.numel()
         return parts
+
+
+def _with_progress(mean: torch.Tensor, own: torch.Tensor, sent: torch.Tensor) -> torch.Tensor:
+    """A buffer, once the `mean` of what the ranks `sent` has come late.
+
+    A running average has partly forgotten what it sent, so the whole correction would make it
+    swing from round to round. Half of it settles, and still leaves the ranks' mean as it is.
+    """
+    moved = own.add(mean.sub(sent).mul_(0.5))
+    turns_negative = moved.lt(0).logical_and(own.minimum(mean).ge(0))
+    is_usable = moved.isfinite().logical_and(own.ne(sent))
+    return mean.where(turns_negative, moved.where(is_usable, mean))
 
 
 def _is_finite(flat: torch.Tensor) -> bool:
