@@ -41,7 +41,7 @@ impl TrafficWatch {
         let plain = Payload::dense(dense).link_bytes(world_size);
         let warning = if moved as f64 > TOLERATED * plain {
             format!(
-                "on {world_size} ranks the hook {} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; compress more, or use a hook that all-reduces, as an all-gather's traffic grows with the ranks",
+                "on {world_size} ranks the hook {} moves more bytes than plain averaging would: {} over each rank's links in a step, against {}; set its options to compress more, and if it all-gathers, whose traffic grows with the ranks, use another hook",
                 name(),
                 text::bytes(moved as f64),
                 text::bytes(plain.round())
