@@ -152,6 +152,11 @@ pub fn note_wait(reducer: &mut Reducer, seconds: f64) {
     reducer.note_wait(seconds);
 }
 
+/// Whether the config has any.
+pub fn has_rules(config: &Config) -> bool {
+    !config.rules.is_empty()
+}
+
 /// The config, with these rules in place of its own.
 pub fn with_rules(mut config: Config, rules: Vec<crate::Rule>) -> Config {
     config.rules = rules;

@@ -105,6 +105,16 @@ fn it_works_between_nodes_under_a_loss_scale_and_with_rules() {
 }
 
 #[test]
+fn a_lone_node_counts_a_layer_once() {
+    let config = builtin("powersgd").between(Between::Nodes).measure_every(1);
+    let settings = Settings::default().ranks_per_node(2);
+    let mut group = Group::with_settings(&config, &model(&[&[8, 8]]), 2, settings).unwrap();
+    group.seeded_step(0);
+    let layer = &group.ranks[1].layers()[0];
+    assert_eq!((&*layer.hook, layer.dense_bytes, layer.error), ("dense", 256, Some(0.0)));
+}
+
+#[test]
 fn a_layers_bytes_are_those_of_its_own_tensors() {
     let mut group = Group::new(&builtin("powersgd").measure_every(4), &model(MIXED), 2);
     (0..4).for_each(|step| drop(group.seeded_step(step)));

@@ -267,6 +267,20 @@ fn only_the_hook_that_fails_falls_back() {
 }
 
 #[test]
+fn a_hook_that_hears_of_the_failure_in_a_read_goes_on() {
+    let reader = Rule::matching(["p2", "p5"]).hook(test_hook("misbehaving")).option("gain", 2);
+    let reader = reader.option("fault", "trap").option("when", "after_read").option("step", 1000);
+    let faulty = misbehaving("trap").option("rank", 1).option("step", 1);
+    let mut group = in_two_buckets(&faulty.rule(reader).on_failure(OnFailure::Dense), 2);
+    for step in 0..3 {
+        let (inputs, span) = (group.gradients(step), group.span(2));
+        let twice = mean(&scaled(&inputs, 2.0));
+        assert_close(&group.step(&inputs)[span.clone()], &twice[span], 4e-7, "the rule's");
+    }
+    assert_eq!(group.logged(0, Level::Warning).len(), 1);
+}
+
+#[test]
 fn all_nodes_hear_which_hook_has_failed() {
     let faulty = Rule::matching(["p2"]).hook(test_hook("misbehaving")).option("fault", "trap");
     let config = builtin("powersgd").between(Between::Nodes).measure_every(1);

@@ -5,7 +5,7 @@ import hsdp
 import pytest
 import torch
 import torch.distributed as dist
-from models import POWERSGD, backward, ddp_mlp
+from models import POWERSGD, backward, ddp_mlp, unheld
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
 
 RULES = [{"match": "0.*", "use": "quantize", "options": {"format": "int8"}}]
@@ -19,7 +19,7 @@ def assert_true_errors(layers, found, exact):
 
 
 @on_ranks(2)
-def test_layers_and_rules_under_ddp():
+def test_layers_and_rules_under_ddp(tmp_path):
     model, plain = ddp_mlp(), ddp_mlp()
     hook = gradhook.register(model, "powersgd", POWERSGD, rules=RULES, measure_every=2)
     backward(model, 0)
@@ -35,6 +35,7 @@ def test_layers_and_rules_under_ddp():
 
     assert hooks_after(lambda: hook.set_options({"warm_start": False})) == ["quantize", "powersgd"]
     assert hooks_after(lambda: hook.swap("topk")) == ["quantize", "topk"]
+    assert hooks_after(lambda: hook.swap(unheld("int8", tmp_path))) == ["quantize", "int8"]
     assert hooks_after(lambda: hook.swap("topk", rules=[])) == ["topk", "topk"]
     for rules in ({"match": "0.*"}, [{"use": "int8"}], [{"match": "0.*", "hook": "int8"}]):
         with pytest.raises(gradhook.UsageError, match='rank 1.*"match": '):

@@ -172,26 +172,24 @@ class Job:
         The rules stay, unless `rules` or a config file gives others.
         """
         on_failure = on_failure or self._keywords.on_failure
-        given = self._keywords
-        request = attempt(
-            lambda: (
-                _arguments.policy(
-                    hook,
-                    options,
-                    on_failure,
-                    given.exclude,
-                    given.between,
-                    self._policy,
-                    rules,
-                    given.measure_every,
-                ),
-                _arguments.count("spread_over", spread_over),
-            )
-        )
+        given = self._keywords._replace(on_failure=on_failure)
+        given = given if rules is None else given._replace(rules=rules)
+
+        def with_rules(rules: Rules | None) -> _native.Policy:
+            kept = given.on_failure, given.exclude, given.between, self._policy
+            return _arguments.policy(hook, options, *kept, rules, given.measure_every)
+
+        def prepare() -> tuple[_native.Policy, int]:
+            policy = with_rules(rules)
+            if given.rules and not policy.has_rules:
+                policy = with_rules(given.rules)
+            return policy, _arguments.count("spread_over", spread_over)
+
+        request = attempt(prepare)
         self._in_order(lambda: self._engine.swap(request, [*self._momentum.conflicts()]))
         if not isinstance(request, Exception):
             self._policy = request[0]
-        self._keywords = self._keywords._replace(on_failure=on_failure)
+        self._keywords = given
         self._note_claims()
 
     def set_options(self, options: Options) -> None:

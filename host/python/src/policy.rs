@@ -69,6 +69,11 @@ impl Policy {
     }
 
     #[getter]
+    fn has_rules(&self) -> bool {
+        frontend::has_rules(&self.0)
+    }
+
+    #[getter]
     fn between(&self) -> Option<String> {
         frontend::configured_between(&self.0).map(|between| between.to_string())
     }

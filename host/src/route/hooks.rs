@@ -2,14 +2,15 @@
 
 use crate::checkpoint::Identity;
 use crate::job::Job;
-use crate::limits::{Limits, Meter, Scale};
-use crate::sandbox::Guest;
-use crate::{Claims, Config, Error, Level};
+use crate::limits::{Meter, Scale};
+use crate::sandbox::{Guest, HookFile};
+use crate::{Claims, Config, Error, Level, Result};
 
 /// A hook for some of the parameters, which the job's scope of the same number lists.
 pub struct Route {
     pub guest: Guest,
-    pub limits: Limits,
+    pub(super) file: HookFile,
+    pub(super) config: Config,
     /// The hook has failed, and the host averages in its place.
     pub has_fallen_back: bool,
     /// Other routes have taken every parameter that it could have had.
@@ -96,7 +97,19 @@ impl Hooks {
             model_elements: scope.visible_elements,
             bucket_elements,
         };
-        Meter::new(&self.routes[route].limits, scale)
+        Meter::new(&self.routes[route].config.limits, scale)
+    }
+
+    /// Starts the hooks that are still working anew. Another's failure may have trapped them in a
+    /// call, and each rank's have got to another bucket.
+    pub fn restart(&mut self, job: &mut Job) -> Result<()> {
+        for (number, route) in self.routes.iter_mut().enumerate() {
+            if route.is_working() {
+                job.scopes.current = number;
+                route.guest = Guest::start(&route.file, &route.config, job)?;
+            }
+        }
+        Ok(())
     }
 
     /// Users mistake a hook that waits for one that doesn't work.

@@ -70,8 +70,8 @@ fn start(config: &Config, job: &mut Job) -> Result<(Route, Identity)> {
         )));
     }
     let (identity, is_idle) =
-        (identify(&guest, file.sha256), job.scopes.current().parameters.is_empty());
-    Ok((Route { guest, limits: config.limits.clone(), has_fallen_back: false, is_idle }, identity))
+        (identify(&guest, file.sha256.clone()), job.scopes.current().parameters.is_empty());
+    Ok((Route { guest, file, config: config.clone(), has_fallen_back: false, is_idle }, identity))
 }
 
 /// Each parameter's route, or None if the host averages it.

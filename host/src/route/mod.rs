@@ -118,19 +118,20 @@ impl Router {
     }
 
     /// Has the host average for the `culprits`, or for all routes if none is known. No task may be
-    /// left to run. The others get the buckets again, and `begin_step` if it `restarts_step`.
+    /// left to run. The other hooks start afresh, and get the buckets again.
     pub fn fall_back(
         &mut self,
         job: &mut Job,
         culprits: &BTreeSet<usize>,
-        restarts_step: bool,
         error: &Error,
-    ) {
+    ) -> Result<()> {
         for (number, route) in self.hooks.routes.iter_mut().enumerate() {
             route.has_fallen_back |= culprits.is_empty() || culprits.contains(&number);
         }
         job.state.drop_where(|_, slot| self.hooks.routes[slot.route].has_fallen_back);
-        self.begins_step |= restarts_step;
+        let has_fallen_back = |route: usize| self.hooks.routes[route].has_fallen_back;
+        job.layers.retain(|&index, _| !job.scopes.route_of(index).is_some_and(has_fallen_back));
+        self.begins_step = true;
         self.is_step_unusual &= !self.hooks.have_fallen_back();
         self.replays.clear();
         let which =
@@ -139,6 +140,7 @@ impl Router {
             "{error}\n{which} are averaged exactly from here on, and the hook's residual was dropped."
         );
         (job.logger)(Level::Warning, &message);
+        self.hooks.restart(job)
     }
 
     pub fn promises_to_repeat(&self) -> bool {

@@ -96,7 +96,7 @@ impl Dispatcher {
         }
         lane.wait()?;
         let restored = self.restore_state();
-        self.router.fall_back(&mut self.job, &culprits, self.arrivals_begin_step, error);
+        let restored = restored.and(self.router.fall_back(&mut self.job, &culprits, error));
         self.group.control(true).has_bad_index = false;
         (self.recorded, self.backups, self.group.script) =
             (0, Backups::default(), Script::default());

@@ -103,7 +103,10 @@ impl Dispatcher {
     /// finite keeps its last figures.
     pub(super) fn publish_layers(&mut self) {
         for (index, measure) in std::mem::take(&mut self.measures) {
-            let Some(measure) = measure else { continue };
+            // The host may not have been told that a parameter was unused.
+            let is_news =
+                |measure: &Measure| measure.mean > 0.0 || !self.job.layers.contains_key(&index);
+            let Some(measure) = measure.filter(is_news) else { continue };
             let route = self.router.hooks.route_of(&self.job, index);
             let claims = route.map(|route| route.guest.claims).unwrap_or_default();
             let note = if claims.applies_momentum {

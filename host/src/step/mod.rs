@@ -64,8 +64,6 @@ pub struct Dispatcher {
     /// How many of those have been through the route.
     recorded: usize,
     lookahead: Lookahead,
-    /// The first of the arrivals is the step's first bucket.
-    arrivals_begin_step: bool,
     backups: Backups,
     measures: Measures,
     /// No rank had any state in the last step.
@@ -87,7 +85,6 @@ impl Dispatcher {
             arrivals: Vec::new(),
             recorded: 0,
             lookahead: Lookahead::None,
-            arrivals_begin_step: false,
             backups: Backups::default(),
             measures: Measures::new(),
             is_stateless: false,
@@ -188,8 +185,7 @@ impl Dispatcher {
         if self.job.steps.has_seen_any(&bucket.parameters) {
             self.deliver(true)?;
         }
-        let begins_step = self.job.steps.enter(&bucket.parameters);
-        if begins_step {
+        if self.job.steps.enter(&bucket.parameters) {
             let totals = self.stats();
             self.job.recent.begin_step(totals);
             self.router.begin_step(&self.job);
@@ -197,7 +193,6 @@ impl Dispatcher {
         }
         if self.arrivals.is_empty() {
             (self.lookahead, self.earlier_payload) = (lookahead, self.payload());
-            self.arrivals_begin_step = begins_step;
         }
         let mut bucket = bucket.into_owned();
         if bucket.discards_unused && self.is_stateless && self.router.promises_to_repeat() {

@@ -135,7 +135,11 @@ impl Dispatcher {
         let measures = std::mem::take(&mut self.measures);
         let own = Summary { pace, has_state, ranks_that_lost_state: lost.clone(), measures };
         let all = node.control.share(Ok(own))??;
-        all.iter().for_each(|summary| add_measures(&mut self.measures, &summary.measures));
+        // On a lone node, every rank has measured the whole model.
+        let parts = if self.job.topology.is_exact() { 1 } else { all.len() };
+        all.iter()
+            .take(parts)
+            .for_each(|summary| add_measures(&mut self.measures, &summary.measures));
         lost.extend(all.iter().flat_map(|summary| &summary.ranks_that_lost_state));
         if !self.arrivals.is_empty() {
             self.is_stateless = !all.iter().any(|summary| summary.has_state);

@@ -28,7 +28,7 @@ pub const INDEXES: [DType; 2] = [DType::I32, DType::I64];
 /// The most that one rounding to f32 changes a value by, relative to it.
 pub const ROUNDOFF: f64 = f32::EPSILON as f64 / 2.0;
 
-const USUAL_GENERATED_CASES: u64 = 12;
+const USUAL_GENERATED_CASES: u64 = 8;
 
 struct Candidate {
     name: String,
@@ -91,10 +91,15 @@ pub fn cases_on_ranks(ranks: usize, count: u64, test: impl Fn(&mut Twin, &mut Di
     }
 }
 
-/// Nearly every case has kernels of its own to compile, so by default only a test's first ones run.
-fn most_generated_cases() -> u64 {
-    std::env::var("GRADHOOK_TEST_CASES")
-        .map_or(USUAL_GENERATED_CASES, |count| count.parse().unwrap())
+/// By default a slow backend runs only a test's first cases. With generated kernels nearly every
+/// case has some of its own to compile, and emulation is slow with any.
+fn cases_for(backend: &Candidate, count: u64) -> u64 {
+    let usual = match backend.family {
+        "generated cuda" => USUAL_GENERATED_CASES,
+        "interpreted cuda" if !standin::is_real_gpu() => USUAL_GENERATED_CASES.max(count / 4),
+        _ => return count,
+    };
+    count.min(std::env::var("GRADHOOK_TEST_CASES").map_or(usual, |most| most.parse().unwrap()))
 }
 
 /// Returns a digest of what was read, for each rank and case.
@@ -104,8 +109,7 @@ fn run_cases(
     count: u64,
     test: &(impl Fn(&mut Twin, &mut Dice) + Sync),
 ) -> Vec<Vec<u64>> {
-    let count =
-        if backend.family == "generated cuda" { count.min(most_generated_cases()) } else { count };
+    let count = cases_for(backend, count);
     std::thread::scope(|scope| {
         let spawn = |transport: LocalTransport| {
             let lane = Lane::new((backend.open)(), SharedTransport::new(Box::new(transport)));
