@@ -40,7 +40,7 @@ def pairs(options: Options | None) -> list[tuple[str, object]]:
 
 
 def policy(
-    hook: Path,
+    hook: Path | _native.Policy,
     options: Options | None,
     on_failure: str | None,
     exclude: Sequence[str],
@@ -49,6 +49,8 @@ def policy(
     rules: Rules | None = None,
     measure_every: int | None = None,
 ) -> _native.Policy:
+    if isinstance(hook, _native.Policy):
+        return hook
     if isinstance(rules, str) or not isinstance(rules, Sequence | None):
         raise UsageError(f"rules must be a list, each item {_RULE}, and is {rules!r}")
     spec = PolicySpec(
