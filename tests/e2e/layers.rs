@@ -49,9 +49,16 @@ fn check_third_step(group: &mut Group, inputs: impl Fn(&Group, u64) -> Vec<Vec<f
     let node = || before.iter().zip(&after).take(each);
     let sent: u64 = node().map(|(before, after)| after.sent_bytes - before.sent_bytes).sum();
     let link: u64 = node().map(|(before, after)| after.link_bytes - before.link_bytes).sum();
-    let slack = layers.len() as u64;
-    assert!(layers.iter().map(|layer| layer.sent_bytes).sum::<u64>().abs_diff(sent) <= slack);
-    assert!(layers.iter().map(|layer| layer.link_bytes).sum::<u64>().abs_diff(link) <= slack);
+    // Each layer's count is rounded, and a message of mixed dtypes has padding that is no layer's.
+    let messages: u64 = node().map(|(before, after)| after.messages - before.messages).sum();
+    let (rounding, padding) = (layers.len() as u64 / 2 + 1, 7 * messages);
+    let found = layers.iter().fold([0; 2], |[a, b], one| [a + one.sent_bytes, b + one.link_bytes]);
+    for (found, total, padding) in [(found[0], sent, padding), (found[1], link, 2 * padding)] {
+        assert!(
+            (found..=found + padding + 2 * rounding).contains(&(total + rounding)),
+            "{found} of {total}"
+        );
+    }
     layers.iter().filter(|layer| layer.error.is_some()).count()
 }
 
@@ -95,6 +102,16 @@ fn it_works_between_nodes_under_a_loss_scale_and_with_rules() {
     check_third_step(&mut group, Group::gradients);
     let hooks = Vec::from_iter(group.ranks[3].layers().into_iter().map(|layer| layer.hook));
     assert_eq!([&hooks[0], &hooks[1], &hooks[6]], ["powersgd", "quantize", "dense"]);
+}
+
+#[test]
+fn a_lone_node_counts_a_layer_once() {
+    let config = builtin("powersgd").between(Between::Nodes).measure_every(1);
+    let settings = Settings::default().ranks_per_node(2);
+    let mut group = Group::with_settings(&config, &model(&[&[8, 8]]), 2, settings).unwrap();
+    group.seeded_step(0);
+    let layer = &group.ranks[1].layers()[0];
+    assert_eq!((&*layer.hook, layer.dense_bytes, layer.error), ("dense", 256, Some(0.0)));
 }
 
 #[test]
