@@ -237,11 +237,6 @@ class Link:
         # In older PyTorch, a collective that has ended still keeps them open.
         self._latest_work = None
 
-    def close(self) -> None:
-        """Disconnects a link that no thread is using. Its latest work would keep the sockets open."""
-        self.disconnect()
-        self._latest = None
-
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
         _copy(staged.data_ptr(), *source)

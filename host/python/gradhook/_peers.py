@@ -26,7 +26,7 @@ class Peers:
     def close(self) -> None:
         """A peer that is still waiting then gets an error."""
         if self._link is not None:
-            self._link.close()
+            self._link.disconnect()
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
         """Each rank's result, by way of JSON. If `work` fails on any rank, all raise its error."""

@@ -70,7 +70,7 @@ class Workers:
             thread.join()
         self._engine.close()  # Ends a recording that a thread was busy with.
         for link in self._links:
-            link.close()
+            link.disconnect()
 
     def _take_back(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
