@@ -53,7 +53,7 @@ def simulation(_: Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         record(trace := Path(folder) / "block.safetensors")
         costs = {nodes: estimate(trace, nodes) for nodes in NODES}
-    columns = ["rounds", *(f"{nodes} nodes" for nodes in NODES), "no better than `bf16` from"]
+    columns = ["rounds", *(f"{nodes} nodes" for nodes in NODES), "worse than `bf16` from"]
     table("Simulated bytes on a node's link, as a share of plain averaging's", "hook", *columns)
     for hook in HOOKS:
         shares = {

@@ -1,8 +1,9 @@
 """Real gradients: backward passes of freshly initialised models, on data from the repository."""
 
 import functools
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ class Gradients:
     title: str
     shapes: Shapes
     batches: list[torch.Tensor]
+    seconds: list[float] = field(default_factory=list)
+    """What each batch's forward and backward passes took."""
 
 
 def digits(side: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,12 +35,14 @@ def digits(side: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def backward(title: str, model: torch.nn.Module, loss: Callable[[int], torch.Tensor]) -> Gradients:
     parameters = dict(model.named_parameters())
-    batches = []
+    batches, seconds = [], []
     for batch in range(BATCHES):
+        started = time.perf_counter()
         gradients = torch.autograd.grad(loss(batch), list(parameters.values()))
+        seconds.append(time.perf_counter() - started)
         batches.append(torch.cat([gradient.flatten() for gradient in gradients]))
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
-    return Gradients(title, shapes, batches)
+    return Gradients(title, shapes, batches, seconds)
 
 
 def resnet50() -> Gradients:

@@ -19,7 +19,8 @@ def cost(arguments: Namespace) -> None:
     torch.set_num_threads(1)
     for model in arguments.models:
         given = gradients.of(model)
-        columns = ["hook", "step, ms", "measured step, ms", "added time", "added bytes"]
+        times = ["step, ms", "measured step, ms", "added to a step", "with forward and backward"]
+        columns = ["hook", *times, "added bytes"]
         table(f"Measuring layers on {given.title}, every {DEFAULT_PERIOD} steps", *columns)
         for hook in (hook for hook in HOOKS if arguments.hook in hook.title):
             reducers = [
@@ -29,10 +30,13 @@ def cost(arguments: Namespace) -> None:
             plain, measured = contenders = [Contender(given, each.reduce) for each in reducers]
             warm_up(contenders)
             take_turns(contenders, arguments.rounds)
-            time = median(b / a - 1 for a, b in zip(plain.steps, measured.steps, strict=True))
+            pairs = list(zip(plain.steps, measured.steps, strict=True))
+            added = [
+                median((b - a) / (a + rest) for a, b in pairs) for rest in (0, min(given.seconds))
+            ]
             before, after = (
                 stats["sent_bytes"] + stats["control_bytes"]
                 for stats in (each.stats() for each in reducers)
             )
-            shares = (f"{share / DEFAULT_PERIOD:.3%}" for share in (time, after / before - 1))
+            shares = (f"{share / DEFAULT_PERIOD:.3%}" for share in (*added, after / before - 1))
             row(hook.title, milliseconds(plain.steps), milliseconds(measured.steps), *shares)
