@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from models import POWERSGD, backward, ddp_mlp, unheld
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
+from torch.distributed.fsdp import FSDPModule
 
 RULES = [{"match": "0.*", "use": "quantize", "options": {"format": "int8"}}]
 
@@ -48,12 +49,20 @@ def test_layers_and_rules_under_ddp(tmp_path):
 @on_ranks(4)
 def test_a_sharded_layer_is_measured_whole():
     mesh = hsdp.mesh()
-    model, plain = hsdp.sharded(mesh), hsdp.sharded(mesh)
+    plain = hsdp.sharded(mesh)
+    hsdp.backward(plain, 0)
+    routes = [(mesh["shard"], mesh.get_group("replicate"))]
+    if hasattr(FSDPModule, "set_custom_all_reduce"):
+        routes.append((mesh, None))
     rules = [{"match": "*.down.*", "use": "quantize"}]
-    hook = gradhook.register(model, "powersgd", POWERSGD, rules=rules, measure_every=1)
-    hsdp.backward(model, 0), hsdp.backward(plain, 0)
-    assert_true_errors(hook.layers(), hsdp.whole(model), hsdp.whole(plain))
-    assert hook.layers()["blocks.0.up.weight"]["dense_bytes"] == 45 * 32 * 4
+    for on, replicas in routes:
+        model = hsdp.sharded(on)
+        hook = gradhook.register(
+            model, "powersgd", POWERSGD, rules=rules, measure_every=1, replicate_group=replicas
+        )
+        hsdp.backward(model, 0)
+        assert_true_errors(hook.layers(), hsdp.whole(model), hsdp.whole(plain))
+        assert hook.layers()["blocks.0.up.weight"]["dense_bytes"] == 45 * 32 * 4
 
 
 @on_ranks(2)
