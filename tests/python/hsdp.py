@@ -5,8 +5,10 @@ import torch.distributed as dist
 from models import batch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import Shard
+
+HAS_2D_ROUTE = hasattr(FSDPModule, "set_custom_all_reduce")
 
 
 class Block(nn.Module):

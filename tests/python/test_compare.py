@@ -19,7 +19,6 @@ from models import POWERSGD, backward, batch, ddp_mlp, exact_mean, mlp, relative
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
 from scenarios import Branches
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 MARKUP = "</th><u>&\"'\x1b"
@@ -213,7 +212,7 @@ def test_hsdp_goes_on_bit_for_bit_and_errors_are_of_whole_parameters(test_hooks)
     for model in stock, rounded:
         passes(model)()
     error_of_bf16 = relative_error(flat(hsdp.whole(rounded)), flat(hsdp.whole(stock)))
-    for is_one_d in [True, False] if hasattr(FSDPModule, "set_custom_all_reduce") else [True]:
+    for is_one_d in [True, False] if hsdp.HAS_2D_ROUTE else [True]:
         assert_same_bits(train(True, is_one_d), train(False, is_one_d))
 
 

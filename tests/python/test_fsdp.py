@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from hsdp import Net, backward, mesh, sharded, shards, whole
+from hsdp import HAS_2D_ROUTE, Net, backward, mesh, sharded, shards, whole
 from models import AT_ONCE, CONSERVING_DGC, POWERSGD, batch, unheld
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -16,9 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-native = pytest.mark.skipif(
-    not hasattr(FSDPModule, "set_custom_all_reduce"), reason="this PyTorch has only the 1-D route"
-)
+native = pytest.mark.skipif(not HAS_2D_ROUTE, reason="this PyTorch has only the 1-D route")
 
 
 def twins(on, hook="dense", make=Net, **keywords):

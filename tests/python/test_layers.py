@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from models import POWERSGD, backward, ddp_mlp, unheld
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
-from torch.distributed.fsdp import FSDPModule
 
 RULES = [{"match": "0.*", "use": "quantize", "options": {"format": "int8"}}]
 
@@ -52,7 +51,7 @@ def test_a_sharded_layer_is_measured_whole():
     plain = hsdp.sharded(mesh)
     hsdp.backward(plain, 0)
     routes = [(mesh["shard"], mesh.get_group("replicate"))]
-    if hasattr(FSDPModule, "set_custom_all_reduce"):
+    if hsdp.HAS_2D_ROUTE:
         routes.append((mesh, None))
     rules = [{"match": "*.down.*", "use": "quantize"}]
     for on, replicas in routes:
