@@ -100,7 +100,7 @@ impl Limit {
             // An all-gather holds a share of every rank's gradient.
             Self::TensorBytes => 256.0 * MIB + (64.0 + 48.0 * ranks) * elements,
             Self::StateBytes => 256.0 * MIB + 64.0 * scale.model_elements as f64,
-            // PowerSGD at rank r does about 3 r multiply-adds per element.
+            // An approximation of rank r takes about 3 r multiply-adds per element.
             Self::Work => 1e9 + (4096.0 + 64.0 * ranks) * elements,
             Self::SentBytes => 16.0 * MIB + 64.0 * elements,
             Self::ReadBytes => 16.0 * MIB,

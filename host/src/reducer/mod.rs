@@ -144,7 +144,7 @@ impl Reducer {
         self.dispatcher.discard_step()
     }
 
-    /// Sets the epoch, for schedules such as DGC's warm-up. All ranks must do so at the same step.
+    /// Sets the epoch, for schedules such as a warm-up. All ranks must do so at the same step.
     pub fn set_epoch(&mut self, epoch: u64) {
         self.dispatcher.job.epoch = epoch;
     }
