@@ -145,8 +145,7 @@ def gather(directory: Path, libraries: list[Path], others: list[Path]) -> None:
         for name in {target.name, SONAMES.get(target.name, target.name)}:
             if not (directory / name).is_symlink():
                 (directory / name).symlink_to(os.path.relpath(target, directory))
-    # cudarc, which tests use, asks for libcuda.so first. Once this is loaded, that can't find a
-    # real driver.
+    # cudarc asks for libcuda.so first. Once this is loaded, that can't find a real driver.
     alias = ["-shared", "-Wl,-soname,libcuda.so,-rpath,$ORIGIN,--no-as-needed"]
     inputs: list[str | Path] = [*alias, *libraries]
     cached(directory / "libcuda.so", inputs, lambda out: gxx(*inputs, "-o", out))

@@ -102,6 +102,8 @@ pub struct Counters {
     pub graph_launches: u64,
     /// Graphs that were made ready to launch.
     pub instantiations: u64,
+    /// In copies from the host.
+    pub uploaded_bytes: u64,
 }
 
 impl Sub for Counters {
@@ -122,6 +124,7 @@ impl Sub for Counters {
             kernels: self.kernels - earlier.kernels,
             graph_launches: self.graph_launches - earlier.graph_launches,
             instantiations: self.instantiations - earlier.instantiations,
+            uploaded_bytes: self.uploaded_bytes - earlier.uploaded_bytes,
         }
     }
 }
@@ -202,6 +205,14 @@ pub fn break_device(device: usize) {
 /// The same, with a result code of the caller's choice.
 pub fn break_device_with(device: usize, code: u64) {
     control(0, "standin_break_device", device, code);
+}
+
+/// Runs `work` as a trainer that captures a graph. A query, a wait or an allocation on another
+/// thread is then a fault, unless that thread has relaxed its capture mode.
+pub fn while_capturing(work: impl FnOnce()) {
+    control(0, "standin_set_capturing", 0, 1);
+    work();
+    control(0, "standin_set_capturing", 0, 0);
 }
 
 /// Gives a device's NCCL communicators the error of a lost connection.

@@ -1,10 +1,10 @@
 //! What goes wrong on one GPU is an error on every rank.
 
-use gradhook::Device;
+use gradhook::{Bucket, Device, LocalTransport, Reducer};
 
-use crate::standin::{self, Options};
+use crate::standin::{self, Mode, Options};
 use crate::support::*;
-use crate::{Link, on_gpus};
+use crate::{Link, TIMEOUT, on_gpus};
 
 /// Whichever allocation is the first to fail: the bucket's, state, scratch, tables or working memory.
 #[test]
@@ -51,10 +51,25 @@ fn a_gpu_that_has_crashed_fails_all_ranks() {
 fn a_result_code_that_is_unknown_is_given_by_number() {
     standin::isolated(Options::default(), || {
         let mut group = on_gpus(&builtin("dense"), &model(MIXED), 1, Link::MainMemory);
-        standin::break_device_with(0, 919);
+        standin::break_device_with(0, 950);
         let error = group.failing_step(0);
         assert!(matches!(error, Error::Device(_)), "{error:?}");
-        assert_mentions(&error, &["CUDA error 919"]);
+        assert_mentions(&error, &["CUDA error 950"]);
+    });
+}
+
+#[test]
+fn compiling_calls_the_driver_from_no_other_thread() {
+    standin::isolated(Options { mode: Mode::CountOnly, ..Options::default() }, || {
+        standin::while_capturing(|| {
+            let (alone, model) =
+                (LocalTransport::group(1, TIMEOUT).unwrap(), model(&[&[300, 300]]));
+            let (alone, on_gpu) = (alone.into_iter().next().unwrap(), Device::Cuda(0));
+            let settings = Settings::default().device(on_gpu);
+            let mut reducer = Reducer::new(&builtin("int8"), &model, alone, settings).unwrap();
+            reducer.reduce(Bucket::new(&[0], &mut vec![1f32; 90_000])).unwrap();
+            assert!(standin::counters(0).compilations > 0);
+        });
     });
 }
 

@@ -40,20 +40,49 @@ fn linked(machine: Options, links: &[(&str, &str)]) -> TempDir {
 }
 
 fn driver_alone(machine: Options) -> TempDir {
-    linked(machine, &[("libcuda.so.1", "libcuda.so.1"), ("kernels.so", "kernels.so")])
+    let names = ["libcuda.so.1", "libcuda.so"].map(|place| (place, "libcuda.so.1"));
+    linked(machine, &[names[0], names[1], ("kernels.so", "kernels.so")])
+}
+
+/// A folder with a library under each of these names, whose only function is `cuDriverGetVersion`.
+fn stub(names: &[&str], body: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let [source, library] = ["stub.cc", "stub.so"].map(|name| folder.path().join(name));
+    let code = format!(r#"extern "C" int cuDriverGetVersion(int* version) {{ {body} }}"#);
+    std::fs::write(&source, code).unwrap();
+    let mut compiler = Command::new("g++");
+    assert!(compiler.args(["-shared", "-o"]).args([&library, &source]).status().unwrap().success());
+    for name in names {
+        std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
+    }
+    folder
 }
 
 #[test]
-fn the_toolkits_stub_does_not_hide_the_driver() {
+fn a_stub_or_an_incomplete_driver_is_named() {
     on_standin(|machine| {
-        let stubs = TempDir::new().unwrap();
-        let [source, stub] = ["stub.cc", "libcuda.so"].map(|name| stubs.path().join(name));
-        let code = r#"extern "C" int cuDriverGetVersion(int*) { return 34; }"#;
-        std::fs::write(&source, code).unwrap();
-        let mut compiler = Command::new("g++");
-        assert!(compiler.args(["-shared", "-o"]).args([stub, source]).status().unwrap().success());
-        let findings = doctor(machine, &[stubs.path(), &machine.directory()], None);
-        assert_eq!(findings["cuda_problem"], Value::Null);
+        let both = ["libcuda.so", "libcuda.so.1"];
+        for (names, body, words) in [
+            (&both[..1], "return 34;", ["stub", "LD_LIBRARY_PATH"]),
+            (&both[..], "return 34;", ["stub", "error 34"]),
+            (&both[..], "*version = 12040; return 0;", ["complete driver", "undefined symbol"]),
+        ] {
+            let findings = doctor(machine, &[stub(names, body).path(), &machine.directory()], None);
+            assert_mentions(&findings["cuda_problem"], &words);
+        }
+    });
+}
+
+/// As in most containers.
+#[test]
+fn the_driver_needs_no_link_for_developers() {
+    on_standin(|machine| {
+        if doctor(machine, &[], None)["cuda_driver"].is_string() {
+            return standin::skip("this machine has a driver, whose link would be found");
+        }
+        let driver = driver_alone(machine);
+        std::fs::remove_file(driver.path().join("libcuda.so")).unwrap();
+        assert_eq!(doctor(machine, &[driver.path()], None)["cuda_problem"], Value::Null);
     });
 }
 
@@ -130,6 +159,17 @@ fn pytorchs_nccl_is_found_and_no_advice_would_overwrite_it() {
 
         let packages = linked(machine, &[("nvidia/nccl/lib/libnccl.so.2", "libnccl.so.2")]);
         let findings = doctor(machine, &[driver.path()], Some(packages.path()));
-        assert_eq!(findings["nccl"], "2.21.5", "{findings}");
+        assert_eq!(findings["nccl"], "2.26.2", "{findings}");
+    });
+}
+
+#[test]
+fn an_nccl_before_2_26_is_refused() {
+    on_standin(|machine| {
+        let mut command = standin::gradhook(env!("CARGO_BIN_EXE_gradhook"));
+        machine.apply(&mut command).env("STANDIN_NCCL_VERSION", "22501").env("PATH", "/nowhere");
+        let output = command.args(["doctor", "--json"]).output().unwrap();
+        let findings: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_mentions(&findings["nccl_problem"], &["22501", "2.26 or later"]);
     });
 }

@@ -22,7 +22,7 @@ from gradhook import _cuda, _ddp, _ddp_model, _hook
 
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
-    " kernels graph_launches instantiations"
+    " kernels graph_launches instantiations uploaded_bytes"
 )
 NOT_READY = 600
 

@@ -43,12 +43,10 @@ def test_two_levels_keep_the_order_of_three_communicators(standin, environment):
     assert run(["between_nodes"], standin, environment)[0] == {"between_nodes": "waits"}
 
 
-@pytest.mark.parametrize("version, expected", [("22600", "overlaps"), ("22501", "waits")])
-def test_backward_overlaps_where_nccl_keeps_the_order(version, expected, standin, environment):
-    settings = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1", "STANDIN_NCCL_VERSION": version}
-    found, log = run(WITH_PYTORCH, standin, environment, **settings)
-    assert found == dict.fromkeys(WITH_PYTORCH, expected)
-    assert ("backward waits" in log) == (expected == "waits")
+def test_backward_overlaps_where_nccl_keeps_the_order(standin, environment):
+    found, log = run(WITH_PYTORCH, standin, environment, NCCL_LAUNCH_ORDER_IMPLICIT="1")
+    assert found == dict.fromkeys(WITH_PYTORCH, "overlaps")
+    assert "backward waits" not in log
 
 
 def test_only_a_setting_from_the_start_of_the_process_counts(environment):

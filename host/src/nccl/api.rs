@@ -8,8 +8,9 @@ use libloading::Library;
 use crate::message::Operator;
 use crate::{DType, Error, Result, nvidia, text};
 
-/// 2.14 has the first communicators that don't block, without which nothing can time out.
-const OLDEST: c_int = 2_14_00;
+/// Before 2.26, a communicator that doesn't block keeps a pointer into the thread that last used
+/// it, so closing it after that thread has ended uses freed memory.
+const OLDEST: c_int = 2_26_00;
 
 /// An integer, since each new NCCL may add result codes.
 pub type Code = c_int;
@@ -45,7 +46,7 @@ pub struct Config {
 pub const NON_BLOCKING: Config = Config {
     size: size_of::<Config>(),
     magic: 0xcafe_beef,
-    version: OLDEST,
+    version: 2_14_00,
     blocking: 0,
     unset: c_int::MIN,
 };
@@ -85,7 +86,7 @@ api! {
     last_error = "ncclGetLastError"(*mut c_void) -> *const c_char;
 }
 
-/// The version of the NCCL that a transport would use, such as "2.21.5".
+/// The version of the NCCL that a transport would use, such as "2.26.2".
 pub fn nccl_version() -> Result<String> {
     let code = Api::get()?.version;
     Ok(format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100))
@@ -115,7 +116,7 @@ impl Api {
         unsafe { nvidia::find(&[name.into()], accept) }.map_err(|problem| {
             // No pip package is named, since the wrong one would overwrite PyTorch's copy.
             Error::Usage(format!(
-                "{problem}; activate a Python environment that has PyTorch for CUDA, or install NCCL 2.14 or later and put its folder on LD_LIBRARY_PATH"
+                "{problem}; activate a Python environment that has PyTorch for CUDA, or install NCCL 2.26 or later and put its folder on LD_LIBRARY_PATH"
             ))
         })
     }

@@ -22,7 +22,7 @@ const ENDING: Duration = Duration::from_secs(5);
 pub struct Communicator {
     pub api: &'static Api,
     pub size: usize,
-    context: Context,
+    pub context: Context,
     /// The caller may change it.
     timeout: Arc<Mutex<Duration>>,
     state: Mutex<State>,
@@ -152,6 +152,7 @@ impl Communicator {
         };
         let spawned =
             std::thread::Builder::new().name("gradhook-nccl-end".into()).spawn(move || {
+                let _ = context.relax_capture_mode();
                 end();
                 drop(sender);
             });

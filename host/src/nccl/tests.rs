@@ -282,6 +282,23 @@ fn enqueueing_never_waits_for_the_device() {
 }
 
 #[test]
+fn neither_watching_nor_closing_invalidates_a_trainers_capture() {
+    standin::isolated(Options::default(), || {
+        standin::while_capturing(|| {
+            let host = LocalTransport::group(1, PATIENT).unwrap().remove(0);
+            let transport = NcclTransport::connect(host, 0, PATIENT).unwrap();
+            let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+            let mut rank = Rank { number: 0, transport, stream, memory: Vec::new() };
+            let before = standin::counters(0).queries;
+            rank.enqueue_any().unwrap();
+            while standin::counters(0).queries == before {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        });
+    });
+}
+
+#[test]
 fn an_error_of_nccl_or_of_the_gpu_becomes_ours() {
     standin::isolated(Options::default(), || {
         type Fault = fn(usize);
@@ -339,6 +356,6 @@ fn a_peer_that_dies_while_connecting_times_out() {
 #[test]
 fn a_missing_or_foreign_library_says_how_to_install_nccl() {
     for name in ["libnccl.so.0.absent", "libc.so.6"] {
-        assert_fails(&Api::load(name), "install NCCL 2.14 or later");
+        assert_fails(&Api::load(name), "install NCCL 2.26 or later");
     }
 }

@@ -18,6 +18,8 @@ impl Watchdog {
     pub fn start(communicator: Arc<Communicator>) -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
         let watch = move || {
+            // If this fails, so does `watch`, which tells the caller.
+            let _ = communicator.context.relax_capture_mode();
             while receiver.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout)
                 && communicator.watch().is_ok()
             {}

@@ -38,6 +38,7 @@ bool executes() {
 Call::Call() : lock(machine_lock) {}
 
 Call::~Call() {
+    wait_for_room(*this);
     close_device_memory();
     machine_changed.notify_all();
 }
@@ -146,7 +147,14 @@ EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int ordinal) {
 
 EXPORT Status cuDevicePrimaryCtxRetain(Device** context, int ordinal) {
     WITH_DEVICE(ordinal);
+    device.has_context = true;
     return give(context, &device);
+}
+
+EXPORT Status cuDevicePrimaryCtxGetState(int ordinal, unsigned* flags, int* is_active) {
+    WITH_DEVICE(ordinal);
+    give(flags, 0);
+    return give(is_active, device.has_context);
 }
 
 EXPORT Status cuDevicePrimaryCtxRelease_v2(int ordinal) {

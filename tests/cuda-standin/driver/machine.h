@@ -45,7 +45,7 @@ enum Status : int {
 // support.rs has the same fields in the same order.
 struct Counters {
     uint64_t launches, syncs, device_syncs, queries, allocations, copies, memsets, collectives,
-        bytes_in_use, compilations, kernels, graph_launches, instantiations;
+        bytes_in_use, compilations, kernels, graph_launches, instantiations, uploaded_bytes;
 };
 
 extern std::atomic<uint64_t> compilations;
@@ -67,6 +67,7 @@ struct Device {
     std::map<size_t, uint64_t> traffic;
     uint64_t steps = 0;
     Status sticky_error = Success;
+    bool has_context = false;
     // The first is the legacy default stream.
     std::vector<std::shared_ptr<Stream>> streams;
 };
@@ -83,7 +84,8 @@ struct Stream : std::enable_shared_from_this<Stream> {
     Mark end() { return {shared_from_this(), finished + queue.size()}; }
 };
 
-// Held for the length of each call into the libraries.
+// Held for the length of each call into the libraries. A call that has overfilled a stream's queue
+// waits for room before it returns.
 struct Call {
     Call();
     ~Call();
@@ -108,6 +110,9 @@ Mark enqueue(Stream& stream, Work work);
 // Runs what the mark depends on and nothing else. Returns whether the mark was reached.
 bool advance(const Mark& mark);
 void synchronize(Call& call, Device& device);
+void wait_for_room(Call& call);
+// For the calls that a capture forbids: queries, waits, and those that allocate, free or load.
+void require_no_capture(const char* function);
 
 // Faults unless the range lies in one live allocation of the device.
 void require_device_memory(const Device& device, const void* start, size_t bytes, const char* user);

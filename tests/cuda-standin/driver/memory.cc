@@ -37,6 +37,7 @@ static bool is_allocation(const char* start) {
 
 EXPORT Status cuMemAlloc_v2(char** start, size_t bytes) {
     WITH_CONTEXT;
+    require_no_capture("an allocation");
     if (!bytes) return InvalidValue;
     return (*start = allocate(device, bytes)) ? Success : OutOfMemory;
 }
@@ -78,6 +79,7 @@ EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
 
 EXPORT Status cuMemHostAlloc(char** start, size_t bytes, unsigned) {
     WITH_CONTEXT;
+    require_no_capture("an allocation");
     void* memory = nullptr;
     if (posix_memalign(&memory, PAGE, std::max<size_t>(bytes, 1))) return OutOfMemory;
     *start = static_cast<char*>(memset(memory, 0xff, bytes));
@@ -111,6 +113,7 @@ EXPORT Status cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, voi
     bool is_pinned = holder(pinned, from, 1);
     std::vector<char> staged(from, from + (is_pinned || !executes() ? 0 : bytes));
     device.counters.copies++;
+    device.counters.uploaded_bytes += bytes;
     enqueue_access(stream, "a copy from the host", to, bytes,
                    [=, &device, staged = std::move(staged)] {
                        if (is_pinned) require_pinned(from, bytes);

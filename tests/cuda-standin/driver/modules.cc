@@ -98,6 +98,7 @@ static bool driver_reads(int ptx_major, int ptx_minor) {
 
 EXPORT Status cuModuleLoadData(Module** module, const char* image) {
     WITH_CONTEXT;
+    require_no_capture("loading a module");
     std::string_view ptx = image;
     if (ptx.rfind(CUBIN_MAGIC, 0) == 0)
         return *module = load_cubin(image + strlen(CUBIN_MAGIC), device), Success;

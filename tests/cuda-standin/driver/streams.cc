@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <set>
+#include <utility>
 
 #include "machine.h"
 
@@ -17,12 +18,12 @@ struct Event {
     std::shared_ptr<Clock::time_point> time = {};
 };
 
-// A real queue is about this deep, and makes the caller wait beyond it.
-constexpr size_t QUEUE_DEPTH = 1024;
 constexpr unsigned NON_BLOCKING = 1, DISABLE_TIMING = 2;
 
 static std::set<void*>& live_streams = *new std::set<void*>;
 static std::set<Event*>& live_events = *new std::set<Event*>;
+// What a stream must reach before this thread's call may return.
+static thread_local Mark room;
 
 Stream* find_stream(void* handle) {
     if (uintptr_t(handle) <= 1)
@@ -62,14 +63,23 @@ static void join_implicitly(Stream& stream) {
 }
 
 Mark enqueue(Stream& stream, Work work) {
-    if (stream.queue.size() > QUEUE_DEPTH)
-        advance({stream.shared_from_this(), stream.finished + QUEUE_DEPTH / 2});
+    // A real queue is about this deep, and makes the caller wait beyond it.
+    static const size_t depth = setting("STANDIN_QUEUE_DEPTH", 1024);
+    if (stream.queue.size() >= depth)
+        advance({stream.shared_from_this(), stream.end().count - depth / 2});
+    if (stream.queue.size() >= depth)
+        room = {stream.shared_from_this(), stream.end().count - depth + 1};
     join_implicitly(stream);
     stream.queue.push_back(std::move(work));
     return stream.end();
 }
 
+void wait_for_room(Call& call) {
+    if (room.stream) call.wait_until([mark = std::exchange(room, {})] { return advance(mark); });
+}
+
 void synchronize(Call& call, Device& device) {
+    require_no_capture("a wait for the device");
     std::vector<Mark> ends;
     for (auto& stream : device.streams) ends.push_back(stream->end());
     // The newest first, which is the order least likely to hide a missing wait.
@@ -79,12 +89,14 @@ void synchronize(Call& call, Device& device) {
 }
 
 static Status wait_for(Call& call, Device& device, Mark mark) {
+    require_no_capture("a wait");
     device.counters.syncs++;
     call.wait_until([&] { return advance(mark); });
     return device.sticky_error;
 }
 
 static Status query(Device& device, const Mark& mark) {
+    require_no_capture("a query");
     device.counters.queries++;
     return advance(mark) ? device.sticky_error : NotReady;
 }

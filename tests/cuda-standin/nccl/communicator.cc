@@ -37,7 +37,7 @@ struct Launched {
 // Each device's unfinished collectives, in the order of their launches.
 static auto& launched = *new std::map<Device*, std::vector<Launched>>;
 
-static int version() { return setting("STANDIN_NCCL_VERSION", 22105); }
+static int version() { return setting("STANDIN_NCCL_VERSION", 22602); }
 
 static Communicator& live(Communicator* handle) {
     if (!communicators.count(handle))

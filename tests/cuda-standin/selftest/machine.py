@@ -19,7 +19,7 @@ RAMP = [float(i) for i in range(COUNT)]
 FAULT = 99
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
-    " kernels graph_launches instantiations"
+    " kernels graph_launches instantiations uploaded_bytes"
 )
 OPTIONS = "--std=c++17 --fmad=false --device-as-default-execution-space --gpu-architecture=sm_81"
 

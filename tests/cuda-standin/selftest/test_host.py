@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 import unittest
 from ctypes import byref, c_float, c_size_t, c_void_p
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 from machine import BYTES, COUNT, RAMP, Machine, faults, passes, run
 
 F32, SUM, IN_PROGRESS, NOT_READY = 7, 0, 7, 600
+GLOBAL_MODE, RELAXED_MODE = 0, 2
 
 
 class UniqueId(ctypes.Structure):
@@ -77,6 +79,30 @@ class Streams(unittest.TestCase):
 
         passes(scenario)
 
+    def test_a_full_queue_holds_up_the_caller(self) -> None:
+        def scenario(calls: int, machine: Machine) -> None:
+            x, is_stalled = machine.empty(), ctypes.c_bool(True)
+            machine.cuda.standin_stall_stream(None, byref(is_stalled))
+            for _ in range(calls):
+                machine.call("cuMemsetD8Async", x, 0, BYTES, None)
+
+        passes(partial(scenario, 1023), hang_seconds=0)
+        faults(partial(scenario, 1024), "hang", hang_seconds=0)
+
+    def test_a_query_from_another_thread_invalidates_a_capture_unless_it_is_relaxed(self) -> None:
+        def scenario(mode: int, machine: Machine) -> None:
+            def query() -> None:
+                machine.use(0)
+                machine.call("cuThreadExchangeStreamCaptureMode", byref(ctypes.c_int(mode)))
+                machine.call("cuStreamQuery", None)
+
+            machine.cuda.standin_set_capturing(0, ctypes.c_uint64(1))
+            (thread := threading.Thread(target=query)).start()
+            thread.join()
+
+        passes(partial(scenario, RELAXED_MODE))
+        faults(partial(scenario, GLOBAL_MODE), "a query has invalidated")
+
 
 class Memory(unittest.TestCase):
     def test_a_free_on_another_stream_is_a_use_after_free(self) -> None:
@@ -131,7 +157,7 @@ class Launches(unittest.TestCase):
             machine.launch("copy", x, y)
             assert machine.read(y) == expected
             counts = {"launches": 1, "syncs": 1, "allocations": 2, "copies": 2, "bytes": 1024}
-            counts["kernels"] = 1
+            counts |= {"kernels": 1, "uploaded_bytes": 512}
             assert (machine.counters(0), machine.counters(1)) == (counts, {})
 
         passes(partial(scenario, RAMP))

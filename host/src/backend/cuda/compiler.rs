@@ -135,12 +135,19 @@ impl Compiler {
 
     fn load(&mut self, nvrtc: &Nvrtc, keys: &[&Key]) -> Result<()> {
         let (context, capability) = (self.context, self.context.capability());
-        let load = |key: &&Key| {
-            let cached = cached(key, capability);
-            let compiled = cached.compiled.get_or_init(|| {
-                let (name, source) = render(key);
-                Ok((name, nvrtc.compile(&source, capability)?))
+        let compile = |key: &Key| {
+            let (name, source) = render(key);
+            Ok((name, nvrtc.compile(&source, capability)?))
+        };
+        let entries: Vec<_> = keys.iter().map(|&key| (key, cached(key, capability))).collect();
+        if !entries.is_empty() {
+            entries.par_iter().for_each(|(key, cached)| {
+                cached.compiled.get_or_init(|| compile(key));
             });
+        }
+        // Not on the pool's threads, whose calls to the driver could invalidate a trainer's capture.
+        for (key, cached) in entries {
+            let compiled = cached.compiled.get_or_init(|| compile(key));
             let (name, cubin) = compiled.as_ref().map_err(Error::clone)?;
             let mut loaded = cached.loaded.lock().unwrap_or_else(PoisonError::into_inner);
             let function = match loaded.get(&context) {
@@ -148,10 +155,7 @@ impl Compiler {
                 None => context.load(cubin)?.function(name)?,
             };
             loaded.insert(context, function);
-            Ok(((*key).clone(), function))
-        };
-        if !keys.is_empty() {
-            self.hooks_kernels.extend(keys.par_iter().map(load).collect::<Result<Vec<_>>>()?);
+            self.hooks_kernels.insert(key.clone(), function);
         }
         Ok(())
     }

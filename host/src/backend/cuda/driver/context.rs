@@ -2,17 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
+use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use super::api::{Api, SUCCESS, cuda_needs};
+use cudarc::driver::sys::CUresult::CUDA_SUCCESS;
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUstreamCaptureMode};
+
+use super::library::{self as cu, check, cuda_needs, describe};
 use crate::{Error, Result};
 
 /// Volta, which the embedded PTX targets.
 const OLDEST_CAPABILITY: [i32; 2] = [7, 0];
-/// `CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR` and `_MINOR`.
-const CAPABILITY_ATTRIBUTES: [c_int; 2] = [75, 76];
+const CAPABILITY_ATTRIBUTES: [CUdevice_attribute; 2] = [
+    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+];
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Gpu {
@@ -20,12 +25,12 @@ pub struct Gpu {
     pub memory_bytes: usize,
     pub compute_capability: [i32; 2],
     #[serde(skip)]
-    device: c_int,
+    device: CUdevice,
 }
 
 /// At least one, or an error that says what is missing.
 pub fn gpus() -> Result<Vec<Gpu>> {
-    let api = Api::get()?;
+    cu::load()?;
     let no_gpu = |cause: &str| {
         cuda_needs(&format!(
             "a GPU, and the driver finds none{cause}; check nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -34,29 +39,29 @@ pub fn gpus() -> Result<Vec<Gpu>> {
     let mut count = 0;
     // SAFETY: neither call has requirements.
     let code = unsafe {
-        match (api.init)(0) {
-            SUCCESS => (api.device_count)(&mut count),
+        match cu::cuInit(0) {
+            CUDA_SUCCESS => cu::cuDeviceGetCount(&mut count),
             code => code,
         }
     };
     match (code, count) {
-        (SUCCESS, 1..) => (0..count).map(|ordinal| gpu(api, ordinal)).collect(),
-        (SUCCESS, _) => Err(no_gpu("")),
-        _ => Err(no_gpu(&format!(": {}", api.describe(code)))),
+        (CUDA_SUCCESS, 1..) => (0..count).map(gpu).collect(),
+        (CUDA_SUCCESS, _) => Err(no_gpu("")),
+        _ => Err(no_gpu(&format!(": {}", describe(code)))),
     }
 }
 
-fn gpu(api: &Api, ordinal: c_int) -> Result<Gpu> {
-    let check = |code| api.check(code, "describe itself");
+fn gpu(ordinal: c_int) -> Result<Gpu> {
+    let check = |code| check(code, "describe itself");
     let (mut device, mut name, mut memory_bytes) = (0, [0u8; 256], 0);
     let mut compute_capability = [0; 2];
     // SAFETY: the device is the driver's, and the name has the room that the driver is told.
     unsafe {
-        check((api.device)(&mut device, ordinal))?;
-        check((api.device_name)(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
-        check((api.device_memory)(&mut memory_bytes, device))?;
+        check(cu::cuDeviceGet(&mut device, ordinal))?;
+        check(cu::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+        check(cu::cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
         for (part, attribute) in compute_capability.iter_mut().zip(CAPABILITY_ATTRIBUTES) {
-            check((api.device_attribute)(part, attribute, device))?;
+            check(cu::cuDeviceGetAttribute(part, attribute, device))?;
         }
     }
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
@@ -64,16 +69,14 @@ fn gpu(api: &Api, ordinal: c_int) -> Result<Gpu> {
 }
 
 /// A GPU's primary context, which PyTorch uses too. It lasts as long as the process.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Context {
-    pub(super) api: &'static Api,
     pub(super) handle: usize,
     capability: [i32; 2],
 }
 
 /// Makes a context the thread's current one, and puts the caller's back on drop.
 pub struct Entered {
-    api: &'static Api,
     _stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -88,7 +91,7 @@ impl Context {
     }
 
     fn retain(ordinal: usize) -> Result<Self> {
-        let (api, gpus) = (Api::get()?, gpus()?);
+        let gpus = gpus()?;
         let Some(gpu) = gpus.get(ordinal) else {
             let last = gpus.len() - 1;
             return Err(Error::Usage(format!("there is no GPU {ordinal}; the last is {last}")));
@@ -100,10 +103,10 @@ impl Context {
                 gpu.name
             )));
         }
-        let mut handle = 0;
+        let mut handle = null_mut();
         // SAFETY: the device is the driver's.
-        api.check(unsafe { (api.retain_context)(&mut handle, gpu.device) }, "start")?;
-        Ok(Self { api, handle, capability })
+        check(unsafe { cu::cuDevicePrimaryCtxRetain(&mut handle, gpu.device) }, "start")?;
+        Ok(Self { handle: handle as usize, capability })
     }
 
     /// The GPU's compute capability, as major and minor.
@@ -113,8 +116,17 @@ impl Context {
 
     pub fn enter(&self) -> Result<Entered> {
         // SAFETY: the context is never released.
-        self.api.check(unsafe { (self.api.push_context)(self.handle) }, "respond")?;
-        Ok(Entered { api: self.api, _stays_on_its_thread: PhantomData })
+        check(unsafe { cu::cuCtxPushCurrent_v2(self.handle as _) }, "respond")?;
+        Ok(Entered { _stays_on_its_thread: PhantomData })
+    }
+
+    /// For a thread of gradhook's own. While a trainer captures a CUDA graph, a query, a wait or
+    /// an allocation on any thread in the default mode would invalidate that capture.
+    pub fn relax_capture_mode(&self) -> Result<()> {
+        let (_entered, mut mode) =
+            (self.enter()?, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: it only swaps the mode with this thread's.
+        check(unsafe { cu::cuThreadExchangeStreamCaptureMode(&mut mode) }, "respond")
     }
 
     /// Loads a whole cubin, or PTX that ends with a zero byte, for as long as the process lasts.
@@ -125,19 +137,19 @@ impl Context {
                 "the kernels are neither a cubin nor complete PTX; install gradhook again".into(),
             ));
         }
-        let (_entered, mut handle) = (self.enter()?, 0);
+        let (_entered, mut handle) = (self.enter()?, null_mut());
         // SAFETY: a cubin's header gives its length, and PTX ends at the zero byte.
-        let code = unsafe { (self.api.load_module)(&mut handle, image.as_ptr()) };
-        self.api.check(code, "load the kernels")?;
-        Ok(Module { context: *self, handle })
+        let code = unsafe { cu::cuModuleLoadData(&mut handle, image.as_ptr().cast()) };
+        check(code, "load the kernels")?;
+        Ok(Module { context: *self, handle: handle as usize })
     }
 
     /// Returns the address of new device memory.
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
         let (_entered, mut address) = (self.enter()?, 0);
         // SAFETY: it only writes the address.
-        let code = unsafe { (self.api.allocate)(&mut address, bytes) };
-        self.api.check(code, &format!("allocate {bytes} bytes")).map(|()| address)
+        let code = unsafe { cu::cuMemAlloc_v2(&mut address, bytes) };
+        check(code, &format!("allocate {bytes} bytes")).map(|()| address as usize)
     }
 
     /// # Safety
@@ -146,19 +158,19 @@ impl Context {
     pub unsafe fn free(&self, address: usize) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the caller vouches for the memory.
-        self.api.check(unsafe { (self.api.free)(address) }, "free memory")
+        check(unsafe { cu::cuMemFree_v2(address as _) }, "free memory")
     }
 
     /// Returns zeroed host memory that the device can copy to and from on its own.
     pub fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
-        let (_entered, mut start) = (self.enter()?, std::ptr::null_mut());
+        let (_entered, mut start) = (self.enter()?, null_mut());
         // SAFETY: on success the memory has this size.
         unsafe {
-            let code = (self.api.allocate_pinned)(&mut start, bytes, 0);
-            self.api.check(code, &format!("pin {bytes} bytes of main memory"))?;
-            start.write_bytes(0, bytes);
+            let code = cu::cuMemHostAlloc(&mut start, bytes, 0);
+            check(code, &format!("pin {bytes} bytes of main memory"))?;
+            start.cast::<u8>().write_bytes(0, bytes);
         }
-        Ok(start)
+        Ok(start.cast())
     }
 
     /// # Safety
@@ -167,28 +179,14 @@ impl Context {
     pub unsafe fn free_pinned(&self, start: *mut u8) -> Result<()> {
         let _entered = self.enter()?;
         // SAFETY: the caller vouches for the memory.
-        self.api.check(unsafe { (self.api.free_pinned)(start) }, "free pinned memory")
-    }
-}
-
-impl PartialEq for Context {
-    fn eq(&self, other: &Self) -> bool {
-        self.handle == other.handle
-    }
-}
-
-impl Eq for Context {}
-
-impl Hash for Context {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.handle.hash(state);
+        check(unsafe { cu::cuMemFreeHost(start.cast()) }, "free pinned memory")
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: this thread pushed a context.
-        unsafe { (self.api.pop_context)(&mut 0) };
+        unsafe { cu::cuCtxPopCurrent_v2(&mut null_mut()) };
     }
 }
 
@@ -205,9 +203,9 @@ pub struct Function(pub(super) usize);
 
 impl Module {
     pub fn function(&self, name: &CStr) -> Result<Function> {
-        let (api, _entered, mut handle) = (self.context.api, self.context.enter()?, 0);
+        let (_entered, mut handle) = (self.context.enter()?, null_mut());
         // SAFETY: the module is never unloaded.
-        let code = unsafe { (api.function)(&mut handle, self.handle, name.as_ptr()) };
-        api.check(code, &format!("load the kernel {name:?}")).map(|()| Function(handle))
+        let code = unsafe { cu::cuModuleGetFunction(&mut handle, self.handle as _, name.as_ptr()) };
+        check(code, &format!("load the kernel {name:?}")).map(|()| Function(handle as usize))
     }
 }

@@ -6,7 +6,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use super::api::{KernelNodeParams, MemsetNodeParams};
+use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMSET_NODE_PARAMS, CUgraph, CUgraphNode};
+
+use super::library::{self as cu, check};
 use super::{Context, Function, Stream};
 use crate::Result;
 
@@ -20,15 +22,15 @@ pub enum Node {
 /// A `CUgraph`, which is only needed until it is instantiated.
 struct Template {
     context: Context,
-    handle: usize,
-    last_node: Option<usize>,
+    handle: CUgraph,
+    last_node: Option<CUgraphNode>,
 }
 
 impl Template {
     fn new(context: Context) -> Result<Self> {
-        let (api, mut handle) = (context.api, 0);
+        let mut handle = null_mut();
         // SAFETY: it only writes the handle.
-        api.check(unsafe { (api.create_graph)(&mut handle, 0) }, "create a graph")?;
+        check(unsafe { cu::cuGraphCreate(&mut handle, 0) }, "create a graph")?;
         Ok(Self { context, handle, last_node: None })
     }
 
@@ -36,50 +38,56 @@ impl Template {
     ///
     /// A kernel must take the node's four arguments.
     unsafe fn append(&mut self, node: Node) -> Result<()> {
-        let (api, mut added) = (self.context.api, 0);
+        let (graph, mut added) = (self.handle, null_mut());
         let (after, count) = match &self.last_node {
             Some(last) => (&raw const *last, 1),
             None => (std::ptr::null(), 0),
         };
         let code = match node {
             Node::Zero { address, bytes } => {
-                let params = MemsetNodeParams {
-                    address,
+                let params = CUDA_MEMSET_NODE_PARAMS {
+                    dst: address as _,
                     pitch: 0,
                     value: 0,
-                    element_bytes: 1,
+                    elementSize: 1,
                     width: bytes,
                     height: 1,
                 };
-                let context = self.context.handle;
+                let context = self.context.handle as _;
                 // SAFETY: the graph and its last node are live.
-                unsafe { (api.add_memset)(&mut added, self.handle, after, count, &params, context) }
+                unsafe {
+                    cu::cuGraphAddMemsetNode(&mut added, graph, after, count, &params, context)
+                }
             }
             Node::Kernel { function, blocks, threads, mut arguments } => {
                 let mut places =
                     arguments.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
-                let params = KernelNodeParams {
-                    function: function.0,
-                    grid: [blocks, 1, 1],
-                    block: [threads, 1, 1],
-                    shared_bytes: 0,
-                    arguments: places.as_mut_ptr(),
+                let params = CUDA_KERNEL_NODE_PARAMS {
+                    func: function.0 as _,
+                    gridDimX: blocks,
+                    gridDimY: 1,
+                    gridDimZ: 1,
+                    blockDimX: threads,
+                    blockDimY: 1,
+                    blockDimZ: 1,
+                    sharedMemBytes: 0,
+                    kernelParams: places.as_mut_ptr(),
                     extra: null_mut(),
-                    kernel: 0,
-                    context: 0,
+                    kern: null_mut(),
+                    ctx: null_mut(),
                 };
                 // SAFETY: as above, and the driver copies the arguments before it returns.
-                unsafe { (api.add_kernel)(&mut added, self.handle, after, count, &params) }
+                unsafe { cu::cuGraphAddKernelNode_v2(&mut added, graph, after, count, &params) }
             }
         };
-        api.check(code, "add to a graph").map(|()| self.last_node = Some(added))
+        check(code, "add to a graph").map(|()| self.last_node = Some(added))
     }
 }
 
 impl Drop for Template {
     fn drop(&mut self) {
         // SAFETY: it is this value's own, and what was instantiated from it doesn't need it.
-        unsafe { (self.context.api.destroy_graph)(self.handle) };
+        unsafe { cu::cuGraphDestroy(self.handle) };
     }
 }
 
@@ -96,15 +104,16 @@ impl Graph {
     ///
     /// Each must be as [`Stream::enqueue`] needs.
     pub unsafe fn new(stream: &Stream, nodes: impl IntoIterator<Item = Node>) -> Result<Self> {
-        let context @ Context { api, .. } = stream.context;
-        let (mut template, mut handle) = (Template::new(context)?, 0);
+        let context = stream.context;
+        let (mut template, mut handle) = (Template::new(context)?, null_mut());
         // SAFETY: the caller vouches for the nodes, and the template and the stream are live.
         unsafe {
             nodes.into_iter().try_for_each(|node| template.append(node))?;
-            api.check((api.instantiate)(&mut handle, template.handle, 0), "instantiate a graph")?;
-            let graph = Self { context, handle };
+            let code = cu::cuGraphInstantiateWithFlags(&mut handle, template.handle, 0);
+            check(code, "instantiate a graph")?;
+            let graph = Self { context, handle: handle as usize };
             // The first launch would do this, and could then be the one to run out of memory.
-            api.check((api.upload_graph)(handle, stream.handle), "upload a graph")?;
+            check(cu::cuGraphUpload(handle, stream.raw()), "upload a graph")?;
             Ok(graph)
         }
     }
@@ -113,9 +122,8 @@ impl Graph {
     ///
     /// Its nodes must still be as [`Stream::enqueue`] needs.
     pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
-        let api = self.context.api;
         // SAFETY: the caller vouches for the nodes, and no other thread has the graph.
-        api.check(unsafe { (api.launch_graph)(self.handle, stream.handle) }, "launch a graph")
+        check(unsafe { cu::cuGraphLaunch(self.handle as _, stream.raw()) }, "launch a graph")
     }
 }
 
@@ -123,7 +131,7 @@ impl Drop for Graph {
     fn drop(&mut self) {
         if let Ok(_entered) = self.context.enter() {
             // SAFETY: it is this value's own. The driver lets queued launches finish first.
-            unsafe { (self.context.api.destroy_instance)(self.handle) };
+            unsafe { cu::cuGraphExecDestroy(self.handle as _) };
         }
     }
 }

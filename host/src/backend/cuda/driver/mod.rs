@@ -1,11 +1,11 @@
-//! The CUDA driver: its GPUs, their contexts, modules of kernels, streams, events and graphs.
+//! The CUDA driver, through cudarc: its GPUs, their contexts, modules of kernels, streams, events and graphs.
 
-mod api;
 mod context;
 mod graph;
+mod library;
 mod stream;
 
-pub use api::{driver_version, version_text};
 pub use context::{Context, Function, Gpu, gpus};
 pub use graph::{Graph, Node};
+pub use library::{driver_version, version_text};
 pub use stream::{Event, Stream};

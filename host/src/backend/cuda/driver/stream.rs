@@ -1,15 +1,15 @@
 //! Streams and events.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_void;
+use std::ptr::null_mut;
 
-use super::api::{Api, Code, NOT_READY};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_DISABLE_TIMING;
+use cudarc::driver::sys::CUstream_flags::CU_STREAM_NON_BLOCKING;
+use cudarc::driver::sys::{CUevent, CUresult, CUstream};
+
+use super::library::{self as cu, check};
 use super::{Context, Function, Node};
 use crate::Result;
-
-/// `CU_STREAM_NON_BLOCKING`: the stream does not wait for the default stream.
-const NON_BLOCKING: c_uint = 1;
-/// `CU_EVENT_DISABLE_TIMING`, which makes an event cheaper.
-const DISABLE_TIMING: c_uint = 2;
 
 /// The queue for all of a backend's work. Its methods need the context to be entered.
 ///
@@ -25,44 +25,44 @@ pub struct Stream {
 
 impl Stream {
     pub fn open(ordinal: usize, borrowed: Option<usize>) -> Result<Self> {
-        let context @ Context { api, .. } = Context::get(ordinal)?;
-        let (_entered, mut handle) = (context.enter()?, borrowed.unwrap_or(0));
+        let context = Context::get(ordinal)?;
+        let (_entered, mut handle) = (context.enter()?, borrowed.unwrap_or(0) as CUstream);
         if borrowed.is_none() {
             // SAFETY: it only writes the handle.
-            let code = unsafe { (api.create_stream)(&mut handle, NON_BLOCKING) };
-            api.check(code, "create a stream")?;
+            let code = unsafe { cu::cuStreamCreate(&mut handle, CU_STREAM_NON_BLOCKING as _) };
+            check(code, "create a stream")?;
         }
-        Ok(Self { context, handle, is_borrowed: borrowed.is_some() })
+        Ok(Self { context, handle: handle as usize, is_borrowed: borrowed.is_some() })
+    }
+
+    pub(super) fn raw(&self) -> CUstream {
+        self.handle as _
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        let api = self.context.api;
         // SAFETY: the stream is live.
-        api.check(unsafe { (api.synchronize_stream)(self.handle) }, "finish its work")
+        check(unsafe { cu::cuStreamSynchronize(self.raw()) }, "finish its work")
     }
 
     pub fn is_idle(&self) -> Result<bool> {
-        let api = self.context.api;
         // SAFETY: the stream is live.
-        is_done(api, unsafe { (api.query_stream)(self.handle) })
+        is_done(unsafe { cu::cuStreamQuery(self.raw()) })
     }
 
     pub unsafe fn zero(&self, address: usize, bytes: usize) -> Result<()> {
-        let api = self.context.api;
         // SAFETY: the caller vouches for the memory.
-        api.check(unsafe { (api.set_bytes)(address, 0, bytes, self.handle) }, "clear memory")
+        check(unsafe { cu::cuMemsetD8Async(address as _, 0, bytes, self.raw()) }, "clear memory")
     }
 
     pub unsafe fn set_word(&self, address: usize, word: u32) -> Result<()> {
-        let api = self.context.api;
         // SAFETY: the caller vouches for the memory.
-        api.check(unsafe { (api.set_words)(address, word, 1, self.handle) }, "set memory")
+        check(unsafe { cu::cuMemsetD32Async(address as _, word, 1, self.raw()) }, "set memory")
     }
 
     pub unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
-        let api = self.context.api;
         // SAFETY: the caller vouches for the memory.
-        api.check(unsafe { (api.copy)(to, from, bytes, self.handle) }, "copy memory")
+        let code = unsafe { cu::cuMemcpyDtoDAsync_v2(to as _, from as _, bytes, self.raw()) };
+        check(code, "copy memory")
     }
 
     /// This may wait for the stream, unless `from` is pinned.
@@ -70,9 +70,9 @@ impl Stream {
         if from.is_empty() {
             return Ok(());
         }
-        let api = self.context.api;
+        let (start, bytes) = (from.as_ptr().cast(), from.len());
         // SAFETY: the caller vouches for the memory.
-        api.check(unsafe { (api.upload)(to, from.as_ptr(), from.len(), self.handle) }, "take data")
+        check(unsafe { cu::cuMemcpyHtoDAsync_v2(to as _, start, bytes, self.raw()) }, "take data")
     }
 
     /// This may wait for the stream, unless `to` is pinned.
@@ -80,10 +80,10 @@ impl Stream {
         if to.is_empty() {
             return Ok(());
         }
-        let api = self.context.api;
+        let (start, bytes) = (to.as_mut_ptr().cast(), to.len());
         // SAFETY: the caller vouches for the memory.
-        let code = unsafe { (api.download)(to.as_mut_ptr(), from, to.len(), self.handle) };
-        api.check(code, "return data")
+        let code = unsafe { cu::cuMemcpyDtoHAsync_v2(start, from as _, bytes, self.raw()) };
+        check(code, "return data")
     }
 
     /// A kernel must take the node's four arguments, and all that it reaches through them must be
@@ -107,14 +107,14 @@ impl Stream {
         threads: u32,
         mut arguments: [usize; 4],
     ) -> Result<()> {
-        let (api, extra) = (self.context.api, std::ptr::null_mut());
+        let (kernel, stream, extra) = (function.0 as _, self.raw(), null_mut());
         let mut places = arguments.each_mut().map(|value| (&raw mut *value).cast::<c_void>());
         let places = places.as_mut_ptr();
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         let code = unsafe {
-            (api.launch)(function.0, blocks, 1, 1, threads, 1, 1, 0, self.handle, places, extra)
+            cu::cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, places, extra)
         };
-        api.check(code, "launch a kernel")
+        check(code, "launch a kernel")
     }
 }
 
@@ -122,30 +122,35 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if let (false, Ok(_entered)) = (self.is_borrowed, self.context.enter()) {
             // SAFETY: it is this value's own. The driver lets queued work finish.
-            unsafe { (self.context.api.destroy_stream)(self.handle) };
+            unsafe { cu::cuStreamDestroy_v2(self.raw()) };
         }
     }
 }
 
-fn is_done(api: &Api, code: Code) -> Result<bool> {
+fn is_done(code: CUresult) -> Result<bool> {
     match code {
-        NOT_READY => Ok(false),
-        code => api.check(code, "finish its work").map(|()| true),
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        code => check(code, "finish its work").map(|()| true),
     }
 }
 
 /// A place in a stream. Its methods need the context to be entered.
 pub struct Event {
-    api: &'static Api,
     handle: usize,
 }
 
 impl Event {
     pub fn new() -> Result<Self> {
-        let (api, mut handle) = (Api::get()?, 0);
+        cu::load()?;
+        let mut handle = null_mut();
         // SAFETY: it only writes the handle.
-        api.check(unsafe { (api.create_event)(&mut handle, DISABLE_TIMING) }, "create an event")?;
-        Ok(Self { api, handle })
+        let code = unsafe { cu::cuEventCreate(&mut handle, CU_EVENT_DISABLE_TIMING as _) };
+        check(code, "create an event")?;
+        Ok(Self { handle: handle as usize })
+    }
+
+    fn raw(&self) -> CUevent {
+        self.handle as _
     }
 
     pub fn record(&self, stream: &Stream) -> Result<()> {
@@ -158,23 +163,23 @@ impl Event {
     /// `stream` must be a live `CUstream`.
     pub unsafe fn record_on(&self, stream: usize) -> Result<()> {
         // SAFETY: the event is live, and the caller vouches for the stream.
-        self.api.check(unsafe { (self.api.record_event)(self.handle, stream) }, "record an event")
+        check(unsafe { cu::cuEventRecord(self.raw(), stream as _) }, "record an event")
     }
 
     pub fn has_passed(&self) -> Result<bool> {
         // SAFETY: it is live.
-        is_done(self.api, unsafe { (self.api.query_event)(self.handle) })
+        is_done(unsafe { cu::cuEventQuery(self.raw()) })
     }
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it is live.
-        self.api.check(unsafe { (self.api.synchronize_event)(self.handle) }, "finish its work")
+        check(unsafe { cu::cuEventSynchronize(self.raw()) }, "finish its work")
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: it is this value's own.
-        unsafe { (self.api.destroy_event)(self.handle) };
+        unsafe { cu::cuEventDestroy_v2(self.raw()) };
     }
 }
