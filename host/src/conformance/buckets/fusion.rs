@@ -2,7 +2,7 @@
 
 use super::packing::outline;
 use crate::DType;
-use crate::conformance::harness::{REDUCTIONS, Tree, Twin, cases, cases_on_ranks, of};
+use crate::conformance::harness::{REDUCTIONS, Tree, Twin, cases, cases_on_ranks, of, pairs};
 use crate::message::Pattern;
 use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, SCRATCH_ALIGNMENT, Unary};
 
@@ -190,8 +190,8 @@ fn products_and_packing_share_a_walk_when_an_axis_has_one_element() {
 #[test]
 fn a_sum_over_ranks_shares_a_walk_and_is_read_where_it_arrives() {
     cases_on_ranks(3, 4, |twin, dice| {
-        let shape = [3, 5, dice.in_turn(&[64, 33])];
-        let dtype = dice.pick(&[DType::I8, DType::F32]);
+        let (length, dtype) = dice.in_turn(&pairs(&[64, 33], &[DType::I8, DType::F32]));
+        let shape = [3, 5, length];
         let result = twin.state(Kind::PerRankState, DType::F32, &shape[1..], |_| 0.0);
         let own = twin.state(Kind::PerRankState, dtype, &shape, |_| dice.integer(9));
         let [codes, scales] = [(dtype, shape[2]), (DType::F32, 1)].map(|(dtype, last)| {

@@ -1,7 +1,7 @@
 //! A non-finite value on one rank voids the bucket on all, whatever message carries the news.
 
 use super::packing::messages;
-use crate::conformance::harness::{Dice, FLOATS, Tensor, Twin, cases_on_ranks, of};
+use crate::conformance::harness::{Dice, FLOATS, Tensor, Twin, cases_on_ranks, of, pairs};
 use crate::message::Pattern;
 use crate::plan::Kind;
 use crate::{DType, Operator};
@@ -47,13 +47,14 @@ struct Bucket {
 impl Bucket {
     /// `bad` is a rank, a place in its bucket, and the value there.
     fn new(twin: &mut Twin, dice: &mut Dice, bad: Option<(usize, usize, f64)>) -> Self {
-        twin.begin(dice.pick(&[None, Some(8.0)]));
+        let (dtype, loss_scale) = dice.in_turn(&pairs(&FLOATS, &[None, Some(8.0)]));
+        twin.begin(loss_scale);
         let mut places = (0..2 * LEN).cycle();
         let value = |rank| match (bad, places.next()) {
             (Some((bad_rank, at, value)), place) if (bad_rank, Some(at)) == (rank, place) => value,
             _ => 1.0,
         };
-        let mut gradients = twin.gradients(dice.pick(&FLOATS), &[&[LEN], &[LEN]], value);
+        let mut gradients = twin.gradients(dtype, &[&[LEN], &[LEN]], value);
         let ([_, other_output], [input, output]) = (gradients.remove(1), gradients.remove(0));
         let [per_rank, shared] = [Kind::PerRankState, Kind::SharedState]
             .map(|kind| twin.state(kind, DType::F32, &[LEN], |_| 1.0));
@@ -101,11 +102,12 @@ fn finite_bucket_is_kept(twin: &mut Twin, dice: &mut Dice) {
 #[test]
 fn a_bad_input_voids_every_ranks_bucket_and_counts_as_zero_in_state() {
     cases_on_ranks(RANKS, 44, |twin, dice| {
-        let value = dice.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]);
+        let values = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY];
+        let ((carrier, _), value) = dice.in_turn(&pairs(&CARRIERS, &values));
         let bad = (dice.size(0..=RANKS - 1), dice.size(0..=2 * LEN - 1), value);
         let bucket = Bucket::new(twin, dice, Some(bad));
         twin.assign(&bucket.output, &bucket.input);
-        bucket.send(twin, dice.in_turn(&CARRIERS).0);
+        bucket.send(twin, carrier);
         bucket.finish_void(twin);
         for state in [&bucket.per_rank, &bucket.shared] {
             assert_eq!(twin.contents(state), twin.expected(state));
@@ -120,11 +122,12 @@ fn an_overflow_voids_every_ranks_bucket_and_clears_the_state_that_was_written() 
         let bucket = Bucket::new(twin, dice, None);
         let untouched = twin.state(Kind::PerRankState, DType::F32, &[2], |_| 5.0);
         twin.assign(&bucket.output, &bucket.input);
-        let victim = dice.in_turn(&[&bucket.output, &bucket.per_rank, &bucket.shared]);
+        let victims = [&bucket.output, &bucket.per_rank, &bucket.shared];
+        let ((carrier, _), victim) = dice.in_turn(&pairs(&CARRIERS, &victims));
         let element = victim.slice(0, dice.size(0..=LEN - 1), 1, 1);
-        let overflow = of(&element) * dice.pick(&[1e30, -1e30]) * 1e30;
+        let overflow = of(&element) * dice.in_turn(&[1e30, -1e30]) * 1e30;
         twin.only_on(dice.size(0..=RANKS - 1), |twin| twin.assign(&element, overflow));
-        bucket.send(twin, dice.in_turn(&CARRIERS).0);
+        bucket.send(twin, carrier);
         bucket.finish_void(twin);
         for state in [&bucket.per_rank, &bucket.shared] {
             assert_eq!(twin.contents(state), [0.0; LEN]);
@@ -136,7 +139,7 @@ fn an_overflow_voids_every_ranks_bucket_and_clears_the_state_that_was_written() 
 
 #[test]
 fn a_sum_that_overflows_in_the_message_leaves_no_trace_in_state() {
-    cases_on_ranks(RANKS, 2, |twin, dice| {
+    cases_on_ranks(RANKS, 6, |twin, dice| {
         let bucket = Bucket::new(twin, dice, None);
         let sum = match dice.in_turn(&[true, false]) {
             true => bucket.shared.clone(),

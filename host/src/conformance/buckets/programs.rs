@@ -221,7 +221,7 @@ impl<'a> Program<'a> {
 fn run_programs(ranks: usize, count: u64, shapes: &[[usize; 2]]) {
     let (fused, repacked) = (AtomicUsize::new(0), AtomicUsize::new(0));
     cases_on_ranks(ranks, count, |twin, dice| {
-        let (shape, steps) = (dice.pick(shapes), dice.size(1..=24));
+        let (shape, steps) = (dice.in_turn(shapes), dice.size(1..=24));
         Program::new(twin, dice, shape).run(steps);
         twin.finish();
         for plan in twin.rig.plans.iter().map(|task| task.plan()) {

@@ -31,7 +31,7 @@ fn a_formula_fills_a_large_output_at_any_offset() {
 #[test]
 fn an_overflow_anywhere_in_a_large_output_voids_the_bucket() {
     const LEN: usize = 66_000;
-    cases(3, |twin, dice| {
+    cases(4, |twin, dice| {
         let output = output_between_others(twin, dice, &[LEN]);
         let (place, mut places) = (dice.in_turn(&[0, 1023, LEN - 1]), 0..);
         let value = |_| if places.next() == Some(place) { 1e30 } else { 1.0 };

@@ -1,12 +1,15 @@
 //! Seeded shapes, views and values.
 
+use std::cell::{Cell, RefCell};
 use std::ops::RangeInclusive;
+use std::panic::Location;
+use std::rc::Rc;
 
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Tensor, Twin};
+use super::{Coverage, Tensor, Twin};
 use crate::DType;
 
 /// Ties, subnormals, and values on both sides of each dtype's limits.
@@ -18,21 +21,35 @@ pub const SPECIAL_VALUES: [f64; 34] = [
     6e-8, 1e-40, f64::INFINITY, f64::NEG_INFINITY, f64::NAN,
 ];
 
+/// Around the widths of vectors and tiles.
+pub const LENGTHS: [usize; 19] =
+    [0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 130, 1023, 1025, 2100];
+
 pub struct Dice {
     seed: u64,
+    coverage: Rc<RefCell<Coverage>>,
+    /// Whether this may be the only case of some list's choice. Its random shapes are then not empty.
+    is_chosen: Cell<bool>,
     rng: ChaCha8Rng,
 }
 
 impl Dice {
-    pub fn new(seed: u64) -> Self {
-        Self { seed, rng: ChaCha8Rng::seed_from_u64(seed) }
+    pub(super) fn new(seed: u64, coverage: &Rc<RefCell<Coverage>>) -> Self {
+        let (coverage, rng) = (coverage.clone(), ChaCha8Rng::seed_from_u64(seed));
+        Self { seed, coverage, is_chosen: Cell::new(false), rng }
     }
 
-    /// Goes through the choices in turn, one for each case.
+    /// Goes through the choices in turn, one for each case. Every backend takes them all.
+    /// Lists of one length move together; for every combination, use [`super::pairs`].
+    #[track_caller]
     pub fn in_turn<T: Copy>(&self, choices: &[T]) -> T {
-        choices[self.seed as usize % choices.len()]
+        let choice = self.seed as usize % choices.len();
+        self.coverage.borrow_mut().note(Location::caller(), choices.len(), choice);
+        self.is_chosen.set(self.is_chosen.get() || choice as u64 == self.seed);
+        choices[choice]
     }
 
+    /// For variety only, since a backend that runs few cases may never see some of the choices.
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.rng.random_range(0..choices.len())].clone()
     }
@@ -69,23 +86,30 @@ impl Dice {
         order
     }
 
-    /// Around the widths of vectors and tiles.
     pub fn length(&mut self) -> usize {
-        self.pick(&[0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 130, 1023, 1025, 2100])
+        self.pick(&LENGTHS).max(self.is_chosen.get().into())
     }
 
     /// The axes in front of a row or a matrix.
     pub fn batch(&mut self) -> Vec<usize> {
-        self.pick::<&[usize]>(&[&[], &[], &[], &[1], &[2], &[3], &[5], &[2, 3], &[3, 1], &[0]])
+        let empty: &[usize] = if self.is_chosen.get() { &[4] } else { &[0] };
+        self.pick::<&[usize]>(&[&[], &[], &[], &[1], &[2], &[3], &[5], &[2, 3], &[3, 1], empty])
             .into()
     }
 
     /// Up to three axes, of which any one may be long. Some are scalars, and some are empty.
     pub fn shape(&mut self) -> Vec<usize> {
-        let mut shape = self.batch();
-        if !self.one_in(10) {
-            shape.insert(self.size(0..=shape.len()), self.length());
+        if self.one_in(10) {
+            return self.batch();
         }
+        let length = self.length();
+        self.shape_with(length)
+    }
+
+    /// Up to three axes, of which any one has this length.
+    pub fn shape_with(&mut self, length: usize) -> Vec<usize> {
+        let mut shape = self.batch();
+        shape.insert(self.size(0..=shape.len()), length);
         shape
     }
 

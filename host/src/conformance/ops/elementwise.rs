@@ -140,7 +140,7 @@ fn indices_are_computed_beyond_f32_precision() {
 
 #[test]
 fn a_target_may_overlap_its_sources() {
-    cases(14, |twin, dice| {
+    cases(2 * DType::ALL.len() as u64, |twin, dice| {
         let square = twin.scratch(dice.in_turn(&DType::ALL), &[47, 47]);
         twin.upload(&square, |_| dice.integer(9));
         let (early, late) = (square.slice(0, 0, 46, 1), square.slice(0, 1, 46, 1));

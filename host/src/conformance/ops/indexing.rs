@@ -1,10 +1,12 @@
-use crate::conformance::harness::{Dice, INDEXES, Tensor, Twin, cases, cases_on_ranks, of, once};
+use crate::conformance::harness::{
+    Dice, INDEXES, LENGTHS, Tensor, Twin, cases, cases_on_ranks, of, once, pairs,
+};
 use crate::{DType, Error};
 
 /// The shape of some rows, and indices into them with duplicates and -1.
 fn rows_and_indices(twin: &mut Twin, dice: &mut Dice) -> (Vec<usize>, Tensor) {
-    let (batch, length, count) = (dice.batch(), dice.length().max(1), dice.length());
-    let (dtype, shape) = (dice.pick(&INDEXES), [&batch[..], &[count]].concat());
+    let (count, batch, length) = (dice.in_turn(&LENGTHS), dice.batch(), dice.length().max(1));
+    let (dtype, shape) = (dice.in_turn(&INDEXES), [&batch[..], &[count]].concat());
     let indices = dice.filled(twin, dtype, &shape, |dice| dice.size(0..=length) as f64 - 1.0);
     ([&batch[..], &[length]].concat(), indices)
 }
@@ -23,17 +25,31 @@ fn gather_picks_and_casts() {
 }
 
 #[test]
+fn gather_casts_every_dtype_to_every_other() {
+    cases(DType::ALL.len() as u64, |twin, dice| {
+        let source = dice.filled(twin, dice.in_turn(&DType::ALL), &[70], Dice::any_value);
+        let indices = dice.filled(twin, DType::I32, &[90], |dice| dice.size(0..=69) as f64);
+        for dtype in DType::ALL {
+            let target = twin.scratch(dtype, &indices.shape);
+            twin.gather(&target, &source, &indices);
+        }
+        twin.check_all();
+    });
+}
+
+#[test]
 fn scatter_sets_and_adds_in_order() {
     cases(210, |twin, dice| {
         let (shape, indices) = rows_and_indices(twin, dice);
-        let (dtype, value) = (dice.in_turn(&DType::ALL), |dice: &mut Dice| dice.real() * 40.0);
+        let (dtype, add) = dice.in_turn(&pairs(&DType::ALL, &[false, true]));
+        let value = |dice: &mut Dice| dice.real() * 40.0;
         let target = match dice.one_in(3) {
             true => dice.view(twin, dtype, &shape),
             false => dice.filled(twin, dtype, &shape, value),
         };
         let values = dice.smaller(&indices.shape);
         let values = dice.filled(twin, DType::F32, &values, value);
-        twin.scatter(&target, &indices, of(&values) * 0.5, dice.in_turn(&[false, true]));
+        twin.scatter(&target, &indices, of(&values) * 0.5, add);
         twin.check_all();
         assert!(!twin.rig.lane.backend.take_bad_index(true));
     });
@@ -83,9 +99,11 @@ fn a_bad_index_is_skipped_and_fails_every_rank_at_the_next_agreement() {
         let rows = dice.filled(twin, DType::F32, &[2, 5], Dice::real);
         let indices = dice.filled(twin, DType::I64, &[2, 20], |dice| dice.size(0..=4) as f64);
         let values = dice.filled(twin, DType::F32, &[2, 20], Dice::real);
-        let (place, bad) = (dice.size(0..=19), dice.in_turn(&[-2.0, 5.0, 4294967296.0, 1e19]));
+        let (bad, add) = dice
+            .in_turn(&pairs(&[-2.0, 5.0, 4294967296.0, 1e19], &[None, Some(false), Some(true)]));
+        let place = dice.size(0..=19);
         twin.only_on(1, |twin| twin.assign(&indices.slice(1, place, 1, 1), bad));
-        match dice.in_turn(&[None, Some(false), Some(true)]) {
+        match add {
             None => twin.gather(&values, &rows, &indices),
             Some(add) => twin.scatter(&rows, &indices, of(&values), add),
         }

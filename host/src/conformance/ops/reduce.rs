@@ -1,5 +1,7 @@
 use crate::DType;
-use crate::conformance::harness::{Dice, REDUCTIONS, ROUNDOFF, Tensor, Twin, cases, of, once};
+use crate::conformance::harness::{
+    Dice, LENGTHS, REDUCTIONS, ROUNDOFF, Tensor, Twin, cases, of, once, pairs,
+};
 use crate::plan::{Binary, Reduction, Token};
 
 /// Each reduction that is defined on the shape, over everything and along each axis.
@@ -28,7 +30,7 @@ fn check_reductions(twin: &mut Twin, source: &Tensor) {
 #[test]
 fn reductions_of_reals_are_within_one_rounding() {
     cases(60, |twin, dice| {
-        let shape = dice.shape();
+        let shape = dice.shape_with(dice.in_turn(&LENGTHS));
         let source = dice.filled(twin, DType::F32, &shape, Dice::real);
         check_reductions(twin, &source);
     });
@@ -38,6 +40,7 @@ fn reductions_of_reals_are_within_one_rounding() {
 fn reductions_of_integers_are_exact_between_any_dtypes() {
     cases(70, |twin, dice| {
         let (dtype, shape) = (dice.in_turn(&DType::ALL), dice.shape());
+        let mut turn = dice.in_turn(&Vec::from_iter(0..DType::ALL.len()));
         let source = dice.filled(twin, dtype, &shape, |dice| dice.integer(20));
         for (reduction, axis) in reductions(&shape) {
             let mut reduced = shape.clone();
@@ -45,7 +48,8 @@ fn reductions_of_integers_are_exact_between_any_dtypes() {
                 Some(axis) => reduced[axis] = 1,
                 None => reduced = dice.pick(&[vec![], vec![1], vec![3]]),
             }
-            let dtype = dice.pick(&DType::ALL);
+            turn += 1;
+            let dtype = DType::ALL[turn % DType::ALL.len()];
             let target = dice.filled(twin, dtype, &reduced, |_| 9.0);
             twin.assign(&target, (of(&source) - 3.0).reduce(reduction, axis));
         }
@@ -120,10 +124,11 @@ fn reductions_span_chunks() {
 #[test]
 fn reductions_of_magnitudes_are_exact_and_keep_a_non_finite_element() {
     cases(12, |twin, dice| {
-        let length = dice.in_turn(&[5, 64, 83, 4500]);
+        let (length, value) =
+            dice.in_turn(&pairs(&[5, 64, 83, 4500], &[-100.0, f64::NAN, f64::NEG_INFINITY]));
         let source = dice.filled(twin, DType::F32, &[3, length], |dice| dice.integer(99));
         let element = source.slice(0, 1, 1, 1).slice(1, dice.size(0..=length - 1), 1, 1);
-        twin.assign(&element, dice.in_turn(&[-100.0, f64::NAN, f64::NEG_INFINITY]));
+        twin.assign(&element, value);
         for (reduction, axis) in reductions(&source.shape) {
             twin.evaluate(of(&source).abs().reduce(reduction, axis));
         }
@@ -134,7 +139,7 @@ fn reductions_of_magnitudes_are_exact_and_keep_a_non_finite_element() {
 #[test]
 fn a_sum_of_one_or_two_rows_is_rounded_once() {
     cases(12, |twin, dice| {
-        let (rows, length) = (dice.in_turn(&[1, 2]), dice.pick(&[3, 130, 600]));
+        let (rows, length) = dice.in_turn(&pairs(&[1, 2], &[3, 130, 600]));
         let codes = dice.filled(twin, DType::I8, &[2, rows, 3, length], |dice| dice.integer(127));
         let scales = dice.filled(twin, DType::F32, &[rows, 3, 1], Dice::any_value);
         twin.evaluate((of(&codes) * &scales).reduce(Reduction::Sum, Some(1)));

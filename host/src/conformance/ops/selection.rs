@@ -1,5 +1,7 @@
 use crate::DType;
-use crate::conformance::harness::{Dice, FLOATS, INDEXES, Tensor, Tree, Twin, cases, of, once};
+use crate::conformance::harness::{
+    Dice, FLOATS, INDEXES, LENGTHS, Tensor, Tree, Twin, cases, of, once,
+};
 
 /// Rows with no ties, with many, of mostly zeros, or with non-finite values.
 fn rows(twin: &mut Twin, dice: &mut Dice, shape: &[usize]) -> Tensor {
@@ -9,7 +11,7 @@ fn rows(twin: &mut Twin, dice: &mut Dice, shape: &[usize]) -> Tensor {
         |dice| if dice.one_in(20) { dice.real() } else { dice.pick(&[0.0, -0.0]) },
         Dice::any_value,
     ];
-    let (dtype, value) = (dice.pick(&FLOATS), dice.in_turn(&values));
+    let (dtype, value) = (dice.in_turn(&FLOATS), dice.in_turn(&values));
     dice.filled(twin, dtype, shape, value)
 }
 
@@ -20,9 +22,9 @@ fn with_prologue(dice: &mut Dice, source: &Tensor) -> Tree {
 #[test]
 fn top_k_matches_a_stable_sort() {
     cases(200, |twin, dice| {
-        let (batch, length) = (dice.batch(), dice.length());
+        let (length, batch) = (dice.in_turn(&LENGTHS), dice.batch());
         let choices = [0, length.min(1), length.min(5), dice.size(0..=length), length];
-        let shape = [&batch[..], &[dice.pick(&choices)]].concat();
+        let shape = [&batch[..], &[dice.in_turn(&choices)]].concat();
         let source = rows(twin, dice, &[&batch[..], &[length]].concat());
         let [values, indices] = [dice.pick(&FLOATS), dice.pick(&INDEXES)]
             .map(|dtype| dice.filled(twin, dtype, &shape, |_| 9.0));
@@ -36,7 +38,7 @@ fn top_k_handles_long_rows_in_any_order() {
     const LENGTH: usize = 20_011;
     let orders: [fn(usize) -> usize; 4] = [|at| at, |at| LENGTH - at, |_| 1, |at| at * 7919 % 1009];
     cases(4, |twin, dice| {
-        let values: Vec<f64> = (0..LENGTH).map(|at| dice.in_turn(&orders)(at) as f64).collect();
+        let values: Vec<f64> = (0..LENGTH).map(dice.in_turn(&orders)).map(|x| x as f64).collect();
         let source = twin.constant(DType::F32, &[LENGTH], &values);
         for k in [1, 30, 3000] {
             let [values, indices] = [DType::F32, DType::I32].map(|dtype| twin.scratch(dtype, &[k]));
@@ -59,10 +61,10 @@ fn top_k_puts_nan_first_and_gives_ties_to_the_lower_index() {
 #[test]
 fn compact_matches_a_filter() {
     cases(200, |twin, dice| {
-        let (batch, length) = (dice.batch(), dice.length());
+        let (length, batch) = (dice.in_turn(&LENGTHS), dice.batch());
         let shape = |last| [&batch[..], &[last]].concat();
         let source = rows(twin, dice, &shape(length));
-        let capacity = dice.pick(&[0, 1, length / 3, length, length + 2]);
+        let capacity = dice.in_turn(&[0, 1, length / 3, length, length + 2]);
         let [indices, count] = [capacity, 1].map(|last| {
             let dtype = dice.pick(&INDEXES);
             dice.filled(twin, dtype, &shape(last), |_| 9.0)

@@ -55,7 +55,7 @@ fn chains_of_views_show_the_right_elements() {
         let view = numbered_view(twin, dice);
         assert_eq!(view.view.shape()[..], view.shape);
         twin.check(&view);
-        let copy = twin.scratch(dice.pick(&[DType::F32, DType::I32]), &view.shape);
+        let copy = twin.scratch(dice.in_turn(&[DType::F32, DType::I32]), &view.shape);
         twin.assign(&copy, &view);
         twin.check(&copy);
     });
