@@ -14,7 +14,7 @@ pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
 pub use crate::parameter::Shard;
-pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude};
+pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude, prefers_nodes};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Between, Bucket, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
@@ -57,9 +57,15 @@ pub fn join(
     Reducer::join(job, world, lanes, for_device, settings)
 }
 
-/// Says where the rank is.
-pub fn locate(settings: Settings, location: Location) -> Settings {
+/// Says where the rank is, and what [`prefers_nodes`] has answered.
+pub fn locate(mut settings: Settings, location: Location, prefers_nodes: bool) -> Settings {
+    settings.prefers_nodes = prefers_nodes;
     settings.at(location)
+}
+
+/// Why the host can't make NCCL communicators of its own, if it can't.
+pub fn nccl_problem() -> Option<String> {
+    crate::nccl::nccl_version().err().map(|error| error.to_string())
 }
 
 /// Makes a parameter one rank's part of a larger one.

@@ -7,10 +7,23 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from emulated_gpu import install
 from emulated_gpu import register as register_on_gpu
-from models import AT_ONCE, POWERSGD, backward, ddp_mlp, exact_mean, gradients, mlp, unheld
-from ranks import assert_same_on_all_ranks, on_ranks, run, warnings
+from emulated_weights import mirror
+from models import (
+    AT_ONCE,
+    POWERSGD,
+    backward,
+    batch,
+    ddp_mlp,
+    exact_mean,
+    gradients,
+    mean_residuals,
+    mlp,
+    unheld,
+)
+from ranks import assert_same_on_all_ranks, gathered, on_ranks, run, warnings
 from torch.nn.parallel import DistributedDataParallel
 
 NODES = {"between": "nodes", "ranks_per_node": 2}
@@ -35,10 +48,8 @@ def test_dense_gives_ddps_gradients_and_every_hook_identical_replicas(tmp_path):
 @on_ranks(4)
 def test_nodes_come_from_torchrun_in_any_order_and_large_messages_go_in_place():
     os.environ["GROUP_RANK"] = str(dist.get_rank() % 2)
-    logged, shapes = warnings(), {"a": (600, 600), "b": (500, 700)}
-    gradhook.Reducer(shapes, "dense")
-    assert ('between="nodes" averages exactly' in logged()) == (dist.get_rank() == 0)
-    reducer = gradhook.Reducer(shapes, "signsgd", between="nodes")
+    shapes = {"a": (600, 600), "b": (500, 700)}
+    reducer = gradhook.Reducer(shapes, "signsgd")
     reducer.reduce(flat := torch.full((710_000,), [1.0, 2.0, -1.0, 6.0][dist.get_rank()]))
     assert torch.allclose(flat, torch.tensor(2.0))
     assert [key for key in reducer.state_dict() if "/" in key] == [
@@ -56,6 +67,86 @@ def test_nodes_come_from_torchrun_in_any_order_and_large_messages_go_in_place():
         gradhook.Reducer(shapes, "dense", ranks_per_node=2)
     with pytest.raises(gradhook.ConfigError, match='"ranks" or "nodes"'):
         gradhook.Reducer(shapes, "dense", between="machines")
+
+
+def under_torchrun():
+    os.environ["GROUP_RANK"] = str(dist.get_rank() // 2)
+
+
+def is_between_nodes(hook):
+    return hook.stats()["intra_node_bytes"] > 0
+
+
+@on_ranks(4)
+def test_a_hook_that_does_not_all_reduce_goes_between_nodes_unless_told_otherwise():
+    under_torchrun()
+    logged = warnings()
+    for hook, between, expected in [
+        ("quantize", None, True),
+        ("quantize", "ranks", False),
+        ("bf16", None, False),
+    ]:
+        registered = gradhook.register(model := ddp_mlp(), hook, between=between)
+        assert_same_on_all_ranks(backward(model, 0))
+        assert is_between_nodes(registered) == expected
+    assert logged() == ""
+
+    dense, bf16, int8 = registered.compare(lambda: backward(model, 1), ["bf16", "int8"], steps=3)
+    assert dense["notes"] == bf16["notes"] == [] and "between nodes" in int8["notes"][0]
+    # A node's link carries one rank's part of a ring, and both ranks' shares between nodes.
+    assert bf16["compression"] == 2
+    assert int8["compression"] == pytest.approx(dense["link_bytes"] / (2 * int8["link_bytes"]))
+
+    for between in None, "ranks":
+        sgd = torch.optim.SGD((module := mlp()).parameters(), lr=0.1)
+        local = gradhook.LocalSGD(module, sgd, "quantize", every=1, between=between)
+        backward(module, 0), sgd.step(), local.step()
+        assert is_between_nodes(local) == (between is None)
+        assert_same_on_all_ranks(module.state_dict())
+
+
+@on_ranks(4)
+def test_each_way_of_saving_between_ranks_loads_whole_between_nodes(tmp_path):
+    under_torchrun()
+    old = gradhook.register(model := ddp_mlp(), "topk", between="ranks")
+    for step in range(3):
+        backward(model, step)
+    state, owed, logged = old.state_dict(), mean_residuals(old), warnings()
+    old.save(own_folder := tmp_path / f"machine-{dist.get_rank() // 2}")
+    dcp.save({"hook": old}, checkpoint_id=tmp_path / "dcp")
+    for load in [
+        lambda hook: hook.load_state_dict(state),
+        lambda hook: hook.load_state_dict(gathered(state)),
+        lambda hook: hook.load(own_folder),
+        lambda hook: dcp.load({"hook": hook}, checkpoint_id=tmp_path / "dcp"),
+    ]:
+        load(new := gradhook.register(model := ddp_mlp(), "topk"))
+        assert new.stats()["steps"] == 3
+        new.swap("dense")
+        paid = backward(model, 0, factor=0.0)
+        torch.testing.assert_close({name: paid[name] for name in owed}, owed)
+        assert is_between_nodes(new)
+    assert owed and "dropped" not in logged()
+
+
+@on_ranks(4)
+def test_a_rank_that_has_run_out_of_data_takes_its_nodes_loss_scale():
+    under_torchrun()
+    results = []
+    for is_scaled in True, False:
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1, enabled=is_scaled)
+        hook = gradhook.register(model := ddp_mlp(), "topk", {"compress_ratio": 0.1}, scaler=scaler)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with model.join():
+            for step in range([1, 5, 2, 3][dist.get_rank()]):
+                optimizer.zero_grad()
+                scaler.scale(model(batch(step)).square().mean()).backward()
+                scaler.step(optimizer)
+                scaler.update()
+        assert is_between_nodes(hook)
+        state = {key: value for key, value in hook.state_dict().items() if "/" in key}
+        results.append(model.state_dict() | state)
+    torch.testing.assert_close(*results)
 
 
 class Branches(torch.nn.Module):
@@ -124,3 +215,15 @@ def test_on_emulated_gpus(standin):
         result = backward(on_gpu, step)
         torch.testing.assert_close(result, backward(on_cpu, step))
         assert_same_on_all_ranks(result)
+
+
+@on_ranks(4)
+def test_local_steps_over_nccl_stay_between_ranks_if_nodes_would_end_their_overlap(standin):
+    under_torchrun()
+    install(standin, dist.get_rank())
+    logged, model = warnings(), mirror(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    local = gradhook.LocalSGD(model, optimizer, "quantize", every=1, overlap=1)
+    local.step(), local.synchronize()
+    assert local.stats()["link_bytes"] > 0 and not is_between_nodes(local)
+    assert ("NCCL_LAUNCH_ORDER_IMPLICIT=1" in logged()) == (dist.get_rank() == 0)

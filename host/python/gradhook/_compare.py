@@ -22,6 +22,9 @@ Entrant = Path | tuple[Path, Options | None]
 
 # DDP rebuilds its buckets, and the host keeps its plans, within this many steps.
 _FEWEST_STEPS = 3
+_BETWEEN_NODES = (
+    "it ran between nodes, as in a job that starts with it; its bytes are of one rank's share"
+)
 _ONLY_BACKWARD = "have it run only a forward and a backward pass"
 
 
@@ -78,13 +81,14 @@ def _enter(job: "Hook", hooks: Sequence[Entrant]) -> list[_native.Entrant]:
     if not isinstance(hooks, Sequence) or isinstance(hooks, str | bytes):
         raise UsageError(f'hooks must be a list such as ["int8", "powersgd"], and is {hooks!r}')
     between = "nodes" if job._is_split or job._model.mesh else "ranks"
+    is_chosen = job._chosen_between is not None or job._model.mesh is not None
     entrants: dict[str, _native.Entrant] = {}
     for given in [_native.Entrant.BASELINE, *hooks]:
         hook, options = (
             given if isinstance(given, tuple | list) and len(given) == 2 else (given, {})
         )
         hook = _arguments.path("a hook that is not a (hook, options) pair", hook)
-        entrant = _native.Entrant(hook, _arguments.pairs(options), job._policy, between)
+        entrant = _native.Entrant(hook, _arguments.pairs(options), job._policy, between, is_chosen)
         entrants.setdefault(entrant.label, entrant)
     return list(entrants.values())
 
@@ -121,6 +125,8 @@ class _Trials:
         with _warnings() as warnings, contextlib.ExitStack() as stack:
             try:
                 trial = stack.enter_context(self._job._lend_model(entrant.policy))
+                if trial._is_split and self._job._chosen_between is None:
+                    warnings[_BETWEEN_NODES] = None
                 own = {"squares": self._measure_error(trial)} | self._time(trial)
                 own["claims"] = json.loads(trial._engine.claims())
             except (HookError, OutOfMemoryError) as failure:

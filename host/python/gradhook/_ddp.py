@@ -125,11 +125,6 @@ class DdpHook(Hook):
                 "DDP doesn't tell a hook how many ranks have joined, so "
                 "join(divide_by_initial_world_size=False) can't work; leave it True"
             )
-        if is_shadow and self._is_split and self._loss_scale() != (None, None):
-            raise UsageError(
-                "a rank that has run out of data doesn't learn the loss scale, which it needs with "
-                'between="nodes"; give all ranks as many batches, or use between="ranks"'
-            )
         if ddp.process_group is not self._group:
             raise UsageError("the model's process group has changed; wrap and register it anew")
         if not self._pending:

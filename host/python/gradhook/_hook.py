@@ -39,7 +39,7 @@ class Hook(Job):
         """Set on one of `compare`'s trials, while that measures its error."""
         if self._gpu is not None and self._gpu.holds_up_caller() and group.rank() == 0:
             logging.getLogger("gradhook").warning(
-                'with transport="nccl" or between="nodes", backward waits for the hook, since two '
+                'with transport="nccl" or between nodes, backward waits for the hook, since two '
                 "NCCL communicators could otherwise deadlock; to overlap them, start every rank "
                 f"with {_launch_order.SETTING}=1 (NCCL 2.26 or later)"
             )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
-from gradhook import _arguments, _cuda, _dcp, _link, _native, _place, _state
+from gradhook import _arguments, _cuda, _dcp, _launch_order, _link, _native, _place, _state
 from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
@@ -46,6 +46,8 @@ class Job:
     _policy: _native.Policy
     _seed: int
     _location: LocationSpec
+    _must_overlap = False
+    """Its exchanges are meant to run beside whole training steps."""
 
     def __init__(
         self,
@@ -76,6 +78,12 @@ class Job:
             seed, location, cap = self._seed, self._location, self._model.bucket_cap_bytes
         threads = torch.get_num_threads()
         settings = SettingsSpec(threads, seed, self._place.group, location, lanes, cap)
+        if link is not None:
+            obstacle = self._obstacle_to_nodes() if is_ready else None
+            prefers_nodes = _native.prefers_nodes(job, link, settings, obstacle)
+            settings = settings._replace(prefers_nodes=prefers_nodes)
+        if is_ready and (failure := attempt(lambda: self._open_gpu(settings.prefers_nodes))):
+            job = failure
         self._engine = _native.Engine(job, link, settings, self._gpu)
         self._workers = Workers(self._engine, link.family if link else [], self._gpu)
         self._clock = WaitClock(self._engine, self._gpu)
@@ -234,13 +242,24 @@ class Job:
             )
         if given.ranks_per_node is not None and policy.between != "nodes":
             raise UsageError('ranks_per_node is for between="nodes"; add that, or leave it out')
-        self._policy = policy
+        self._policy, self._chosen_between = policy, policy.between
         self._location = model.mesh or _place.locate(group, given.ranks_per_node)
-        self._is_split = policy.between == "nodes" and not model.mesh
-        self._gpu = _cuda.open_gpu(
-            model.device, self._peers, given.transport, policy.timeout_seconds, self._is_split
-        )
         return policy, model.parameters
+
+    def _obstacle_to_nodes(self) -> str | None:
+        """Over NCCL, they take communicators of gradhook's own."""
+        if self._model.device.type != "cuda" or not _cuda._has_nccl(self._peers):
+            return None
+        if self._must_overlap and not _launch_order.is_implicit():
+            return f"exchanges there can't overlap without {_launch_order.SETTING}=1"
+        return _native.nccl_problem()
+
+    def _open_gpu(self, prefers_nodes: bool) -> None:
+        model, transport = self._model, self._keywords.transport
+        self._is_split = prefers_nodes or (self._chosen_between == "nodes" and not model.mesh)
+        self._gpu = _cuda.open_gpu(
+            model.device, self._peers, transport, self._policy.timeout_seconds, self._is_split
+        )
 
     def _reduce_now(self, flat: torch.Tensor, spec: BucketSpec | Exception, cap: int) -> None:
         """On this thread, in buckets that end once they have `cap` bytes."""

@@ -28,6 +28,10 @@ _LONGEST_WARM_UP = 10
 _logger = logging.getLogger("gradhook")
 
 
+class _OverlappingReducer(Reducer):
+    _must_overlap = True
+
+
 class LocalSGD:
     """Lets each rank train on its own, and averages the change of weights every `every` steps.
 
@@ -60,6 +64,7 @@ class LocalSGD:
         on_failure: str | None = None,
         exclude: Sequence[str] = (),
         seed: int = 0,
+        between: str | None = None,
         rules: Rules | None = None,
         measure_every: int | None = None,
     ) -> None:
@@ -83,7 +88,7 @@ class LocalSGD:
 
         def make_reducer() -> None:
             patterns = [exclude] if isinstance(exclude, str) else [*(exclude or ())]
-            self.reducer = Reducer(
+            self.reducer = (_OverlappingReducer if self._overlap else Reducer)(
                 {name: weight.shape for name, weight in weights.items()},
                 hook,
                 options,
@@ -93,6 +98,7 @@ class LocalSGD:
                 exclude=patterns + [f"{BUFFER_PREFIX}*"] * any(map(is_buffer, weights)),
                 seed=seed,
                 device=device,
+                between=between,
                 rules=rules,
                 measure_every=measure_every,
             )

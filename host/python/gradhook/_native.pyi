@@ -9,6 +9,13 @@ from gradhook._specs import BucketSpec, ParameterSpec, PolicySpec, SettingsSpec,
 VERSION: str
 
 def run_command(arguments: Sequence[str]) -> int: ...
+def prefers_nodes(
+    job: tuple[Policy, Sequence[ParameterSpec]] | Exception,
+    link: Link,
+    settings: SettingsSpec,
+    obstacle: str | None,
+) -> bool: ...
+def nccl_problem() -> str | None: ...
 
 class Policy:
     def __init__(
@@ -79,7 +86,12 @@ class Engine:
 class Entrant:
     BASELINE: str
     def __init__(
-        self, hook: str, options: Sequence[tuple[str, object]], job: Policy, between: str
+        self,
+        hook: str,
+        options: Sequence[tuple[str, object]],
+        job: Policy,
+        between: str,
+        is_chosen: bool,
     ) -> None: ...
     @property
     def label(self) -> str: ...

@@ -31,6 +31,8 @@ class SettingsSpec(NamedTuple):
     location: LocationSpec
     lanes: int
     bucket_bytes: int
+    prefers_nodes: bool = False
+    """What ranks have agreed on, for a job that doesn't say where to compress."""
 
 
 class ParameterSpec(NamedTuple):

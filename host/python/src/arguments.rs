@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use gradhook::frontend::{self, Location, Shard, Tensor};
-use gradhook::{Bucket, DType, Error, Parameter, Result, Snapshot};
+use gradhook::{Bucket, Config, DType, Error, Parameter, Result, Settings, Snapshot};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::errors;
+use crate::policy::Policy;
 
 /// An argument of a collective call. An exception in its place, or a value that doesn't convert,
 /// is this rank's reason to fail, which the call shares with all ranks.
@@ -24,17 +25,31 @@ pub fn dtype(name: &str) -> Result<DType> {
 
 #[derive(FromPyObject)]
 pub struct SettingsSpec {
-    pub threads: usize,
-    pub seed: u64,
-    pub group: u64,
-    pub location: LocationSpec,
+    threads: usize,
+    seed: u64,
+    group: u64,
+    location: LocationSpec,
+    prefers_nodes: bool,
     pub lanes: usize,
     /// The size at which the caller's usual buckets end.
     pub bucket_bytes: usize,
 }
 
-#[derive(FromPyObject)]
-pub struct LocationSpec {
+impl SettingsSpec {
+    pub fn to_settings(&self) -> Settings {
+        let settings = Settings::default().threads(self.threads).seed(self.seed).group(self.group);
+        frontend::locate(settings, self.location.clone().into(), self.prefers_nodes)
+    }
+}
+
+/// A policy and the model's parameters, or the rank's reason to have none.
+pub fn job(given: &Bound<PyAny>) -> Result<(Config, Vec<Parameter>)> {
+    let (policy, specs) = or_error::<(Policy, Vec<ParameterSpec>)>(given)?;
+    Ok((policy.0, specs.iter().map(ParameterSpec::to_parameter).collect::<Result<_>>()?))
+}
+
+#[derive(Clone, FromPyObject)]
+struct LocationSpec {
     node: Option<u64>,
     counted: Option<(usize, usize)>,
     mesh: Option<(Vec<usize>, Vec<usize>)>,
@@ -53,7 +68,7 @@ impl From<LocationSpec> for Location {
 }
 
 #[derive(FromPyObject)]
-pub struct ParameterSpec {
+struct ParameterSpec {
     name: String,
     shape: Vec<usize>,
     dtype: String,
@@ -62,7 +77,7 @@ pub struct ParameterSpec {
 }
 
 impl ParameterSpec {
-    pub fn to_parameter(&self) -> Result<Parameter> {
+    fn to_parameter(&self) -> Result<Parameter> {
         let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?);
         if let Some((axis, start, whole_size)) = self.shard {
             parameter = frontend::shard_of(parameter, Shard { axis, start, whole_size });

@@ -25,9 +25,10 @@ impl Entrant {
         options: Vec<(String, Bound<PyAny>)>,
         job: Policy,
         between: &str,
+        is_chosen: bool,
     ) -> PyResult<Self> {
         let entrant = policy::values(options).and_then(|options| {
-            py.detach(|| live::Entrant::new(&hook, &options, &job.0, between.parse()?))
+            py.detach(|| live::Entrant::new(&hook, &options, &job.0, between.parse()?, is_chosen))
         });
         entrant.map(Self).map_err(|error| errors::to_python(py, error))
     }

@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gradhook::frontend::{self, Pipeline, Prelude, Setup};
-use gradhook::{Error, Level, LocalTransport, Result, Settings, Transport};
+use gradhook::{Error, LocalTransport, Result, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::arguments::{self, ParameterSpec, SettingsSpec, StateSpec, or_error};
+use crate::arguments::{self, SettingsSpec, StateSpec, or_error};
 use crate::cuda::Gpu;
 use crate::errors;
-use crate::link::{Interruption, TorchTransport};
+use crate::link::TorchTransport;
+use crate::outbox::Outbox;
 use crate::policy::{self, Policy};
 
 /// How soon a wait notices Ctrl-C.
@@ -35,34 +35,6 @@ pub struct Engine {
     outbox: Outbox,
 }
 
-/// What the host has for Python. It waits here until no lock is held, so that a log handler may
-/// call back in.
-struct Outbox {
-    messages: Mutex<Receiver<(Level, String)>>,
-    interruption: Interruption,
-}
-
-impl Outbox {
-    /// Runs `work` without the GIL: a thread that holds the reducer's lock may need the GIL.
-    fn call<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-        let outcome = py.detach(work);
-        let messages: Vec<_> =
-            self.messages.lock().unwrap_or_else(PoisonError::into_inner).try_iter().collect();
-        for (level, message) in messages {
-            let method = match level {
-                Level::Debug => "debug",
-                Level::Info => "info",
-                _ => "warning",
-            };
-            let logger = py.import("logging")?.call_method1("getLogger", ("gradhook",))?;
-            logger.call_method1(method, ("%s", message))?;
-        }
-        outcome.map_err(|error| {
-            self.interruption.replace(None).unwrap_or_else(|| errors::to_python(py, error))
-        })
-    }
-}
-
 #[pymethods]
 impl Engine {
     /// With lanes, buckets are handed over one by one. A rank that is alone has no link.
@@ -74,15 +46,8 @@ impl Engine {
         settings: SettingsSpec,
         gpu: Option<Bound<PyAny>>,
     ) -> PyResult<Self> {
-        let (sender, receiver) = mpsc::channel();
-        let outbox = Outbox { messages: receiver.into(), interruption: Interruption::default() };
-        let SettingsSpec { threads, seed, group, location, lanes, bucket_bytes } = settings;
-        let settings = frontend::locate(Settings::default(), location.into())
-            .threads(threads)
-            .seed(seed)
-            .group(group)
-            .logger(move |level, message| drop(sender.send((level, message.into()))));
-
+        let SettingsSpec { lanes, bucket_bytes, .. } = settings;
+        let (outbox, settings) = Outbox::new(settings.to_settings());
         let mut world: Box<dyn Transport> = match link {
             Some(link) => TorchTransport::direct(&link, outbox.interruption.clone())?,
             None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
@@ -90,10 +55,7 @@ impl Engine {
         let seconds = gpu.as_ref().map(|gpu| gpu.getattr("timeout_seconds")?.extract());
         let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
-        let job = or_error::<(Policy, Vec<ParameterSpec>)>(job).and_then(|(policy, specs)| {
-            let parameters = specs.iter().map(ParameterSpec::to_parameter);
-            Ok((policy.0, parameters.collect::<Result<Vec<_>>>()?))
-        });
+        let job = arguments::job(job);
         let (reducer, bucket_bytes) = outbox.call(py, || {
             let (route, must_order) =
                 gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);

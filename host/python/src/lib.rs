@@ -2,11 +2,13 @@
 //! trusts the package to keep that memory alive.
 
 mod arguments;
+mod between;
 mod compare;
 mod cuda;
 mod engine;
 mod errors;
 mod link;
+mod outbox;
 mod policy;
 
 use std::ffi::OsString;
@@ -27,5 +29,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<compare::Report>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<policy::Policy>()?;
+    module.add_function(wrap_pyfunction!(between::nccl_problem, module)?)?;
+    module.add_function(wrap_pyfunction!(between::prefers_nodes, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }

@@ -57,39 +57,70 @@ impl Location {
     }
 }
 
-/// A rank that could not get ready takes part with its error.
-pub fn agree_on_topology(
-    transport: &mut dyn Transport,
-    own: Result<(Option<Between>, Location)>,
-    log: &Logger,
-) -> Result<Topology> {
-    let (choices, locations): (Vec<_>, Vec<_>) = share(transport, own)??.into_iter().unzip();
-    let (rank, flat) = (transport.rank(), Topology::flat(transport.rank(), locations.len()));
-    let warn = |message: &str| (rank == 0).then(|| log(Level::Warning, message));
-    let chosen = |choice: &Option<_>| format!("between = \"{}\"", choice.unwrap_or(Between::Ranks));
-    refuse_difference(choices.iter().map(chosen), "give every rank the same config")?;
-    let is_sharded = locations.iter().any(|location| matches!(location, Location::Mesh { .. }));
+/// What each rank has chosen, and where it is.
+pub struct Cluster {
+    rank: usize,
+    choices: Vec<Option<Between>>,
+    locations: Vec<Location>,
+}
 
-    if !is_sharded && choices[0] != Some(Between::Nodes) {
-        let nodes = nodes(&locations).ok().filter(|_| choices[0].is_none());
-        if let Some([first, _, ..]) = nodes.as_deref().filter(|nodes| nodes[0].len() > 1) {
-            warn(&format!(
-                "this job has {} ranks in each node, and compresses between all of them alike; between=\"nodes\" averages exactly inside a node, and sends less between nodes. Choose that, or between=\"ranks\" to go on as now",
-                first.len()
-            ));
+impl Cluster {
+    /// A rank that could not get ready takes part with its error. The outer error is the link's.
+    pub fn gather(
+        transport: &mut dyn Transport,
+        own: Result<(Option<Between>, Location)>,
+    ) -> Result<Result<Self>> {
+        Ok(share(transport, own)?.map(|all| {
+            let (choices, locations) = all.into_iter().unzip();
+            Self { rank: transport.rank(), choices, locations }
+        }))
+    }
+
+    /// The launcher's nodes, if no rank has chosen, and there are several equal ones of several ranks.
+    pub fn unchosen_nodes(&self) -> Option<Topology> {
+        let is_launched = self.locations.iter().all(|each| matches!(each, Location::Node(_)));
+        let is_open = is_launched && self.choices.iter().all(Option::is_none);
+        let nodes = nodes(&self.locations).ok().filter(|nodes| is_open && has_two_levels(nodes))?;
+        Some(Topology { rank: self.rank, nodes, inside: Inside::Host })
+    }
+
+    /// As the ranks have chosen, and else between ranks.
+    pub fn topology(&self, log: &Logger) -> Result<Topology> {
+        let &Self { rank, ref choices, ref locations } = self;
+        let flat = Topology::flat(rank, locations.len());
+        let warn = |message: &str| (rank == 0).then(|| log(Level::Warning, message));
+        let chosen =
+            |choice: &Option<_>| format!("between = \"{}\"", choice.unwrap_or(Between::Ranks));
+        refuse_difference(choices.iter().map(chosen), "give every rank the same config")?;
+        let is_sharded = locations.iter().any(|location| matches!(location, Location::Mesh { .. }));
+
+        if !is_sharded && choices[0] != Some(Between::Nodes) {
+            let is_counted = matches!(locations[0], Location::Counted { .. });
+            if is_counted
+                && choices[0].is_none()
+                && nodes(locations).is_ok_and(|all| has_two_levels(&all))
+            {
+                warn(
+                    "ranks_per_node does nothing without between=\"nodes\"; add that, or leave it out",
+                );
+            }
+            return Ok(flat);
         }
-        return Ok(flat);
+        let topology = match is_sharded {
+            true => Topology { rank, nodes: mesh(locations)?, inside: Inside::Caller },
+            false => Topology { rank, nodes: nodes(locations)?, inside: Inside::Host },
+        };
+        if topology.is_exact() {
+            warn(
+                "with between=\"nodes\" on one node, gradients are averaged exactly, and the hook compresses nothing",
+            );
+        }
+        Ok(if topology.node_ranks().len() > 1 || topology.is_exact() { topology } else { flat })
     }
-    let topology = match is_sharded {
-        true => Topology { rank, nodes: mesh(&locations)?, inside: Inside::Caller },
-        false => Topology { rank, nodes: nodes(&locations)?, inside: Inside::Host },
-    };
-    if topology.is_exact() {
-        warn(
-            "with between=\"nodes\" on one node, gradients are averaged exactly, and the hook compresses nothing",
-        );
-    }
-    Ok(if topology.node_ranks().len() > 1 || topology.is_exact() { topology } else { flat })
+}
+
+fn has_two_levels(nodes: &[Vec<usize>]) -> bool {
+    nodes.len() > 1 && nodes[0].len() > 1
 }
 
 fn refuse_difference(values: impl Iterator<Item = String>, fix: &str) -> Result<()> {

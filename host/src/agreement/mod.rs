@@ -11,5 +11,5 @@ mod verify;
 pub use control::{Control, Decision, Position, Proposal};
 pub use difference::calls_digest;
 pub use gather::{contrast, gather, share};
-pub use location::{Location, agree_on_topology};
+pub use location::{Cluster, Location};
 pub use verify::{Manifest, verify};

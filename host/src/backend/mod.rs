@@ -88,6 +88,22 @@ pub enum LossScale {
     At(usize),
 }
 
+impl LossScale {
+    /// # Safety
+    ///
+    /// An address must be live, and no work that is under way may write to it.
+    pub unsafe fn read(self, backend: &mut dyn Backend) -> Result<f32> {
+        let address = match self {
+            Self::Value(scale) => return Ok(scale),
+            Self::At(address) => address,
+        };
+        let mut bytes = [0; size_of::<f32>()];
+        // SAFETY: the caller vouches for the address.
+        unsafe { backend.copy_out(address, &mut bytes) }?;
+        Ok(f32::from_ne_bytes(bytes))
+    }
+}
+
 /// Memory on a backend's device, freed on drop.
 pub trait Memory: Send + Sync {
     /// Where it starts.

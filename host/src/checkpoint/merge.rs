@@ -10,33 +10,53 @@ use crate::job::Job;
 use crate::job::state::Role;
 use crate::{DType, Result};
 
-/// In a job like the one that saved, each rank takes its own. Otherwise it takes the replicas' mean
-/// of its part, which keeps the mean residual. Also returns the names of slots that can't pass.
+/// A rank's state, and the names of slots that could not pass to it.
+pub type Selected = (Snapshot, Vec<String>);
+
+/// In a job like the one that saved, each rank takes its `own`, which it has if as many ranks saved.
 pub fn select(
     job: &Job,
+    own: Option<Snapshot>,
     saved_ranks: usize,
-    mut read: impl FnMut(usize) -> Result<Snapshot>,
-) -> Result<(Snapshot, Vec<String>)> {
-    let part = Part::of(job);
-    if saved_ranks == job.topology.world_size() {
-        let own = read(job.topology.rank)?;
-        if own.header.part == part {
-            return Ok((own, Vec::new()));
-        }
+    read: impl Fn(usize) -> Result<Snapshot>,
+) -> Result<Selected> {
+    match own.filter(|own| own.header.part == Part::of(job)) {
+        Some(own) => Ok((own, Vec::new())),
+        None => merge(job, 0, saved_ranks, &mut (0..saved_ranks.max(1)).map(read)),
     }
-    let first = read(0)?;
+}
+
+/// Takes the replicas' mean of this rank's part, which keeps the mean residual. The `snapshots` are
+/// those of so many `ranks`, and start with that of `first_rank`.
+pub fn merge(
+    job: &Job,
+    first_rank: usize,
+    ranks: usize,
+    snapshots: &mut dyn Iterator<Item = Result<Snapshot>>,
+) -> Result<Selected> {
+    let first = snapshots.next().ok_or_else(|| refusal("there is no state to load"))??;
     first.header.check_model(&job.parameters)?;
-    let header =
-        Header { slots: BTreeMap::new(), layouts: BTreeMap::new(), part, ..first.header.clone() };
-    let mut merge =
-        Merge { header, slots: BTreeMap::new(), unfit: BTreeSet::new(), has_twin: false };
+    let (slots, layouts, part) = (BTreeMap::new(), BTreeMap::new(), Part::of(job));
+    let mut merge = Merge {
+        header: Header { slots, layouts, part, ..first.header.clone() },
+        first_rank,
+        ranks,
+        slots: BTreeMap::new(),
+        unfit: BTreeSet::new(),
+        has_twin: false,
+    };
     merge.add(first)?;
-    (1..saved_ranks).try_for_each(|rank| merge.add(read(rank)?))?;
+    for snapshot in snapshots {
+        merge.add(snapshot?)?;
+    }
     Ok(merge.finish())
 }
 
 struct Merge {
     header: Header,
+    /// The first of the ranks that are merged, and their number.
+    first_rank: usize,
+    ranks: usize,
     slots: BTreeMap<String, (SlotInfo, Content)>,
     /// The names of slots of a model or a layout, from ranks that had another part.
     unfit: BTreeSet<String>,
@@ -67,9 +87,10 @@ impl Merge {
         }
         let (ours, theirs) = (self.header.part.clone(), saved.part.as_ref());
         let is_twin = ours.as_ref().map(|part| &part.regions) == theirs.map(|part| &part.regions);
-        let is_first = theirs.map_or(saved.rank == 0, |part| {
+        let is_first = theirs.map_or(saved.rank == self.first_rank, |part| {
             part.replicas.first().is_some_and(|ranks| ranks.contains(&saved.rank))
         });
+        let replicas = theirs.map_or(self.ranks, |part| part.replicas.len());
         if is_twin {
             self.has_twin = true;
             self.header.layouts.extend(saved.layouts.clone());
@@ -93,7 +114,7 @@ impl Merge {
             };
             let Some((theirs, ours, shape)) = regions else { continue };
             let overlap = [theirs, ours].map(|region| region.bounds(&shape));
-            let replicas = if info.role == Role::Shared { 1 } else { saved.replicas() };
+            let replicas = if info.role == Role::Shared { 1 } else { replicas };
             if theirs == ours {
                 self.add_slot(key, info, tensor, None, replicas);
             } else if overlap[0].iter().zip(&overlap[1]).all(|(a, b)| !common(a, b).is_empty()) {
@@ -155,7 +176,7 @@ impl Merge {
         }
     }
 
-    fn finish(mut self) -> (Snapshot, Vec<String>) {
+    fn finish(mut self) -> Selected {
         let mut dropped = Vec::from_iter(self.unfit.into_iter().filter(|_| !self.has_twin));
         let mut tensors = BTreeMap::new();
         for (key, (info, content)) in self.slots {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use folder::{Folder, Generation};
 pub use identity::{Identity, RuleIdentity};
-pub use merge::select;
+pub use merge::{Selected, merge, select};
 pub use saver::{Run, Saver};
 
 use crate::job::pace::Pace;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::Snapshot;
 use crate::Parameter;
 use crate::job::Job;
 use crate::topology::Inside;
@@ -37,6 +38,18 @@ impl Part {
 
     pub fn region(part: Option<&Self>, parameter: &str) -> Option<Region> {
         part.map_or(Some(Region::Whole), |part| part.regions.get(parameter).copied())
+    }
+}
+
+impl Snapshot {
+    /// Whether it was saved between ranks and the job is between nodes, or the other way round.
+    /// Shards are neither.
+    pub(crate) fn is_of_other_level(&self, job: &Job) -> bool {
+        match (&self.header.part, job.topology.inside) {
+            (None, Inside::Host) => !job.topology.is_exact(),
+            (Some(part), Inside::Nothing) => part.regions.values().all(|&own| own == Region::Whole),
+            _ => false,
+        }
     }
 }
 

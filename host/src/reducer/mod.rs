@@ -1,8 +1,10 @@
 //! One rank's end of gradient averaging.
 
+mod between;
 mod links;
 mod persist;
 mod pipeline;
+mod pool;
 mod settings;
 mod staging;
 mod swap;
@@ -15,17 +17,19 @@ use std::time::Instant;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use between::prefers_nodes;
 pub use links::ForDevice;
 pub use pipeline::{Locked, Pipeline, Prelude};
 pub use settings::Settings;
 
-use crate::agreement::{self, Control, Location, agree_on_topology, verify};
+use crate::agreement::{self, Cluster, Control, Location, verify};
 use crate::backend::{self, Device};
 use crate::checkpoint::Run;
 use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
 use crate::route::load_hooks;
 use crate::step::{Dispatcher, Group, Lookahead, Node, TraceCapture};
+use crate::topology::Topology;
 use crate::transport::SharedTransport;
 use crate::{
     Between, Bucket, Claims, Config, DType, Error, Float, Kernels, Layer, Level, Parameter, Result,
@@ -45,6 +49,8 @@ pub struct Reducer {
     /// To all ranks. A step's exchanges take the dispatcher's transports.
     world: SharedTransport,
     between: Between,
+    /// The launcher's, if the job has left `between` to its first hook.
+    unchosen_nodes: Option<Topology>,
     settings: Settings,
     run: Run,
     staging: Staging,
@@ -72,7 +78,12 @@ impl Reducer {
         settings: Settings,
     ) -> Result<Self> {
         let place = job.clone().map(|(config, _)| (config.between, settings.location.clone()));
-        let topology = Arc::new(agree_on_topology(&mut *world, place, &settings.logger)?);
+        let cluster = Cluster::gather(&mut *world, place)??;
+        let unchosen_nodes = cluster.unchosen_nodes();
+        let topology = Arc::new(match unchosen_nodes.clone().filter(|_| settings.prefers_nodes) {
+            Some(nodes) => nodes,
+            None => cluster.topology(&settings.logger)?,
+        });
         let Links { world, control, data, node } =
             Links::connect(world, &topology, lanes, for_device)?;
         let ready = job.and_then(|(config, parameters)| {
@@ -85,14 +96,15 @@ impl Reducer {
         let ((hook, job, _), lanes) = ready?;
         let run = persist::start_run(&mut **world.lock(), settings.group, &job.parameters)?;
         let group = Group::new(Lanes::new(lanes), Control::new(control), hook.config.hold_bytes);
-        let is_sharded = matches!(settings.location, Location::Mesh { .. });
+        let has_nodes = node.is_some() || matches!(settings.location, Location::Mesh { .. });
         let between =
-            hook.config.between.unwrap_or(if is_sharded { Between::Nodes } else { Between::Ranks });
+            hook.config.between.unwrap_or(if has_nodes { Between::Nodes } else { Between::Ranks });
         let node = node.map(|transport| Node::new(transport, topology.owners(&job.parameters)));
         let mut reducer = Self {
             dispatcher: Dispatcher::new(job, hook, group, node),
             world,
             between,
+            unchosen_nodes,
             settings,
             run,
             staging: Staging::default(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Reducer;
-use crate::checkpoint::{self, Folder, Generation, Header, Run, Tensor};
+use crate::checkpoint::{Folder, Generation, Header, Run, Selected, Tensor};
 use crate::route::needing_mean_residual;
 use crate::step::Dispatcher;
 use crate::{Error, Level, Parameter, Result, Snapshot, Stats, Transport, text};
@@ -126,28 +126,28 @@ impl Reducer {
         // After a kill, machines may differ in the last save that they know of. All have the oldest.
         let known = self.share("a load", folder.current())?;
         let saved = known.into_iter().min().unwrap_or(Generation { generation: 0, world_size: 0 });
-        let job = &self.dispatcher.job;
-        self.resume(checkpoint::select(job, saved.world_size, |rank| folder.read(saved, rank)))
+        let selected = self.select(Ok(saved.world_size), |rank| folder.read(saved, rank))?;
+        self.resume(selected)
     }
 
     pub(crate) fn restore_from(&mut self, snapshots: Result<&[Snapshot]>) -> Result<()> {
         let _mode = crate::float_mode::standard();
-        let selected = snapshots.and_then(|snapshots| {
-            let first = &snapshots.first().ok_or_else(|| Error::Checkpoint("the list of states is empty".into()))?.header;
-            checkpoint::select(&self.dispatcher.job, first.world_size, |wanted| {
-                let found = snapshots.iter().find(|snapshot| snapshot.header.rank == wanted);
-                found.cloned().ok_or_else(|| {
-                    Error::Checkpoint(format!(
-                        "this needs the state of rank {wanted}, and got that of rank {} of {}; give each rank its own state, or a list of all ranks' states",
-                        first.rank, first.world_size
-                    ))
-                })
+        let empty = || Error::Checkpoint("the list of states is empty".into());
+        let first = snapshots.clone().and_then(|all| Ok(&all.first().ok_or_else(empty)?.header));
+        let read = |wanted| {
+            let (all, first) = (snapshots.clone()?, first.clone()?);
+            all.iter().find(|snapshot| snapshot.header.rank == wanted).cloned().ok_or_else(|| {
+                Error::Checkpoint(format!(
+                    "this needs the state of rank {wanted}, and got that of rank {} of {}; give each rank its own state, or a list of all ranks' states",
+                    first.rank, first.world_size
+                ))
             })
-        });
+        };
+        let selected = self.select(first.clone().map(|first| first.world_size), read)?;
         self.resume(selected)
     }
 
-    fn resume(&mut self, selected: Result<(Snapshot, Vec<String>)>) -> Result<()> {
+    fn resume(&mut self, selected: Result<Selected>) -> Result<()> {
         let lane = self.dispatcher.group.lane()?;
         let built = selected.and_then(|(mut snapshot, dropped)| {
             let mut state =

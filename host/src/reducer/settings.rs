@@ -14,6 +14,8 @@ pub struct Settings {
     pub(super) seed: u64,
     pub(super) group: u64,
     pub(super) location: Location,
+    /// The answer of [`prefers_nodes`](super::prefers_nodes).
+    pub(crate) prefers_nodes: bool,
     pub(super) logger: Logger,
 }
 
@@ -25,6 +27,7 @@ impl Default for Settings {
             seed: 0,
             group: 0,
             location: Location::Unknown,
+            prefers_nodes: false,
             logger: log::to_tracing(),
         }
     }

@@ -45,17 +45,6 @@ impl Reducer {
         options.into_iter().fold(config, |config, (name, value)| config.option(name, value))
     }
 
-    fn keeps_levels(&self, config: &Config) -> Result<()> {
-        match config.between {
-            Some(between) if between != self.between => Err(Error::Config(format!(
-                "{}this job compresses between {}, which a swap can't change; save, and load the checkpoint in a new job",
-                config.cite("hook.between"),
-                self.between
-            ))),
-            _ => Ok(()),
-        }
-    }
-
     /// A swap with this rank's own reasons to refuse. If a new hook applies momentum, `accept` gets
     /// the parameters that it would apply it to.
     pub(crate) fn swap_if(
@@ -76,7 +65,7 @@ impl Reducer {
         let Job { parameters, topology, .. } = &self.dispatcher.job;
         let job = self.settings.job(parameters, topology);
         let loaded = config
-            .and_then(|config| self.keeps_levels(config).map(|()| config))
+            .and_then(|config| self.check_between(config).map(|()| config))
             .and_then(|config| load_hooks(config, job))
             .and_then(|loaded| match loaded.0.claims().applies_momentum {
                 true => accept(&loaded.0.governed(&loaded.1)).map(|()| loaded),
@@ -105,6 +94,7 @@ impl Reducer {
         }
         self.traffic = TrafficWatch::default();
         self.agree_on_kernels()?;
+        self.warn_of_other_between()?;
         self.dispatcher.level_residuals(&moved)
     }
 }

@@ -1,5 +1,6 @@
 //! Gives each parameter to its hook. The host averages those that have none, or whose hook has failed.
 
+mod dry_run;
 mod handover;
 mod hooks;
 mod load;
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use dry_run::dry_run;
 pub use handover::needing_mean_residual;
 pub use hooks::{Hooks, Route};
 pub use load::load_hooks;

@@ -63,17 +63,13 @@ impl TraceCapture {
         group.control(false).barrier(position)?;
         let (transport, lane) = (group.control.transport.clone(), group.lane()?);
         lane.wait()?;
+        let scale = bucket.loss_scale.unwrap_or(LossScale::Value(1.0));
+        // SAFETY: the bucket borrows its loss scale.
+        let scale = unsafe { scale.read(&mut *lane.backend) }?;
         let mut copy = |address, bytes| {
             let mut bytes = vec![0; bytes];
-            // SAFETY: the bucket borrows its gradients and its loss scale.
+            // SAFETY: the bucket borrows its gradients.
             unsafe { lane.backend.copy_out(address, &mut bytes) }.map(|()| bytes)
-        };
-        let scale = match bucket.loss_scale {
-            Some(LossScale::At(address)) => {
-                bytemuck::pod_read_unaligned(&copy(address, size_of::<f32>())?)
-            }
-            Some(LossScale::Value(scale)) => scale,
-            None => 1.0,
         };
         for (index, span) in
             bucket.spans(model, bucket.address).filter(|(_, span)| !span.is_empty())

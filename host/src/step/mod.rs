@@ -30,6 +30,7 @@ use crate::job::pace::{Cutter, Pace};
 use crate::job::scope::Scopes;
 use crate::plan::BytesByParameter;
 use crate::route::{Hooks, Router};
+use crate::topology::Inside;
 use crate::{Bucket, Error, Result, Stats};
 use fallback::Backups;
 use layers::Measures;
@@ -200,8 +201,10 @@ impl Dispatcher {
             bucket.used = None;
         }
         let digest = layout_digest(&bucket.parameters, &self.job.parameters);
+        // A node's ranks make one more exchange for a loss scale, so they must agree on having one.
+        let shares_scale = self.job.topology.inside == Inside::Host && bucket.loss_scale.is_some();
         let position = Position {
-            layout: digest ^ bucket.dtype as u64,
+            layout: digest ^ bucket.dtype as u64 ^ u64::from(shares_scale) << 8,
             bucket: bucket.in_words(&self.job.parameters, digest),
             ..self.position("")
         };

@@ -9,12 +9,15 @@
 
 use std::collections::BTreeSet;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Dispatcher;
 use super::layers::{Measures, add_measures};
 use crate::agreement::{Control, Position};
+use crate::backend::LossScale;
 use crate::job::pace::Pace;
+use crate::topology::Inside;
 use crate::transport::SharedTransport;
 use crate::{Error, Result};
 
@@ -26,6 +29,8 @@ pub struct Node {
     pub(super) has_void_step: bool,
     /// The error that is on its way out has reached the node already.
     has_heard: bool,
+    /// In a step in which some of its ranks have run out of data, the others' loss scale.
+    loss_scale: Option<f32>,
 }
 
 /// What a rank tells its node after its work with its peers.
@@ -39,7 +44,13 @@ struct Summary {
 
 impl Node {
     pub fn new(transport: SharedTransport, owners: Option<Vec<usize>>) -> Self {
-        Self { control: Control::new(transport), owners, has_void_step: false, has_heard: false }
+        Self {
+            control: Control::new(transport),
+            owners,
+            has_void_step: false,
+            has_heard: false,
+            loss_scale: None,
+        }
     }
 }
 
@@ -74,7 +85,48 @@ impl Dispatcher {
             (own, _) => self.meet(&position, own.as_ref().map(drop).map_err(Error::clone))?,
         }
         self.arrivals[index].has_met_node = true;
+        self.share_loss_scale(index, &position)?;
         mean?.map_or(Ok(()), |mean| self.run_in_node(mean))
+    }
+
+    /// A rank that has run out of data still compresses its share of the node's mean. Its own
+    /// scaler has stood still since, so it takes the scale of a rank that goes on.
+    fn share_loss_scale(&mut self, index: usize, position: &Position) -> Result<()> {
+        let bucket = &self.arrivals[index].bucket;
+        let (is_shadow, is_averaged) = (bucket.is_shadow, self.job.topology.inside == Inside::Host);
+        let Some(own) = bucket.loss_scale.filter(|_| is_averaged) else { return Ok(()) };
+        if index == 0 {
+            let mut scales = Vec::new();
+            // Reading a scale on the GPU waits for it, so only these steps do.
+            if self.share_in_node(position, Ok(is_shadow))?.contains(&true) {
+                let read = self.group.lane().and_then(|lane| {
+                    lane.wait()?;
+                    // SAFETY: the bucket borrows its loss scale.
+                    unsafe { own.read(&mut *lane.backend) }
+                });
+                scales =
+                    self.share_in_node(position, read.map(|own| (!is_shadow).then_some(own)))?;
+            }
+            let scale = scales.into_iter().flatten().next();
+            self.node.iter_mut().for_each(|node| node.loss_scale = scale);
+        }
+        if let Some(scale) =
+            self.node.as_ref().and_then(|node| node.loss_scale.filter(|_| is_shadow))
+        {
+            self.arrivals[index].bucket.loss_scale = Some(LossScale::Value(scale));
+        }
+        Ok(())
+    }
+
+    /// After the node's ranks have met.
+    fn share_in_node<T: Serialize + DeserializeOwned>(
+        &mut self,
+        position: &Position,
+        own: Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        self.exchange_in_node(position, |node| node.share(own)?.map(|shared| all = shared))?;
+        Ok(all)
     }
 
     /// After the step's buckets have run. An error is one that all peers have.

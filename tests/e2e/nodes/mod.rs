@@ -1,5 +1,6 @@
 //! Exact averaging inside a node, and the hook between nodes.
 
+mod by_default;
 mod failures;
 mod results;
 mod state;
@@ -12,6 +13,11 @@ use crate::support::*;
 fn in_nodes(config: &Config, parameters: &[Parameter], nodes: usize, each: usize) -> Group {
     let (config, settings) = (config.clone().between(Between::Nodes), Settings::default());
     Group::with_settings(&config, parameters, nodes * each, settings.ranks_per_node(each)).unwrap()
+}
+
+fn mean_residual(group: &mut Group, nodes: usize) -> Vec<f64> {
+    let ranks = group.ranks.len() as f64;
+    mean(&group.residuals()).into_iter().map(|mean| mean * ranks / nodes as f64).collect()
 }
 
 /// The indices of the parameters that a rank compresses.

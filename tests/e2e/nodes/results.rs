@@ -105,7 +105,7 @@ fn one_node_averages_exactly_and_says_so() {
 }
 
 #[test]
-fn a_job_that_has_not_chosen_hears_of_the_choice_once() {
+fn a_job_whose_ranks_per_node_does_nothing_hears_of_that_once() {
     let (unchosen, chosen) = (builtin("dense"), builtin("dense").between(Between::Ranks));
     for (config, each, hints) in
         [(&unchosen, 2, 1), (&unchosen, 1, 0), (&unchosen, 4, 0), (&chosen, 2, 0)]

@@ -1,12 +1,7 @@
 use gradhook::{Between, Bucket, Reducer, bucket_ranges};
 
-use super::in_nodes;
+use super::{in_nodes, mean_residual};
 use crate::support::*;
-
-fn mean_residual(group: &mut Group, nodes: usize) -> Vec<f64> {
-    let ranks = group.ranks.len() as f64;
-    mean(&group.residuals()).into_iter().map(|mean| mean * ranks / nodes as f64).collect()
-}
 
 #[test]
 fn a_rank_has_little_more_than_its_share_of_the_state() {

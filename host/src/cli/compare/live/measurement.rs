@@ -106,7 +106,9 @@ impl Figures {
         let ratio =
             |of_dense: f64, own: f64| Some(of_dense / own).filter(|ratio| ratio.is_finite());
         self.speedup = ratio(dense.step_seconds, self.step_seconds);
-        self.compression = ratio(dense.link_bytes, self.link_bytes);
+        // Between nodes, a rank's bytes are of its share of the gradients.
+        let share = ratio(self.dense_bytes, dense.dense_bytes).unwrap_or(1.0);
+        self.compression = ratio(dense.link_bytes * share, self.link_bytes);
     }
 
     /// The parameter with the largest error, if any has one.

@@ -24,20 +24,26 @@ pub struct Entrant(entrants::Entrant);
 
 impl Entrant {
     /// Takes a built-in's name, a `.wasm` file or a config. `between` is where the job compresses.
+    /// Unless that `is_chosen`, each entrant compresses where it would in a job of its own.
     pub fn new(
         hook: &Path,
         options: &[(String, Value)],
         job: &Config,
         between: Between,
+        is_chosen: bool,
     ) -> Result<Self> {
         let adapt = |own: Config| match own.between {
-            Some(other) if other != between => Err(Error::Config(format!(
-                "{}it is \"{other}\", and the job's is \"{between}\"; hooks are compared on the job's own links, so leave it out",
-                own.cite("hook.between")
-            ))),
-            _ => {
-                let config = frontend::with_rules(job.clone(), Vec::new()).replaced_by(own);
-                Ok(config.between(between).on_failure(OnFailure::Raise).measure_every(0))
+            // Any job can run one between ranks, and only some have nodes.
+            Some(other) if other != between && (is_chosen || other == Between::Nodes) => {
+                Err(Error::Config(format!(
+                    "{}it is \"{other}\", and the job's is \"{between}\"; hooks are compared on the job's own links, so leave it out",
+                    own.cite("hook.between")
+                )))
+            }
+            other => {
+                let mut config = frontend::with_rules(job.clone(), Vec::new()).replaced_by(own);
+                config.between = is_chosen.then_some(between).or(other);
+                Ok(config.on_failure(OnFailure::Raise).measure_every(0))
             }
         };
         let entrant = entrants::Entrant::new(hook, &Options { pairs: Vec::new() }, adapt)?;

@@ -1,0 +1,126 @@
+//! Finds out how a config's hooks send gradients, by recording their calls and running none.
+//!
+//! Hooks declare nothing about their collectives, and released ones never will.
+
+use super::{Hooks, load_hooks};
+use crate::backend::Memory;
+use crate::job::Job;
+use crate::job::state::{Owner, Role};
+use crate::plan::{Op, Recorder, View, virtual_bucket};
+use crate::sandbox::{Host, Recording};
+use crate::stats::Payload;
+use crate::{Config, Result};
+
+/// Past a warm-up that the hook has not claimed, in steps or epochs. As a prime, it is no period's end.
+const LATE: u64 = 1_000_003;
+const ALIGNMENT: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Findings {
+    /// Some parameter sends more through other collectives than through all-reduces.
+    pub gathers: bool,
+    /// Some state is not of one parameter, or has no mean over ranks.
+    pub has_undividable_state: bool,
+}
+
+/// `job` is a new one, which this uses up.
+pub fn dry_run(config: &Config, mut job: Job) -> Result<Findings> {
+    job.logger = std::sync::Arc::new(|_, _| {});
+    let (mut hooks, mut job, _) = load_hooks(config, job)?;
+    let mut host = DryHost { next_address: ALIGNMENT, ..DryHost::default() };
+    for route in 0..hooks.routes.len() {
+        job.scopes.current = route;
+        let first = hooks.routes[route].guest.claims.first_compressed_step;
+        host.has_read = false;
+        let recorded = [(first, 0), (first.saturating_add(LATE), LATE)].into_iter().try_for_each(
+            |(step, epoch)| {
+                job.steps.restart_at(step);
+                job.epoch = epoch;
+                record_step(&mut hooks, &mut job, &mut host)
+            },
+        );
+        // What it read was made up, so a failure after that says nothing about the hook.
+        if !host.has_read {
+            recorded?;
+        }
+    }
+    let has_undividable_state = job.state.slots().any(|((owner, _), slot)| {
+        let has_mean = slot.spec.role == Role::Shared || slot.spec.dtype.is_float();
+        !(has_mean && matches!(owner, Owner::Parameter(_)))
+    });
+    Ok(Findings { gathers: host.gathers, has_undividable_state })
+}
+
+/// Of the current route. Each parameter is a bucket, so that the small ones that a hook leaves
+/// uncompressed can't outweigh the others.
+fn record_step(hooks: &mut Hooks, job: &mut Job, host: &mut DryHost) -> Result<()> {
+    let route = job.scopes.current;
+    for (place, index) in job.visible().to_vec().into_iter().enumerate() {
+        let parameter = job.parameters[index].clone();
+        job.buckets += 1;
+        job.layout = job.scopes.current().layout(&[index], &job.parameters);
+        job.state.enter_layout(job.layout, &[index]);
+        let recorder = Recorder::new(hooks.meter(route, job, parameter.numel()));
+        let (guest, mut recording) =
+            (&mut hooks.routes[route].guest, Recording::new(recorder, job.buckets));
+        if place == 0 {
+            recording = guest.begin_step(job, recording, host)?;
+        }
+        let (address, shape) = (virtual_bucket(0), parameter.memory_shape());
+        let gradient = recording.recorder.gradient(address, parameter.dtype(), &shape, false);
+        let reduced = guest.reduce(job, recording, host, &[(index, gradient)]);
+        let reduced = reduced.map(|mut recording| host.count(&mut recording.recorder));
+        let sent = std::mem::take(&mut host.sent);
+        host.gathers |= sent.total() > 2 * sent.all_reduce;
+        reduced?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct DryHost {
+    next_address: usize,
+    /// For the current parameter.
+    sent: Payload,
+    gathers: bool,
+    has_read: bool,
+}
+
+/// An address with no memory behind it.
+struct Placeholder(usize);
+
+impl Memory for Placeholder {
+    fn address(&self) -> usize {
+        self.0
+    }
+}
+
+impl DryHost {
+    fn count(&mut self, recorder: &mut Recorder) {
+        for op in recorder.take_partial().ops {
+            if let Op::Collective(collective) = op {
+                let dtype = recorder.buffers.dtype(&collective.source);
+                self.sent.add(collective.pattern, (collective.source.len() * dtype.size()) as u64);
+            }
+        }
+    }
+}
+
+impl Host for DryHost {
+    fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
+        let address = self.next_address;
+        self.next_address = address.saturating_add(bytes.next_multiple_of(ALIGNMENT));
+        Ok(Box::new(Placeholder(address)))
+    }
+
+    fn finish_earlier_buckets(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ones, since a hook that counted zeros might send nothing.
+    fn read(&mut self, recorder: &mut Recorder, sources: Vec<View>) -> Result<Vec<f64>> {
+        self.has_read = true;
+        self.count(recorder);
+        Ok(vec![1.0; sources.iter().map(View::len).sum()])
+    }
+}
