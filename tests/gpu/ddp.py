@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-STEPS = 6
+# Enough for PowerSGD's segments to run as graphs.
+STEPS = 10
 LOW_RANK = {"matrix_approximation_rank": 2, "start_powerSGD_iter": 2}
 # With the largest error that each may have against the CPU, relative to the gradient's norm.
 # Only the order of sums differs, which moves a half by a few units in its last place.
@@ -24,6 +25,10 @@ HOOKS: dict[str, tuple[dict[str, Any], float]] = {
     "fp16": ({}, 4 * 2**-11),
     "bf16": ({}, 4 * 2**-8),
     "powersgd": (LOW_RANK, 1e-3),
+    # A sum that differs in its last place can round to the next code.
+    "quantize": ({}, 1e-2),
+    # From then on each side rounds its own factors, so those have 8 bits here.
+    "powersgd-quantized": (LOW_RANK | {"format": "int8"}, 0.1),
     "dgc": ({"compress_ratio": 0.05, "momentum": 0}, 1e-3),
 }
 
@@ -41,9 +46,11 @@ class Job:
         layers = [nn.Linear(257, 512), nn.Tanh(), nn.Linear(512, 300), nn.Tanh()]
         return nn.Sequential(*layers, nn.Linear(300, 10)).to(self.device)
 
+    def wrap(self, network: nn.Module, group: Any = None) -> DistributedDataParallel:
+        return DistributedDataParallel(network, process_group=group, bucket_cap_mb=0.25)
+
     def register(self, hook: str, **more: Any) -> tuple[DistributedDataParallel, Any]:
-        model = DistributedDataParallel(self.network(), bucket_cap_mb=0.25)
-        options = HOOKS[hook][0]
+        model, options = self.wrap(self.network()), HOOKS[hook][0]
         handle = gradhook.register(model, hook, options=options, transport=self.transport, **more)
         self.latest = handle
         return model, handle
@@ -57,7 +64,7 @@ class Job:
         loss = model(self.batch(step)).square().mean()
         self.keep_busy()
         (scaler.scale(loss) if scaler else loss).backward()
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        return gradients(model)
 
     def keep_busy(self) -> None:
         """Lets the host run ahead of the GPU, so that a missing wait reads stale memory."""
@@ -70,6 +77,10 @@ class Job:
         assert torch.equal(first, gradient.cpu()), "replicas differ"
 
 
+def gradients(model: nn.Module) -> torch.Tensor:
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
 def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.cpu() - expected.cpu()).norm() / expected.cpu().norm())
 
@@ -77,13 +88,17 @@ def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def matches_the_cpu(job: Job) -> None:
     for hook, (options, tolerance) in HOOKS.items():
         (model, handle), alone = job.register(hook), job.network()
-        shapes = {name: tuple(p.shape) for name, p in alone.named_parameters()}
-        on_cpu = gradhook.Reducer(shapes, hook, options=options, group=job.gloo)
+        # A twin under DDP has the same buckets, on which rounding depends. It gets the GPU's gradients.
+        twin = job.wrap(job.network().cpu(), job.gloo)
+        gradhook.register(twin, hook, options)
+        for own, source in zip(twin.parameters(), alone.parameters(), strict=True):
+            own.register_hook(lambda _, source=source: source.grad.cpu().clone())
         for step in range(STEPS):
-            gradient, expected = job.backward(model, step), job.backward(alone, step).cpu()
-            on_cpu.reduce(expected)
+            gradient, _ = job.backward(model, step), job.backward(alone, step)
+            twin.zero_grad()
+            twin(job.batch(step).cpu()).sum().backward()
             job.require_identical(gradient)
-            found = error(gradient, expected)
+            found = error(gradient, gradients(twin))
             assert found <= tolerance, f"{hook} is off by {found:.3g} at step {step}"
         assert handle.stats()["steps"] == STEPS
 
@@ -150,7 +165,14 @@ def one_rank(rank: int, devices: list[str], backend: str, folder: str) -> None:
     device, size = torch.device(devices[rank]), len(devices)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=120), size, rank)
+    dist.init_process_group(
+        backend,
+        f"file://{folder}/store",
+        timedelta(seconds=120),
+        size,
+        rank,
+        device_id=device if backend == "nccl" else None,
+    )
     gloo = dist.new_group(backend="gloo")
     for name, (check, transport) in checks_for(backend).items():
         check(job := Job(device, transport, gloo))

@@ -60,6 +60,6 @@ def kernels_of(job: Any, device: torch.device) -> str:
     return found
 
 
-def title(hook: str, options: dict[str, Any]) -> str:
+def title(hook: str, options: dict[str, Any], ranks: int = 1) -> str:
     rank = options.get("matrix_approximation_rank")
-    return f"{hook}, rank {rank}" if rank else hook
+    return hook + f", rank {rank}" * bool(rank) + f", {ranks} pretended ranks" * (ranks > 1)

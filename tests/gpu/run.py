@@ -19,57 +19,77 @@ HERE = Path(__file__).resolve().parent
 GRADHOOK, LIBRARY_TESTS, CUDA_TESTS = (
     str(HERE / "bin" / name) for name in ["gradhook", "library-tests", "cuda-tests"]
 )
-# The tests compile thousands of kernels, so they come last, and get the time that others leave.
-USUAL_PARTS = ["timing", "training", "command", "shared-gpu", "ddp", "tests"]
-PARTS = [*USUAL_PARTS, "quality", "sanitizer"]
+# Hooks are checked against the CPU before they are timed. The other tests compile thousands of
+# kernels, so they come last, and get the time that others leave.
+USUAL_PARTS = ["hooks", "training", "timing", "command", "shared-gpu", "ddp", "cluster", "tests"]
+PARTS = [*USUAL_PARTS, "programs", "quality", "sanitizer"]
 # Eight minutes, less the time to start and to stop.
 USUAL_SECONDS = 470
 DOCTOR_SECONDS = 60
 # Communicators of different tests would wait for each other on one GPU.
 ONE_AT_A_TIME = "--test-threads=1"
 RAN_TESTS = r"test result: ok\. [1-9]\d* passed"
+# Filters for the library's tests, one of which checks that each matches some.
+NCCL, CONFORMANCE, PROGRAMS = "nccl::", "conformance::", "conformance::buckets::programs::"
+# Lists of chosen cases still run whole.
+FEW_RANDOM_CASES = {"GRADHOOK_TEST_CASES": "8"}
 
 
 def steps(part: str, rehearse: bool) -> Iterator[Step]:
-    """The usual parts' shares add up to `USUAL_SECONDS`."""
+    """A step's share is the seconds that it is expected to need."""
     usual = environment(rehearse)
 
     def script(name: str, share: float, file: str, *arguments: str, **settings: str) -> Step:
         command = [sys.executable, str(HERE / "gpu" / file), *arguments, *["--rehearse"] * rehearse]
         return Step(name, command, "^finished: ", share, usual | settings)
 
-    if part == "command":
-        command = [GRADHOOK, "run", "--device=cuda", "--json", *["--steps=2"] * rehearse]
-        yield Step("the command", command, '"kernels": ?"generated"', 15, usual)
+    if part == "hooks":
+        yield Step("hooks on CUDA", [CUDA_TESTS, ONE_AT_A_TIME], RAN_TESTS, 45, usual)
+    elif part == "command":
+        command = [
+            GRADHOOK,
+            "run",
+            "--device=cuda",
+            "--hook=quantize",
+            "--json",
+            *["--steps=2"] * rehearse,
+        ]
+        yield Step("the command", command, '"kernels": ?"generated"', 10, usual)
     elif part == "timing":
-        yield script("timing", 75, "timing.py")
+        yield script("timing", 70, "timing.py")
         forced = {"GRADHOOK_KERNELS": "interpreted"}
-        yield script("timing the interpreter", 30, "timing.py", "--brief", **forced)
+        yield script("timing the interpreter", 20, "timing.py", "--brief", **forced)
     elif part == "training":
-        yield script("training GPT-2", 45, "training.py", "gpt2")
-        yield script("training Llama", 65, "training.py", "llama")
+        yield script("training Llama", 80, "training.py", "llama")
+        yield script("training GPT-2", 30, "training.py", "gpt2")
     elif part == "shared-gpu":
-        yield script("NCCL on a shared GPU", 65, "shared_gpu.py")
+        yield script("NCCL on a shared GPU", 55, "shared_gpu.py")
     elif part == "ddp":
-        yield script("DDP", 50, "ddp.py")
+        yield script("DDP", 40, "ddp.py")
+    elif part == "cluster":
+        yield script("two nodes on a shared GPU", 35, "cluster.py")
     elif part == "quality":
         scale = ["--size=tiny", "--steps=20"] if rehearse else ["--size=larger", "--device=cuda"]
         command = [sys.executable, "-m", "benchmarks.quality", "--seeds=0", *scale]
         yield Step("loss under AdamW", command, r"^\| quantize every", 1800, usual)
     elif part == "tests":
-        nccl = [LIBRARY_TESTS, ONE_AT_A_TIME, "transport::nccl::"]
-        yield Step("NCCL", nccl, RAN_TESTS, 15, usual)
-        yield Step("hooks on CUDA", [CUDA_TESTS, ONE_AT_A_TIME], RAN_TESTS, 45, usual)
+        yield Step("NCCL", [LIBRARY_TESTS, ONE_AT_A_TIME, NCCL], RAN_TESTS, 10, usual)
+        first = FEW_RANDOM_CASES | usual
+        yield Step("the first random programs", [LIBRARY_TESTS, PROGRAMS], RAN_TESTS, 10, first)
         # It has no communicators, so it can compile on all cores.
-        yield Step("conformance", [LIBRARY_TESTS, "conformance::"], RAN_TESTS, 65, usual)
+        command = [LIBRARY_TESTS, CONFORMANCE, "--skip", PROGRAMS]
+        yield Step("conformance", command, RAN_TESTS, 65, usual)
+    elif part == "programs":
+        yield Step("all random programs", [LIBRARY_TESTS, PROGRAMS], RAN_TESTS, 450, usual)
     else:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         sanitizer = shutil.which("compute-sanitizer", path=toolkit) or "compute-sanitizer"
         for tool in ["memcheck", "initcheck", "racecheck", "synccheck"]:
             # Only the kernels are under test, and polling an event is not an error.
             options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-            command = [sanitizer, *options, LIBRARY_TESTS, "conformance::"]
-            yield Step(tool, command, r"SUMMARY: 0 (?:errors|hazards)", 200, usual)
+            command = [sanitizer, *options, LIBRARY_TESTS, CONFORMANCE]
+            proof = r"SUMMARY: 0 (?:errors|hazards)"
+            yield Step(tool, command, proof, 200, FEW_RANDOM_CASES | usual)
 
 
 def environment(rehearse: bool) -> dict[str, str]:
@@ -84,6 +104,8 @@ def environment(rehearse: bool) -> dict[str, str]:
     # All ranks are on this machine, whose name may not resolve.
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     own = {"LD_LIBRARY_PATH": path, "PYTHONPATH": str(HERE), "GRADHOOK_TEST_GPU": "1"}
+    # The tests take the emulated driver for a real one, on which they would run every random case.
+    own |= {"GRADHOOK_TEST_CASES": "1"} if rehearse else {}
     # Each step says which kind of kernel it is about.
     given = {name: value for name, value in os.environ.items() if name != "GRADHOOK_KERNELS"}
     return loopback | given | own

@@ -1,33 +1,25 @@
-"""Runs real NCCL between two processes that share one GPU, and kills some of them.
+"""Runs real NCCL between two processes that share one GPU, and kills some of them."""
 
-NCCL refuses two ranks on one GPU of one host. With a host id each, they talk through sockets.
-"""
-
-import argparse
 import faulthandler
 import functools
 import gc
 import os
 import signal
-import subprocess
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import gradhook
-import results
+import teams
 import torch
 import torch.distributed as dist
+from teams import Checks, Team
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-STEPS = 4
+# Enough for PowerSGD's segments to run as graphs.
+STEPS = 10
 TIMEOUT_SECONDS = 20
 # Where only the timeout can tell, the error comes after an abort, which gets up to 5 s.
 ABORT_SECONDS = 7
@@ -43,9 +35,9 @@ HOOKS: dict[str, dict[str, Any]] = {
 }
 
 
-class Rank:
+class Rank(teams.Member):
     def __init__(self, device: torch.device, folder: Path) -> None:
-        self.device, self.gloo = device, dist.new_group(backend="gloo")
+        super().__init__(device, folder)
         self.config = folder / f"{dist.get_rank()}.toml"
         limits = f"[limits]\ncollective_timeout_seconds = {TIMEOUT_SECONDS}\n"
         self.config.write_text(f'[hook]\nuse = "powersgd"\n{limits}')
@@ -80,10 +72,8 @@ class Rank:
             self.loss(step).backward()
             self.optimizer.step()
         own = self.weights()
-        both = [torch.empty_like(own) for _ in range(2)]
-        dist.all_gather(both, own, self.gloo)
         assert own.isfinite().all() and not torch.equal(own, before), "the weights did not train"
-        assert torch.equal(*both), "replicas differ"
+        self.require_identical(own)
         return "replicas are identical"
 
 
@@ -132,101 +122,26 @@ def outlives_its_peer(rank: Rank, transport: str, has_queued_work: bool) -> str:
     raise AssertionError("the survivor trained on without its peer")
 
 
-@dataclass
-class Pair:
-    """Two processes, and their checks by name and transport."""
-
-    checks: dict[tuple[str, str], Callable[[Rank, str], str]]
-    settings: dict[str, str] = field(default_factory=dict)
-    loses_a_rank: bool = False
-
-
-def pairs(rehearse: bool) -> list[Pair]:
+def pairs(rehearse: bool) -> list[Team]:
     transports = ["torch"] if rehearse else ["torch", "nccl"]
     shared = "collectives during backward"
-    checks: dict[tuple[str, str], Callable[[Rank, str], str]] = {
-        (shared, transport): shares_backward for transport in transports
-    }
+    checks: Checks = {(shared, transport): shares_backward for transport in transports}
     for transport in transports:
         checks |= {(hook, transport): functools.partial(trains, hook=hook) for hook in HOOKS}
-    found = [Pair(checks)]
+    found = [Team(Rank, 2, checks)]
 
-    def killed(when: str, transport: str, has_queued_work: bool) -> Pair:
+    def killed(when: str, transport: str, has_queued_work: bool) -> Team:
         check = functools.partial(outlives_its_peer, has_queued_work=has_queued_work)
-        return Pair({(f"a peer killed {when}", transport): check}, loses_a_rank=True)
+        return Team(Rank, 2, {(f"a peer killed {when}", transport): check}, loses_a_rank=True)
 
     found += [killed("between steps", transport, False) for transport in transports]
     if not rehearse:
         # In PyTorch's group, a stuck collective is for PyTorch's watchdog, which ends the process.
         found.append(killed("with collectives queued", "nccl", True))
-        implicit = {(f"{shared}, in NCCL's implicit order", "nccl"): shares_backward}
-        found.append(Pair(dict(implicit), {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}))
+        implicit: Checks = {(f"{shared}, in NCCL's implicit order", "nccl"): shares_backward}
+        found.append(Team(Rank, 2, implicit, {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}))
     return found
 
 
-def one_rank(pair: Pair, number: int, folder: Path, rehearse: bool) -> None:
-    device, backend = torch.device("cpu" if rehearse else "cuda:0"), "gloo" if rehearse else "nccl"
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=120), 2, number)
-    rank = Rank(device, folder)
-    for (name, transport), check in pair.checks.items():
-        outcome = check(rank, transport)
-        kernels = results.kernels_of(rank.hook, device)
-        if number == 0:
-            results.row(name, backend, transport, kernels, outcome)
-            results.finish(f"{name} ({transport})")
-    if not pair.loses_a_rank:
-        dist.barrier(rank.gloo)
-
-
-def start(index: int, pair: Pair, folder: Path) -> list[subprocess.Popen[bytes]]:
-    folder.mkdir()
-    settings = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "NCCL_LAUNCH_ORDER_IMPLICIT": "0",
-        "OMP_NUM_THREADS": "1",
-    }
-    return [
-        subprocess.Popen(
-            [sys.executable, *sys.argv, "--rank", str(index), str(number), str(folder)],
-            env=os.environ | settings | pair.settings | {"NCCL_HOSTID": f"gradhook-{number}"},
-        )
-        for number in range(2)
-    ]
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="over Gloo, on the CPU")
-    parser.add_argument("--rank", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    all_pairs = pairs(arguments.rehearse)
-    if arguments.rank:
-        index, number, folder = arguments.rank
-        # With no clean-up, in which PyTorch's NCCL group can wait for a dead peer.
-        try:
-            one_rank(all_pairs[int(index)], int(number), Path(folder), arguments.rehearse)
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
-
-    results.plan(f"{name} ({transport})" for pair in all_pairs for name, transport in pair.checks)
-    results.header("check", "group", "transport", "kernels", "result")
-    status = 0
-    with tempfile.TemporaryDirectory() as folder:
-        # All at once, since most of a pair's time goes to starting and compiling.
-        running = [start(at, pair, Path(folder, str(at))) for at, pair in enumerate(all_pairs)]
-        # The first pair takes the longest, and the others' failures should not wait for it.
-        for pair, ranks in reversed(list(zip(all_pairs, running, strict=True))):
-            statuses = [rank.wait() for rank in ranks]
-            if statuses != [0, -signal.SIGKILL if pair.loses_a_rank else 0]:
-                name, transport = next(iter(pair.checks))
-                results.say(f"- FAILED: the ranks of {name} ({transport}) ended with {statuses}")
-                status = 1
-    return status
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(teams.main(__doc__, pairs))

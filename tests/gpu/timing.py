@@ -15,9 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import gradhook
+import pretended
 import results
 import torch
 import torch.distributed as dist
+from language_models import CONFIGS, LanguageModel
+from targets import RANKS, TARGETS
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.profiler import ProfilerActivity, profile
 
@@ -33,12 +36,10 @@ SPARE_NOISE = 2**20
 # PyTorch's PowerSGD can't start sooner.
 START = {"start_powerSGD_iter": 2}
 MAIN_HOOKS: list[tuple[str, dict[str, Any]]] = [
+    ("quantize", {}),
     *[("powersgd", {"matrix_approximation_rank": rank, **START}) for rank in [4, 32, 128]],
     ("powersgd-quantized", {"matrix_approximation_rank": 32}),
-    *[
-        (name, {})
-        for name in ["quantize", "topk", "dgc", "int8", "signsgd", "demo", "dense", "bf16"]
-    ],
+    *[(name, {}) for name in ["topk", "dgc", "int8", "signsgd", "demo", "dense", "bf16"]],
 ]
 OTHER_HOOKS: list[tuple[str, dict[str, Any]]] = [
     ("powersgd", {"matrix_approximation_rank": 1, **START}),
@@ -177,8 +178,21 @@ def describe(kernels: Kernels) -> str:
     return "; ".join(f"`{name[:48]}` {sum(ms):.3f} ms in {len(ms)}" for name, ms in slowest)
 
 
-def compare(model: str, bench: Bench, hook: str, options: dict[str, Any], has_peers: bool) -> None:
-    (ours, kind), name = bench.ours(hook, options), results.title(hook, options)
+def shapes_of(model: str, is_tiny: bool) -> Shapes:
+    if model == "llama":
+        with torch.device("meta"):
+            llama = LanguageModel(CONFIGS[model].tiny() if is_tiny else CONFIGS[model])
+        return {name: tuple(weight.shape) for name, weight in llama.named_parameters()}
+    text = (Path(__file__).resolve().parents[1] / f"vectors/{model}.json").read_text()
+    shapes = [(name, tuple(shape)) for name, shape in json.loads(text)["parameters"]]
+    return dict(shapes[2:8] if is_tiny else shapes)
+
+
+def compare(
+    model: str, bench: Bench, hook: str, options: dict[str, Any], ranks: int, has_peers: bool
+) -> None:
+    with pretended.ranks(ranks):
+        (ours, kind), name = bench.ours(hook, options), results.title(hook, options, ranks)
     has_peer = has_peers and hook in PEERS
     peer = bench.pytorch(hook, options) if has_peer else Times(*[math.nan] * 4, {})
     results.row(
@@ -204,23 +218,26 @@ def main() -> int:
 
     @functools.lru_cache(1)
     def bench_for(model: str) -> tuple[str, Bench]:
-        text = (Path(__file__).resolve().parents[1] / f"vectors/{model}.json").read_text()
-        shapes = [(name, tuple(shape)) for name, shape in json.loads(text)["parameters"]]
+        shapes = shapes_of(model, is_tiny=rehearse)
         if rehearse:
-            model, bench = f"part of {model} on the CPU", Bench(dict(shapes[2:8]), "cpu", steps=1)
+            model, bench = f"part of {model} on the CPU", Bench(shapes, "cpu", steps=1)
         else:
-            bench = Bench(dict(shapes), "cuda", steps=3 if is_brief else 21)
+            bench = Bench(shapes, "cuda", steps=3 if is_brief else 7 if model == "llama" else 21)
         copy = bench.copy
         results.row(model, "a copy", "", copy.device, copy.host, copy.whole, *[""] * 6)
         return model, bench
 
-    def task(model: str, hook: str, options: dict[str, Any]) -> None:
-        compare(*bench_for(model), hook, options, has_peers=not is_brief)
+    def task(model: str, hook: str, options: dict[str, Any], ranks: int) -> None:
+        compare(*bench_for(model), hook, options, ranks, has_peers=not is_brief)
 
-    tasks: dict[str, Callable[[], None]] = {
-        f"{model}, {results.title(hook, options)}": functools.partial(task, model, hook, options)
+    rows = [] if is_brief else [("llama", hook, options, RANKS) for hook, options, _ in TARGETS]
+    rows += [
+        (model, hook, options, 1)
         for model in (["gpt2"] if is_brief else ["gpt2", "resnet50"])
         for hook, options in (MAIN_HOOKS if is_brief else MAIN_HOOKS + OTHER_HOOKS)
+    ]
+    tasks: dict[str, Callable[[], None]] = {
+        f"{row[0]}, {results.title(*row[1:])}": functools.partial(task, *row) for row in rows
     }
     with tempfile.TemporaryDirectory() as folder:
         backend = "gloo" if rehearse else "nccl"

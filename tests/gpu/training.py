@@ -8,40 +8,52 @@ import statistics
 import sys
 import tempfile
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import gradhook
+import pretended
 import results
 import torch
 import torch.distributed as dist
 from language_models import CONFIGS, Config, LanguageModel
+from targets import RANKS, TARGETS, verdict
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-# DDP rebuilds its buckets in the second step, and PowerSGD starts in the third.
-UNTIMED_STEPS = 4
+# DDP rebuilds its buckets in the second step. PowerSGD starts in the third, measures its state, and
+# makes its graphs.
+UNTIMED_STEPS = 6
 TIMED_STEPS = 7
 
 
-def low_rank(rank: int) -> dict[str, Any]:
-    return {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2}
+class Entrant(NamedTuple):
+    owner: str
+    hook: str
+    options: dict[str, Any]
+    ranks: int = 1
+    target: float | None = None
+
+    def title(self) -> str:
+        return results.title(self.hook, self.options, self.ranks)
 
 
-# Whose hook it is, its name and its options. Those that matter most come first.
-ENTRANTS: list[tuple[str, str, dict[str, Any]]] = [
-    ("PyTorch", "no hook", {}),
-    *[
-        (owner, "powersgd", low_rank(rank))
-        for rank in [32, 128, 4]
-        for owner in ["gradhook", "PyTorch"]
-    ],
-    *[("gradhook", name, {}) for name in ["quantize", "powersgd-quantized", "int8", "topk", "dgc"]],
-]
+def entrants(model: str) -> list[Entrant]:
+    """Those that matter most come first."""
+    found = [Entrant("PyTorch", "no hook", {})]
+    if model == "llama":
+        found += [Entrant("gradhook", hook, own, RANKS, most) for hook, own, most in TARGETS]
+    found.append(Entrant("gradhook", "quantize", {}))
+    for rank in [32, 128, 4]:
+        options = {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2}
+        found += [Entrant(owner, "powersgd", options) for owner in ["gradhook", "PyTorch"]]
+    others = ["powersgd-quantized", "int8", "topk", "dgc"]
+    return found + [Entrant("gradhook", hook, {}) for hook in others]
 
 
-def train(
-    name: str, config: Config, device: torch.device, owner: str, hook: str, options: dict[str, Any]
-) -> None:
+def train(config: Config, device: torch.device, entrant: Entrant) -> tuple[str, float, float]:
+    """Returns the kind of kernel, a step's milliseconds, and the peak memory in GiB."""
+    owner, hook, options, *_ = entrant
     is_gpu = device.type == "cuda"
     gc.collect()
     if is_gpu:
@@ -75,12 +87,8 @@ def train(
         times.append(1e3 * (time.perf_counter() - started))
 
     peak = torch.cuda.max_memory_allocated() if is_gpu else math.nan
-    results.row(
-        *(name, owner, results.title(hook, options)),
-        results.kernels_of(handle, device) if handle else "",
-        statistics.median(times[UNTIMED_STEPS:]),
-        (peak - held_before) / 2**30,
-    )
+    kernels = results.kernels_of(handle, device) if handle else ""
+    return kernels, statistics.median(times[UNTIMED_STEPS:]), (peak - held_before) / 2**30
 
 
 def main() -> int:
@@ -89,18 +97,39 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="tiny models, on the CPU")
     arguments = parser.parse_args()
     device = torch.device("cpu" if arguments.rehearse else "cuda:0")
-    tasks = {}
+    gpu = "" if arguments.rehearse else torch.cuda.get_device_name(device)
+    without_hook: dict[str, float] = {}
+
+    def task(name: str, config: Config, entrant: Entrant) -> None:
+        with pretended.ranks(entrant.ranks):
+            kernels, step, peak = train(config, device, entrant)
+        if entrant.hook == "no hook":
+            without_hook[name] = step
+        added = step - without_hook.get(name, math.nan)
+        target = verdict(added, entrant.target, gpu) if entrant.target else ""
+        results.row(name, entrant.owner, entrant.title(), kernels, step, added, target, peak)
+
+    tasks: dict[str, Callable[[], None]] = {}
     for model in arguments.models:
         config = CONFIGS[model].tiny() if arguments.rehearse else CONFIGS[model]
         name = f"{model}, {config.batch} x {config.tokens} tokens"
         name = f"a tiny {name}, on the CPU" if arguments.rehearse else name
-        for owner, hook, options in ENTRANTS:
-            task = functools.partial(train, name, config, device, owner, hook, options)
-            tasks[f"{model} with {owner}: {results.title(hook, options)}"] = task
+        for entrant in entrants(model):
+            key = f"{model} with {entrant.owner}: {entrant.title()}"
+            tasks[key] = functools.partial(task, name, config, entrant)
     with tempfile.TemporaryDirectory() as folder:
         backend = "gloo" if arguments.rehearse else "nccl"
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
-        results.header("model", "from", "hook", "kernels", "step, ms", "peak memory, GiB")
+        results.header(
+            "model",
+            "from",
+            "hook",
+            "kernels",
+            "step, ms",
+            "added, ms",
+            "target, ms",
+            "peak memory, GiB",
+        )
         status = results.run_all(tasks)
         dist.destroy_process_group()
     return status

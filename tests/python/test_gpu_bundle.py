@@ -1,19 +1,30 @@
 """Rehearses the GPU bundle's scripts on the CPU, so that they still work when a GPU is at hand."""
 
 import importlib
+import math
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import types
 from pathlib import Path
 
+import gradhook
 import pytest
 import torch
+from emulated_gpu import install, upload
+from ranks import on_ranks
 
 FOLDER = Path(__file__).parents[1] / "gpu"
 BUILT_INS = [path.stem for path in (FOLDER.parents[1] / "host/builtins").glob("*.wasm")]
+PRETENDED = [
+    "quantize, 8 pretended ranks",
+    "powersgd-quantized, rank 64, 8 pretended ranks",
+    "powersgd-quantized, rank 256, 8 pretended ranks",
+]
 
 
 @pytest.fixture
@@ -43,7 +54,7 @@ def test_the_ddp_checks_pass(environment):
 def test_every_built_in_is_timed_and_no_device_time_is_made_up(environment):
     rows = rehearse("timing.py", environment)
     assert {row["hook"].split(",")[0] for row in rows} == {"a copy", *BUILT_INS}
-    assert "powersgd, rank 128" in {row["hook"] for row in rows}
+    assert {"powersgd, rank 128", *PRETENDED} <= {row["hook"] for row in rows}
     for row in rows:
         assert row["device, ms"] == row["device time in copies"] == ""
         assert 0 < float(row["host, ms"]) <= float(row["whole step, ms"])
@@ -67,10 +78,41 @@ def test_time_is_added_up_by_kernel(load):
 
 def test_both_models_train_with_every_hook_and_no_memory_is_made_up(environment):
     rows = rehearse("training.py", environment, "gpt2", "llama")
-    assert len(rows) == 24
+    assert len(rows) == 27
+    targets = {row["hook"]: row["target, ms"] for row in rows if row["target, ms"]}
+    assert targets == {
+        hook: f"{ms} on an H100" for hook, ms in zip(PRETENDED, [7, 20, 45], strict=True)
+    }
     for row in rows:
         assert row["kernels"] == ("cpu" if row["from"] == "gradhook" else "")
         assert float(row["step, ms"]) > 0 and row["peak memory, GiB"] == ""
+
+
+def test_a_target_is_judged_on_an_h100_against_a_step_without_a_hook(load):
+    verdicts = [
+        load("targets").verdict(ms, 7, "NVIDIA H100 80GB HBM3") for ms in [7, 7.1, math.nan]
+    ]
+    assert verdicts == ["7: met", "7: MISSED", "7: not judged"]
+
+
+@on_ranks(1)
+def test_pretended_ranks_exchange_the_real_sizes_and_leave_a_factor_its_full_rank(standin):
+    sys.path.insert(0, str(FOLDER))
+    install(standin, 0)
+    with importlib.import_module("pretended").ranks(8):
+        options = {"matrix_approximation_rank": 16}
+        reducer = gradhook.Reducer({"w": (512, 512)}, "powersgd-quantized", options, device="cuda")
+        for _ in range(2):
+            reducer.reduce(result := upload(torch.randn(512 * 512)))
+        stats = reducer.stats()
+    # Each all-to-all gets back what it sent, and each all-gather 8 times its eighth of that.
+    assert stats["received_bytes"] * 9 == stats["sent_bytes"] * 16
+    assert torch.linalg.matrix_rank(result.read().view(512, 512), rtol=0.01) == 16
+
+
+def test_two_nodes_average_take_local_steps_and_compare(environment):
+    checks = {row["check"] for row in rehearse("cluster.py", environment)}
+    assert {"compare", "LocalSGD with overlap", "HSDP in bf16 by replicate_group"} < checks
 
 
 @pytest.mark.parametrize("name, parameters", [("gpt2", 124_439_808), ("llama", 1_100_048_384)])
@@ -153,15 +195,63 @@ def test_the_command_must_train_on_generated_kernels(kernels, status, tmp_path):
     command.chmod(0o755)
     ended = subprocess.run([sys.executable, "run.py", "command"], cwd=tmp_path, check=False)
     assert ended.returncode == status
-    assert "- parts not run: timing, training," in (tmp_path / "gpu-report/report.md").read_text()
+    assert "- parts not run: hooks, training," in (tmp_path / "gpu-report/report.md").read_text()
 
 
-def test_the_usual_run_takes_under_eight_minutes_and_has_its_files(load, monkeypatch):
-    bundle = load("run")
-    monkeypatch.setenv("GRADHOOK_KERNELS", "interpreted")
-    steps = [step for part in bundle.USUAL_PARTS for step in bundle.steps(part, rehearse=False)]
-    assert sum(step.share for step in steps) == bundle.USUAL_SECONDS < 480
-    forced = [step.name for step in steps if "GRADHOOK_KERNELS" in step.environment]
-    assert forced == ["timing the interpreter"]
-    packed = {*load("build").SCRIPTS, "run", "runner", "build"}
-    assert packed == {path.stem for path in FOLDER.glob("*.py")}
+def test_the_usual_run_ends_within_eight_minutes_though_every_step_hangs(
+    load, monkeypatch, tmp_path
+):
+    """No time passes but what the run waits for, and each wait takes all that it may."""
+    run, runner, clock, started = load("run"), load("runner"), [0.0], []
+
+    class Hanging(subprocess.Popen):
+        def __init__(self, command, env, **keywords):
+            super().__init__(["sleep", "1000"], **keywords)
+            started.append((self, env))
+
+        def wait(self, timeout):
+            clock[0] += timeout + runner.KILL_SECONDS
+            raise subprocess.TimeoutExpired(self.args, timeout)
+
+    def doctor(command, env, timeout):
+        clock[0] += timeout
+        return '{"gpus": ["one"]}'
+
+    (tmp_path / "COMMIT").write_text("abc1234")
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "HERE", tmp_path)
+        patch.setattr(run.signal, "signal", lambda *_: None)
+        patch.setattr(subprocess, "Popen", Hanging)
+        patch.setattr(subprocess, "check_output", doctor)
+        patch.setattr(time, "monotonic", lambda: clock[0])
+        patch.setattr(sys, "argv", ["run.py", f"--out={tmp_path}"])
+        patch.setenv("GRADHOOK_KERNELS", "interpreted")
+        assert run.main() == 1
+    assert 7 * 60 < clock[0] < 8 * 60
+    verdicts = dict(
+        re.findall(r"(?m)^## (.*): (CUT|NOT RUN)", (tmp_path / "report.md").read_text())
+    )
+    assert list(verdicts.values()) == ["CUT"] * len(started)
+    assert {super(Hanging, process).wait(60) for process, _ in started} == {-signal.SIGKILL}
+    forced = [
+        name for name, (_, env) in zip(verdicts, started, strict=True) if "GRADHOOK_KERNELS" in env
+    ]
+    assert next(iter(verdicts)) == "hooks on CUDA" and forced == ["timing the interpreter"]
+
+
+def test_the_build_copies_what_the_steps_run_and_refuses_a_large_archive(
+    load, monkeypatch, tmp_path
+):
+    build, run = load("build"), load("run")
+    monkeypatch.setattr(build, "BUNDLE", bundle := tmp_path / "gradhook-gpu")
+    monkeypatch.setattr(run, "HERE", bundle)
+    build.copy_sources()
+    words = [word for part in run.PARTS for step in run.steps(part, False) for word in step.command]
+    scripts = [Path(word) for word in words if word.endswith(".py")]
+    assert scripts and all(script.exists() for script in scripts)
+    build.pack()
+    assert (archive := tmp_path / "gradhook-gpu.tar.gz").exists()
+    (bundle / "bin/noise").write_bytes(os.urandom(55 << 20))
+    with pytest.raises(SystemExit, match="under 55 MiB"):
+        build.pack()
+    assert not archive.exists()

@@ -4,5 +4,6 @@
 //! CPU backends to the same bits, in everything that any test reads.
 
 mod buckets;
+mod bundle;
 mod harness;
 mod ops;
