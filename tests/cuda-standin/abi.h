@@ -22,7 +22,13 @@ struct Kernel {
     void (*run)(void** arguments);
 };
 
-enum class WarpOp { Sync, Shuffle, Ballot, Match, Add, Min, Max, And, Or, Xor };
+enum class WarpOp { Sync, Shuffle, Ballot, Match, Add, Min, Max, And, Or, Xor, Mma };
+
+// One lane's registers for a matrix product on tensor cores. `WarpOp::Mma` takes their address.
+struct Fragments {
+    unsigned a[4], b[2];
+    float sums[4];
+};
 
 // How many threads reached a barrier, and how many of them with a true predicate.
 struct Tally {

@@ -6,6 +6,7 @@
 // Each test target uses a different part.
 #![allow(dead_code)]
 
+use std::ffi::CStr;
 use std::io::Write;
 use std::ops::Sub;
 use std::path::{Path, PathBuf};
@@ -177,6 +178,17 @@ pub fn counters(device: usize) -> Counters {
     let mut counters = Counters::default();
     control(0, "standin_counters", device, &raw mut counters as u64);
     counters
+}
+
+/// How many of [`Counters::kernels`] had a name that starts like this.
+pub fn kernels_named(device: usize, prefix: &CStr) -> u64 {
+    total("standin_kernels_named", device, prefix.as_ptr() as u64)
+}
+
+/// The bytes that those have stored in device memory. It first runs queued work, and needs
+/// [`Mode::Checked`].
+pub fn stored_by(device: usize, prefix: &CStr) -> u64 {
+    total("standin_stored_by", device, prefix.as_ptr() as u64)
 }
 
 /// The bytes that kernels, memsets and copies within the device have so far read and written, in

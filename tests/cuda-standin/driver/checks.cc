@@ -168,6 +168,7 @@ template <bool is_write, Stamp atomic>
     if (!is_shared) {
         count_traffic(address, bytes);
         if constexpr (is_write) {
+            launch_stored_bytes += bytes;
             memset(state, expected, bytes);
         } else {
             uint8_t all = WRITTEN;

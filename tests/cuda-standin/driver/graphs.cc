@@ -145,7 +145,7 @@ EXPORT Status cuGraphLaunch(uintptr_t handle, void* stream_handle) {
     std::shared_ptr<Instance> instance = instances[handle];
     for (const Operation& operation : instance->operations) {
         operation.check();
-        device.counters.kernels += operation.is_kernel;
+        if (operation.kernel) device.count_kernel(operation.kernel);
     }
     device.counters.launches++, device.counters.graph_launches++;
     // Launches of one instance run in order, on whichever streams they are.

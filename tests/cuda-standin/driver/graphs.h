@@ -18,7 +18,8 @@ struct KernelParams {
 
 struct Operation {
     Device* device = nullptr;
-    bool is_kernel = false;
+    // Its name, if it is one.
+    const char* kernel = nullptr;
     // Faults unless the memory that it names is still there.
     std::function<void()> check;
     std::function<void()> run;

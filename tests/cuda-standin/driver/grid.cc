@@ -140,6 +140,12 @@ static void try_to_complete(unsigned warp, const Fiber& first) {
             FOR_EACH_LANE(other, members)
                 lanes[lane].result |= Bits(lanes[other].value == lanes[lane].value) << other;
         }
+    } else if (first.op == WarpOp::Mma) {
+        if (~members) kernel_fault(nullptr, "an mma instruction lacks some of its warp's lanes");
+        Fragments* fragments[WARP];
+        FOR_EACH_LANE(lane, members)
+            fragments[lane] = reinterpret_cast<Fragments*>(lanes[lane].value);
+        multiply_fragments(*launch->device, fragments);
     } else {
         Bits total = fold(first.op, lanes, members);
         FOR_EACH_LANE(lane, members) lanes[lane].result = total;
@@ -266,6 +272,7 @@ void run_grid(const Launch& next) {
     }
     runs_a_kernel = false;
     next.device->steps += std::exchange(launch_steps, 0);
+    next.device->stored_bytes_by_kernel[next.kernel->name] += std::exchange(launch_stored_bytes, 0);
 }
 
 }  // namespace standin

@@ -14,6 +14,8 @@ struct Library {
 
 // The running launch's memory accesses, barriers and warp-wide operations, over all its threads.
 inline uint64_t launch_steps;
+// The bytes that it has stored in device memory.
+inline uint64_t launch_stored_bytes;
 
 struct Launch {
     Library* library;
@@ -31,6 +33,9 @@ bool is_on_a_fiber_stack(const void* address);
 bool is_in_kernel_library(const void* address);
 // A fault that names the kernel, the thread, and the source line of `code` if that is given.
 [[noreturn]] void kernel_fault(const void* code, const std::string& what);
+
+// What a warp's `mma` does with its 32 lanes' registers.
+void multiply_fragments(const Device& device, Fragments* const* lanes);
 
 // The events that order memory accesses.
 namespace order {

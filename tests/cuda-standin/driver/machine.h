@@ -70,6 +70,9 @@ struct Device {
     bool has_context = false;
     // The first is the legacy default stream.
     std::vector<std::shared_ptr<Stream>> streams;
+    std::map<std::string, uint64_t> kernels_by_name, stored_bytes_by_kernel;
+
+    void count_kernel(const char* name) { counters.kernels++, kernels_by_name[name]++; }
 };
 
 // Returns false if it can't finish yet, and is then called again later.

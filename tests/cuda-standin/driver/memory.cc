@@ -169,7 +169,7 @@ Status prepare_memset(Device& device, char* start, uint32_t value, size_t elemen
         count_traffic(start, bytes);
     };
     check();
-    operation = {&device, false, check, run};
+    operation = {&device, nullptr, check, run};
     return Success;
 }
 

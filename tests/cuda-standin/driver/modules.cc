@@ -208,7 +208,7 @@ Status prepare_kernel(Device& device, const KernelParams& params, Operation& ope
         launch.arguments = pointers.data();
         if (executes()) run_grid(launch);
     };
-    operation = {&device, true, check, run};
+    operation = {&device, kernel.name, check, run};
     return Success;
 }
 
@@ -220,7 +220,7 @@ EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
     KernelParams params = {function, grid, block, shared_bytes, arguments, extra};
     Operation operation;
     if (Status status = prepare_kernel(device, params, operation)) return status;
-    device.counters.launches++, device.counters.kernels++;
+    device.counters.launches++, device.count_kernel(operation.kernel);
     enqueue(stream, [run = std::move(operation.run)] { return run(), true; });
     return Success;
 }

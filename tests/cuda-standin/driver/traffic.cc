@@ -1,4 +1,4 @@
-// How many bytes have moved to and from each allocation.
+// How many bytes have moved to and from each allocation, and what each kernel has done.
 
 #include <numeric>
 #include <utility>
@@ -42,6 +42,22 @@ EXPORT uint64_t standin_traffic(int ordinal, uint64_t least_allocation_bytes) {
 EXPORT uint64_t standin_steps(int ordinal) {
     Call call;
     return caught_up(ordinal).steps;
+}
+
+static uint64_t total_for(const char* prefix, const std::map<std::string, uint64_t>& by_name) {
+    uint64_t total = 0;
+    for (auto& [name, count] : by_name) total += name.rfind(prefix, 0) == 0 ? count : 0;
+    return total;
+}
+
+EXPORT uint64_t standin_kernels_named(int ordinal, const char* prefix) {
+    Call call;
+    return total_for(prefix, device_at(ordinal).kernels_by_name);
+}
+
+EXPORT uint64_t standin_stored_by(int ordinal, const char* prefix) {
+    Call call;
+    return total_for(prefix, caught_up(ordinal).stored_bytes_by_kernel);
 }
 
 }  // namespace standin

@@ -53,6 +53,22 @@ KERNEL(swap_neighbours) {
     y[global_index()] = bytes[threadIdx.x ^ (bug == 2 ? 32 : 1)];
 }
 
+// Each warp multiplies x, as 16 x 8, by an upper triangle of ones, and a lane keeps its third sum.
+// TF32 has no room for what the factor 1.0001 adds.
+KERNEL(tensor_cores) {
+    unsigned group = threadIdx.x % 32 / 4, place = threadIdx.x % 4, a[4], b[2];
+    for (int i = 0; i < 4; i++)
+        a[i] = __float_as_uint(x[8 * (group + i % 2 * 8) + place + i / 2 * 4] * 1.0001f);
+    for (int i = 0; i < 2; i++) b[i] = __float_as_uint(place + 4 * i <= group);
+    float sums[4] = {0, 0, 0.5f, 0};
+    if (bug == 1 && threadIdx.x == 7) return;
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
+        " {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    y[global_index()] = sums[2];
+}
+
 KERNEL(divergent) {
     if (bug == 1 && threadIdx.x < 5) __syncthreads();
     if (bug == 2 && threadIdx.x < 5) __syncwarp();

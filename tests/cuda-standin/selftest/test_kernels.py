@@ -22,6 +22,9 @@ RIGHT = {
         sum(range(i & -32, (i | 31) + 1)) + (i % 32 + 1) + 11 + min(i + 1, i | 15)
         for i in range(COUNT)
     ],
+    "tensor_cores": [
+        0.5 + sum(8 * (8 + i % 32 // 4) + k for k in range(2 * (i % 4) + 1)) for i in range(COUNT)
+    ],
     "total": [0] * COUNT,
     "flag": [0] * COUNT,
     "last_block": [1] * 64 + [2] * 64,
@@ -44,6 +47,7 @@ PLANTED = {
     ("divergent", 1): "divergent barrier",
     ("divergent", 2): "deadlock",
     ("divergent", 3): "mask leaves out the calling lane",
+    ("tensor_cores", 1): "lacks some of its warp's lanes",
     ("total", 1): "and a write by thread 0",
     ("total", 2): "and a write by another block",
     ("total", 3): "race: a write of byte 0 of an allocation on device 0 (512 bytes) and a read",
