@@ -9,9 +9,11 @@ use crate::support::*;
 use crate::{Link, on_gpus};
 
 #[derive(Debug)]
-struct Step {
-    used: Counters,
-    messages: u64,
+pub struct Step {
+    pub used: Counters,
+    pub messages: u64,
+    /// Launches of a kernel that every orthonormalisation has once.
+    pub orthonormalizations: u64,
 }
 
 /// A bucket on a GPU where no kernel runs. Its memory lasts as long as the process.
@@ -31,17 +33,34 @@ fn place(rank: usize, model: &[Parameter], indices: Vec<usize>) -> Placed {
 
 fn count_step(rank: usize, reducer: &mut Reducer, buckets: &[Placed]) -> Step {
     let (before, messages) = (standin::counters(rank), reducer.stats().messages);
+    let names = [c"orthonormalize_thin", c"invert_gram"];
+    let launched = || names.map(|name| standin::kernels_named(rank, name)).iter().sum::<u64>();
+    let launched_before = launched();
     // SAFETY: each has memory of its own, of this length.
     let all = buckets.iter().map(|Placed { indices, address, len }| unsafe {
         Bucket::at(indices, *address, DType::F32, *len)
     });
     reducer.reduce_all(all).unwrap();
-    Step { used: standin::counters(rank) - before, messages: reducer.stats().messages - messages }
+    Step {
+        used: standin::counters(rank) - before,
+        messages: reducer.stats().messages - messages,
+        orthonormalizations: launched() - launched_before,
+    }
 }
 
 /// Rank 0's first steps.
 fn steps(config: &Config, model: &[Parameter], bucket_bytes: usize, count: usize) -> Vec<Step> {
-    let mut by_rank = on_gpus(config, model, 2, Link::Nccl).each(|rank, reducer| {
+    steps_on(2, config, model, bucket_bytes, count)
+}
+
+pub fn steps_on(
+    ranks: usize,
+    config: &Config,
+    model: &[Parameter],
+    bucket_bytes: usize,
+    count: usize,
+) -> Vec<Step> {
+    let mut by_rank = on_gpus(config, model, ranks, Link::Nccl).each(|rank, reducer| {
         let ranges = bucket_ranges(model, bucket_bytes).into_iter();
         let buckets: Vec<_> = ranges.map(|range| place(rank, model, range.collect())).collect();
         let steps = (0..count).map(|_| count_step(rank, reducer, &buckets)).collect();

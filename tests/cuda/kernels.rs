@@ -13,8 +13,9 @@ const CASE: &str = "GRADHOOK_TEST_HOOK";
 #[ignore = "the next test runs it"]
 fn generate_for_one_hook() {
     let Ok(case) = std::env::var(CASE) else { return standin::skip("it is part of another test") };
-    let config = match case.strip_prefix("powersgd-rank-") {
-        Some(rank) => builtin("powersgd").option("matrix_approximation_rank", rank),
+    let config = match case.split_once("-rank-") {
+        Some(("powersgd", rank)) => builtin("powersgd").option("matrix_approximation_rank", rank),
+        Some((name, rank)) => Config::new(name).unwrap().option("matrix_approximation_rank", rank),
         None if case.starts_with("powersgd") => builtin(&case),
         None => Config::new(&case).unwrap(),
     };
@@ -45,7 +46,9 @@ fn generated_kernels_compile_for_sm_90_to_the_listed_costs() {
     let sources = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("generated-kernels");
     let _ = std::fs::remove_dir_all(&sources);
     let others = BUILTINS.into_iter().filter(|&name| name != "powersgd").map(String::from);
-    for case in [4, 32, 128].map(|rank| format!("powersgd-rank-{rank}")).into_iter().chain(others) {
+    let plain = [4, 32, 64, 128].map(|rank| format!("powersgd-rank-{rank}"));
+    let quantized = [64, 256].map(|rank| format!("powersgd-quantized-rank-{rank}"));
+    for case in plain.into_iter().chain(quantized).chain(others) {
         std::fs::create_dir_all(sources.join(&case)).unwrap();
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["kernels::generate_for_one_hook", "--exact", "--ignored"]);

@@ -5,6 +5,7 @@ mod command;
 mod counts;
 mod failures;
 mod graphs;
+mod high_ranks;
 mod hooks;
 mod kernels;
 mod libraries;

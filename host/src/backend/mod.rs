@@ -55,6 +55,23 @@ impl Executable {
     }
 }
 
+/// One of a plan's [segments](Plan::segment), and what to run it on.
+#[derive(Clone, Copy)]
+pub struct Segment<'a> {
+    pub executable: &'a Executable,
+    pub bindings: &'a Bindings,
+    pub index: usize,
+}
+
+/// What a segment gains from running together with other buckets'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gain {
+    None,
+    /// Less than from starting as soon as it can, or while its bucket is in the cache.
+    Small,
+    Large,
+}
+
 /// What to open a backend with.
 #[derive(Clone, Default)]
 pub struct Options {
@@ -133,6 +150,22 @@ pub trait Backend: Send {
         bindings: &Bindings,
         segment: usize,
     ) -> Result<()>;
+
+    fn gain_together(&self, _executable: &Executable, _segment: usize) -> Gain {
+        Gain::None
+    }
+
+    /// Takes the memory to run these together, while a shortage can still be agreed on.
+    fn reserve_together(&mut self, _segments: &[Segment]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs segments that don't depend on each other, with the bits that each gives on its own.
+    unsafe fn run_together(&mut self, segments: &[Segment]) -> Result<()> {
+        // SAFETY: the caller vouches for each.
+        let run = |each: &Segment| unsafe { self.run(each.executable, each.bindings, each.index) };
+        segments.iter().try_for_each(run)
+    }
 
     /// Sends and receives a message, after all work so far.
     unsafe fn exchange(&mut self, message: &Message, transport: &mut dyn Transport) -> Result<()>;

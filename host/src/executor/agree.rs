@@ -18,7 +18,7 @@ impl Lane {
         loop {
             // Merging takes memory, so it comes while a shortage can still be agreed on.
             let ordered = match self.transport.world_size {
-                1 => Ok(Self::order_alone(&entries[..count])),
+                1 => self.order_alone(&entries[..count]),
                 _ => self.order(&entries[..count], small_bytes),
             };
             let actions = ordered.map_err(|error| control.fail(&position, error))?;

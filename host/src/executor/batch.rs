@@ -1,11 +1,13 @@
-//! Runs several buckets in lockstep, so that their small messages travel as one.
+//! Runs several buckets in lockstep, so that their small messages travel as one, and a GPU
+//! orthonormalises their matrices at once.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use super::{Lane, Task};
 use crate::Result;
 use crate::agreement::Position;
-use crate::backend::Memory;
+use crate::backend::{Gain, Memory};
 use crate::limits::Meter;
 use crate::message::{Message, Pattern};
 use crate::plan::{Buffer, Kind, Placement, Recorder, View};
@@ -31,6 +33,8 @@ impl Entry {
 pub(super) enum Action {
     /// An entry's next segment.
     Compute(usize),
+    /// Those of several entries, in rising order.
+    ComputeTogether(Vec<usize>),
     Send(Message),
     /// Copies messages into one, sends that, and copies the results back.
     SendTogether(Box<Task>, Vec<Message>),
@@ -51,6 +55,11 @@ impl Batch {
         let run = |action: &mut Action| unsafe {
             match action {
                 Action::Compute(entry) => lane.compute(&mut self.entries[*entry].task),
+                Action::ComputeTogether(members) => {
+                    let entries = self.entries.iter_mut().enumerate();
+                    let entries = entries.filter(|(entry, _)| members.binary_search(entry).is_ok());
+                    lane.compute_together(entries.map(|(_, entry)| &mut entry.task).collect())
+                }
                 Action::Send(message) => lane.exchange(message).map(|()| lane.count_bytes(message)),
                 Action::SendTogether(task, messages) => {
                     lane.compute(task)?;
@@ -101,16 +110,49 @@ impl Queues {
     }
 }
 
+/// Actions so far. A segment that gains from others' company is put off until its results are needed.
+struct Agenda<'a> {
+    entries: &'a [Entry],
+    actions: Vec<Action>,
+    /// Entries, and their segments.
+    put_off: BTreeMap<usize, usize>,
+}
+
+impl Agenda<'_> {
+    fn compute(&mut self, lane: &Lane, entry: usize, segment: usize) {
+        match lane.gain_together(&self.entries[entry].task, segment) {
+            Gain::None => self.actions.push(Action::Compute(entry)),
+            Gain::Small | Gain::Large => _ = self.put_off.insert(entry, segment),
+        }
+    }
+
+    fn catch_up(&mut self, lane: &mut Lane) -> Result<()> {
+        let put_off = std::mem::take(&mut self.put_off);
+        if put_off.len() < 2 {
+            self.actions.extend(put_off.into_keys().map(Action::Compute));
+            return Ok(());
+        }
+        let segments = put_off.iter().map(|(&entry, &at)| self.entries[entry].task.segment(at));
+        lane.backend.reserve_together(&Vec::from_iter(segments))?;
+        self.actions.push(Action::ComputeTogether(put_off.into_keys().collect()));
+        Ok(())
+    }
+}
+
 impl Lane {
     /// Messages of one kind that are under `small_bytes` go together. The order of all messages
     /// depends on their kinds and sizes alone.
     pub(super) fn order(&mut self, entries: &[Entry], small_bytes: usize) -> Result<Vec<Action>> {
+        let mut agenda = Agenda { entries, actions: Vec::new(), put_off: BTreeMap::new() };
         let unstarted = (0..entries.len()).filter(|&entry| entries[entry].task.segments_run == 0);
-        let mut actions: Vec<_> = unstarted.map(Action::Compute).collect();
+        unstarted.for_each(|entry| agenda.compute(self, entry, 0));
         let mut segments = vec![0; entries.len()];
         let mut queues = Queues::default();
         (0..entries.len()).for_each(|entry| queues.add(entry, &entries[entry].task, 0));
         while let Some(waiting) = queues.take_first() {
+            if waiting.iter().any(|(entry, _)| agenda.put_off.contains_key(entry)) {
+                agenda.catch_up(self)?;
+            }
             for &(entry, _) in &waiting {
                 segments[entry] += 1;
                 queues.add(entry, &entries[entry].task, segments[entry]);
@@ -121,27 +163,36 @@ impl Lane {
             if let [(first, _), _, ..] = small[..] {
                 let (members, messages): (Vec<_>, Vec<_>) = small.into_iter().unzip();
                 let task = self.merge(&messages, entries[first].task.bindings.control)?;
-                actions.push(Action::SendTogether(Box::new(task), messages));
-                actions.extend(members.into_iter().map(Action::Compute));
+                agenda.actions.push(Action::SendTogether(Box::new(task), messages));
+                members.into_iter().for_each(|entry| agenda.compute(self, entry, segments[entry]));
             } else {
                 alone.splice(..0, small.pop());
             }
             for (entry, message) in alone {
-                actions.extend([Action::Send(message), Action::Compute(entry)]);
+                agenda.actions.push(Action::Send(message));
+                agenda.compute(self, entry, segments[entry]);
             }
         }
-        Ok(actions)
+        agenda.catch_up(self)?;
+        Ok(agenda.actions)
     }
 
-    /// With no peer to wait for, each bucket runs to its end while it is in the cache.
-    pub(super) fn order_alone(entries: &[Entry]) -> Vec<Action> {
+    /// With no peer to wait for, each bucket runs to its end while it is in the cache, unless they
+    /// gain more from running together.
+    pub(super) fn order_alone(&mut self, entries: &[Entry]) -> Result<Vec<Action>> {
+        let gains_more = |Entry { task, .. }: &Entry| {
+            (0..=task.plan().exchange_count()).any(|at| self.gain_together(task, at) == Gain::Large)
+        };
+        if entries.iter().any(gains_more) {
+            return self.order(entries, 0);
+        }
         let mut actions = Vec::new();
         for (entry, Entry { task, .. }) in entries.iter().enumerate() {
             actions.extend((task.segments_run == 0).then_some(Action::Compute(entry)));
             let messages = (0..).map_while(|segment| task.message(segment));
             actions.extend(messages.flat_map(|sent| [Action::Send(sent), Action::Compute(entry)]));
         }
-        actions
+        Ok(actions)
     }
 
     /// A plan whose collectives are the messages, which it packs as any plan does.

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::kept::{Compiled, KeptPlans, key};
 use crate::Result;
 use crate::agreement::calls_digest;
-use crate::backend::{Arena, Backend, LossScale};
+use crate::backend::{Arena, Backend, Gain, LossScale, Segment};
 use crate::message::{Message, Pattern};
 use crate::plan::{
     Arguments, Binder, Bindings, Buffers, CONTROL_BYTES, Op, Packing, Placement, Plan, Recorded,
@@ -31,6 +31,10 @@ impl Task {
     /// The one that follows a segment.
     pub fn message(&self, segment: usize) -> Option<Message> {
         Some(self.plan().exchange(segment)?.map(|slot| self.bindings.address(slot)))
+    }
+
+    pub(super) fn segment(&self, index: usize) -> Segment<'_> {
+        Segment { executable: &self.compiled.executable, bindings: &self.bindings, index }
     }
 
     /// With that of the bucket's earlier plans.
@@ -164,6 +168,25 @@ impl Lane {
         timed(&mut self.stats.seconds.compute, run)?;
         *segments_run += 1;
         Ok(())
+    }
+
+    /// Runs each task's next segment.
+    ///
+    /// # Safety
+    ///
+    /// Each must be one that may [compute](Self::compute), and none may use another's memory.
+    pub(super) unsafe fn compute_together(&mut self, tasks: Vec<&mut Task>) -> Result<()> {
+        let _mode = crate::float_mode::standard();
+        let segments = Vec::from_iter(tasks.iter().map(|task| task.segment(task.segments_run)));
+        // SAFETY: the scratch memory is this lane's, and the caller vouches for the rest.
+        timed(&mut self.stats.seconds.compute, || unsafe { self.backend.run_together(&segments) })?;
+        tasks.into_iter().for_each(|task| task.segments_run += 1);
+        Ok(())
+    }
+
+    /// What a segment of the task gains from running together with other buckets'.
+    pub fn gain_together(&self, task: &Task, segment: usize) -> Gain {
+        self.backend.gain_together(&task.compiled.executable, segment)
     }
 
     /// # Safety

@@ -11,6 +11,7 @@ mod op;
 mod pack;
 mod placement;
 mod record;
+mod replicas;
 mod schedule;
 mod spread;
 mod stages;

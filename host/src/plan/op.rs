@@ -67,6 +67,8 @@ pub struct Matmul {
     pub b: Expr,
     pub epilogue: Expr,
     pub streamed: Streamed,
+    /// Whether replicas stay identical if ranks round it differently. Building a plan finds that out.
+    pub may_differ: bool,
 }
 
 impl Matmul {
@@ -209,7 +211,7 @@ macro_rules! visit {
                 $visit(target, WRITE.streamed(*inner > 1));
             }
             Op::Matmul(matmul) => {
-                let Matmul { target, a, b, epilogue, streamed } = $($borrow)+ **matmul;
+                let Matmul { target, a, b, epilogue, streamed, .. } = $($borrow)+ **matmul;
                 let is = |operand| *streamed == operand;
                 a.$views().for_each(|view| $visit(view, READ.streamed(is(Streamed::A))));
                 b.$views().for_each(|view| $visit(view, READ.streamed(is(Streamed::B))));

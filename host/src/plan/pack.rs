@@ -10,7 +10,7 @@ use super::schedule::{Round, schedule};
 use super::spread::{Spread, can_move};
 use super::{
     Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage, View,
-    flags, transient,
+    flags, replicas, transient,
 };
 use crate::message::{Message, Operator, Pattern};
 use crate::{DType, Result};
@@ -19,11 +19,12 @@ impl Plan {
     /// `scratch_bytes` counts what the bucket's plans have taken. The bindings have virtual
     /// addresses, and no arguments yet.
     pub fn build(
-        ops: Vec<Op>,
+        mut ops: Vec<Op>,
         buffers: &mut Buffers,
         packing: Packing,
         scratch_bytes: &mut usize,
     ) -> Result<(Self, Bindings)> {
+        replicas::mark_products(&mut ops, buffers, packing.is_final);
         let mut rounds = schedule(&ops, buffers, packing.one_by_one);
         let last_exchange = rounds.iter().rposition(|round| !round.collectives.is_empty());
         let ordinals =

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::script::Script;
 use crate::agreement::{Control, Position};
+use crate::backend::Gain;
 use crate::executor::{Entry, Lane, Lanes};
 use crate::plan::Buffer;
 use crate::{Error, Result};
@@ -73,14 +74,16 @@ impl Group {
         Ok(lane)
     }
 
-    /// With `starts`, an entry that is agreed on does what it can before its first message.
+    /// With `starts`, an entry that is agreed on does what it can before its first message, unless
+    /// that gains more from waiting for the rest of the group.
     ///
     /// # Safety
     ///
     /// This group's lane must have made its task, and the gradients and state in the task must be
     /// live and used by nothing else until [`Self::finish`] or [`Self::restart`] returns.
     pub(super) unsafe fn hold(&mut self, mut entry: Entry, starts: bool) -> Result<()> {
-        if starts && entry.is_agreed && self.control.transport.world_size > 1 {
+        let may_start = starts && entry.is_agreed && self.control.transport.world_size > 1;
+        if may_start && self.lane()?.gain_together(&entry.task, 0) < Gain::Large {
             // SAFETY: the caller vouches for the task.
             let started = unsafe { self.lane()?.compute(&mut entry.task) };
             self.lanes.remember(started)?;

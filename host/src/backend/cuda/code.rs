@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::NoUninit;
 
 use super::kernel::Kernel;
+use super::lower::Matrices;
 use crate::plan::{Bindings, Slot};
 
 /// A word of a table that gets its value when the table is bound.
@@ -149,6 +150,9 @@ pub enum Command {
 #[derive(Default)]
 pub struct Code {
     pub commands: Vec<Command>,
+    /// After this many commands it stops, for these to be orthonormalised with other buckets' matrices.
+    /// It keeps nothing in the working memory across that.
+    pub stops: Vec<(usize, Vec<Matrices>)>,
     pub tables: Vec<u8>,
     /// The offsets of the tables' links.
     pub links: Vec<usize>,
@@ -159,6 +163,15 @@ pub struct Code {
 }
 
 impl Code {
+    /// The commands since the stop before, and what then waits. The end is a last stop, with nothing.
+    pub fn up_to_stop(&self, stop: usize) -> Option<(Range<usize>, &[Matrices])> {
+        let start = stop.checked_sub(1).map_or(Some(0), |last| Some(self.stops.get(last)?.0))?;
+        Some(match self.stops.get(stop) {
+            Some((end, matrices)) => (start..*end, matrices),
+            None => (start..self.commands.len(), &[]),
+        })
+    }
+
     /// Whether it may come upon a bad index.
     pub fn has_indices(&self) -> bool {
         self.commands.iter().any(|command| {

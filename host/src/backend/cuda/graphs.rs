@@ -1,5 +1,7 @@
 //! Decides when a segment gets a graph, and keeps those that it has.
 
+use smallvec::SmallVec;
+
 use super::driver::Graph;
 
 /// Making a graph costs several runs' launches, so the first two runs do without.
@@ -11,10 +13,11 @@ const MOST_GRAPHS: usize = 64;
 const STALE_AFTER: u64 = 1024;
 
 /// All that a segment's nodes depend on, besides its code.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Key {
     pub tables: usize,
-    pub control: usize,
+    /// The segment, and any that run in lockstep with it: each one's id, and its status words.
+    pub members: SmallVec<[(u64, usize); 1]>,
     /// Which allocation holds the zeros. The driver looks up a memset's memory when it makes the
     /// graph, so a later allocation at the same address won't do.
     pub zeros: u64,
@@ -42,7 +45,7 @@ impl Graphs {
         if !self.entries.iter().any(|entry| entry.key == key) {
             self.entries.retain(|entry| now - entry.last_run <= STALE_AFTER);
             if self.entries.len() < MOST_GRAPHS {
-                self.entries.push(Entry { key, runs: 0, last_run: now, graph: None });
+                self.entries.push(Entry { key: key.clone(), runs: 0, last_run: now, graph: None });
             }
         }
         let entry = self.entries.iter_mut().find(|entry| entry.key == key)?;
@@ -57,20 +60,24 @@ mod tests {
 
     use super::*;
 
-    const KEY: Key = Key { tables: 0, control: 0, zeros: 0 };
+    fn key(members: &[(u64, usize)]) -> Key {
+        Key { members: members.into(), ..Key::default() }
+    }
 
     /// How many of these buckets get a graph.
     fn step(graphs: &mut Graphs, controls: Range<usize>) -> usize {
-        controls.filter(|&control| graphs.for_run(Key { control, ..KEY }).is_some()).count()
+        controls.filter(|&control| graphs.for_run(key(&[(0, control)])).is_some()).count()
     }
 
     #[test]
     fn the_third_run_at_the_same_addresses_gets_a_graph() {
         let mut graphs = Graphs::default();
-        for key in
-            [KEY, Key { tables: 1, ..KEY }, Key { control: 1, ..KEY }, Key { zeros: 1, ..KEY }]
-        {
-            assert_eq!([(); 4].map(|()| graphs.for_run(key).is_some()), [false, false, true, true]);
+        let first = || key(&[(0, 0)]);
+        let moved = [Key { tables: 1, ..first() }, key(&[(0, 1)]), Key { zeros: 1, ..first() }];
+        let groups = [key(&[(0, 0), (1, 1)]), key(&[(0, 0), (2, 1)])];
+        for key in [first()].into_iter().chain(moved).chain(groups) {
+            let has_graph = [(); 4].map(|()| graphs.for_run(key.clone()).is_some());
+            assert_eq!(has_graph, [false, false, true, true]);
         }
     }
 

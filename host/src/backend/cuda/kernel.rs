@@ -21,6 +21,9 @@ pub enum Kernel {
     OrthonormalizeThin,
     GramParts,
     GramSum,
+    EliminatePanel,
+    SolvePanel,
+    UpdateBelowPanel,
     InvertGram,
     ApplyInverse,
     Random,
@@ -37,12 +40,15 @@ pub enum Kernel {
     Generated(usize),
 }
 
-const EMBEDDED: [(Kernel, &CStr); 17] = [
+const EMBEDDED: [(Kernel, &CStr); 20] = [
     (Kernel::PassF32, c"pass_f32"),
     (Kernel::PassF64, c"pass_f64"),
     (Kernel::OrthonormalizeThin, c"orthonormalize_thin"),
     (Kernel::GramParts, c"gram_parts"),
     (Kernel::GramSum, c"gram_sum"),
+    (Kernel::EliminatePanel, c"eliminate_panel"),
+    (Kernel::SolvePanel, c"solve_panel"),
+    (Kernel::UpdateBelowPanel, c"update_below_panel"),
     (Kernel::InvertGram, c"invert_gram"),
     (Kernel::ApplyInverse, c"apply_inverse"),
     (Kernel::Random, c"fill_random"),

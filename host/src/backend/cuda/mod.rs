@@ -8,6 +8,7 @@ mod driver;
 mod generate;
 mod graphs;
 mod kernel;
+mod lockstep;
 mod lower;
 mod memory;
 mod nvrtc;
@@ -15,6 +16,7 @@ mod status;
 
 use std::mem::offset_of;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,7 +25,8 @@ pub use driver::{Context, Event, Gpu, driver_version, gpus, version_text};
 pub use nvrtc::Nvrtc;
 
 use super::{
-    Allocator, Backend, Executable, Kernels, LossScale, Memory, Options, exchange_in_main_memory,
+    Allocator, Backend, Executable, Gain, Kernels, LossScale, Memory, Options, Segment,
+    exchange_in_main_memory,
 };
 use crate::message::{Message, Pattern};
 use crate::plan::{Bindings, Faults, Operands, Plan, View};
@@ -34,13 +37,41 @@ use compiler::Compiler;
 use driver::{Function, Graph, Node, Stream};
 use graphs::Graphs;
 use kernel::{Embedded, Kernel};
+use lockstep::Lockstep;
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
 use status::{Control, StatusWatch};
 
-/// The code of a plan's segments, and the kernels that were generated for it.
+/// What a plan is compiled to, for each of its segments.
 struct Compiled {
-    segments: Vec<(Code, Mutex<Graphs>)>,
-    generated: Vec<Function>,
+    /// No other in the process has the same.
+    id: u64,
+    code: Code,
+    /// The plan's kernels.
+    generated: Arc<[Function]>,
+    /// How it runs without other buckets.
+    alone: Lockstep,
+    /// Also those of the groups in which it comes first.
+    graphs: Mutex<Graphs>,
+}
+
+impl Compiled {
+    fn new(code: Code, generated: Arc<[Function]>) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, alone) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Lockstep::new(&[&code])?);
+        Ok(Self { id, code, generated, alone, graphs: Mutex::default() })
+    }
+
+    fn of(executable: &Executable, segment: usize) -> Result<&Self> {
+        Ok(&executable.code::<Vec<Self>>()?[segment])
+    }
+
+    fn of_each<'a>(segments: &[Segment<'a>]) -> Result<Vec<&'a Self>> {
+        segments.iter().map(|segment| Self::of(segment.executable, segment.index)).collect()
+    }
+}
+
+fn in_lockstep(members: &[&Compiled]) -> Result<Lockstep> {
+    Lockstep::new(&Vec::from_iter(members.iter().map(|member| &member.code)))
 }
 
 pub struct Cuda {
@@ -83,46 +114,61 @@ impl Cuda {
     }
 
     /// None of this memory ever shrinks, so earlier code can still run.
-    fn reserve(&mut self, code: &Code) -> Result<()> {
-        self.tables.fit(&*self.allocator, code.tables.len())?;
-        self.workspace.fit(&*self.allocator, code.workspace_bytes)?;
-        self.zeros.fit(&*self.allocator, code.zeros_bytes)?;
-        self.uploads.reserve(code.tables.len())
+    fn reserve(&mut self, lockstep: &Lockstep, members: &[&Compiled]) -> Result<()> {
+        for code in members.iter().map(|member| &member.code).chain(lockstep.shared_code()) {
+            self.workspace.fit(&*self.allocator, code.workspace_bytes)?;
+            self.zeros.fit(&*self.allocator, code.zeros_bytes)?;
+        }
+        self.tables.fit(&*self.allocator, lockstep.table_bytes())?;
+        self.uploads.reserve(lockstep.table_bytes())
     }
 
     /// # Safety
     ///
-    /// The bindings must be as [`Backend`] says, and the graphs must be this code's.
+    /// The lockstep must be that of the members, and their bindings as [`Backend`] says.
     unsafe fn enqueue(
         &mut self,
-        code: &Code,
-        generated: &[Function],
-        graphs: Option<&mut Graphs>,
-        bindings: &Bindings,
+        lockstep: &Lockstep,
+        members: &[&Compiled],
+        bindings: &[&Bindings],
     ) -> Result<()> {
-        self.reserve(code)?;
-        let (tables, zeros) = (self.tables.address(), self.zeros.address());
-        let bases = Bases { tables, workspace: self.workspace.address(), zeros };
-        if !code.tables.is_empty() {
-            let bind = |bound: &mut [u8]| code.bind(bases, bindings, bound);
+        self.reserve(lockstep, members)?;
+        let parts = members.iter().map(|member| &member.code).chain(lockstep.shared_code());
+        let parts = Vec::from_iter(parts);
+        let (tables, workspace) = (self.tables.address(), self.workspace.address());
+        let zeros = self.zeros.address();
+        if lockstep.table_bytes() > 0 {
+            let bind = |bound: &mut [u8]| {
+                let shared = lockstep.shared_bindings(bindings);
+                for (part, bindings) in bindings.iter().copied().chain(&shared).enumerate() {
+                    let (code, start) = (parts[part], lockstep.table_start(part));
+                    let bases = Bases { tables: tables + start, workspace, zeros };
+                    code.bind(bases, bindings, &mut bound[start..][..code.tables.len()]);
+                }
+            };
             // SAFETY: they fit.
-            unsafe { self.uploads.send(tables, code.tables.len(), bind) }?;
+            unsafe { self.uploads.send(tables, lockstep.table_bytes(), bind) }?;
         }
-        let control = bindings.control;
-        let mut nodes = code.commands.iter().map(|command| match *command {
+        let mut nodes = lockstep.commands(&parts).map(|(part, command)| match *command {
             Command::Clear(bytes) => Node::Zero { address: zeros, bytes },
             Command::Launch(Launch { kernel, tables: offsets, blocks, threads }) => {
                 let function = match kernel {
-                    Kernel::Generated(position) => generated[position],
+                    Kernel::Generated(position) => members[part].generated[position],
                     _ => self.embedded[&kernel],
                 };
-                let [jobs, owners, firsts] = offsets.map(|offset| tables + offset);
+                // Shared code has each job's status words in its tables.
+                let control = bindings.get(part).map_or(0, |bindings| bindings.control);
+                let start = tables + lockstep.table_start(part);
+                let [jobs, owners, firsts] = offsets.map(|offset| start + offset);
                 let arguments = [jobs, owners, firsts, control];
                 Node::Kernel { function, blocks, threads, arguments }
             }
         });
-        let key = graphs::Key { tables, control, zeros: self.zeros.id };
-        let mut kept = graphs.filter(|_| nodes.len() > 1).and_then(|graphs| graphs.for_run(key));
+        let ids = members.iter().zip(bindings).map(|(member, its)| (member.id, its.control));
+        let key = graphs::Key { tables, members: ids.collect(), zeros: self.zeros.id };
+        let mut graphs = members[0].graphs.lock().unwrap_or_else(PoisonError::into_inner);
+        let has_several = parts.iter().map(|code| code.commands.len()).sum::<usize>() > 1;
+        let mut kept = has_several.then(|| graphs.for_run(key)).flatten();
         // SAFETY: the tables have been sent, the zeros reserved, and the caller vouches for the
         // rest. A graph with this key has these very nodes.
         unsafe {
@@ -154,9 +200,10 @@ impl Cuda {
         bindings: &Bindings,
     ) -> Result<&[u8]> {
         let _entered = self.stream.context.enter()?;
+        let compiled = Compiled::new(code, Arc::default())?;
         // SAFETY: the caller vouches for the bindings, and the working memory has been reserved.
         unsafe {
-            self.enqueue(&code, &[], None, bindings)?;
+            self.enqueue(&compiled.alone, &[&compiled], &[bindings])?;
             let start = self.workspace.address();
             self.fetch(start + result.start..start + result.end)
         }
@@ -238,9 +285,10 @@ impl Backend for Cuda {
         if generated.is_none() {
             (segments, _) = lower::plan(&plan, false)?;
         }
-        segments.iter().try_for_each(|code| self.reserve(code))?;
-        let segments = segments.into_iter().map(|code| (code, Mutex::default())).collect();
-        let compiled = Compiled { segments, generated: generated.unwrap_or_default() };
+        let generated = Arc::<[Function]>::from(generated.unwrap_or_default());
+        let compiled = segments.into_iter().map(|code| Compiled::new(code, generated.clone()));
+        let compiled = compiled.collect::<Result<Vec<_>>>()?;
+        compiled.iter().try_for_each(|segment| self.reserve(&segment.alone, &[segment]))?;
         Ok(Executable { plan, code: Box::new(compiled) })
     }
 
@@ -250,17 +298,39 @@ impl Backend for Cuda {
         bindings: &Bindings,
         segment: usize,
     ) -> Result<()> {
-        let _entered = self.stream.context.enter()?;
-        let Compiled { segments, generated } = executable.code()?;
-        let (code, graphs) = &segments[segment];
-        let mut graphs = graphs.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller vouches for the bindings.
-        unsafe { self.enqueue(code, generated, Some(&mut graphs), bindings) }?;
-        let plan = &executable.plan;
-        let ends_bucket = plan.packing.is_final && segment == plan.exchange_count();
-        if ends_bucket || (!plan.packing.is_final && code.has_indices()) {
-            // SAFETY: the caller vouches for the bindings, and so for the status words.
-            unsafe { self.status.watch(bindings.control, ends_bucket) }?;
+        unsafe { self.run_together(&[Segment { executable, bindings, index: segment }]) }
+    }
+
+    fn gain_together(&self, executable: &Executable, segment: usize) -> Gain {
+        let stops = Compiled::of(executable, segment).map_or(&[][..], |its| &its.code.stops);
+        let matrices = stops.iter().flat_map(|(_, matrices)| matrices);
+        let gains = matrices.map(|each| if each.are_thin() { Gain::Small } else { Gain::Large });
+        gains.max().unwrap_or(Gain::None)
+    }
+
+    fn reserve_together(&mut self, segments: &[Segment]) -> Result<()> {
+        let (_entered, members) = (self.stream.context.enter()?, Compiled::of_each(segments)?);
+        self.reserve(&in_lockstep(&members)?, &members)
+    }
+
+    unsafe fn run_together(&mut self, segments: &[Segment]) -> Result<()> {
+        let (_entered, members) = (self.stream.context.enter()?, Compiled::of_each(segments)?);
+        let bindings = Vec::from_iter(segments.iter().map(|segment| segment.bindings));
+        let lockstep = match members[..] {
+            [] => return Ok(()),
+            [only] => &only.alone,
+            _ => &in_lockstep(&members)?,
+        };
+        // SAFETY: the caller vouches for the bindings.
+        unsafe { self.enqueue(lockstep, &members, &bindings) }?;
+        for (&Segment { executable, bindings, index }, member) in segments.iter().zip(&members) {
+            let plan = &executable.plan;
+            let ends_bucket = plan.packing.is_final && index == plan.exchange_count();
+            if ends_bucket || (!plan.packing.is_final && member.code.has_indices()) {
+                // SAFETY: the caller vouches for the bindings, and so for the status words.
+                unsafe { self.status.watch(bindings.control, ends_bucket) }?;
+            }
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
 use crate::conformance::harness::{Dice, FLOATS, ROUNDOFF, Tensor, Twin, cases, of, once};
+use crate::plan::Kind;
 use crate::{DType, random};
 
 type Columns = Vec<Vec<f64>>;
@@ -64,7 +65,7 @@ fn assert_spans(basis: &Columns, columns: &Columns) {
 fn independent_columns_match_gram_schmidt() {
     cases(90, |twin, dice| {
         let dtype = dice.in_turn(&FLOATS);
-        let rows = dice.pick(&[1, 2, 5, 16, 17, 50, 1030]);
+        let rows = dice.in_turn(&[1, 2, 5, 16, 17, 50, 1030]);
         let shape = [dice.batch(), vec![rows, dice.size(0..=rows.min(6))]].concat();
         let target = dice.filled(twin, dtype, &shape, Dice::real);
         // No element is above 1, so the last place of 1 bounds the rounding.
@@ -84,7 +85,7 @@ fn independent_columns_match_gram_schmidt() {
 #[test]
 fn zero_dependent_huge_and_tiny_columns_become_orthonormal() {
     cases(200, |twin, dice| {
-        let rows = dice.pick(&[1, 2, 3, 6, 8, 40]);
+        let rows = dice.in_turn(&[1, 2, 3, 6, 8, 40]);
         let mut columns = Columns::new();
         for _ in 0..dice.size(1..=rows.min(8)) {
             let size = dice.pick(&[0.0, 1.0, 1.0, 3e38, 1e-30, 1e-42]);
@@ -139,6 +140,18 @@ fn a_non_finite_column_stays_so_and_spares_the_rest_of_the_batch() {
     });
 }
 
+#[test]
+fn state_that_it_leaves_non_finite_has_overflowed_and_is_zeroed() {
+    cases(2, |twin, dice| {
+        let (columns, mut values) = (dice.in_turn(&[3, 20]), [f64::INFINITY].into_iter());
+        let value = |_| values.next().unwrap_or_else(|| dice.real());
+        let state = twin.state(Kind::SharedState, DType::F32, &[30, columns], value);
+        twin.rig.recorder.orthonormalize(state.view.clone(), 0.0).unwrap();
+        twin.rig.run(true).unwrap();
+        assert!(twin.contents(&state).iter().all(|&value| value == 0.0));
+    });
+}
+
 #[track_caller]
 fn assert_near(found: &Columns, expected: &Columns) {
     for (found, expected) in found.concat().into_iter().zip(expected.concat()) {
@@ -148,8 +161,17 @@ fn assert_near(found: &Columns, expected: &Columns) {
 
 #[test]
 fn wide_matrices_match_gram_schmidt() {
-    const SHAPES: [[usize; 3]; 6] =
-        [[3, 300, 5], [2, 32, 32], [1, 530, 33], [1, 200, 65], [1, 140, 128], [1, 160, 131]];
+    const SHAPES: [[usize; 3]; 9] = [
+        [3, 300, 5],
+        [2, 32, 32],
+        [1, 530, 33],
+        [2, 90, 64],
+        [1, 200, 65],
+        [1, 140, 128],
+        [2, 160, 131],
+        [1, 210, 192],
+        [1, 290, 261],
+    ];
     cases(SHAPES.len() as u64, |twin, dice| {
         let shape = dice.in_turn(&SHAPES);
         let target = dice.filled(twin, DType::F32, &shape, Dice::real);
@@ -197,6 +219,29 @@ fn columns_become_orthonormal_however_badly_they_are_conditioned() {
             (0..count).map(|column| (0..90).map(|row| element(column, row)).collect()).collect();
         let target = from_columns(twin, &columns);
         assert_orthonormal(&orthonormalize(twin, &target, 0.0)[0].1);
+    });
+}
+
+/// As the factors of a gradient are, whose singular values fall off. A GPU takes so many columns in
+/// panels, and these are on both sides of where it turns to Gram-Schmidt.
+#[test]
+fn many_columns_of_falling_singular_values_become_orthonormal() {
+    cases(3, |twin, dice| {
+        let (rows, count, smallest) = (140, 130, dice.in_turn(&[1e-3, 1e-4, 1e-6]));
+        let mut random =
+            |len| (0..count).map(|_| (0..len).map(|_| dice.real()).collect()).collect();
+        let (left, right) = (reference(&random(rows)), reference(&random(count)));
+        let values =
+            Vec::from_iter((0..count).map(|k| f64::powf(smallest, k as f64 / count as f64)));
+        let element = |column: usize, row: usize| {
+            (0..count).map(|k| left[k][row] * values[k] * right[k][column]).sum()
+        };
+        let columns: Columns =
+            (0..count).map(|column| (0..rows).map(|row| element(column, row)).collect()).collect();
+        let target = from_columns(twin, &columns);
+        let (before, after) = &orthonormalize(twin, &target, 0.0)[0];
+        assert_orthonormal(after);
+        assert_spans(after, before);
     });
 }
 

@@ -306,5 +306,5 @@ fn oriented(mut target: View, mut a: Expr, mut b: Expr, mut epilogue: Expr) -> M
     if streamed == Streamed::B && target.dims.len() > 2 {
         streamed = Streamed::Target;
     }
-    Matmul { target, a, b, epilogue, streamed }
+    Matmul { target, a, b, epilogue, streamed, may_differ: false }
 }

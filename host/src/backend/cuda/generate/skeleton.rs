@@ -20,6 +20,8 @@ pub struct Tile {
     pub depth: usize,
     /// A thread's squares of 4 x 4 sums.
     pub squares: [usize; 2],
+    /// Whether it is a `TensorTile`, of skeletons/tensor_cores.cu.
+    pub may_use_tensor_cores: bool,
 }
 
 /// Each is described in its file in skeletons/.
@@ -39,8 +41,11 @@ const PRELUDE: &str = concat!(
     include_str!("../kernels/scalar.cu"),
     include_str!("skeletons/operands.cu"),
 );
-const TILES: &str =
-    concat!(include_str!("../kernels/slabs.cu"), include_str!("skeletons/factor.cu"));
+const TILES: &str = concat!(
+    include_str!("../kernels/slabs.cu"),
+    include_str!("skeletons/tensor_cores.cu"),
+    include_str!("skeletons/factor.cu"),
+);
 
 impl Skeleton {
     /// As a profiler shows it.
@@ -72,9 +77,11 @@ impl Skeleton {
     /// Its macros, what it needs after the prelude, and its own source.
     fn parts(self) -> (Vec<(&'static str, String)>, &'static str, &'static str) {
         let thin = |thin: u8| ("THIN", format!("{thin}u"));
-        let tile = |Tile { height, width, depth, squares: [down, across] }| {
-            ("TILE", format!("{height}, {width}, {depth}, {down}, {across}"))
-        };
+        let tile =
+            |Tile { height, width, depth, squares: [down, across], may_use_tensor_cores }| {
+                let template = if may_use_tensor_cores { "TensorTile<" } else { "Tile<float, " };
+                ("TILE", format!("{template}{height}, {width}, {depth}, {down}, {across}>"))
+            };
         let flag = |name, value: bool| (name, value.to_string());
         match self {
             Self::Map { duty, .. } => {

@@ -110,7 +110,7 @@ KERNEL(orthonormalize_thin, OrthonormalizeJob, THIN_THREADS) {
         }
         is_safe &= growth < DOUBTFUL;
     }
-    if (!is_safe) return gram_schmidt(job, block, control);
+    if (!is_safe) return gram_schmidt(job, block);
 
 #pragma unroll 1
     for (u64 row = threadIdx.x; row < matrix.rows; row += ROWS_IN_FLIGHT * THIN_THREADS) {
@@ -128,8 +128,8 @@ KERNEL(orthonormalize_thin, OrthonormalizeJob, THIN_THREADS) {
     }
 }
 
-// Wider matrices take four launches: parts of G, their sum, the inverse, and the product. After
-// each matrix in `grams` comes a copy of its diagonal.
+// Wider matrices take four launches: parts of G, their sum, the inverse, and the product. The widest
+// take those of panels.cu before the inverse. After each matrix in `grams` comes a copy of its diagonal.
 
 typedef Tile<double, 64, 64, 16, 1, 1> Square;
 
@@ -195,17 +195,16 @@ KERNEL(gram_sum, OrthonormalizeJob, THREADS) {
     if (at == 0) job.verdicts[matrix] = is_zero ? ALL_ZEROS : ORDINARY;
 }
 
-// Both of these eliminate with one barrier for each column, and a warp for each row. They leave
-// the pivots on the diagonal, and to their left R^-T with its rows scaled to a unit diagonal.
-
+// Eliminates with one barrier for each column, and a warp for each row. It leaves the pivots on the
+// diagonal, and to their left R^-T with its rows scaled to a unit diagonal.
 template <u32 CELLS>
-DEVICE void eliminate_in_registers(double* gram, u32 size) {
+DEVICE void eliminate_in_registers(double* gram, u32 size, u32 pitch) {
     __shared__ double lines[2][CELLS * WARP];
     u32 x = threadIdx.x % WARP, y = threadIdx.x / WARP;
     double cells[CELLS][CELLS];
     EACH(i, CELLS) EACH(j, CELLS) {
         u32 row = i * WARP + y, column = j * WARP + x;
-        cells[i][j] = row < size && column < size ? gram[row * size + column] : 0;
+        cells[i][j] = row < size && column < size ? gram[row * pitch + column] : 0;
     }
     EACH(group, CELLS) {
 #pragma unroll 1
@@ -224,41 +223,25 @@ DEVICE void eliminate_in_registers(double* gram, u32 size) {
         }
     }
     // Or the compiler keeps the addresses from the loads, and spills them.
-    asm volatile("" : "+r"(size), "+r"(x), "+r"(y));
+    asm volatile("" : "+l"(gram), "+r"(size), "+r"(pitch), "+r"(x), "+r"(y));
     EACH(i, CELLS) EACH(j, CELLS) {
         u32 row = i * WARP + y, column = j * WARP + x;
-        if (row < size && column <= row) gram[row * size + column] = cells[i][j];
+        if (row < size && column <= row) gram[row * pitch + column] = cells[i][j];
     }
     __syncthreads();
 }
 
-DEVICE void eliminate_in_memory(double* gram, u64 size) {
-#pragma unroll 1
-    for (u64 k = 0; k < size; k++) {
-        const double* line = gram + k * size;
-        double reciprocal = 1 / line[k];
-#pragma unroll 1
-        for (u64 row = k + 1 + threadIdx.x / WARP; row < size; row += MOST_THREADS / WARP) {
-            double factor = -line[row] * reciprocal, *cells = gram + row * size;
-#pragma unroll 4
-            for (u64 column = threadIdx.x % WARP; column < size; column += WARP) {
-                cells[column] = column == k ? factor : fma(factor, line[column], cells[column]);
-            }
-        }
-        __syncthreads();
-    }
-}
-
-// Replaces G's lower triangle by R^-T, or else does the whole matrix carefully.
+// Replaces G's lower triangle by R^-T, or else does the whole matrix carefully. One that is too
+// wide for registers has been eliminated in panels.
 KERNEL(invert_gram, OrthonormalizeJob, MOST_THREADS) {
     double* gram = gram_of(job, block);
     u64 size = job.columns;
     if (size <= WARP) {
-        eliminate_in_registers<1>(gram, size);
+        eliminate_in_registers<1>(gram, size, size);
+    } else if (size <= 2 * WARP) {
+        eliminate_in_registers<2>(gram, size, size);
     } else if (size <= 4 * WARP) {
-        eliminate_in_registers<4>(gram, size);
-    } else {
-        eliminate_in_memory(gram, size);
+        eliminate_in_registers<4>(gram, size, size);
     }
     bool is_safe = true, is_filler = job.verdicts[block] == ALL_ZEROS;
 #pragma unroll 1
@@ -267,16 +250,21 @@ KERNEL(invert_gram, OrthonormalizeJob, MOST_THREADS) {
         double scale = 1 / sqrt(pivot), length = length_of(job, pivot, is_filler);
         __syncwarp();
 #pragma unroll 1
-        for (u64 column = threadIdx.x % WARP; column <= row; column += WARP) {
-            double value = column < row ? cells[column] * scale : scale;
-            growth[0] += gram[size * size + column] * value * value;
-            cells[column] = value * length;
+        for (u64 first = threadIdx.x % WARP; first <= row; first += 4 * WARP) {
+            // The loads come first, or each would wait for the store before it.
+            double values[4];
+            EACH(n, 4) {
+                u64 column = first + n * WARP;
+                values[n] = column < row ? cells[column] * scale : scale;
+                if (column <= row) growth[0] += gram[size * size + column] * values[n] * values[n];
+            }
+            EACH(n, 4) if (first + n * WARP <= row) cells[first + n * WARP] = values[n] * length;
         }
         is_safe &= warp_totals(growth) < DOUBTFUL;
     }
     if (__syncthreads_and(is_safe)) return;
     if (threadIdx.x == 0) job.verdicts[block] = DONE_CAREFULLY;
-    gram_schmidt(job, block, control);
+    gram_schmidt(job, block);
 }
 
 // A = A R^-1 in place. A block takes whole rows from right to left, since no column of the

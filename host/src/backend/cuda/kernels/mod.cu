@@ -23,6 +23,7 @@
 #include "orthonormalize.cu"
 
 #include "cholesky.cu"
+#include "panels.cu"
 
 #include "matmul.cu"
 #include "reduce.cu"

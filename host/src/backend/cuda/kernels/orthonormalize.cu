@@ -13,14 +13,19 @@ struct OrthonormalizeJob {
     Tensor target;
     u64 rows, columns;
     double epsilon;
-    // Working memory for the careful path: the matrices, column by column.
+    // Working memory for the careful path: the matrices, column by column. It comes after the last
+    // use of `parts`, and may be the same memory.
     double* wide;
     double *grams, *parts;
     u32 *zero_parts, *verdicts;
     // Blocks that share a Gram matrix each sum over this many rows.
     u64 span, part_count;
+    // For the kernels in panels.cu.
+    u64 panel;
+    // That of the matrices' own bucket, since a launch serves several.
+    Control* control;
 };
-static_assert(sizeof(OrthonormalizeJob) == 136, "as in orthonormalize.rs");
+static_assert(sizeof(OrthonormalizeJob) == 152, "as in orthonormalize.rs");
 
 // What stands in for a zero or dependent column, before the others are taken out of it.
 DEVICE float filler(u64 row, u64 column, u32 attempt) {
@@ -87,7 +92,7 @@ DEVICE double project_out(const double* basis, double* column, u64 rows, double 
     return norm;
 }
 
-DEVICE void gram_schmidt(const OrthonormalizeJob& job, u32 matrix, Control* control) {
+DEVICE void gram_schmidt(const OrthonormalizeJob& job, u32 matrix) {
     u64 rows = job.rows, first = matrix * rows * job.columns;
     double* basis = job.wide + first;
 #pragma unroll 1
@@ -97,7 +102,7 @@ DEVICE void gram_schmidt(const OrthonormalizeJob& job, u32 matrix, Control* cont
         u32 attempt = 0;
         for (;; attempt++) {
             double whole = norm = fill_column(column, rows, [&](u64 row) {
-                if (attempt == 0) return get(job.target, control, first + row * job.columns + index);
+                if (attempt == 0) return get(job.target, job.control, first + row * job.columns + index);
                 return (double)filler(row, index, attempt);
             });
 #pragma unroll 1
@@ -112,7 +117,7 @@ DEVICE void gram_schmidt(const OrthonormalizeJob& job, u32 matrix, Control* cont
 #pragma unroll 1
         EACH_OWN_ROW(row, rows) {
             double unit = column[row] *= factor;
-            set(job.target, control, first + row * job.columns + index, unit * length);
+            set(job.target, job.control, first + row * job.columns + index, unit * length);
         }
     }
 }

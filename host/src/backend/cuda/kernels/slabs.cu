@@ -1,5 +1,5 @@
-// A product of two matrices, tiled through shared memory. Plain multiply-adds give the same bits
-// on every GPU, which tensor cores don't.
+// A product of two matrices, tiled through shared memory. Its plain multiply-adds give the same
+// bits on every GPU.
 
 // An operand's share of a tile: SIDE positions across, for DEPTH along the summed axis.
 template <class T, u32 SIDE, u32 DEPTH>
@@ -57,11 +57,31 @@ DEVICE Factor<Share, ALONG_DEPTH, Load> factor(Load load) {
     return {load};
 }
 
+// Calls `multiply` with each pair of slabs in shared memory. The next travel to registers meanwhile.
+template <u32 DEPTH, class Shared, class A, class B, class Multiply>
+DEVICE void for_each_slab(Shared& shared, A& a, B& b, u32 depth, Multiply multiply) {
+    a.fetch(0);
+    b.fetch(0);
+#pragma unroll 1
+    for (u32 start = 0; start < depth; start += DEPTH) {
+        a.put(shared.left, start);
+        b.put(shared.right, start);
+        __syncthreads();
+        if (start + DEPTH < depth) {
+            a.fetch(start + DEPTH);
+            b.fetch(start + DEPTH);
+        }
+        multiply();
+        __syncthreads();
+    }
+}
+
 // A block's HEIGHT x WIDTH sums. A thread has DOWN x ACROSS squares of 4 x 4.
 template <class T, u32 HEIGHT, u32 WIDTH, u32 DEPTH, u32 DOWN, u32 ACROSS>
 struct Tile {
     static constexpr u32 ROWS = HEIGHT, COLUMNS = WIDTH, QUADS = 4 * DOWN * ACROSS;
     static constexpr u32 X = WIDTH / 4 / ACROSS, Y = HEIGHT / 4 / DOWN;
+    static constexpr bool USES_TENSOR_CORES = false;
     static_assert(X * Y == THREADS, "one place for each thread");
     typedef Slab<T, HEIGHT, DEPTH> Left;
     typedef Slab<T, WIDTH, DEPTH> Right;
@@ -77,20 +97,9 @@ struct Tile {
     }
     static DEVICE u32 column(u32 quad) { return (quad % ACROSS * X + threadIdx.x % X) * 4; }
 
-    // The next slabs travel to registers while these are multiplied.
     template <class A, class B>
     DEVICE void multiply(Shared& shared, A& a, B& b, u32 depth) {
-        a.fetch(0);
-        b.fetch(0);
-#pragma unroll 1
-        for (u32 start = 0; start < depth; start += DEPTH) {
-            a.put(shared.left, start);
-            b.put(shared.right, start);
-            __syncthreads();
-            if (start + DEPTH < depth) {
-                a.fetch(start + DEPTH);
-                b.fetch(start + DEPTH);
-            }
+        for_each_slab<DEPTH>(shared, a, b, depth, [&] {
             EACH(k, DEPTH) {
                 Four<T> left[DOWN], right[ACROSS];
                 EACH(i, DOWN) left[i] = shared.left.at(k, i * Y + threadIdx.x / X);
@@ -100,7 +109,6 @@ struct Tile {
                     sum = fma(left[i / 4].at[i % 4], right[j].at[l], sum);
                 }
             }
-            __syncthreads();
-        }
+        });
     }
 };

@@ -20,6 +20,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use checksum::checksum;
+pub use orthonormalize::{Matrices, orthonormalize};
 pub use tensor::Format;
 
 use super::code::{Code, Link};
@@ -30,9 +31,6 @@ use formula::Formula;
 use tables::Tables;
 use tensor::Operand;
 
-/// Past this much working memory, later jobs wait for the earlier ones and use theirs again.
-/// The conformance suite's tensors are small, and must get there too.
-const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 64 << 20 };
 /// An assignment to up to this many elements takes about as long as a launch does. So it gets no
 /// launch of its own: it joins a larger one's, or else the interpreter's, which serves all formulas
 /// and gives the same bits. The conformance suite's tensors must get their own kernels.
@@ -47,6 +45,8 @@ struct Lowering<'a> {
     generates: bool,
     /// The memory of its transient tensors, unless they stay in registers.
     transients: Vec<Link>,
+    /// What the current wave leaves to be orthonormalised.
+    matrices: Vec<Matrices>,
 }
 
 /// Returns each segment's code.
@@ -83,7 +83,7 @@ fn stages(
         for wave in waves(passes) {
             let mut small = Vec::new();
             for pass in wave {
-                lowering.begin_pass()?;
+                lowering.tables.begin_pass()?;
                 let most = most_ops.get(&pass.ops[0]).copied().unwrap_or(pass.ops.len());
                 lowering.generates =
                     generates && pass.walk.is_none_or(|walk| walk.len > FLAGS) && most > 0;
@@ -108,10 +108,10 @@ fn stages(
             }
             lowering.generates = generates;
             for (target, source) in small {
-                lowering.begin_pass()?;
+                lowering.tables.begin_pass()?;
                 lowering.assign(lowering.operand(target), lowering.formula(source))?;
             }
-            lowering.tables.close()?;
+            lowering.tables.close_and_stop_for(std::mem::take(&mut lowering.matrices))?;
         }
     }
     settle::overwrite(&mut lowering.tables, &plan.overwrites);
@@ -136,7 +136,8 @@ pub fn read(sources: &[View], operands: &Operands) -> Result<(Code, Range<usize>
 
 impl<'a> Lowering<'a> {
     fn new(operands: &'a Operands, generates: bool) -> Self {
-        Self { tables: Tables::default(), operands, generates, transients: Vec::new() }
+        let (tables, transients, matrices) = Default::default();
+        Self { tables, operands, generates, transients, matrices }
     }
 
     /// Gives a pass's transient tensors working memory, unless one generated job has all its ops.
@@ -155,14 +156,6 @@ impl<'a> Lowering<'a> {
             self.transients =
                 sizes.into_values().map(|bytes| self.tables.workspace(bytes)).collect();
         }
-    }
-
-    fn begin_pass(&mut self) -> Result<()> {
-        if self.tables.workspace_in_use() > WORKSPACE_WORTH_REUSING {
-            self.tables.close()?;
-        }
-        (self.tables.level, self.tables.has_large_key) = (0, false);
-        Ok(())
     }
 
     /// For the ops that share no walk with others.

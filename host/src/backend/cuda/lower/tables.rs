@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
+use super::Matrices;
 use crate::Result;
 use crate::backend::cuda::code::{Code, Command, Launch, Link, Linked};
 use crate::backend::cuda::generate::Key;
@@ -16,6 +17,9 @@ use crate::plan::VECTOR_BYTES;
 const WORKSPACE_ALIGNMENT: usize = 128;
 /// Each takes an entry in a table. At 4,096 elements a block, this is 2^38 of them.
 const MOST_BLOCKS: usize = 1 << 26;
+/// Past this much working memory, later jobs wait for the earlier ones and use theirs again.
+/// The conformance suite's tensors are small, and must get there too.
+const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 64 << 20 };
 
 /// A job for a generated kernel.
 pub struct Job {
@@ -81,8 +85,13 @@ impl Tables {
         Link::zeros(take(bytes, &mut self.zeros_in_use, &mut self.code.zeros_bytes))
     }
 
-    pub fn workspace_in_use(&self) -> usize {
-        self.workspace_in_use + self.zeros_in_use
+    /// Starts on jobs that depend on none since the last `close`.
+    pub fn begin_pass(&mut self) -> Result<()> {
+        if self.workspace_in_use + self.zeros_in_use > WORKSPACE_WORTH_REUSING {
+            self.close()?;
+        }
+        (self.level, self.has_large_key) = (0, false);
+        Ok(())
     }
 
     pub fn add(&mut self, kernel: Kernel, job: &impl Linked, blocks: usize) {
@@ -139,6 +148,15 @@ impl Tables {
             self.code.commands.push(Command::Launch(Launch { kernel, tables, blocks, threads }));
         }
         self.workspace_in_use = 0;
+        Ok(())
+    }
+
+    /// The same, and later jobs also run after these have been orthonormalised.
+    pub fn close_and_stop_for(&mut self, matrices: Vec<Matrices>) -> Result<()> {
+        self.close()?;
+        self.code
+            .stops
+            .extend((!matrices.is_empty()).then_some((self.code.commands.len(), matrices)));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 // The body starts from the product of operand 0 and the transpose of operand 1. What else it needs
-// is on its way while that is summed.
+// is on its way while that is summed, except on tensor cores, which leave no registers for it.
 
-typedef Tile<float, TILE> Sums;
+typedef TILE Sums;
 static_assert(Sums::QUADS == QUADS, "the body takes a thread's sums");
 
 KERNEL(NAME, Job, THREADS, BLOCKS) {
@@ -15,7 +15,7 @@ KERNEL(NAME, Job, THREADS, BLOCKS) {
     Quads quads;
     EACH(i, QUADS) quads.place(i, window, Sums::row(i), Sums::column(i));
     Body::Fetched fetched;
-    body.fetch(quads, fetched);
+    if (!Sums::USES_TENSOR_CORES) body.fetch(quads, fetched);
 
     auto left = factor<Sums::Left, !IS_TRANSPOSED_0>(TileOf<Operand0, IS_TRANSPOSED_0>(
         job.operands[0], position, grid.rows, depth, top, 0, Sums::ROWS, depth));
@@ -23,6 +23,7 @@ KERNEL(NAME, Job, THREADS, BLOCKS) {
         job.operands[1], position, grid.columns, depth, side, 0, Sums::COLUMNS, depth));
     Sums tile;
     tile.multiply(shared, left, right, depth);
+    if (Sums::USES_TENSOR_CORES) body.fetch(quads, fetched);
     Result results[LANES];
     body.finish(quads, fetched, tile.sums, results);
     body.report(control);

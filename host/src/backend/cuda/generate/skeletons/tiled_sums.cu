@@ -2,7 +2,7 @@
 // much of the thin axis as its tile is wide. Each run of `span` along the summed axis leaves a
 // part of the product in operand 1.
 
-typedef Tile<float, TILE> Sums;
+typedef TILE Sums;
 static_assert(Sums::Left::QUADS == QUADS, "the body fills the left slab");
 
 // The body as a product's left operand.

@@ -12,7 +12,7 @@ use crate::backend::cuda::kernel::{THREADS, WARP};
 use crate::backend::cuda::lower::formula::Formula;
 use crate::backend::cuda::lower::tables::Job;
 use crate::backend::cuda::lower::tensor::{Format, Operand};
-use crate::backend::cuda::lower::{Lowering, transposed};
+use crate::backend::cuda::lower::{Lowering, NOT_WORTH_A_LAUNCH, transposed};
 use crate::backend::cuda::too_large;
 use crate::plan::{Expr, Matmul, Streamed, Watch};
 
@@ -21,8 +21,12 @@ const THIN: usize = 4;
 const WIDEST: usize = 256;
 /// One thread adds up the parts of a sum.
 const MOST_PARTS: usize = 128;
-/// Blocks share a summed axis in runs of at least this, so that the parts stay small beside it.
+/// Blocks share a summed axis in runs of at least this, and of this many times the thin width. So
+/// the parts stay small beside the walked operand.
 const LEAST_SPAN: usize = 256;
+const LEAST_SPAN_IN_WIDTHS: usize = 8;
+/// Up to this thin width a product mostly waits for memory, so tensor cores would gain little.
+const WIDEST_WITHOUT_TENSOR_CORES: usize = 32;
 /// Kernels count along a window's side in 32 bits.
 const LONGEST_SPAN: usize = 1 << 30;
 /// A job with this many blocks fills a GPU without sharing its sums.
@@ -40,6 +44,7 @@ pub struct Outer {
     grid: Grid,
     factors: [Factor; 2],
     depth: usize,
+    may_differ: bool,
 }
 
 /// A product that sums along the rows or the columns of the largest operand. Its target has a row
@@ -51,6 +56,7 @@ pub struct Sums {
     factor: Factor,
     target: Operand,
     epilogue: Formula,
+    may_differ: bool,
 }
 
 impl Factor {
@@ -70,14 +76,17 @@ impl Sums {
     }
 
     fn tile(&self) -> Tile {
-        let (height, width, depth, squares) = match (self.thin, self.along_rows) {
-            (..=32, _) => (128, 32, 32, [1, 1]),
-            (..=64, _) => (64, 64, 16, [1, 1]),
-            (..=128, true) => (64, 128, 16, [1, 2]),
-            (..=128, false) => (128, 128, 8, [2, 2]),
+        let may_use_tensor_cores = self.may_differ && self.thin > WIDEST_WITHOUT_TENSOR_CORES;
+        // Those need a depth of 16, and at least 32 x 32 sums for each warp.
+        let (height, width, depth, squares) = match self.thin {
+            ..=32 => (128, 32, 32, [1, 1]),
+            33..=64 if may_use_tensor_cores => (128, 64, 16, [1, 2]),
+            33..=64 => (64, 64, 16, [1, 1]),
+            65..=128 if may_use_tensor_cores || self.along_rows => (64, 128, 16, [1, 2]),
+            65..=128 => (128, 128, 8, [2, 2]),
             _ => (64, WIDEST, 16, [2, 2]),
         };
-        Tile { height, width, depth, squares }
+        Tile { height, width, depth, squares, may_use_tensor_cores }
     }
 
     /// `loads` is how many operands the body walks.
@@ -88,7 +97,7 @@ impl Sums {
             let (tile, has_thin_blocks) = (self.tile(), self.has_thin_blocks());
             let is_transposed = self.factor.transposed.is_some();
             let skeleton = Skeleton::TiledSums { tile, along_rows, has_thin_blocks, is_transposed };
-            (skeleton, tile.height, LEAST_SPAN)
+            (skeleton, tile.height, LEAST_SPAN.max(LEAST_SPAN_IN_WIDTHS * thin))
         } else if along_rows {
             // A thread takes about three steps along its rows.
             width = depth.div_ceil(3 * 4).next_power_of_two().clamp(WARP, THREADS);
@@ -116,7 +125,15 @@ impl Sums {
 
 impl Lowering<'_> {
     pub(super) fn product(&mut self, matmul: &Matmul) -> Result<Step> {
-        let (Matmul { target, a, b, epilogue, streamed }, [n, k, m]) = (matmul, matmul.sizes());
+        let &Matmul { ref target, ref a, ref b, ref epilogue, streamed, may_differ } = matmul;
+        let [n, k, m] = matmul.sizes();
+        // A plan never streams a stack of right operands, though these kernels can.
+        let is_large_stack =
+            b.len() > NOT_WORTH_A_LAUNCH && b.views().any(|view| view.distinct_len() == b.len());
+        let streamed = match streamed {
+            Streamed::Target if k > n && is_large_stack => Streamed::B,
+            other => other,
+        };
         let (walked, thin, factor, target, epilogue) = match streamed {
             Streamed::A => (a, m, self.matrices_of(b)?, target.clone(), self.formula(epilogue)),
             Streamed::B => {
@@ -127,7 +144,8 @@ impl Lowering<'_> {
             Streamed::Target if k > LONGEST_SPAN => return Err(too_large()),
             Streamed::Target => {
                 let factors = [self.matrices_of(a)?, self.matrices_of(&transposed(b))?];
-                let outer = Outer { grid: Grid::of_matrices(&epilogue.shape), factors, depth: k };
+                let grid = Grid::of_matrices(&epilogue.shape);
+                let outer = Outer { grid, factors, depth: k, may_differ };
                 let step = Step::store(self.operand(target), self.formula(epilogue));
                 return Ok(Step { start: Start::Outer(Box::new(outer)), ..step });
             }
@@ -135,8 +153,9 @@ impl Lowering<'_> {
         if thin > LONGEST_SPAN {
             return Err(too_large());
         }
-        let (grid, along_rows) = (Grid::of_matrices(&walked.shape), *streamed == Streamed::A);
-        let sums = Sums { grid, along_rows, thin, factor, target: self.operand(&target), epilogue };
+        let (grid, along_rows) = (Grid::of_matrices(&walked.shape), streamed == Streamed::A);
+        let target = self.operand(&target);
+        let sums = Sums { grid, along_rows, thin, factor, target, epilogue, may_differ };
         Ok(Step::new(walked.len(), self.formula(walked), Sink::Sums(Box::new(sums))))
     }
 
@@ -166,7 +185,8 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn outer_job(&mut self, &Outer { grid, ref factors, depth }: &Outer, steps: &[Step]) -> Job {
+    fn outer_job(&mut self, outer: &Outer, steps: &[Step]) -> Job {
+        let &Outer { grid, ref factors, depth, may_differ } = outer;
         let mut body = Body::new(&mut self.tables, grid);
         let grids = [grid.rows, grid.columns].map(|side| grid.with(side, depth));
         if depth <= THIN {
@@ -175,7 +195,9 @@ impl Lowering<'_> {
             return body.finish(steps, skeleton, tiling);
         }
         let across = if grid.columns <= 64 { 1 } else { 2 };
-        let tile = Tile { height: 64, width: 64 * across, depth: 16, squares: [1, across] };
+        let may_use_tensor_cores = may_differ && depth > WIDEST_WITHOUT_TENSOR_CORES && across == 2;
+        let (width, squares) = (64 * across, [1, across]);
+        let tile = Tile { height: 64, width, depth: 16, squares, may_use_tensor_cores };
         let are_transposed =
             [0, 1].map(|side| factors[side].lend_for_tiles(&mut body, grids[side]));
         let tiling = Tiling {
@@ -217,5 +239,40 @@ impl Lowering<'_> {
             .add_generated(Job { blocks: job.blocks.saturating_mul(thin.div_ceil(WIDEST)), ..job });
         let fold = Fold { merge: Merge::Sum, squares: false, takes_root: false };
         parts.map(|parts| Loop { source: parts.into(), turns, fold, is_of_parts: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::backend::cuda::lower;
+    use crate::limits::Meter;
+    use crate::plan::{Packing, Plan, Recorder, Token};
+
+    /// Those for both projections of some matrices, which nothing then uses.
+    fn skeletons(stack: &[usize], rank: usize) -> Vec<Skeleton> {
+        let mut recorder = Recorder::new(Meter::unlimited());
+        let shape = |rows, columns| [stack, &[rows, columns]].concat();
+        let mut matrix = recorder.scratch(DType::F32, &shape(512, 768)).unwrap();
+        for side in [768, 512] {
+            let factor = recorder.scratch(DType::F32, &shape(side, rank)).unwrap();
+            let product = vec![Token::Tensor(matrix.clone()), Token::Tensor(factor), Token::Matmul];
+            recorder.evaluate(product).unwrap();
+            matrix.transpose();
+        }
+        let packing = Packing { world_size: 1, is_final: true, one_by_one: false };
+        let ops = recorder.take_final().ops;
+        let (plan, _) = Plan::build(ops, &mut recorder.buffers, packing, &mut 0).unwrap();
+        let all = lower::plan(&plan, true).unwrap().1.keys.into_iter().map(|key| key.skeleton);
+        all.filter(|skeleton| !matches!(skeleton, Skeleton::Map { .. })).collect()
+    }
+
+    #[test]
+    fn a_stack_of_matrices_is_projected_as_a_single_one_is() {
+        for rank in [4, 16, 64, 256] {
+            let single = skeletons(&[], rank);
+            assert_eq!((single.len(), skeletons(&[8], rank)), (2, single), "rank {rank}");
+        }
     }
 }
