@@ -22,7 +22,7 @@ GRADHOOK, LIBRARY_TESTS, CUDA_TESTS = (
 # Hooks are checked against the CPU before they are timed. The other tests compile thousands of
 # kernels, so they come last, and get the time that others leave.
 USUAL_PARTS = ["hooks", "training", "timing", "command", "shared-gpu", "ddp", "cluster", "tests"]
-PARTS = [*USUAL_PARTS, "programs", "quality", "sanitizer"]
+PARTS = [*USUAL_PARTS, "programs", "timeouts", "quality", "sanitizer"]
 # Eight minutes, less the time to start and to stop.
 USUAL_SECONDS = 470
 DOCTOR_SECONDS = 60
@@ -31,6 +31,13 @@ ONE_AT_A_TIME = "--test-threads=1"
 RAN_TESTS = r"test result: ok\. [1-9]\d* passed"
 # Filters for the library's tests, one of which checks that each matches some.
 NCCL, CONFORMANCE, PROGRAMS = "nccl::", "conformance::", "conformance::buckets::programs::"
+# On several GPUs, each of these waits out one or two timeouts of 20 seconds.
+NCCL_TIMEOUTS = [
+    "nccl::tests::a_peer_that_never_arrives",
+    "nccl::tests::a_peer_that_dies_while_connecting",
+    "nccl::tests::a_thread_that_is_blocked",
+    "nccl::tests::idle_time",
+]
 # Lists of chosen cases still run whole.
 FEW_RANDOM_CASES = {"GRADHOOK_TEST_CASES": "8"}
 
@@ -73,12 +80,21 @@ def steps(part: str, rehearse: bool) -> Iterator[Step]:
         command = [sys.executable, "-m", "benchmarks.quality", "--seeds=0", *scale]
         yield Step("loss under AdamW", command, r"^\| quantize every", 1800, usual)
     elif part == "tests":
-        yield Step("NCCL", [LIBRARY_TESTS, ONE_AT_A_TIME, NCCL], RAN_TESTS, 10, usual)
+        command = [
+            LIBRARY_TESTS,
+            ONE_AT_A_TIME,
+            NCCL,
+            *(f"--skip={name}" for name in NCCL_TIMEOUTS),
+        ]
+        yield Step("NCCL", command, RAN_TESTS, 10, usual)
         first = FEW_RANDOM_CASES | usual
         yield Step("the first random programs", [LIBRARY_TESTS, PROGRAMS], RAN_TESTS, 10, first)
         # It has no communicators, so it can compile on all cores.
         command = [LIBRARY_TESTS, CONFORMANCE, "--skip", PROGRAMS]
         yield Step("conformance", command, RAN_TESTS, 65, usual)
+    elif part == "timeouts":
+        command = [LIBRARY_TESTS, ONE_AT_A_TIME, *NCCL_TIMEOUTS]
+        yield Step("NCCL's timeouts", command, RAN_TESTS, 150, usual)
     elif part == "programs":
         yield Step("all random programs", [LIBRARY_TESTS, PROGRAMS], RAN_TESTS, 450, usual)
     else:

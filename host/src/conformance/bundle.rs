@@ -5,7 +5,7 @@ use std::process::Command;
 #[test]
 fn each_of_the_bundles_filters_matches_some_tests() {
     let script = include_str!("../../../tests/gpu/run.py");
-    let filters = Vec::from_iter(script.split('"').filter(|text| text.ends_with("::")));
+    let filters = Vec::from_iter(script.split('"').filter(|text| text.contains("::")));
     assert!(!filters.is_empty());
     for filter in filters {
         let mut list = Command::new(std::env::current_exe().unwrap());
