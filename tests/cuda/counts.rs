@@ -127,6 +127,18 @@ fn kernels_do_not_grow_with_the_number_of_layers() {
 }
 
 #[test]
+fn what_a_step_uploads_does_not_grow_with_the_size_of_its_layers() {
+    counting(|| {
+        for name in ["dense", "quantize", "powersgd-quantized"] {
+            let [small, large] = [1024, 8192].map(|side| {
+                steady_step(&builtin(name), &model(&[&[side, side]]), usize::MAX)[0].uploaded_bytes
+            });
+            assert!(small > 0 && large <= 2 * small, "{name}: {small} and {large} bytes");
+        }
+    });
+}
+
+#[test]
 fn a_dropped_reducer_gives_all_its_memory_back() {
     counting(|| {
         steady_step(&builtin("dgc"), &model(MIXED), usize::MAX);

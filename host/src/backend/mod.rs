@@ -131,7 +131,8 @@ pub trait Memory: Send + Sync {
 ///
 /// The unsafe methods take memory by address. It must be live memory of this backend's device,
 /// that nothing else uses during the call. Bindings must come from a plan with the same hash as
-/// the executable's, which keeps its views inside that memory.
+/// the executable's, which keeps its views inside that memory. An executable runs only on the
+/// backend that compiled it.
 pub trait Backend: Send {
     /// The memory starts as zeros.
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;

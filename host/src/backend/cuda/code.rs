@@ -1,11 +1,13 @@
 //! A compiled segment: commands, and tables with gaps for what its bindings and working memory give.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use bytemuck::NoUninit;
 
 use super::kernel::Kernel;
 use super::lower::Matrices;
+use super::owners::Owners;
 use crate::plan::{Bindings, Slot};
 
 /// A word of a table that gets its value when the table is bound.
@@ -135,8 +137,11 @@ pub(super) use {linked, without_links};
 #[derive(Clone, Copy, Debug)]
 pub struct Launch {
     pub kernel: Kernel,
-    /// Offsets in the tables: of the jobs, of each block's job, and of each job's first block.
-    pub tables: [usize; 3],
+    /// Offsets in the tables: of the jobs, and of each job's first block.
+    pub jobs: usize,
+    pub firsts: usize,
+    /// The offset of each block's job in the segment's owners.
+    pub owners: usize,
     pub blocks: u32,
     pub threads: u32,
 }
@@ -158,6 +163,9 @@ pub struct Code {
     pub links: Vec<usize>,
     /// Where in the tables each run of the arguments' numbers goes.
     pub uploads: Vec<(usize, Range<usize>)>,
+    pub owners: Owners,
+    /// Where the device keeps the owners, once that is decided.
+    pub placement: OnceLock<Option<usize>>,
     pub workspace_bytes: usize,
     pub zeros_bytes: usize,
 }
@@ -180,6 +188,16 @@ impl Code {
                 Command::Launch(Launch { kernel: Kernel::Gather | Kernel::Scatter, .. })
             )
         })
+    }
+
+    /// None if the owners are sent, after all the tables of a run.
+    pub fn owners_address(&self) -> Option<usize> {
+        self.placement.get().copied().flatten()
+    }
+
+    /// How much of the owners a run sends.
+    pub fn sent_owner_bytes(&self) -> usize {
+        self.owners_address().map_or(self.owners.bytes(), |_| 0)
     }
 
     /// Fills `bound`, which is as long as the tables, with what goes to the device.

@@ -38,8 +38,10 @@ pub struct Graphs {
 }
 
 impl Graphs {
-    /// Counts a run. If it should be a graph's, returns where that is kept.
-    pub fn for_run(&mut self, key: Key) -> Option<&mut Option<Graph>> {
+    /// Counts a run. If it should be a graph's, returns where that is kept. A host that
+    /// `is_far_ahead` of the device has time to make one at once, and launches one by one would soon
+    /// fill the stream's queue.
+    pub fn for_run(&mut self, key: Key, is_far_ahead: bool) -> Option<&mut Option<Graph>> {
         self.runs += 1;
         let now = self.runs;
         if !self.entries.iter().any(|entry| entry.key == key) {
@@ -50,7 +52,7 @@ impl Graphs {
         }
         let entry = self.entries.iter_mut().find(|entry| entry.key == key)?;
         (entry.runs, entry.last_run) = (entry.runs.saturating_add(1), now);
-        (entry.runs > RUNS_WITHOUT).then_some(&mut entry.graph)
+        (entry.runs > RUNS_WITHOUT || is_far_ahead).then_some(&mut entry.graph)
     }
 }
 
@@ -66,7 +68,7 @@ mod tests {
 
     /// How many of these buckets get a graph.
     fn step(graphs: &mut Graphs, controls: Range<usize>) -> usize {
-        controls.filter(|&control| graphs.for_run(key(&[(0, control)])).is_some()).count()
+        controls.filter(|&control| graphs.for_run(key(&[(0, control)]), false).is_some()).count()
     }
 
     #[test]
@@ -76,9 +78,15 @@ mod tests {
         let moved = [Key { tables: 1, ..first() }, key(&[(0, 1)]), Key { zeros: 1, ..first() }];
         let groups = [key(&[(0, 0), (1, 1)]), key(&[(0, 0), (2, 1)])];
         for key in [first()].into_iter().chain(moved).chain(groups) {
-            let has_graph = [(); 4].map(|()| graphs.for_run(key.clone()).is_some());
+            let has_graph = [(); 4].map(|()| graphs.for_run(key.clone(), false).is_some());
             assert_eq!(has_graph, [false, false, true, true]);
         }
+    }
+
+    #[test]
+    fn a_host_that_is_far_ahead_gives_the_first_run_a_graph() {
+        assert!(Graphs::default().for_run(Key::default(), false).is_none());
+        assert!(Graphs::default().for_run(Key::default(), true).is_some());
     }
 
     #[test]

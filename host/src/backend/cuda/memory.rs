@@ -82,11 +82,13 @@ impl Pinned {
         Self { address: std::ptr::dangling::<u64>() as usize, size: 0, stream }
     }
 
+    pub fn of(size: usize, stream: Arc<Stream>) -> Result<Self> {
+        Ok(Self { address: stream.context.allocate_pinned(size)? as usize, size, stream })
+    }
+
     pub fn fit(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.size {
-            let size = with_slack(bytes);
-            let start = self.stream.context.allocate_pinned(size)?;
-            *self = Self { address: start as usize, size, stream: self.stream.clone() };
+            *self = Self::of(with_slack(bytes), self.stream.clone())?;
         }
         Ok(())
     }
@@ -122,6 +124,8 @@ impl Drop for Pinned {
 /// size depends on the tables alone, not on how far the host is ahead.
 pub struct Uploads {
     ring: Pinned,
+    /// Earlier rings. Freeing one would wait for the device.
+    outgrown: Vec<Pinned>,
     next: usize,
     /// The parts of the ring that copies may still read, oldest first, with an event after each.
     under_way: VecDeque<(Range<usize>, Event)>,
@@ -130,17 +134,35 @@ pub struct Uploads {
 impl Uploads {
     /// Many steps' tables. A host that gets so far ahead of the device loses nothing by waiting.
     /// The conformance suite's tables are small, and must go round the ring too.
-    const LEAST_BYTES: usize = if cfg!(test) { 0 } else { 8 << 20 };
+    const LEAST_BYTES: usize = if cfg!(test) { 1 } else { 8 << 20 };
     const LEAST_TABLES: usize = 4;
+    const FAR_AHEAD: usize = 16;
 
     pub fn new(stream: Arc<Stream>) -> Self {
-        Self { ring: Pinned::new(stream), next: 0, under_way: VecDeque::new() }
+        Self {
+            ring: Pinned::new(stream),
+            outgrown: Vec::new(),
+            next: 0,
+            under_way: VecDeque::new(),
+        }
     }
 
     /// Makes room for tables of this size.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
-        self.ring.fit(Self::LEAST_BYTES)?;
-        self.ring.fit(bytes.saturating_mul(Self::LEAST_TABLES))
+        let needed = bytes.saturating_mul(Self::LEAST_TABLES).max(Self::LEAST_BYTES);
+        if needed > self.ring.size {
+            let size = with_slack(needed).max(2 * self.ring.size);
+            let larger = Pinned::of(size, self.ring.stream.clone())?;
+            self.outgrown.push(std::mem::replace(&mut self.ring, larger));
+            self.under_way.clear();
+        }
+        Ok(())
+    }
+
+    /// Whether many copies, or half the ring, were still waiting when the last was sent.
+    pub fn is_far_ahead(&self) -> bool {
+        let bytes = || self.under_way.iter().map(|(part, _)| part.len()).sum::<usize>();
+        self.under_way.len() >= Self::FAR_AHEAD || 2 * bytes() > self.ring.size
     }
 
     fn claim(&mut self, bytes: usize) -> Result<Range<usize>> {

@@ -12,6 +12,7 @@ mod lockstep;
 mod lower;
 mod memory;
 mod nvrtc;
+mod owners;
 mod status;
 
 use std::mem::offset_of;
@@ -39,6 +40,7 @@ use graphs::Graphs;
 use kernel::{Embedded, Kernel};
 use lockstep::Lockstep;
 use memory::{DriverAllocator, Growing, Pinned, Uploads};
+use owners::ResidentOwners;
 use status::{Control, StatusWatch};
 
 /// What a plan is compiled to, for each of its segments.
@@ -82,6 +84,7 @@ pub struct Cuda {
     tables: Growing,
     workspace: Growing,
     zeros: Growing,
+    owners: ResidentOwners,
     uploads: Uploads,
     /// For reads, and for messages that go through main memory.
     landing: Pinned,
@@ -103,6 +106,7 @@ impl Cuda {
             tables: Growing::default(),
             workspace: Growing::default(),
             zeros: Growing::default(),
+            owners: ResidentOwners::default(),
             uploads: Uploads::new(stream.clone()),
             landing: Pinned::new(stream.clone()),
             status: StatusWatch::new(stream.clone())?,
@@ -115,12 +119,14 @@ impl Cuda {
 
     /// None of this memory ever shrinks, so earlier code can still run.
     fn reserve(&mut self, lockstep: &Lockstep, members: &[&Compiled]) -> Result<()> {
+        let mut sent_bytes = lockstep.table_bytes();
         for code in members.iter().map(|member| &member.code).chain(lockstep.shared_code()) {
+            sent_bytes += code.sent_owner_bytes();
             self.workspace.fit(&*self.allocator, code.workspace_bytes)?;
             self.zeros.fit(&*self.allocator, code.zeros_bytes)?;
         }
-        self.tables.fit(&*self.allocator, lockstep.table_bytes())?;
-        self.uploads.reserve(lockstep.table_bytes())
+        self.tables.fit(&*self.allocator, sent_bytes)?;
+        self.uploads.reserve(sent_bytes)
     }
 
     /// # Safety
@@ -137,21 +143,39 @@ impl Cuda {
         let parts = Vec::from_iter(parts);
         let (tables, workspace) = (self.tables.address(), self.workspace.address());
         let zeros = self.zeros.address();
-        if lockstep.table_bytes() > 0 {
+        let ids = members.iter().zip(bindings).map(|(member, its)| (member.id, its.control));
+        let key = graphs::Key { tables, members: ids.collect(), zeros: self.zeros.id };
+        let mut graphs = members[0].graphs.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = graphs.for_run(key, self.uploads.is_far_ahead());
+        // This is decided before any graph holds an address. Without memory, they are sent.
+        for Compiled { code, .. } in members.iter().filter(|_| kept.is_some()) {
+            code.placement.get_or_init(|| {
+                self.owners.place(&code.owners, &*self.allocator, &self.stream).ok().flatten()
+            });
+        }
+        let (mut all_owners, mut sent_bytes) = (Vec::new(), lockstep.table_bytes());
+        for code in &parts {
+            all_owners.push(code.owners_address().unwrap_or(tables + sent_bytes));
+            sent_bytes += code.sent_owner_bytes();
+        }
+        if sent_bytes > 0 {
             let bind = |bound: &mut [u8]| {
                 let shared = lockstep.shared_bindings(bindings);
                 for (part, bindings) in bindings.iter().copied().chain(&shared).enumerate() {
                     let (code, start) = (parts[part], lockstep.table_start(part));
                     let bases = Bases { tables: tables + start, workspace, zeros };
                     code.bind(bases, bindings, &mut bound[start..][..code.tables.len()]);
+                    if code.owners_address().is_none() {
+                        code.owners.write(&mut bound[all_owners[part] - tables..]);
+                    }
                 }
             };
             // SAFETY: they fit.
-            unsafe { self.uploads.send(tables, lockstep.table_bytes(), bind) }?;
+            unsafe { self.uploads.send(tables, sent_bytes, bind) }?;
         }
         let mut nodes = lockstep.commands(&parts).map(|(part, command)| match *command {
             Command::Clear(bytes) => Node::Zero { address: zeros, bytes },
-            Command::Launch(Launch { kernel, tables: offsets, blocks, threads }) => {
+            Command::Launch(Launch { kernel, jobs, firsts, owners, blocks, threads }) => {
                 let function = match kernel {
                     Kernel::Generated(position) => members[part].generated[position],
                     _ => self.embedded[&kernel],
@@ -159,16 +183,11 @@ impl Cuda {
                 // Shared code has each job's status words in its tables.
                 let control = bindings.get(part).map_or(0, |bindings| bindings.control);
                 let start = tables + lockstep.table_start(part);
-                let [jobs, owners, firsts] = offsets.map(|offset| start + offset);
-                let arguments = [jobs, owners, firsts, control];
+                let arguments = [start + jobs, all_owners[part] + owners, start + firsts, control];
                 Node::Kernel { function, blocks, threads, arguments }
             }
         });
-        let ids = members.iter().zip(bindings).map(|(member, its)| (member.id, its.control));
-        let key = graphs::Key { tables, members: ids.collect(), zeros: self.zeros.id };
-        let mut graphs = members[0].graphs.lock().unwrap_or_else(PoisonError::into_inner);
-        let has_several = parts.iter().map(|code| code.commands.len()).sum::<usize>() > 1;
-        let mut kept = has_several.then(|| graphs.for_run(key)).flatten();
+        let mut kept = kept.filter(|_| nodes.clone().nth(1).is_some());
         // SAFETY: the tables have been sent, the zeros reserved, and the caller vouches for the
         // rest. A graph with this key has these very nodes.
         unsafe {

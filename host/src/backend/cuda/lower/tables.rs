@@ -133,19 +133,20 @@ impl Tables {
         let zeros = std::mem::take(&mut self.zeros_in_use);
         self.code.commands.extend((zeros > 0).then_some(Command::Clear(zeros)));
         for ((_, kernel), batch) in std::mem::take(&mut self.open) {
-            let (mut owners, mut firsts) = (Vec::new(), Vec::new());
-            for (owner, &blocks) in (0u32..).zip(&batch.blocks) {
-                if blocks > MOST_BLOCKS - owners.len() {
+            let (mut firsts, mut total) = (Vec::new(), 0);
+            for &blocks in &batch.blocks {
+                if blocks > MOST_BLOCKS - total {
                     return Err(too_large());
                 }
-                firsts.push(owners.len() as u32);
-                owners.resize(owners.len() + blocks, owner);
+                firsts.push(total as u32);
+                total += blocks;
             }
             let jobs = self.offset_of(&batch.jobs);
             self.code.links.extend(batch.links.iter().map(|at| jobs + at));
-            let tables = [jobs, self.offset_of(&owners), self.offset_of(&firsts)];
-            let (blocks, threads) = (owners.len() as u32, batch.threads as u32);
-            self.code.commands.push(Command::Launch(Launch { kernel, tables, blocks, threads }));
+            let (firsts, owners) = (self.offset_of(&firsts), self.code.owners.add(&batch.blocks));
+            let (blocks, threads) = (total as u32, batch.threads as u32);
+            let launch = Launch { kernel, jobs, firsts, owners, blocks, threads };
+            self.code.commands.push(Command::Launch(launch));
         }
         self.workspace_in_use = 0;
         Ok(())
