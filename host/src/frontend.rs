@@ -14,7 +14,7 @@ pub use crate::checkpoint::Tensor;
 use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
 pub use crate::parameter::Shard;
-pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude, prefers_nodes};
+pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude, RestOfStep, prefers_nodes};
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Between, Bucket, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
@@ -81,6 +81,20 @@ pub fn configured_between(config: &Config) -> Option<Between> {
 /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
 pub fn reduce_in_pieces(reducer: &mut Reducer, whole: Result<Bucket>, bytes: usize) -> Result<()> {
     reducer.reduce_in_pieces(whole, bytes)
+}
+
+/// The same, up to the last collective. Returns the rest of the step if that would wait for the GPU.
+pub fn launch_in_pieces(
+    reducer: &mut Reducer,
+    whole: Result<Bucket<'static>>,
+    bytes: usize,
+) -> Result<Option<RestOfStep>> {
+    reducer.launch_in_pieces(whole, bytes)
+}
+
+/// Keeps this thread's work on a GPU from invalidating a graph that another thread is capturing.
+pub fn relax_capture_mode(gpu: usize) -> Result<()> {
+    crate::backend::cuda::Context::get(gpu)?.relax_capture_mode()
 }
 
 /// A bucket that owns its lists.

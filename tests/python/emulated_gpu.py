@@ -4,9 +4,11 @@ Streams there run as late as CUDA allows, so work on the wrong stream, or a miss
 wrong answer. The doubles follow PyTorch's source; they can't show that PyTorch does as they do.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
+import os
 import subprocess
 import sys
 import threading
@@ -24,21 +26,32 @@ COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
     " kernels graph_launches instantiations uploaded_bytes"
 )
+COLLECTIVES = ["all_reduce", "all_gather_into_tensor", "all_to_all_single", "broadcast"]
 NOT_READY = 600
 
 driver = None
-local = threading.local()
+gpus = {}
 _stores, _store = {}, dist.distributed_c10d._get_process_group_store
 
 
+class Current(threading.local):
+    """As in CUDA, a new thread is on GPU 0, and on each GPU's default stream."""
+
+    def __init__(self):
+        self.ordinal, self.streams = 0, {}
+
+
+current = Current()
+
+
 class Thread:
-    """The current stream is each thread's own. The rest is its GPU's, which threads may share."""
+    """The thread's current stream, and all else of its current GPU, which threads may share."""
 
     def __getattr__(self, name):
-        return getattr(local if name == "stream" else local.gpu, name)
+        return current_stream() if name == "stream" else getattr(gpus[current.ordinal], name)
 
     def __setattr__(self, name, value):
-        setattr(local if name == "stream" else local.gpu, name, value)
+        setattr(gpus[current.ordinal], name, value)
 
 
 thread = Thread()
@@ -67,33 +80,89 @@ def counters():
     return dict(zip(COUNTERS.split(), values, strict=True))
 
 
+def contexts():
+    """The GPUs on which this process has one."""
+
+    def has_context(ordinal):
+        call("cuDevicePrimaryCtxGetState", ordinal, None, byref(is_active := ctypes.c_int()))
+        return is_active.value
+
+    return [ordinal for ordinal in range(8) if has_context(ordinal)]
+
+
+def set_device(ordinal, makes_context=True):
+    """As `cudaSetDevice` does, it makes the GPU's context at once."""
+    current.ordinal = ordinal
+    has_context = makes_context or ordinal in contexts()
+    call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal) if has_context else None)
+
+
+@contextlib.contextmanager
+def on_device(device):
+    """PyTorch's guard, which makes no context on its way back."""
+    previous = current.ordinal
+    set_device(device.index)
+    try:
+        yield
+    finally:
+        set_device(previous, makes_context=False)
+
+
+def current_stream(device=None):
+    ordinal = current.ordinal if device is None else device.index
+    return current.streams.get(ordinal) or gpus[ordinal].default_stream
+
+
+@contextlib.contextmanager
+def on_stream(stream):
+    """Unlike that guard, it sets the thread's first device again, context and all."""
+    first, ordinal = current.ordinal, stream.device.index
+    previous, current.streams[ordinal] = current.streams.get(ordinal), stream
+    set_device(ordinal)
+    try:
+        yield
+    finally:
+        current.streams[ordinal] = previous
+        set_device(first)
+
+
 class Stream:
     def __init__(self, device=None, priority=0):
-        assert device in (None, thread.device)
-        self.handle = make("cuStreamCreate", 1)
-        self.cuda_stream, self.gpu = self.handle.value, local.gpu
+        self.device = device or thread.device
+        with on_device(self.device):
+            self.handle = make("cuStreamCreate", 1)
+        self.cuda_stream = self.handle.value
 
     def record_event(self):
-        event = make("cuEventCreate", 2)
-        call("cuEventRecord", event, self.handle)
+        with on_device(self.device):
+            event = make("cuEventCreate", 2)
+            call("cuEventRecord", event, self.handle)
         return event
 
     def wait_event(self, event):
-        call("cuStreamWaitEvent", self.handle, event, 0)
+        with on_device(self.device):
+            call("cuStreamWaitEvent", self.handle, event, 0)
 
     def wait_stream(self, other):
         self.wait_event(other.record_event())
 
     def query(self):
-        return driver.cuStreamQuery(self.handle) != NOT_READY
+        with on_device(self.device):
+            return driver.cuStreamQuery(self.handle) != NOT_READY
+
+    def synchronize(self):
+        with on_device(self.device):
+            call("cuStreamSynchronize", self.handle)
 
 
 class TimedEvent:
     def __init__(self, enable_timing):
-        self.handle = make("cuEventCreate", 0 if enable_timing else 2)
+        self.flags = 0 if enable_timing else 2
 
     def record(self, stream):
-        call("cuEventRecord", self.handle, stream.handle)
+        with on_device(stream.device):
+            self.handle = make("cuEventCreate", self.flags)
+            call("cuEventRecord", self.handle, stream.handle)
 
     def query(self):
         return driver.cuEventQuery(self.handle) != NOT_READY
@@ -104,42 +173,37 @@ class TimedEvent:
         return milliseconds.value
 
 
-@contextlib.contextmanager
-def on_stream(stream):
-    if not hasattr(local, "gpu"):
-        local.gpu, local.stream = stream.gpu, None
-        call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", thread.device.index))
-    previous, thread.stream = thread.stream, stream
-    try:
-        yield
-    finally:
-        thread.stream = previous
-
-
 class Allocation:
-    """Freed in its stream's order, as by PyTorch's allocator."""
+    """Freed in the order of its own stream, and of those that `record_stream` was told of.
 
-    def __init__(self, size):
-        if bytes_in_use() + size > thread.capacity:
+    Any use after that is a fault. With `gpu.is_caching`, it is as in PyTorch's allocator instead:
+    the stream's next allocation of that size gets the block, and a late write lands there.
+    """
+
+    def __init__(self, size, device):
+        gpu = gpus[device.index]
+        if bytes_in_use(gpu) + size > gpu.capacity:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        self.size, self.device, self.stream = size, thread.device, thread.stream
-        start = make("cuMemAlloc_v2", c_size_t(max(size, 1)))
-        self.address = start.value
-        self.users = {self.stream}
-        weakref.finalize(self, _free, start, self.stream, self.users).atexit = False
-        thread.blocks.add(self)
-        thread.peak = max(thread.peak, bytes_in_use())
+        self.size, self.device, self.stream = size, device, current_stream(device)
+        cache = gpu.cache[self.stream, size] if gpu.is_caching else None
+        with on_device(device):
+            start = cache.pop() if cache else make("cuMemAlloc_v2", c_size_t(max(size, 1)))
+        self.address, self.users = start.value, {self.stream}
+        weakref.finalize(self, _free, start, self.stream, self.users, cache).atexit = False
+        gpu.blocks.add(self)
+        gpu.peak = max(gpu.peak, bytes_in_use(gpu))
 
 
-def bytes_in_use():
-    return sum(block.size for block in thread.blocks)
+def bytes_in_use(gpu=thread):
+    return sum(block.size for block in gpu.blocks)
 
 
-def _free(start, stream, users):
-    if driver.cuStreamQuery(stream.handle) in (0, NOT_READY):
-        for user in users - {stream}:
-            stream.wait_stream(user)
-        call("cuMemFreeAsync", start, stream.handle)
+def _free(start, stream, users, cache):
+    with on_device(stream.device):
+        if driver.cuStreamQuery(stream.handle) in (0, NOT_READY):
+            for user in users - {stream}:
+                stream.wait_stream(user)
+            call("cuMemFreeAsync", start, stream.handle) if cache is None else cache.append(start)
 
 
 class Tensor(torch.Tensor):
@@ -148,8 +212,9 @@ class Tensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, kinds, arguments=(), keywords=None):
         result = super().__torch_function__(function, kinds, arguments, keywords)
-        if isinstance(result, cls):
-            result.allocation = arguments[0].allocation
+        for view in result if isinstance(result, tuple) else [result]:
+            if isinstance(view, cls):
+                view.allocation = arguments[0].allocation
         return result
 
     @property
@@ -161,6 +226,11 @@ class Tensor(torch.Tensor):
 
     def record_stream(self, stream):
         self.allocation.users.add(stream)
+
+    def clone(self):
+        copy = empty(self.shape, self.dtype, self.device, type(self))
+        self._copy("cuMemcpyDtoDAsync_v2", copy, self)
+        return copy
 
     def div_(self, divisor):
         return self.write(self.read() / divisor)
@@ -177,13 +247,13 @@ class Tensor(torch.Tensor):
 
     def _copy(self, name, *ends):
         addresses = [c_void_p(end.data_ptr()) for end in ends]
-        call(name, *addresses, c_size_t(self.nbytes), thread.stream.handle)
+        with on_device(self.device):
+            call(name, *addresses, c_size_t(self.nbytes), thread.stream.handle)
 
 
-def empty(shape, dtype, device):
-    assert device == thread.device
-    tensor = torch.empty(shape, dtype=dtype, device="meta").as_subclass(Tensor)
-    tensor.allocation = Allocation(tensor.nbytes)
+def empty(shape, dtype, device, kind=Tensor):
+    tensor = torch.empty(shape, dtype=dtype, device="meta").as_subclass(kind)
+    tensor.allocation = Allocation(tensor.nbytes, device)
     return tensor
 
 
@@ -200,12 +270,12 @@ class Future(torch.futures.Future):
 
     def set_result(self, result):
         if torch.is_tensor(result) and result.device in self.devices:
-            self.event = thread.stream.record_event()
+            self.event = current_stream(*self.devices).record_event()
         super().set_result(result)
 
     def wait(self):
         if self.event:
-            thread.stream.wait_event(self.event)
+            current_stream(*self.devices).wait_event(self.event)
         return super().wait()
 
 
@@ -221,6 +291,27 @@ def through_gloo(name):
         thread.own_syncs += counters()["syncs"] - syncs
 
     return collective
+
+
+@contextlib.contextmanager
+def stalled_link(stalls=True):
+    """Collectives move no data. If it `stalls`, they hold their stream up until the block ends.
+
+    It is for the mode that only counts, where nothing computes with what they would have moved.
+    """
+    assert os.environ["STANDIN_EXECUTE"] == "0"
+    is_stalled, working = ctypes.c_bool(stalls), _cuda.dist
+
+    def collective(*_, **__):
+        thread.collectives.append(("stalled", threading.get_ident()))
+        driver.standin_stall_stream(thread.stream.handle, byref(is_stalled))
+
+    _cuda.dist = Overlay(dist, **dict.fromkeys(COLLECTIVES, collective))
+    try:
+        yield
+    finally:
+        is_stalled.value, _cuda.dist = False, working
+        call("cuCtxSynchronize")
 
 
 class Overlay:
@@ -245,21 +336,22 @@ def install(folder, ordinal, group_has_nccl=True):
     global driver
     driver = ctypes.CDLL(str(folder / "libcuda.so"))
     call("cuInit", 0)
-    call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
-    local.gpu = types.SimpleNamespace(device=torch.device("cuda", ordinal))
-    thread.stream, thread.blocks, thread.capacity = Stream(), weakref.WeakSet(), 1 << 30
+    set_device(ordinal)
+    gpus[ordinal] = types.SimpleNamespace(device=torch.device("cuda", ordinal))
+    thread.default_stream, thread.blocks, thread.capacity = Stream(), weakref.WeakSet(), 1 << 30
+    thread.is_caching, thread.cache = False, collections.defaultdict(list)
     thread.collectives, thread.own_syncs, thread.peak = [], 0, 0
     cuda = types.SimpleNamespace(
         Stream=Stream,
         Event=TimedEvent,
         stream=on_stream,
-        current_stream=lambda device: thread.stream,
-        current_device=lambda: thread.device.index,
+        device=on_device,
+        current_stream=current_stream,
+        current_device=lambda: current.ordinal,
         device_count=lambda: 8,
     )
-    names = ["all_reduce", "all_gather_into_tensor", "all_to_all_single", "broadcast"]
     _cuda.torch = Overlay(torch, cuda=cuda, empty=empty)
-    _cuda.dist = Overlay(dist, **{name: through_gloo(name) for name in names})
+    _cuda.dist = Overlay(dist, **{name: through_gloo(name) for name in COLLECTIVES})
     _cuda.Future = Future
     if group_has_nccl:
         _cuda._has_nccl = lambda group: group is not None

@@ -8,12 +8,14 @@ import emulated_gpu
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-IN_PLACE = {"add_", "copy_", "mul_", "nan_to_num_", "sub_"}
+IN_PLACE = {"add_", "copy_", "mul_", "nan_to_num_", "sub_", "zero_"}
 ARITHMETIC = {"add", "aminmax", "minimum", "mul", "new_empty", "stack", "where", "zeros_like"}
 LOGIC = {"all", "allclose", "any", "ge", "isfinite", "isinf", "isnan", "logical_and", "lt", "ne"}
 
 
 class Tensor(emulated_gpu.Tensor):
+    MAY_MIX_DEVICES = {"copy_"}
+
     @classmethod
     def __torch_function__(cls, function, kinds, arguments=(), keywords=None):
         name, keywords = function.__name__, dict(keywords or {})
@@ -22,7 +24,7 @@ class Tensor(emulated_gpu.Tensor):
         if name not in {*IN_PLACE, *ARITHMETIC, *LOGIC, "sub", "__bool__"}:
             return super().__torch_function__(function, kinds, arguments, keywords)
         tensors = [each for each in tree_leaves((arguments, keywords)) if torch.is_tensor(each)]
-        assert name == "copy_" or len({each.device for each in tensors}) == 1, (
+        assert name in cls.MAY_MIX_DEVICES or len({each.device for each in tensors}) == 1, (
             f"{name} mixes devices"
         )
         target = arguments[0] if name in IN_PLACE else keywords.pop("out", None)

@@ -111,6 +111,24 @@ def test_all_memory_is_pytorchs_and_goes_back_to_it(standin):
     assert not gpu.blocks
 
 
+@on_ranks(1)
+def test_no_thread_makes_a_context_on_another_gpu(standin):
+    install(standin, 3)
+    model = ddp_mlp()
+    hook = emulated_gpu.register(model, "dense")
+    backward(model, 0)
+    hook._workers.close()
+    assert emulated_gpu.contexts() == [3]
+
+    # As in a script that names its device, and never calls `set_device`.
+    flat = upload(batch(0, 650))
+    emulated_gpu.set_device(0, makes_context=False)
+    reducer = gradhook.Reducer(SHAPES, "dense", device="cuda:3")
+    reducer.reduce(flat)
+    reducer.reduce(flat, async_op=True).wait()
+    assert emulated_gpu.contexts() == [3]
+
+
 @on_ranks(2)
 def test_one_rank_out_of_memory_fails_all_ranks(standin):
     gpu = install(standin, dist.get_rank())

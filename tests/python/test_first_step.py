@@ -1,5 +1,6 @@
 """DDP's first step, in which the whole model is one bucket, is reduced in pieces."""
 
+import gc
 import itertools
 
 import emulated_gpu
@@ -32,6 +33,7 @@ def test_scratch_memory_follows_the_cap_and_not_the_model(standin, tmp_path):
     width, cap, peaks = 256, 2**18, {}
     for layers in [4, 16]:
         model = DistributedDataParallel(mlp(layers, width), bucket_cap_mb=cap / 2**20)
+        gc.collect()  # Or the last hook could be freed in mid-step.
         before = emulated_gpu.bytes_in_use()
         hook, gpu.peak = emulated_gpu.register(model, unheld("int8", tmp_path)), 0
         model(batch(0, 8, width)).square().mean().backward()

@@ -14,6 +14,7 @@ WITH_PYTORCH = [
     "a_collective_in_backward",
     "an_async_collective_in_flight",
     "a_collective_on_another_group",
+    "a_collective_on_a_stream_of_fsdps",
 ]
 SAFE_TO_OVERLAP = [
     "the_same_through_the_group",

@@ -27,9 +27,10 @@ def start(model, **settings):
     return gradhook.LocalSGD(model, adamw(model), "topk", every=2, **NESTEROV, **settings)
 
 
+@pytest.mark.parametrize("group_has_nccl", [True, False])
 @on_ranks(2)
-def test_rounds_match_the_cpu_and_offloading_leaves_nothing_on_the_gpu(standin):
-    gpu = emulated_gpu.install(standin, dist.get_rank())
+def test_rounds_match_the_cpu_and_offloading_leaves_nothing_on_the_gpu(standin, group_has_nccl):
+    gpu = emulated_gpu.install(standin, dist.get_rank(), group_has_nccl)
     for overlap, offload in [(1, True), (0, False), (1, False)]:
         on_cpu = network(dist.get_rank(), has_norm=True)[:2]
         on_gpu = mirror(on_cpu)
@@ -51,7 +52,15 @@ def test_rounds_match_the_cpu_and_offloading_leaves_nothing_on_the_gpu(standin):
 
 
 @on_ranks(2)
-def test_overlap_from_a_gpu_over_gloo_is_refused(standin):
+def test_a_round_over_gloo_starts_before_the_other_rank_comes(standin):
     emulated_gpu.install(standin, dist.get_rank(), group_has_nccl=False)
-    with pytest.raises(gradhook.UsageError, match="NCCL group, or offload=True"):
-        start(mirror(network()), overlap=1)
+    sync = start(model := mirror(network()), overlap=1)
+    move(model, 0)
+    sync.step()
+    # Rank 1 gets past the barrier only once rank 0 has returned from the start of the round.
+    for turn in range(2):
+        if turn == dist.get_rank():
+            sync.step()
+        dist.barrier()
+    sync.synchronize()
+    assert_same_on_all_ranks(read(model))

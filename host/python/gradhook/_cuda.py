@@ -5,11 +5,11 @@ are launched only while the thread that hands buckets over waits, which gives al
 launches, and streams wait for each other wherever NCCL would not keep to that order by itself.
 """
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,8 @@ Region = tuple[torch.Tensor | None, int, int]
 """A tensor, an offset in it and a size, or else `None`, an address in a bucket and a size."""
 
 _NAP_SECONDS = 1e-4
+
+_Result = TypeVar("_Result")
 
 # For each GPU, the side stream that was last given NCCL collectives, by any hook or reducer.
 _latest_streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -50,6 +52,7 @@ class Gpu:
             self._has_nccl_peers and self.route == "nccl" and not _launch_order.is_implicit()
         )
         """gradhook has a communicator of its own, and NCCL may not order it with PyTorch's."""
+        self._other_streams: set[torch.cuda.Stream] = set()
 
     @property
     def timeout_seconds(self) -> float:
@@ -60,10 +63,14 @@ class Gpu:
         self.must_order = must_order
         self.follow_earlier_collectives()
 
-    def on_stream(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream)
+    def order_with(self, streams: Iterable[torch.cuda.Stream]) -> None:
+        """Names streams other than the caller's on which PyTorch launches collectives."""
+        self._other_streams.update(streams)
 
-    def run(self, bucket: object, enqueue: Callable[[], object]) -> None:
+    def on_stream(self) -> contextlib.AbstractContextManager[None]:
+        return _on_stream(self._stream)
+
+    def run(self, bucket: object, enqueue: Callable[[], _Result]) -> _Result:
         """Calls `enqueue` on the side stream, behind the work that fills `bucket`."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         earlier = len(self.buckets)
@@ -71,7 +78,7 @@ class Gpu:
         try:
             self.follow_earlier_collectives()
             with self.on_stream():
-                enqueue()
+                result = enqueue()
         except BaseException:
             self.hand_back()
             raise
@@ -79,6 +86,7 @@ class Gpu:
             del self.buckets[earlier:]
         if self.holds_up_caller():
             self.hand_back()
+        return result
 
     def hand_over(self, bucket: object, submit: Callable[[Callable[[], object]], None]) -> None:
         """Calls `submit` with what the worker must do before it enqueues anything on `bucket`."""
@@ -99,17 +107,19 @@ class Gpu:
         if (latest := _latest_streams.get(self._device, self._stream)) is not self._stream:
             self._stream.wait_stream(latest)
         _latest_streams[self._device] = self._stream
+        for stream in self._other_streams if self.must_order else ():
+            self._stream.wait_stream(stream)
         if self.must_order and self.group_has_nccl:
             # Async collectives are on a stream that PyTorch keeps to itself. Waiting for an empty
             # one follows that stream, and needs no peer, since NCCL drops it. It starts from an
             # idle stream, or PyTorch's watchdog would time our collectives too.
-            with torch.cuda.stream(self._idle_stream):
+            with _on_stream(self._idle_stream):
                 work: Any = dist.all_reduce(self.allocate(0), group=self._group, async_op=True)
-            with torch.cuda.stream(self._stream):
+            with self.on_stream():
                 work.wait()
 
     def holds_up_caller(self) -> bool:
-        """PyTorch's next collective follows only the caller's stream, so that must follow ours."""
+        """PyTorch's next collective follows only its caller's stream, so that must follow ours."""
         groups = [self._group, *dist.distributed_c10d._world.pg_map] if self.must_order else []
         return any(_has_nccl(group) and group.size() > 1 for group in groups)
 
@@ -134,6 +144,8 @@ class Gpu:
     def hand_back(self) -> None:
         """Has the caller's stream follow the side stream's work so far."""
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        for stream in self._other_streams if self.must_order else ():
+            stream.wait_stream(self._stream)
 
     def timestamp(self) -> torch.cuda.Event:
         """An event that gets the time when the current stream reaches this point."""
@@ -146,10 +158,16 @@ class Gpu:
         scale = getattr(scaler, "_scale", None)
         return scale.data_ptr() if scale is not None and self._is_here(scale) else None
 
+    def copy_scale(self, scaler: Any) -> torch.Tensor:
+        """For a step that the scaler's next update could overtake."""
+        scale: torch.Tensor = scaler._scale.clone()
+        scale.record_stream(self._stream)
+        return scale
+
     def allocate(self, size: int) -> torch.Tensor:
         # PyTorch gives freed memory only to the stream that it was allocated on.
         try:
-            with torch.cuda.stream(self._stream), torch.inference_mode(False):
+            with self.on_stream(), torch.inference_mode(False):
                 return torch.empty(size, dtype=torch.uint8, device=self._device)
         except torch.OutOfMemoryError as error:
             raise OutOfMemoryError(
@@ -197,6 +215,14 @@ class Gpu:
             tensor = bucket.detach().view(-1).view(torch.uint8)
             offset -= tensor.data_ptr()
         return tensor.narrow(0, offset, size)
+
+
+@contextlib.contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    # On its own, `torch.cuda.stream` ends by setting the thread's first device, which makes a
+    # context there. For a new thread that is GPU 0. `torch.cuda.device` goes back without one.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def resolve(device: object) -> torch.device:

@@ -136,6 +136,12 @@ class FsdpHook(Hook):
     @torch.no_grad()
     def _all_reduce(self, tensor: torch.Tensor, group: object = None, op: object = None) -> None:
         parameters, later_divisor = _ask_caller()
+        if self._gpu is not None:
+            # It is the reduce-scatter stream's memory. Before PyTorch 2.15, FSDP2 may free it as
+            # this call returns, and the next unit would get it while this stream still writes it.
+            tensor.record_stream(torch.cuda.current_stream(self._model.device))
+            if self._defers is None:
+                self._gpu.order_with(_collective_streams(self._units))
         replicas = self._mesh.replicas
         # With these, the hook sees gradients of the same size as under DDP.
         factor = (replicas.size() if op == dist.ReduceOp.SUM else 1) / later_divisor
@@ -206,6 +212,8 @@ class FsdpHook(Hook):
         after_backward(lambda: after_backward(unless_fsdp_has_more))
 
     def _before_forward(self, module: Any, _: object) -> None:
+        if self._gpu is not None:
+            self._gpu.order_with([torch.cuda.current_stream(self._model.device)])
         # Only now is it known which other units share its root.
         if id(state := module._get_fsdp_state()) not in self._followed:
             for other in [state, *state._state_ctx.all_states]:
@@ -264,6 +272,13 @@ class FsdpHook(Hook):
         else:
             dist.all_reduce(tensor.div_(replicas.size()), group=replicas)
         tensor.mul_(times)
+
+
+def _collective_streams(units: list[_fsdp_model.Unit]) -> set[torch.cuda.Stream]:
+    """Those that FSDP2 has made so far. It calls the hook on yet another."""
+    contexts = {unit.state._comm_ctx for unit in units}
+    names = ["all_gather_stream", "reduce_scatter_stream"]
+    return {getattr(each, name) for each in contexts for name in names if hasattr(each, name)}
 
 
 def _ask_caller() -> tuple[list[Any], float]:

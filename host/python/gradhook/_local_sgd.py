@@ -102,7 +102,6 @@ class LocalSGD:
                 rules=rules,
                 measure_every=measure_every,
             )
-            self._check_route()
             self._check_claims()
 
         self._peers.gather(make_reducer)
@@ -176,7 +175,7 @@ class LocalSGD:
             # The step that other ranks are about to take then fails with this error.
             self.reducer._in_order(lambda: self.reducer._engine.reduce(change, 0))
         else:
-            self._exchange = self.reducer.reduce(change, async_op=True)
+            self._exchange = self.reducer._start(change, runs_ahead=self._overlap > 0)
         if not overlaps:
             self._end_round()
 
@@ -213,14 +212,6 @@ class LocalSGD:
             tensors = self._replica.all_tensors()
             for name in names:
                 self._replica_peers.broadcast(tensors[name])
-
-    def _check_route(self) -> None:
-        gpu, has_peers = self.reducer._gpu, self.reducer._place.world_size > 1
-        if self._overlap and has_peers and gpu is not None and gpu.route == "gloo":
-            raise UsageError(
-                "an exchange from a GPU over Gloo holds up its caller, so it can't overlap; "
-                "use an NCCL group, or offload=True"
-            )
 
     def _check_claims(self) -> None:
         claims, warn = json.loads(self.reducer._engine.claims()), self.reducer._momentum.warn_once

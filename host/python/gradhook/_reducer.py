@@ -1,5 +1,6 @@
 """Gradient averaging without DDP."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,9 @@ from gradhook._specs import DTYPES, BucketSpec, ParameterSpec
 
 # DDP's default of 25 MiB in f32. Scratch memory grows with the bucket, not with the model.
 _BUCKET_ELEMENTS = 25 * 2**18
+# A stream takes about 1,000 pending operations, and then a launch waits for the GPU. A bucket has
+# a few dozen, whatever its size.
+_MOST_BUCKETS_AHEAD = 16
 
 
 class Reducer(Job):
@@ -82,48 +86,70 @@ class Reducer(Job):
     def reduce(self, flat: torch.Tensor, async_op: bool = False) -> "Handle | None":
         """One step, in place. The first one fixes the dtype: float32, float16 or bfloat16.
 
-        With `async_op`, it returns a handle at once. Leave `flat` alone until its `wait()` has
-        returned. Steps run in the order of their calls, and other methods wait for them.
+        With `async_op`, it returns a handle without waiting for the exchange. Leave `flat` alone
+        until its `wait()` has returned. Steps run in the order of their calls, and other methods
+        wait for them.
         """
         if async_op:
             return self._start(flat)
         with self._clock.running():
-            self._reduce(flat)
+            whole = attempt(lambda: self._describe_step(flat))
+            self._reduce_now(flat, whole, self._bucket_bytes(whole))
+            self._has_dtype = True
             if self._gpu is not None:
                 self._gpu.hand_back()
+        self._note_result(flat)
         return None
 
-    def _start(self, flat: torch.Tensor) -> "Handle":
-        if (gpu := self._gpu) is not None:
-            # The work is only enqueued, and NCCL needs that to be in the caller's order.
+    def _start(self, flat: torch.Tensor, runs_ahead: bool = True) -> "Handle":
+        """Unless the caller `runs_ahead` of the GPU, it loses nothing if a launch waits."""
+        gpu, lent = self._gpu, [flat]
+        whole = attempt(lambda: self._describe_step(flat))
+        if isinstance(whole, BucketSpec):
+            self._has_dtype = True
+            if gpu is not None and whole.loss_scale_address is not None:
+                lent.append(gpu.copy_scale(self._keywords.scaler))
+                whole = whole._replace(loss_scale_address=lent[-1].data_ptr())
+        # NCCL needs all ranks to launch in one order, the caller's own collectives included, so
+        # only this thread may launch them. The worker then gets only checks that wait for the GPU.
+        launches_here = gpu is not None and gpu.route != "gloo"
+        cap = self._bucket_bytes(whole, fits_queue=launches_here and runs_ahead)
+        start = self._engine.launch if launches_here else self._engine.start
+        self._workers.start()
+        try:
+            with self._workers.using(flat):
+                ticket = gpu.run(flat, lambda: start(whole, cap)) if gpu else start(whole, cap)
+        except Error as error:
+            return Handle(None, error)
+        for tensor in lent if ticket is not None else []:
+            self._workers.lend(tensor)
+        if gpu is None:
+            follow = None
+        else:
+            follow = gpu.fulfil(gpu.promise(), flat).wait if launches_here else gpu.hand_back
+        return Handle(functools.partial(self._wait, ticket, lent, follow))
+
+    def _wait(
+        self, ticket: int | None, lent: list[torch.Tensor], follow: Callable[[], object] | None
+    ) -> None:
+        """`follow` has the current stream follow the step's work on the GPU."""
+        with self._clock.running():
             try:
-                self._reduce(flat)
-            except Error as error:
-                return Handle(None, error)
-            return Handle(self._clock.running()(gpu.fulfil(gpu.promise(), flat).wait))
-        whole = attempt(lambda: self._describe_step(flat))
-        self._has_dtype |= isinstance(whole, BucketSpec)
-        self._workers.lend(flat)
-        ticket = self._engine.start(whole, self._bucket_bytes(whole))
+                if ticket is not None:
+                    self._workers.wait(ticket, lent)
+            finally:
+                if follow is not None:
+                    follow()
+        self._note_result(lent[0])
 
-        def wait() -> None:
-            with self._clock.running():
-                self._workers.wait(ticket, [flat])
-            torch.autograd.graph.increment_version(flat)
-            self._momentum.check_residual(self._engine)
-
-        return Handle(wait)
-
-    def _reduce(self, flat: torch.Tensor) -> None:
-        whole = attempt(lambda: self._describe_step(flat))
-        self._reduce_now(flat, whole, self._bucket_bytes(whole))
-        self._has_dtype = True
+    def _note_result(self, flat: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(flat)
         self._momentum.check_residual(self._engine)
 
-    def _bucket_bytes(self, whole: BucketSpec | Exception) -> int:
+    def _bucket_bytes(self, whole: BucketSpec | Exception, fits_queue: bool = False) -> int:
         itemsize = 0 if isinstance(whole, Exception) else DTYPES[whole.dtype].itemsize
-        return self._model.bucket_cap_bytes or _BUCKET_ELEMENTS * itemsize
+        least = math.ceil(self._length / _MOST_BUCKETS_AHEAD) if fits_queue else 0
+        return self._model.bucket_cap_bytes or max(_BUCKET_ELEMENTS, least) * itemsize
 
     def _describe_step(self, flat: torch.Tensor) -> BucketSpec:
         if not isinstance(flat, torch.Tensor):
@@ -148,7 +174,8 @@ class Handle:
     def wait(self) -> None:
         """Returns once the result is there, or raises the step's error.
 
-        On a GPU, it makes the current stream wait, and not the caller.
+        On a GPU, it makes the current stream wait. Over NCCL the caller itself waits only in a
+        step whose results are checked.
         """
         if self._wait is not None:
             try:

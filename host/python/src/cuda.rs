@@ -39,6 +39,10 @@ impl Gpu {
         }
     }
 
+    pub fn ordinal(&self) -> usize {
+        self.spec.ordinal
+    }
+
     /// Its route in words, and whether streams must order two communicators.
     pub fn route(&self) -> (&'static str, bool) {
         let words = match &*self.spec.route {

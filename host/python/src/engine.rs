@@ -32,6 +32,7 @@ pub struct Engine {
     bucket_bytes: usize,
     /// That of gradhook's own NCCL communicator, if it has one.
     nccl_timeout: Arc<Mutex<Duration>>,
+    gpu: Option<usize>,
     outbox: Outbox,
 }
 
@@ -55,7 +56,7 @@ impl Engine {
         let seconds = gpu.as_ref().map(|gpu| gpu.getattr("timeout_seconds")?.extract());
         let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
-        let job = arguments::job(job);
+        let (job, ordinal) = (arguments::job(job), gpu.as_ref().map(Gpu::ordinal));
         let (reducer, bucket_bytes) = outbox.call(py, || {
             let (route, must_order) =
                 gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);
@@ -76,7 +77,7 @@ impl Engine {
                 frontend::join(job.map_err(Error::clone), world, lanes, &mut for_device, settings)?;
             Ok((Pipeline::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
-        Ok(Self { reducer, bucket_bytes, nccl_timeout, outbox })
+        Ok(Self { reducer, bucket_bytes, nccl_timeout, gpu: ordinal, outbox })
     }
 
     /// How many threads must call `serve` before anything is submitted or started.
@@ -86,7 +87,11 @@ impl Engine {
     }
 
     fn serve(&self, py: Python, thread: usize) {
-        py.detach(|| self.reducer.serve(thread));
+        py.detach(|| {
+            // If this fails, so does the thread's first work on the GPU, which tells the caller.
+            let _ = self.gpu.map(frontend::relax_capture_mode);
+            self.reducer.serve(thread)
+        });
     }
 
     /// Also ends a recording, unless a thread still has the reducer. It may be called again.
@@ -105,7 +110,19 @@ impl Engine {
         })
     }
 
-    /// The same on the worker. Returns a ticket for `wait`.
+    /// The same, but checks that would wait for the GPU go to the worker. Returns a ticket for
+    /// `wait` if there are any.
+    fn launch(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<Option<u64>> {
+        // SAFETY: the package holds the tensor until the ticket has been waited for.
+        let whole = unsafe { arguments::bucket(whole) };
+        self.outbox.call(py, || {
+            let rest =
+                frontend::launch_in_pieces(&mut *self.reducer.between_steps()?, whole, bytes)?;
+            rest.map(|rest| self.reducer.start(rest)).transpose()
+        })
+    }
+
+    /// The whole step on the worker. Returns a ticket for `wait`.
     fn start(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<u64> {
         // SAFETY: the package holds the tensor until the ticket has been waited for.
         let whole = unsafe { arguments::bucket(whole) };

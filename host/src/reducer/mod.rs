@@ -36,8 +36,11 @@ use crate::{
     Stats, Transport,
 };
 use links::Links;
-use staging::Staging;
+use staging::{Staged, Staging};
 use traffic::TrafficWatch;
+
+/// What is left of a step whose collectives have all been launched.
+pub type RestOfStep = fn(&mut Reducer) -> Result<()>;
 
 /// Averages one rank's gradients with the other ranks', through a hook.
 ///
@@ -253,14 +256,35 @@ impl Reducer {
 
     /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
     pub(crate) fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
+        self.reduce_or_refuse(self.cut(whole, bytes))
+    }
+
+    /// The same, up to the last collective. If the rest would wait for the device, it is returned.
+    pub(crate) fn launch_in_pieces(
+        &mut self,
+        whole: Result<Bucket<'static>>,
+        bytes: usize,
+    ) -> Result<Option<RestOfStep>> {
         let _mode = crate::float_mode::standard();
+        let staged = self.arrive_or_refuse(self.cut(whole, bytes))?;
+        if staged.is_empty() && self.dispatcher.launch_before_checks()? {
+            return Ok(Some(|reducer| reducer.deliver(false)));
+        }
+        self.deliver_staged(&staged).map(|()| None)
+    }
+
+    fn cut<'a>(&self, whole: Result<Bucket<'a>>, bytes: usize) -> Result<Vec<Bucket<'a>>> {
         let model = &self.dispatcher.job.parameters;
-        let pieces = whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)));
-        self.reduce_or_refuse(pieces)
+        whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)))
     }
 
     fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
         let _mode = crate::float_mode::standard();
+        let staged = self.arrive_or_refuse(buckets)?;
+        self.deliver_staged(&staged)
+    }
+
+    fn arrive_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<Vec<Staged>> {
         self.dispatcher.check_idle()?;
         let ready = buckets.and_then(|mut buckets| {
             buckets.iter().try_for_each(|bucket| bucket.check(&self.dispatcher.job.parameters))?;
@@ -275,13 +299,17 @@ impl Reducer {
         let (mut cutter, lookahead) = (self.dispatcher.cutter(), Lookahead::of(&buckets));
         for bucket in buckets {
             let ends_group = cutter.ends_group(bucket.whole_bytes(&self.dispatcher.job.parameters));
-            // SAFETY: the caller lends the gradients until this returns. If it panics instead,
+            // SAFETY: the caller lends the gradients until their delivery. If it panics instead,
             // `check_idle` keeps them from being used.
             unsafe { self.dispatcher.arrive(bucket, ends_group, lookahead) }?;
         }
+        Ok(staged)
+    }
+
+    fn deliver_staged(&mut self, staged: &[Staged]) -> Result<()> {
         self.deliver(false)?;
         // SAFETY: as above.
-        let copied = unsafe { staging::copy_out(self.dispatcher.group.lane()?, &staged) };
+        let copied = unsafe { staging::copy_out(self.dispatcher.group.lane()?, staged) };
         self.dispatcher.group.lanes.remember(copied)
     }
 

@@ -25,6 +25,18 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// If closing would wait for the device, and would launch no collective, this launches the
+    /// buckets that are held and says true. Another thread may then close.
+    pub fn launch_before_checks(&mut self) -> Result<bool> {
+        let waits = self.router.is_check_due(&self.job) || self.router.is_measuring(&self.job);
+        let may_launch =
+            self.node.is_some() || self.router.may_fall_back() || self.looks_at_residuals();
+        if !waits || may_launch || self.recorded < self.arrivals.len() {
+            return Ok(false);
+        }
+        self.group.finish().map(|()| true).or_else(|error| self.fail(error))
+    }
+
     /// A different result or a bad index shows only in the run.
     fn check_run(&mut self, position: &Position) -> Result<()> {
         if self.router.is_check_due(&self.job) {

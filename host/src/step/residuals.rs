@@ -70,7 +70,7 @@ impl Dispatcher {
         self.conclude(&position, averaged)
     }
 
-    fn looks_at_residuals(&self) -> bool {
+    pub(super) fn looks_at_residuals(&self) -> bool {
         let is_linear = self.router.hooks.working().any(|claims| claims.is_linear);
         is_linear && self.job.world_size > 1 && self.job.step() % PERIOD == PERIOD - 1
     }

@@ -162,6 +162,22 @@ def a_collective_on_another_group(rank):
     rank.clean_up.callback(dist.distributed_c10d._world.pg_map.pop, other)
 
 
+def a_collective_on_a_stream_of_fsdps(rank):
+    rank.add_model(group := rank.group("model"), "nccl")
+    rank.hooks[0]._gpu.order_with([all_gathers := emulated_gpu.Stream()])
+
+    def launch():
+        with emulated_gpu.on_stream(all_gathers):
+            all_reduce(rank.ones, group=group)
+
+    def launch_and_run():
+        launch()
+        all_gathers.synchronize()
+
+    rank.in_backward(launch)
+    rank.models[0].register_forward_pre_hook(lambda *_: launch_and_run())
+
+
 def two_hooks(rank, transport, has_nccl):
     for name in ["first", "second"]:
         rank.add_model(rank.group(name, has_nccl), transport)
