@@ -47,6 +47,20 @@ impl Parameter {
         }
     }
 
+    /// Its shape if it is a stack of matrices, as fused experts are, and else its
+    /// [`matrix_shape`](Self::matrix_shape).
+    ///
+    /// A stack has three axes, and sides of at least 32 and an eighth of their number. A
+    /// one-dimensional convolution's last axis is shorter than that.
+    pub fn matrices_shape(&self) -> Vec<usize> {
+        match self.shape[..] {
+            [count, rows, columns] if rows.min(columns) >= (count / 8).max(32) => {
+                self.shape.clone()
+            }
+            _ => self.matrix_shape().into(),
+        }
+    }
+
     /// The state slots that belong to this parameter.
     pub fn state(&self) -> Scope {
         Scope::parameter(self.index)
@@ -93,6 +107,11 @@ impl Gradient {
     /// The same gradient, with its input and output in [`matrix_shape`](Parameter::matrix_shape).
     pub fn as_matrix(&self) -> Self {
         self.reshape(&self.matrix_shape())
+    }
+
+    /// The same gradient in its [`matrices_shape`](Parameter::matrices_shape).
+    pub fn as_matrices(&self) -> Self {
+        self.reshape(&self.matrices_shape())
     }
 
     /// The same gradient, with its input and output along one axis.

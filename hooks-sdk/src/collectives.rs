@@ -1,7 +1,7 @@
 //! Every rank must call the same collectives in the same order. The host packs those that
 //! don't depend on each other into one message, so a hook can handle a tensor at a time.
 
-use crate::host::collectives;
+use crate::host::{collectives, ops};
 use crate::{DType, Expr, Tensor, world_size};
 
 impl Tensor {
@@ -34,11 +34,11 @@ impl Tensor {
     /// sent for it, in rank order. It copies unless each entry is one row.
     pub fn join_rows(self) -> Tensor {
         let shape = self.shape();
-        let [entries, rows @ .., length] = &shape[..] else { return self };
-        let last = shape.len() - 1;
-        let moved = self.permute(&(1..last).chain([0, last]).collect::<Vec<_>>());
-        let contiguous = if rows.is_empty() { moved } else { moved.cast(self.dtype()) };
-        contiguous.reshape(&[rows, &[entries * length]].concat())
+        match shape[..] {
+            [] | [_] => self,
+            [_, _] => self.flatten(),
+            _ => joined(self.dtype(), &shape, |entries| entries.assign(self)),
+        }
     }
 
     /// A sparse all-gather: adds every rank's `values` at its `indices`, over the number of ranks.
@@ -51,11 +51,13 @@ impl Tensor {
     /// `bound`, which is at most 65,536, and travel in as few bits as that takes.
     pub fn all_gather_indices(self, bound: usize) -> Tensor {
         let shape = self.shape();
-        let [rows @ .., count] = &shape[..] else { return self.all_gather() };
-        let (bits, last) = (bound.saturating_sub(1).max(1).ilog2() + 1, shape.len());
-        let by_row =
-            self.pack(bits).all_gather().permute(&Vec::from_iter((1..last).chain([0, last])));
-        by_row.unpack(bits, *count, DType::I32).reshape(&[rows, &[world_size() * count]].concat())
+        if shape.is_empty() {
+            return self.all_gather();
+        }
+        let bits = bound.saturating_sub(1).max(1).ilog2() + 1;
+        let (packed, shape) =
+            (self.pack(bits).all_gather(), [&[world_size()], &shape[..]].concat());
+        joined(DType::I32, &shape, |entries| ops::unpack(entries.0, packed.0, bits))
     }
 
     /// Sends entry r of the first axis to rank r. Entry r of the result came from rank r.
@@ -69,4 +71,14 @@ impl Tensor {
     pub fn broadcast_from(self, root: usize) {
         collectives::broadcast(self.0, root as u32);
     }
+}
+
+/// Makes `[..., W k]`, which `fill` sees in its `shape` of `[W, ..., k]`. In that order a GPU
+/// gets long matrices to work on, and not one of W x k for each row.
+fn joined(dtype: DType, shape: &[usize], fill: impl FnOnce(Tensor)) -> Tensor {
+    let last = shape.len() - 1;
+    let (entries, rows, length) = (shape[0], &shape[1..last], shape[last]);
+    let all = Tensor::zeros(dtype, &[rows, &[entries, length]].concat());
+    fill(all.permute(&Vec::from_iter([last - 1].into_iter().chain(0..last - 1).chain([last]))));
+    all.reshape(&[rows, &[entries * length]].concat())
 }

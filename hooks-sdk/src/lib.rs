@@ -51,6 +51,7 @@ mod quantized_mean;
 mod random;
 mod ranges;
 mod selection;
+mod shards;
 mod state;
 mod tensor;
 mod transfer;

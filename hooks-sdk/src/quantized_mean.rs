@@ -3,43 +3,57 @@
 
 use std::ops::Range;
 
-use crate::{DType, Expr, Format, Gradient, Quantized, Tensor, rank, world_size};
+use crate::quantize::{Chance, column_sizes};
+use crate::shards::{self, Run, Tiled, Tiles};
+use crate::{DType, Expr, Format, Gradient, Key, Quantized, Tensor, rank, world_size};
+
+/// A run starts at a multiple of this many codes or scales, where a GPU can load four at once.
+const ALIGNMENT: usize = 4;
 
 /// Averages tensors over ranks in a [`Format`], with traffic that does not grow with the ranks.
 ///
 /// Add all of a bucket's tensors, and then [`run`](Self::run) it: one all-to-all, and one
-/// all-gather. Blocks lie along the last axis, and the last of each row may be shorter.
+/// all-gather. Blocks lie along the last axis, and the last of each row may be shorter. A tensor's
+/// mean does not depend on which others are added with it.
+///
+/// As it comes, it rounds to the nearest code, and so drops whatever is small beside its block's
+/// largest element. Unless the error is fed back, use [`in_tiles`](Self::in_tiles) and
+/// [`by_chance`](Self::by_chance).
 #[derive(Debug)]
 #[must_use = "nothing is sent until it runs"]
 pub struct QuantizedMean {
     format: Format,
     block_size: usize,
     scale: DType,
-    /// Each as a matrix.
-    tensors: Vec<Tensors>,
+    has_tiles: bool,
+    /// For the next tensor.
+    key: Option<Key>,
+    entries: Vec<Entry>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Tensors {
+struct Entry {
     source: Tensor,
     target: Tensor,
     residual: Option<Tensor>,
     rounds_source: bool,
+    key: Option<Key>,
 }
 
-/// Blocks of one width in one shard, as tensors of `[rows, blocks in a row, width]`. Since no run
-/// crosses shards, the host keeps the codes in its messages, and copies none.
-struct Run {
-    /// Their places among all blocks.
-    blocks: Range<usize>,
-    shape: [usize; 3],
-    tensors: Tensors,
+/// A run, with its tensors as `[1, tiles down, tiles across, height, width]`. Since no run crosses
+/// shards, the host keeps the codes in its messages, and copies none.
+struct Piece {
+    run: Run,
+    entry: Entry,
+    /// Where it starts in its shard of each of the [parts](Quantized::parts).
+    starts: [usize; 3],
 }
 
 impl QuantizedMean {
     /// `block_size` elements share a scale, which travels as bf16.
     pub fn new(format: Format, block_size: usize) -> Self {
-        Self { format, block_size: block_size.max(1), scale: DType::BF16, tensors: Vec::new() }
+        let (block_size, scale) = (block_size.max(1), DType::BF16);
+        Self { format, block_size, scale, has_tiles: false, key: None, entries: Vec::new() }
     }
 
     /// Sends the scales as f32.
@@ -47,52 +61,116 @@ impl QuantizedMean {
         Self { scale: DType::F32, ..self }
     }
 
-    /// `target` will get the mean of `source`. Both are vectors or matrices of one shape.
+    /// Makes a tile of the blocks of `block_size` rows, and gives each of its columns a scale too.
+    /// A large row or column then leaves the others their precision, and in every format a row or
+    /// a column of zeros stays zeros. Call it before adding tensors.
+    pub fn in_tiles(self) -> Self {
+        Self { has_tiles: true, ..self }
+    }
+
+    /// Rounds the next tensor that is added up or down by chance, so that on average its mean is
+    /// exact. Give each tensor its own key. An error that is fed back needs no chance, and gets
+    /// none. Neither do the formats int2, sign and fp8.
+    pub fn by_chance(&mut self, key: Key) -> &mut Self {
+        self.key = Some(key);
+        self
+    }
+
+    /// `target` will get the mean of `source`. Both are vectors, matrices or stacks of matrices,
+    /// of one shape.
     pub fn add(&mut self, source: Tensor, target: Tensor) {
-        self.push(Tensors { source, target, residual: None, rounds_source: false });
+        self.push(source, target, None, false);
     }
 
-    /// Like [`add`](Self::add), and `source` will get what this rank has sent of it.
+    /// Like [`add`](Self::add), and `source` will get what this rank has sent of it, for the hook
+    /// to feed back.
     pub fn add_and_round(&mut self, source: Tensor, target: Tensor) {
-        self.push(Tensors { source, target, residual: None, rounds_source: true });
+        self.push(source, target, None, true);
     }
 
-    /// The output will get the mean of the input, as one row. With error feedback, both rounding
-    /// errors go to the residual, the second on the rank that made it.
+    /// The output will get the mean of the input: as one row, or in tiles as its
+    /// [matrices](Gradient::as_matrices). With error feedback, both rounding errors go to the
+    /// residual, the second on the rank that made it.
     pub fn add_gradient(&mut self, gradient: &Gradient, use_error_feedback: bool) {
-        let residual = use_error_feedback.then(|| gradient.residual().flatten());
-        let Gradient { input: source, output: target, .. } = gradient.flatten();
-        self.push(Tensors { source, target, residual, rounds_source: false });
+        let is_tiled = self.has_tiles && gradient.shape().len() > 1;
+        let Gradient { input, output, .. } =
+            if is_tiled { gradient.as_matrices() } else { gradient.flatten() };
+        self.push(input, output, use_error_feedback.then(|| gradient.residual()), false);
     }
 
-    fn push(&mut self, tensors: Tensors) {
-        if tensors.source.numel() > 0 {
-            self.tensors.push(tensors.map(|tensor| match tensor.shape()[..] {
-                [_, _] => tensor,
-                [] | [_] => tensor.reshape(&[1, tensor.numel()]),
-                _ => crate::fail("a quantized mean takes vectors and matrices; reshape the tensor"),
-            }));
+    fn push(&mut self, source: Tensor, target: Tensor, residual: Option<Tensor>, rounds: bool) {
+        let key = self.key.take().filter(|_| residual.is_none());
+        if source.numel() > 0 {
+            self.entries.push(Entry { source, target, residual, rounds_source: rounds, key });
         }
     }
 
     /// Records the exchange.
     pub fn run(self) {
-        let shapes = Vec::from_iter(self.tensors.iter().map(|tensors| tensors.source.shape()));
-        let Some(longest) = shapes.iter().map(|shape| shape[1]).max() else { return };
-        let (width, ranks) = (self.block_size.min(longest), world_size());
-        let blocks: usize = shapes.iter().map(|shape| shape[0] * shape[1].div_ceil(width)).sum();
-        let shard = blocks.div_ceil(ranks);
-        let runs = cut_into_runs(&self.tensors, width, shard);
-
-        let own = Quantized::zeros(self.format, self.scale, &[ranks * shard], width);
-        runs.iter().for_each(|run| run.round_into(&own));
-        let copies = own.map(|part| with_rows(part, &[ranks, shard]).all_to_all());
-        let owned = self.average(&copies, &runs, [shard, width]);
-        let all = owned.map(|part| with_rows(part.all_gather(), &[ranks * shard]));
-        for run in &runs {
-            let values = run.part_of(&all).values();
-            run.tensors.target.assign(if self.rounds_sum() { values / ranks } else { values });
+        let (pieces, lengths) = self.lay_out();
+        if pieces.is_empty() {
+            return;
         }
+        let message = |shards| Quantized::message(self.format, self.scale, shards, lengths);
+        let (ranks, mut columns) = (world_size(), None);
+
+        let own = message(ranks);
+        for piece in &pieces {
+            let part = piece.part_of(&own, piece.shard());
+            piece.round_into(&part, columns);
+            columns = part.columns;
+        }
+        let copies = own.map(Tensor::all_to_all);
+        let mine = Vec::from_iter(pieces.iter().filter(|piece| piece.run.shard == rank()));
+        // A rank that owns nothing passes on padding. It then waits for the all-to-all as the others
+        // do, and the host packs their messages alike.
+        let mut owned = copies.map(|part| part.slice(0, 0..1));
+        if ranks > 1 && !mine.is_empty() {
+            owned = message(1);
+            for piece in mine {
+                self.average(piece, &copies, &piece.part_of(&owned, 0..1));
+            }
+        }
+        let all = owned.map(|part| part.all_gather().reshape(&[ranks, part.numel()]));
+        for piece in &pieces {
+            let values = piece.part_of(&all, piece.shard()).values();
+            let mean = if self.rounds_sum() { values / ranks } else { values };
+            piece.rows_of(piece.entry.target).assign(mean);
+        }
+    }
+
+    /// Returns the pieces, and the longest shard of each part.
+    fn lay_out(&self) -> (Vec<Piece>, [usize; 3]) {
+        let tiled = Vec::from_iter(self.entries.iter().map(|entry| self.tiled(entry.source)));
+        let matrices = self.entries.iter().zip(&tiled);
+        let matrices = Vec::from_iter(
+            matrices.map(|(entry, Tiled { shape, .. })| entry.map(|tensor| tensor.reshape(shape))),
+        );
+        let (mut ends, mut longest) = (vec![[0_usize; 3]; world_size()], [0; 3]);
+        let place = |run: Run| {
+            let starts = ends[run.shard].map(|end| end.next_multiple_of(ALIGNMENT));
+            let shapes = self.format.part_shapes(run.shape());
+            for part in 0..if self.has_tiles { 3 } else { 2 } {
+                ends[run.shard][part] = starts[part] + shapes[part].iter().product::<usize>();
+                longest[part] = longest[part].max(ends[run.shard][part]);
+            }
+            let entry = matrices[run.matrix].map(|matrix| tiles_of(matrix, run.tiles));
+            Piece { run, entry, starts }
+        };
+        let pieces = shards::cut(&tiled, world_size()).into_iter().map(place).collect();
+        (pieces, longest)
+    }
+
+    fn tiled(&self, tensor: Tensor) -> Tiled {
+        let (count, rows, columns) = match tensor.shape()[..] {
+            [] => (1, 1, 1),
+            [columns] => (1, 1, columns),
+            [rows, columns] => (1, rows, columns),
+            [count, rows, columns] => (count, rows, columns),
+            _ => crate::fail("a quantized mean takes up to three axes; reshape the tensor"),
+        };
+        let height = if self.has_tiles { self.block_size.min(rows) } else { 1 };
+        Tiled { shape: [count * rows, columns], tile: [height, self.block_size] }
     }
 
     /// Scales in f32 round a sum as well as they do a mean, so the division can come last.
@@ -100,112 +178,82 @@ impl QuantizedMean {
         self.scale == DType::F32
     }
 
-    /// Averages the ranks' copies of this rank's shard, and rounds that.
-    fn average(&self, copies: &Quantized, runs: &[Run], [shard, width]: [usize; 2]) -> Quantized {
-        let owned = Quantized::zeros(self.format, self.scale, &[shard], width);
-        let weight = (!self.rounds_sum()).then(|| 1.0 / world_size() as f64);
-        let first = rank() * shard;
-        let mut runs = runs.iter().filter(|run| run.blocks.start / shard == rank()).peekable();
-        let short = runs.clone().filter(|run| run.shape[2] < width && self.format.is_packed());
-        let short =
-            short.map(|run| (run.blocks.start - first..run.blocks.end - first, run.shape[2]));
-
-        for (rows, width) in fill_gaps(short, shard, width) {
-            let values = copies.map(|part| part.slice(1, rows.clone())).narrow(width);
-            let mut mean =
-                with_rows(values.values_times(weight).sum_along(0).eval(), &[rows.len()]);
-            let rounded = owned.map(|part| part.slice(0, rows.clone())).narrow(width).round(mean);
-
-            let inside =
-                std::iter::from_fn(|| runs.next_if(|run| run.blocks.end <= first + rows.end));
-            let fed_back =
-                Vec::from_iter(inside.filter_map(|run| Some((run, run.tensors.residual?))));
-            if !fed_back.is_empty() {
-                mean -= rounded;
-            }
-            for (run, mut residual) in fed_back {
-                let start = run.blocks.start - first - rows.start;
-                let error =
-                    mean.slice(0, start..start + run.blocks.len()).slice(1, 0..run.shape[2]);
-                let error = Expr::from(error.reshape(&run.shape));
-                residual += if self.rounds_sum() { error } else { error * world_size() };
-            }
+    /// Averages the ranks' copies of a piece that this rank owns, and rounds that.
+    fn average(&self, piece: &Piece, copies: &Quantized, owned: &Quantized) {
+        let (share, all) = (1.0 / world_size() as f64, piece.part_of(copies, 0..world_size()));
+        // These serve the mean as well as its own would, and need no look at other shards' rows.
+        if let Some((columns, sizes)) = owned.columns.zip(all.columns) {
+            columns.assign((sizes * share).sum_along(0));
         }
-        owned
+        let weight = (!self.rounds_sum()).then_some(share);
+        let of_rank = |rank| piece.part_of(copies, rank..rank + 1).values_times(weight);
+        let mean = match world_size() {
+            // Written out, the sum gets its codes unpacked inside its pass.
+            2 => (0.0 + of_rank(0) + of_rank(1)).eval(),
+            _ => all.values_times(weight).sum_along(0).eval(),
+        };
+        let rounded = owned.round(mean, piece.chance(|key| key.with(1)));
+        if let Some(residual) = piece.entry.residual {
+            let (mut residual, error): (_, Expr) = (piece.rows_of(residual), mean - rounded);
+            residual += if self.rounds_sum() { error } else { error * world_size() };
+        }
     }
 }
 
-impl Tensors {
+impl Entry {
     fn map(self, change: impl Fn(Tensor) -> Tensor) -> Self {
         let (source, target) = (change(self.source), change(self.target));
         Self { source, target, residual: self.residual.map(change), ..self }
     }
 }
 
-impl Run {
-    fn part_of(&self, all: &Quantized) -> Quantized {
-        let rows = |part: Tensor| with_rows(part.slice(0, self.blocks.clone()), &self.shape[..2]);
-        all.map(rows).narrow(self.shape[2])
+impl Piece {
+    fn shard(&self) -> Range<usize> {
+        self.run.shard..self.run.shard + 1
     }
 
-    fn round_into(&self, all: &Quantized) {
-        let (Tensors { source, residual, rounds_source, .. }, part) =
-            (self.tensors, self.part_of(all));
-        if let Some(mut residual) = residual {
-            residual += source;
-            residual -= part.round(residual);
-            return;
-        }
-        let rounded = part.round(source);
-        if rounds_source {
-            source.assign(rounded);
-        }
+    fn rows_of(&self, tiles: Tensor) -> Tensor {
+        let is_whole = self.run.rows.len() == self.run.tiles.shape[2];
+        if is_whole { tiles } else { tiles.slice(3, self.run.rows.clone()) }
     }
-}
 
-/// Reshapes all axes but the last.
-fn with_rows(tensor: Tensor, rows: &[usize]) -> Tensor {
-    let shape = tensor.shape();
-    tensor.reshape(&[rows, &shape[shape.len() - 1..]].concat())
-}
+    fn part_of(&self, message: &Quantized, shards: Range<usize>) -> Quantized {
+        message.parts(shards, self.starts, self.run.shape())
+    }
 
-/// A matrix's whole blocks come first, row by row, and then each row's shorter one.
-fn cut_into_runs(all: &[Tensors], width: usize, shard: usize) -> Vec<Run> {
-    let (mut runs, mut first) = (Vec::new(), 0);
-    for tensors in all {
-        let shape = tensors.source.shape();
-        let (whole, rest) = (shape[1] / width, shape[1] % width);
-        for (start, in_row, width) in [(0, whole, width), (whole * width, rest.min(1), rest)] {
-            let mut done = 0;
-            while done < shape[0] * in_row {
-                let (row, column, room) = (done / in_row, done % in_row, shard - first % shard);
-                let count = (in_row - column).min(room);
-                let rows = if count == in_row { (room / in_row).min(shape[0] - row) } else { 1 };
-                let columns = start + column * width..start + (column + count) * width;
-                let shape = [rows, count, width];
-                let tensors = tensors.map(|matrix| {
-                    matrix.slice(0, row..row + rows).slice(1, columns.clone()).reshape(&shape)
-                });
-                runs.push(Run { blocks: first..first + rows * count, shape, tensors });
-                (done, first) = (done + rows * count, first + rows * count);
+    fn chance(&self, stream: impl Fn(Key) -> Key) -> Option<Chance> {
+        self.entry.key.map(|key| Chance { key: stream(key), position: self.run.position })
+    }
+
+    /// A tile that shards share is measured whole, with its first rows. Its later rows take the
+    /// `earlier` piece's columns.
+    fn round_into(&self, part: &Quantized, earlier: Option<Tensor>) {
+        let Entry { source, residual, rounds_source, .. } = self.entry;
+        let (mut values, is_first) = (residual.unwrap_or(source), self.run.rows.start == 0);
+        if residual.is_some() && is_first {
+            values += source;
+        }
+        match (part.columns, earlier) {
+            (Some(columns), Some(earlier)) if !is_first => columns.assign(earlier),
+            (Some(columns), _) => {
+                // The copy takes no memory, and spares each later op the strides and the checks.
+                values = Expr::from(values).eval();
+                columns.assign(column_sizes(values));
             }
+            _ => {}
+        }
+        let chance = self.chance(Key::per_rank).filter(|_| !rounds_source);
+        let rounded = part.round(self.rows_of(values), chance);
+        if let Some(mut residual) = residual.map(|residual| self.rows_of(residual)) {
+            residual -= rounded;
+        } else if rounds_source {
+            self.rows_of(source).assign(rounded);
         }
     }
-    runs
 }
 
-/// Covers `0..rows` with the `short` ranges and their widths, and with `width` between them.
-fn fill_gaps(
-    short: impl Iterator<Item = (Range<usize>, usize)>,
-    rows: usize,
-    width: usize,
-) -> Vec<(Range<usize>, usize)> {
-    let (mut all, mut end) = (Vec::new(), 0);
-    for (range, narrower) in short {
-        all.extend([(end..range.start, width), (range.clone(), narrower)]);
-        end = range.end;
-    }
-    all.push((end..rows, width));
-    all.retain(|(range, _)| !range.is_empty());
-    all
+fn tiles_of(matrix: Tensor, Tiles { corner: [top, left], shape }: Tiles) -> Tensor {
+    let [down, across, height, width] = shape;
+    let part = matrix.slice(0, top..top + down * height).slice(1, left..left + across * width);
+    part.reshape(&[1, down, height, across, width]).permute(&[0, 1, 3, 2, 4])
 }

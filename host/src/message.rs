@@ -31,7 +31,7 @@ pub struct Message<Address = usize> {
     pub send_bytes: usize,
     pub receive: Address,
     pub receive_bytes: usize,
-    /// The parts of those two that carry the host's flags.
+    /// The parts of those two that are the host's flags and padding.
     pub control_bytes: [usize; 2],
 }
 

@@ -22,6 +22,16 @@ pub fn unit(bits: u64) -> f32 {
     (bits >> 40) as f32 / (1 << 24) as f32
 }
 
+/// A multiple of 2^-24 in [0, 1), in 32-bit steps that vectorise. The multipliers are from Chris
+/// Wellons's search for integer hashes.
+#[inline(always)]
+pub fn dither(stream: u64, position: u32) -> f32 {
+    let mut x = position.wrapping_mul(0x9e37_79b1).wrapping_add(stream as u32);
+    x = (x ^ (x >> 16)).wrapping_mul(0x21f0_aaad).wrapping_add((stream >> 32) as u32);
+    x = (x ^ (x >> 15)).wrapping_mul(0x735a_2d97);
+    (x >> 8) as i32 as f32 / (1 << 24) as f32
+}
+
 /// Box-Muller, on `libm` because the system's logarithm differs between machines.
 pub fn normal(bits: u64) -> f32 {
     let radius = (-2.0 * libm::logf(1.0 - unit(bits))).sqrt();

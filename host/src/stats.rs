@@ -24,7 +24,7 @@ pub struct Stats {
     /// What it would put on the links inside its node, when the hook works between nodes. All
     /// other counts are then of what goes between nodes.
     pub intra_node_bytes: u64,
-    /// Agreement headers and flags handed to collectives.
+    /// Agreement headers, flags and padding handed to collectives.
     pub control_bytes: u64,
     /// Collectives that ran, apart from agreements.
     pub messages: u64,

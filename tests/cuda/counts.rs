@@ -27,7 +27,7 @@ fn resnet50(dtype: DType) -> Vec<Parameter> {
 }
 
 pub fn steady_step(config: &Config, model: &[Parameter], bucket_bytes: usize) -> Vec<Counters> {
-    step_after(WARM_UP, config, model, bucket_bytes)
+    step_after(WARM_UP, config, model, bucket_bytes, 2)
 }
 
 /// Rank 0's counts for each bucket.
@@ -36,9 +36,10 @@ pub fn step_after(
     config: &Config,
     model: &[Parameter],
     bucket_bytes: usize,
+    ranks: usize,
 ) -> Vec<Counters> {
     let dtype = model[0].dtype();
-    let mut group = on_gpus(config, model, 2, Link::Nccl);
+    let mut group = on_gpus(config, model, ranks, Link::Nccl);
     let mut by_rank = group.each(|rank, reducer| {
         let _context = CudaContext::new(rank).unwrap();
         let elements =

@@ -73,6 +73,12 @@ fn every_format_matches_the_cpu() {
 }
 
 #[test]
+fn whole_tiles_and_those_that_shards_share_match_the_cpu() {
+    let model = model(&[&[300, 384], &[2, 32, 130]]);
+    compare("quantize", &builtin("quantize"), &model, Link::best_for(2), None);
+}
+
+#[test]
 fn blocks_of_one_element_match_the_cpu() {
     let config = builtin("int8").option("block_size", 1);
     compare("int8", &config, &model(&[&[6, 5], &[7]]), Link::best_for(2), None);

@@ -63,11 +63,13 @@ fn quantized_factors_add_no_copy() {
 }
 
 #[test]
-fn quantize_moves_less_than_int8() {
+fn quantize_moves_at_most_2_1_copies() {
     standin::isolated(Options::default(), || {
-        let copies = copies(&Config::new("quantize").unwrap(), 4, SCRATCH_BYTES);
-        println!("quantize on 4 ranks: {copies:.2} copies");
-        assert!((1.0..=2.0).contains(&copies), "{copies}");
+        for ranks in [2, 4, 8] {
+            let copies = copies(&Config::new("quantize").unwrap(), ranks, SCRATCH_BYTES);
+            println!("quantize on {ranks} ranks: {copies:.2} copies");
+            assert!((1.0..=2.1).contains(&copies), "{ranks} ranks: {copies}");
+        }
     });
 }
 

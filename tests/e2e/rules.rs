@@ -65,10 +65,7 @@ fn each_route_gives_what_a_separate_reducer_does() {
             let [own, rules] = [0, 1].map(|part| parts[part].group.stats());
             let named = rules.metrics.into_iter().map(|(name, at)| (format!("rule1/{name}"), at));
             assert_eq!(group.stats().metrics, own.metrics.into_iter().chain(named).collect());
-            // Only the padding of messages with mixed dtypes can differ.
-            let padding = 7 * (own.messages + rules.messages);
-            let apart = own.sent_bytes + rules.sent_bytes;
-            assert!(group.stats().sent_bytes.abs_diff(apart) <= padding, "{case}");
+            assert_eq!(group.stats().sent_bytes, own.sent_bytes + rules.sent_bytes, "{case}");
 
             let [together, own, rules] = {
                 let [own, rules] = &mut parts;

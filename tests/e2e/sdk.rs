@@ -12,7 +12,7 @@ fn every_sdk_call_means_the_same_to_the_host() {
         let mut group = Group::new(&tour(), &model(MIXED), ranks);
         let inputs = group.gradients(0);
         assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
-        assert_eq!(group.stats().metrics["checks"], 114.0);
+        assert_eq!(group.stats().metrics["checks"], 117.0);
     }
 }
 

@@ -23,8 +23,8 @@ pub fn project(matrix: Tensor, factor: Tensor, epsilon: f64) -> Expr {
 
 /// Claims the slot `q`, which starts as normal numbers that are alike on all ranks. Without a warm
 /// start they are drawn again in each step.
-pub fn claim_q(owner: Scope, shape: [usize; 2], key: Key, warm_start: bool) -> Tensor {
-    let q = owner.shared("q", DType::F32, &shape);
+pub fn claim_q(owner: Scope, shape: &[usize], key: Key, warm_start: bool) -> Tensor {
+    let q = owner.shared("q", DType::F32, shape);
     if q.is_new || !warm_start {
         q.tensor.fill_normal(key);
     }

@@ -9,22 +9,35 @@ use power_iteration::{approximate, claim_q};
 use budget::Demand;
 
 fn compress(gradient: &Gradient, layer: &Layer, rank: usize) {
-    let gradient = gradient.as_matrix();
+    let gradient = gradient.as_matrices();
     let mut matrix = gradient.add_to_residual();
-    gradient.output.assign(approximate(matrix, layer.q.slice(1, 0..rank), 0.0));
+    let q = layer.q.slice(matrix.shape().len() - 1, 0..rank);
+    gradient.output.assign(approximate(matrix, q, 0.0));
     matrix -= gradient.output;
 }
 
 /// A rank's own residual says little, as most of it cancels against those of the others. But for
 /// normal U and V, each element of U^T R V has the variance |R|^2, and sketches can be averaged.
 fn measure(parameter: &Parameter, layer: &Layer) {
-    let [n, m] = parameter.matrix_shape();
+    let [count, n, m] = sides(parameter);
+    let (n, residual) = (count * n, layer.residual.reshape(&[count * n, m]));
     let normal = Tensor::zeros(DType::F32, &[n + m, SKETCH]);
     normal.fill_normal(Key::new(parameter.name()).with(1));
     let (u, v) = (normal.slice(0, 0..n), normal.slice(0, n..n + m));
-    let sketch = (u.t().matmul(layer.residual.matmul(v)) / (SKETCH * world_size())).eval();
+    let sketch = (u.t().matmul(residual.matmul(v)) / (SKETCH * world_size())).eval();
     sketch.all_reduce();
     layer.error.assign(sketch.norm());
+}
+
+/// How many matrices it has, and their rows and columns.
+fn sides(parameter: &Parameter) -> [usize; 3] {
+    let [n, m] = parameter.matrix_shape();
+    parameter.matrices_shape().try_into().unwrap_or([1, n, m])
+}
+
+fn elements_per_rank(parameter: &Parameter) -> usize {
+    let [count, n, m] = sides(parameter);
+    count * (n + m)
 }
 
 hook! {
@@ -120,17 +133,17 @@ impl Adaptive {
 
     /// The highest rank that still more than halves the tensor, which is `powersgd`'s test.
     fn highest_rank(&self, parameter: &Parameter) -> usize {
-        let [n, m] = parameter.matrix_shape();
-        let halving = parameter.numel().saturating_sub(1) / 2 / (n + m).max(1);
+        let halving = parameter.numel().saturating_sub(1) / 2 / elements_per_rank(parameter).max(1);
         halving.min(self.options.max_rank)
     }
 
     fn claim(&self, parameter: &Parameter) -> Option<Layer> {
         let highest = Some(self.highest_rank(parameter)).filter(|&rank| rank > 0)?;
-        let ([n, m], state) = (parameter.matrix_shape(), parameter.state());
+        let (shape, state) = (parameter.matrices_shape(), parameter.state());
+        let (stack, &[_, m]) = shape.split_last_chunk()?;
         Some(Layer {
-            residual: parameter.residual().reshape(&[n, m]),
-            q: claim_q(state, [m, highest], Key::new(parameter.name()), true),
+            residual: parameter.residual(),
+            q: claim_q(state, &[stack, &[m, highest]].concat(), Key::new(parameter.name()), true),
             rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
             error: state.shared("error", DType::F32, &[]).tensor,
             is_stale: state.shared("is_stale", DType::I32, &[]).tensor,
@@ -152,7 +165,10 @@ impl Adaptive {
 
     fn choose_ranks(&mut self) {
         let layers = self.layers();
-        let columns = |layer: &Layer| layer.q.norm_along(0).eval();
+        let columns = |layer: &Layer| {
+            let highest = layer.q.shape().pop().unwrap_or(1);
+            layer.q.reshape(&[layer.q.numel() / highest, highest]).norm_along(0).eval()
+        };
         let read_all = || {
             let measured = layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]);
             let mut numbers = read(measured.chain(layers.iter().map(|(_, layer)| layer.is_stale)));
@@ -168,7 +184,7 @@ impl Adaptive {
         }
         let mut numbers = numbers.into_iter();
         let demand = |(parameter, _): &(&Parameter, Layer)| Demand {
-            bytes_per_rank: 4.0 * parameter.matrix_shape().iter().sum::<usize>() as f64,
+            bytes_per_rank: 4.0 * elements_per_rank(parameter) as f64,
             rank: self.ranks[parameter.index()],
             error: numbers.next().unwrap_or_default(),
             columns: numbers.by_ref().take(self.highest_rank(parameter)).collect(),

@@ -84,7 +84,7 @@ impl Hook for BatchedPowerSgd {
 
         // State is claimed from step 0, so that memory can't run out when compression starts.
         let key = Key::new(bucket[0].name()).with(self.options.random_seed as u64);
-        let q = claim_q(bucket.state(), [side, rank], key, self.options.warm_start);
+        let q = claim_q(bucket.state(), &[side, rank], key, self.options.warm_start);
         for gradient in bucket.iter().filter(|_| self.options.use_error_feedback) {
             gradient.residual();
         }

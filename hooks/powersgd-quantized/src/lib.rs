@@ -3,6 +3,10 @@
 use gradhook_sdk::*;
 use power_iteration::{claim_q, project};
 
+/// A scale for each row of a factor takes 16 bits over the rank for each element. Below this rank
+/// those bits do more as a higher rank.
+const LEAST_RANK_FOR_TILES: usize = 16;
+
 /// One step of power iteration for each gradient and its Q, with `first` and `second` to average
 /// the Ps and the Qs. They get the factors transposed, so that blocks run along columns.
 fn compress(layers: &[(Gradient, Tensor)], mut first: QuantizedMean, mut second: QuantizedMean) {
@@ -16,11 +20,12 @@ fn compress(layers: &[(Gradient, Tensor)], mut first: QuantizedMean, mut second:
     first.run();
 
     let mut factors = Vec::new();
-    for (matrix, p) in started {
-        let p = p.cast(DType::F32);
-        let own = by_columns(project(matrix.t(), p, 0.0)).t();
+    for ((gradient, _), (matrix, p)) in layers.iter().zip(started) {
+        let p = orthonormal(p);
+        let own = by_columns(matrix.t().matmul(p)).t();
         let mean = Tensor::zeros(DType::F32, &own.shape());
-        second.add_and_round(own, mean);
+        // Of the four roundings, only that of Q's mean is not made up for by the residual.
+        second.by_chance(Key::new(gradient.name())).add_and_round(own, mean);
         factors.push((matrix, p, own, mean));
     }
     second.run();
@@ -33,10 +38,22 @@ fn compress(layers: &[(Gradient, Tensor)], mut first: QuantizedMean, mut second:
     }
 }
 
+/// A copy with orthonormal columns. One that replaces a dependent column stays out of the rows
+/// that have no gradient, such as an embedding's padding.
+fn orthonormal(factor: Tensor) -> Tensor {
+    let mut copy = factor.cast(DType::F32);
+    let largest = copy.abs().max_along(copy.shape().len() - 1).eval();
+    copy.orthonormalize(0.0);
+    copy *= largest.sign();
+    copy
+}
+
 /// Stores a factor with each column in one piece.
 fn by_columns(factor: Expr) -> Tensor {
-    let shape = factor.shape();
-    let stored = Tensor::zeros(DType::F32, &[shape[1], shape[0]]).t();
+    let mut shape = factor.shape();
+    let rows = shape.len() - 2;
+    shape.swap(rows, rows + 1);
+    let stored = Tensor::zeros(DType::F32, &shape).t();
     stored.assign(factor);
     stored
 }
@@ -49,7 +66,7 @@ hook! {
         /// How the factors are rounded: int8, int4, int3, int2, sign or fp8.
         format: Format = Format::Int4,
         /// How many elements of a factor's column share a scale.
-        block_size: usize = 64 => 1..,
+        block_size: usize = 128 => 1..,
         /// Steps before this one are averaged without compression.
         start_powerSGD_iter: u64 = 0,
     }
@@ -73,31 +90,35 @@ impl Hook for QuantizedPowerSgd {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        let mean = || QuantizedMean::new(self.0.format, self.0.block_size);
-        let (mut layers, mut first) = (Vec::new(), mean());
+        let Options { matrix_approximation_rank: rank, format, block_size, .. } = self.0;
+        let blocks = || QuantizedMean::new(format, block_size);
+        let (mut layers, mut whole) = (Vec::new(), blocks().in_tiles());
         for gradient in bucket {
             // State is claimed from step 0, so that memory can't run out when compression starts.
             let q = self.claim(gradient);
             match q {
                 _ if step() < self.0.start_powerSGD_iter => gradient.average(),
-                Some(q) => layers.push((gradient.as_matrix(), q)),
+                Some(q) => layers.push((gradient.as_matrices(), q)),
                 None if gradient.shape().len() < 2 => gradient.average(),
-                None => first.add_gradient(gradient, false),
+                None => whole.by_chance(Key::new(gradient.name())).add_gradient(gradient, false),
             }
         }
-        compress(&layers, first, mean());
+        whole.run();
+        let has_tiles = rank >= LEAST_RANK_FOR_TILES || !format.has_zero();
+        let mean = || if has_tiles { blocks().in_tiles() } else { blocks() };
+        compress(&layers, mean(), mean());
     }
 }
 
 impl QuantizedPowerSgd {
-    /// Claims the parameter's state and returns its Q, if its factors take fewer blocks than it does.
+    /// Claims the parameter's state and returns its Q, if its factors are smaller than it is.
     fn claim(&self, parameter: &Parameter) -> Option<Tensor> {
-        let [n, m] = parameter.matrix_shape();
-        let rank = self.0.matrix_approximation_rank.min(n).min(m);
-        let blocks = |length: usize| length.div_ceil(self.0.block_size) as u64;
-        (rank as u64 * (blocks(n) + blocks(m)) < blocks(n * m)).then(|| {
+        let (shape, rank) = (parameter.matrices_shape(), self.0.matrix_approximation_rank);
+        let (stack, &[n, m]) = shape.split_last_chunk()?;
+        (rank as u64 * (n as u64 + m as u64) < n as u64 * m as u64).then(|| {
             parameter.residual();
-            claim_q(parameter.state(), [m, rank], Key::new(parameter.name()), true)
+            let shape = [stack, &[m, rank]].concat();
+            claim_q(parameter.state(), &shape, Key::new(parameter.name()), true)
         })
     }
 }

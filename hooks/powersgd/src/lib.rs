@@ -107,7 +107,7 @@ impl PowerSgd {
     fn claim(&self, parameter: &Parameter, rank: usize) -> Tensor {
         let key = Key::new(parameter.name()).with(self.options.random_seed as u64);
         let shape = [parameter.matrix_shape()[1], rank];
-        let q = claim_q(parameter.state(), shape, key, self.options.warm_start);
+        let q = claim_q(parameter.state(), &shape, key, self.options.warm_start);
         if self.options.use_error_feedback {
             parameter.residual();
         }

@@ -1,5 +1,5 @@
 //! EF-signSGD (Karimireddy, Rebjock, Stich and Jaggi, ICML 2019): each rank sends a tensor's
-//! signs and its mean magnitude, and keeps the difference.
+//! signs and its mean magnitude, and keeps the difference. Rows of zeros are left out.
 
 use gradhook_sdk::*;
 
@@ -20,16 +20,25 @@ impl Hook for SignSgd {
 
     fn reduce(&mut self, bucket: &Bucket) {
         for gradient in bucket.iter().filter(|gradient| gradient.numel() > 0) {
-            let (n, ranks) = (gradient.numel(), world_size());
-            let mut p = gradient.flatten().add_to_residual();
+            let [n, m] = match gradient.shape() {
+                [] | [_] => [1, gradient.numel()],
+                _ => gradient.matrix_shape(),
+            };
+            let (ranks, mut p) = (world_size(), gradient.add_to_residual().reshape(&[n, m]));
 
-            let magnitude = (p.abs().sum() / n).eval();
+            // A sign can't say zero, so a row with nothing to send is marked, and gets no magnitude.
+            let sums = p.abs().sum_along(1).eval();
+            let is_live = sums.gt(0).eval();
+            let magnitude = (sums.sum() / (is_live.sum() * m).maximum(1)).eval();
+            let (marks, by_row) = (is_live.flatten().pack(1), (is_live * magnitude).eval());
             let signs = p.ge(0).pack(1);
-            p -= p.ge(0).select(magnitude, -magnitude);
+            p -= p.ge(0).select(by_row, -by_row);
 
-            let shares = (magnitude.all_gather().reshape(&[ranks, 1]) / ranks).eval();
-            let signs = signs.all_gather().unpack(1, n, DType::U8);
-            gradient.output.reshape(&[1, n]).assign(signs.select(shares, -shares).sum_along(0));
+            let marks = marks.all_gather().unpack(1, n, DType::U8).reshape(&[ranks, n, 1]);
+            let shares = magnitude.all_gather().reshape(&[ranks, 1, 1]) / ranks;
+            let gaps = (shares * 2 * marks).eval();
+            let signs = signs.all_gather().unpack(1, m, DType::U8);
+            gradient.output.reshape(&[1, n, m]).assign(((signs - 0.5) * gaps).sum_along(0));
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod bindings;
 mod buffer;
+mod coverage;
 mod expr;
 mod flags;
 mod fusion;
@@ -25,8 +26,10 @@ pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};
 pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
 pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};
+pub use fusion::Each;
 pub use op::{
-    Collective, Distribution, LONGEST_FUSED_ROW, Law, Matmul, Op, Reduction, Streamed, Walk,
+    Collective, Distribution, LONGEST_FUSED_ROW, LONGEST_TILE_SIDE, Law, Matmul, Op, Reduction,
+    Streamed, Walk,
 };
 pub use placement::{CONTROL_BYTES, Placement, SCRATCH_ALIGNMENT, virtual_bucket};
 pub use record::{Attribution, BytesByParameter, Formula, Gradient, Recorded, Recorder, Token};

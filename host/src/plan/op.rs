@@ -10,6 +10,9 @@ use crate::message::Pattern;
 /// A row of up to this many elements fits in a GPU block's registers, and in a CPU's first cache.
 /// So its reduction and the ops that use the result take one walk.
 pub const LONGEST_FUSED_ROW: usize = 4096;
+/// So does a tile with sides of up to this, in the registers and in the second cache. Its columns
+/// can then be reduced in the same walk.
+pub const LONGEST_TILE_SIDE: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
@@ -24,6 +27,7 @@ pub enum Distribution {
     Uniform { low: f64, high: f64 },
     Normal { mean: f64, deviation: f64 },
     Integers { low: i64, count: u64 },
+    Dither { position: u32 },
 }
 
 /// A distribution without its parameters.
@@ -34,11 +38,12 @@ pub enum Law {
     Uniform,
     Normal,
     Integers,
+    Dither,
 }
 
 impl Distribution {
     /// Its law, and an offset and a factor for that law's values. Those of integers are the bits
-    /// of an i64 and a u64, since an f64 can't hold every count.
+    /// of an i64 and a u64, since an f64 can't hold every count. A dither's offset is a position.
     pub(super) fn split(self) -> (Law, [f64; 2]) {
         match self {
             Self::Uniform { low, high } => (Law::Uniform, [low, high - low]),
@@ -46,6 +51,7 @@ impl Distribution {
             Self::Integers { low, count } => {
                 (Law::Integers, [low as u64, count].map(f64::from_bits))
             }
+            Self::Dither { position } => (Law::Dither, [f64::from_bits(position.into()), 0.0]),
         }
     }
 }
@@ -166,13 +172,15 @@ pub enum Op {
 pub struct Walk {
     pub len: usize,
     pub row: usize,
+    /// Above 1, it can stop only after each tile of this many rows.
+    pub height: usize,
 }
 
 impl Walk {
     pub fn merge(self, other: Self) -> Option<Self> {
         let fits =
             self.len == other.len && (self.row == other.row || self.row == 1 || other.row == 1);
-        fits.then_some(Self { len: self.len, row: self.row.max(other.row) })
+        fits.then_some(Self { row: self.row.max(other.row), ..self })
     }
 }
 
@@ -283,6 +291,15 @@ impl Op {
         }
     }
 
+    /// If it reduces the columns of small tiles: how many elements it takes in, and a tile's sides.
+    pub fn reduced_tiles(&self) -> Option<(usize, [usize; 2])> {
+        let Self::Reduce { ref target, ref source, length, inner, .. } = *self else { return None };
+        let sides = [length, inner];
+        let is_small = sides.iter().all(|side| (2..=LONGEST_TILE_SIDE).contains(side));
+        let has_sides = source.shape.ends_with(&sides) && target.shape().ends_with(&[inner]);
+        (is_small && has_sides).then(|| (source.len(), sides))
+    }
+
     pub fn walk(&self) -> Option<Walk> {
         let in_rows = |len: usize, shape: &[usize]| {
             (len, shape.last().copied().filter(|&row| row < len).unwrap_or(1))
@@ -311,7 +328,7 @@ impl Op {
             }
             _ => return None,
         };
-        Some(Walk { len, row })
+        Some(Walk { len, row, height: 1 })
     }
 
     /// Roughly the multiply-adds that it takes, for the limit on work.

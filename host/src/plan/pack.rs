@@ -5,12 +5,13 @@ use std::hash::{Hash, Hasher};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::bindings::alignment;
+use super::coverage::Coverage;
 use super::placement::take_scratch;
 use super::schedule::{Round, schedule};
 use super::spread::{Spread, can_move};
 use super::{
-    Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage, View,
-    flags, replicas, transient,
+    Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage,
+    VECTOR_BYTES, View, flags, replicas, transient,
 };
 use crate::message::{Message, Operator, Pattern};
 use crate::{DType, Result};
@@ -85,23 +86,18 @@ impl Packer<'_> {
     /// The flags that go with the last message must cover every input. Usually the hook's own
     /// passes have loaded them all by then, and this adds nothing.
     fn inspect_inputs(&mut self, rounds: &[Round]) {
-        // How far from its start each input has been loaded without a gap.
-        let mut loaded = vec![0; self.buffers.len()];
+        let mut loaded = vec![Coverage::default(); self.buffers.len()];
         for &index in rounds.iter().flat_map(|round| &round.passes).flat_map(|pass| &pass.ops) {
             self.plan.ops[index].visit(|view, access| {
-                if matches!(self.buffers[view.buffer].kind, Kind::Input { .. })
-                    && access.streamed
-                    && view.is_dense()
-                    && view.offset <= loaded[view.buffer.0]
-                {
-                    loaded[view.buffer.0] = loaded[view.buffer.0].max(view.span().end);
+                if matches!(self.buffers[view.buffer].kind, Kind::Input { .. }) && access.streamed {
+                    loaded[view.buffer.0].add(view);
                 }
             });
         }
         let mut inspections = Vec::new();
         for (id, loaded) in self.buffers.ids().zip(loaded) {
             let buffer = &mut self.buffers[id];
-            let loaded = loaded == buffer.len;
+            let loaded = loaded.end == buffer.len;
             if !self.plan.packing.is_final {
                 buffer.inspected |= loaded;
             } else if matches!(buffer.kind, Kind::Input { .. }) && !(loaded || buffer.inspected) {
@@ -229,8 +225,9 @@ impl Packer<'_> {
         let sizes: Vec<usize> = calls.iter().map(bytes_of).collect();
         let payload: usize = sizes.iter().sum();
         let flag_bytes = if with_flags { flags::COUNT * dtype.size() } else { 0 };
-        let widest = calls.iter().map(size_of).max().filter(|_| received_blocks.is_some());
-        let block = (payload + flag_bytes).next_multiple_of(widest.unwrap_or(1));
+        // NCCL copies a byte at a time unless every rank's block is aligned, and so would our kernels.
+        let granule = if received_blocks.is_some() { VECTOR_BYTES } else { 1 };
+        let block = (payload + flag_bytes).next_multiple_of(granule);
 
         let (sent, received) = (sent_blocks.unwrap_or(1), received_blocks.unwrap_or(1));
         let send = take_scratch(self.scratch_bytes, block * sent);
@@ -239,7 +236,7 @@ impl Packer<'_> {
         } else {
             send
         };
-        let control = if with_flags { block - payload } else { 0 };
+        let control = block - payload;
         let message = Message {
             pattern,
             dtype,

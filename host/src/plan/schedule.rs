@@ -10,14 +10,15 @@ use smallvec::SmallVec;
 
 use super::fusion::{MAX_FUSED_OPS, fused_walk};
 use super::hazards::{Hazards, Users};
-use super::{Buffers, Op, View, Walk};
+use super::{Buffers, Law, Op, View, Walk};
 
 /// A read of more stretches than this merges them, or each later one would walk them all again.
 /// Ops on a part of the merged stretch then wait for the users of all of it.
 const MOST_STRETCHES_READ: usize = 64;
 
 /// Ops that take turns on each piece of a common walk, or one op on its own. After a reduction
-/// of its rows, it may have assignments with one element for each row.
+/// of its rows, it may have assignments with one element for each row. It may then also reduce the
+/// columns of its tiles, and have assignments with one element for each of those.
 #[derive(Clone, Debug, Hash)]
 pub struct Pass {
     pub ops: SmallVec<[usize; 4]>,
@@ -135,6 +136,7 @@ impl Scheduler<'_> {
         let mut others_done = Time::default();
         let mut awaited = SmallVec::<[Unit; 8]>::new();
         let mut neighbours = SmallVec::<[Unit; 8]>::new();
+        let may_walk_tiles = op.reduced_tiles().is_some();
         op.visit(|view, access| {
             if view.len() == 0 {
                 return;
@@ -146,11 +148,14 @@ impl Scheduler<'_> {
                     awaited.extend(users.reader);
                     others_done = others_done.max(users.readers_done);
                 }
-                if access.streamed && view.distinct_len() == view.len() {
+                if (access.streamed || may_walk_tiles) && view.distinct_len() == view.len() {
                     neighbours.extend(users.reader.or(users.writer));
                 }
             }
         });
+        if let Op::Random { target, law: Law::Dither, .. } | Op::Unpack { target, .. } = op {
+            self.neighbours_of_user(target, index, &mut neighbours);
+        }
 
         let ready = others_done.max(Time { round: first_round, wave: 0 });
         let ready_without = |host: Option<Unit>| {
@@ -196,6 +201,25 @@ impl Scheduler<'_> {
         let unit = self.units.len() - 1;
         awaited.into_iter().for_each(|other| self.link(unit, other));
         unit
+    }
+
+    /// An op that walks no tensor but its target goes where the op that uses that is about to go.
+    fn neighbours_of_user(&mut self, drawn: &View, index: usize, found: &mut SmallVec<[Unit; 8]>) {
+        // The recorder may have zeroed something in between.
+        for user in self.ops[index + 1..].iter().take(3) {
+            let mut views = SmallVec::<[&View; 4]>::new();
+            user.visit(|view, access| {
+                let is_walked = access.streamed && view.distinct_len() == drawn.len();
+                views.extend((access.reads && is_walked).then_some(view));
+            });
+            if views.iter().any(|view| view.buffer == drawn.buffer) {
+                for view in views {
+                    let users = self.hazards.users(view);
+                    found.extend(users.filter_map(|users| users.reader.or(users.writer)));
+                }
+                return;
+            }
+        }
     }
 
     fn link(&mut self, a: Unit, b: Unit) {

@@ -1,8 +1,9 @@
 //! Finds scratch tensors that need no memory, since one pass makes and uses each element in turn.
 //! A backend keeps them in registers, or in a strip that stays in the cache.
 
+use super::fusion::walks;
 use super::schedule::Round;
-use super::{Buffers, Kind, LONGEST_FUSED_ROW, Op, Pass};
+use super::{Buffers, Kind, LONGEST_FUSED_ROW, Law, Op, Pass};
 
 /// `ops` must be the last to use these buffers.
 pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers) {
@@ -17,7 +18,7 @@ pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers) {
                 let buffer = &buffers[view.buffer];
                 let is_free = buffer.kind == Kind::Scratch && buffer.address.is_none();
                 let is_whole = view.is_contiguous() && [view.len(), buffer.len] == [walk.len; 2];
-                if is_free && is_whole && access.streamed && !buffer.dtype.is_index() {
+                if is_free && is_whole && walks(op, access, walk) && !buffer.dtype.is_index() {
                     in_step.push(view.buffer.0);
                 }
             });
@@ -35,6 +36,7 @@ pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers) {
 fn takes_any_strips(pass: &Pass, ops: &[Op]) -> bool {
     let is_local = |op: &Op| match *op {
         Op::Reduce { length, .. } => length <= LONGEST_FUSED_ROW,
+        Op::Random { law, .. } => law == Law::Dither,
         _ => matches!(op, Op::Assign { .. } | Op::Pack { .. } | Op::Unpack { .. }),
     };
     pass.ops.len() > 1 && pass.ops.iter().all(|&index| is_local(&ops[index]))

@@ -56,6 +56,7 @@ pub fn distribution(code: u32, a: f64, b: f64) -> Result<Distribution> {
         Distribution::Uniform { low: a, high: b },
         Distribution::Normal { mean: a, deviation: b },
         Distribution::Integers { low: exact(a), count: (exact(b) - exact(a)).max(0) as u64 },
+        Distribution::Dither { position: exact(a) as u32 },
     ];
     let distribution = pick(&all, code, "distribution")?;
     require!(

@@ -3,6 +3,7 @@
 mod demo;
 mod int8;
 mod quantize;
+mod released_quantize;
 mod signsgd;
 mod sparseloco;
 mod topk;

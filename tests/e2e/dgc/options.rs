@@ -41,9 +41,8 @@ fn adaptation_follows_its_bounds_and_its_number_of_rounds() {
 
 #[test]
 fn the_wire_types_set_the_bytes_and_the_rounding() {
-    // The index and its value are padded to a multiple of the index's size.
     for (fp16_values, int32_indices, bytes) in
-        [(false, false, 16 + 8), (false, true, 8 + 8), (true, false, 16 + 4), (true, true, 8 + 4)]
+        [(false, false, 12 + 8), (false, true, 8 + 8), (true, false, 10 + 4), (true, true, 6 + 4)]
     {
         let config =
             dgc(0.25).option("fp16_values", fp16_values).option("int32_indices", int32_indices);

@@ -4,6 +4,7 @@ mod edge_cases;
 mod options;
 mod quantized;
 mod reference;
+mod stacks;
 mod traffic;
 
 use crate::support::*;

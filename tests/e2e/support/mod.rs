@@ -9,7 +9,7 @@ pub use gradhook::{Config, DType, Error, Level, OnFailure, Parameter, Rule, Sett
 pub use group::{Group, connect, on_threads, same_error};
 pub use hooks::{repository, test_hook};
 pub use numbers::*;
-pub use rounding::{FORMATS, Rounded};
+pub use rounding::{FORMATS, Rounded, Tiling};
 
 pub const BUILTINS: [&str; 14] = [
     "dense",

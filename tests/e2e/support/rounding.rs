@@ -41,6 +41,100 @@ impl Rounded {
     }
 }
 
+/// How a matrix is cut. With columns, each of a tile's has a scale, as each of its rows does.
+#[derive(Clone, Copy)]
+pub struct Tiling {
+    pub columns: usize,
+    pub tile: [usize; 2],
+    pub has_columns: bool,
+}
+
+/// A mean over ranks, rounded to the nearest both times.
+pub struct Exchange {
+    pub sent: Vec<Rounded>,
+    /// Of what they sent.
+    pub mean: Vec<f64>,
+    /// An element is also in doubt if any that went into its row's scale was.
+    pub result: Rounded,
+}
+
+impl Tiling {
+    pub fn exchange<'a>(self, format: &str, matrices: impl Iterator<Item = &'a [f64]>) -> Exchange {
+        let round = |matrix| {
+            let sizes = self.column_sizes(matrix);
+            (self.round(format, matrix, &sizes, None), sizes.values)
+        };
+        let (sent, sizes): (Vec<_>, Vec<_>) = matrices.map(round).unzip();
+        let (mean, ranks) =
+            (super::mean(&Vec::from_iter(sent.iter().map(|x| x.values.clone()))), sent.len());
+        let mut shared = Rounded::default();
+        for at in 0..mean.len() {
+            // A mean of bf16 is often a tie, so this rounds as f32 does.
+            let share =
+                |sizes: &Vec<f64>| f64::from(sizes[at] as f32 * (1.0 / ranks as f64) as f32);
+            shared
+                .values
+                .push(bf16::from_f32(sizes.iter().map(share).sum::<f64>() as f32).to_f64());
+            shared.in_doubt.push(sent.iter().any(|own| own.in_doubt[at]));
+        }
+        let result = match ranks {
+            1 => Rounded { values: mean.clone(), in_doubt: shared.in_doubt },
+            _ => self.round(format, &mean, &shared, Some(ranks)),
+        };
+        Exchange { sent, mean, result }
+    }
+
+    /// For each element, its column's.
+    fn column_sizes(self, matrix: &[f64]) -> Rounded {
+        let (Self { columns, tile: [height, width], .. }, len) = (self, matrix.len());
+        let mut sizes = Rounded { values: vec![1.0; len], in_doubt: vec![false; len] };
+        for band in (0..len).step_by(height * columns).filter(|_| self.has_columns) {
+            let rows = (band..len.min(band + height * columns)).step_by(columns);
+            for left in (0..columns).step_by(width) {
+                let right = columns.min(left + width);
+                let evened = ((right - left) as f64 / (rows.len() as f64).sqrt()).max(1.0);
+                let sum = |row: usize| {
+                    matrix[row + left..row + right].iter().map(|x| x.abs()).sum::<f64>()
+                };
+                let factors = Vec::from_iter(rows.clone().map(|row| evened / sum(row).max(1e-300)));
+                for column in left..right {
+                    let terms = rows
+                        .clone()
+                        .zip(&factors)
+                        .map(|(row, factor)| matrix[row + column] * factor);
+                    let norm = terms.map(|x| x * x).sum::<f64>().sqrt();
+                    let [low, high] = [-DOUBT / 4.0, DOUBT / 4.0]
+                        .map(|shift| bf16::from_f32((norm * (1.0 + shift)) as f32));
+                    for row in rows.clone() {
+                        (sizes.values[row + column], sizes.in_doubt[row + column]) =
+                            (low.to_f64(), low != high);
+                    }
+                }
+            }
+        }
+        sizes
+    }
+
+    /// With `ranks`, it is their mean.
+    fn round(self, format: &str, matrix: &[f64], sizes: &Rounded, ranks: Option<usize>) -> Rounded {
+        let mut all = Rounded::default();
+        for block in matrix.chunks(self.columns).flat_map(|row| row.chunks(self.tile[1])) {
+            let places = all.values.len()..all.values.len() + block.len();
+            let (has_doubt, sizes) =
+                (sizes.in_doubt[places.clone()].contains(&true), &sizes.values[places]);
+            let evened =
+                Vec::from_iter(block.iter().zip(sizes).map(|(x, size)| x / size.max(1e-300)));
+            let rounded = match ranks.filter(|_| !self.has_columns) {
+                Some(ranks) => Rounded::of_mean(format, &evened, block.len(), ranks),
+                None => Rounded::new(format, &evened, block.len()),
+            };
+            all.values.extend(rounded.values.iter().zip(sizes).map(|(x, size)| x * size));
+            all.in_doubt.extend(rounded.in_doubt.iter().map(|in_doubt| in_doubt | has_doubt));
+        }
+        all
+    }
+}
+
 fn nearest_e4m3(x: f64) -> f64 {
     let gap = (x.abs().log2().floor().max(-6.0) - 3.0).exp2();
     ((x / gap).round_ties_even() * gap).clamp(-448.0, 448.0)

@@ -5,9 +5,9 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::codes::SPAN;
 use super::convert::{self, Stored};
 use super::elementwise::{Evaluator, Program};
+use super::scales::SPAN;
 use super::simd::{LANES, LINE, PREFETCH_BYTES, kernel, prefetch};
 use super::tensor::{Core, Tensor};
 use crate::DType;
@@ -38,6 +38,11 @@ impl Fields {
         Self { fields, bits: bits as usize }
     }
 
+    /// Whether packing goes by way of the program's encoding.
+    pub fn takes_codes(self) -> bool {
+        self.bits <= 8
+    }
+
     /// Calls `visit(first field, field count, first byte, byte count)` for each stretch of the range,
     /// which must start at a group.
     fn stretches(self, range: Range<usize>, mut visit: impl FnMut(usize, usize, usize, usize)) {
@@ -63,7 +68,7 @@ impl Fields {
         let (mut words, level) = (Words::uninit(), evaluator.core.level);
         let (fields, largest) = (words.as_mut_ptr().cast::<u8>(), ((1u32 << self.bits) - 1) as f32);
         self.stretches(range, |start, count, first_byte, byte_count| {
-            if self.bits <= 8
+            if self.takes_codes()
                 && evaluator.try_encode(source, (start, count), [0.0, largest], fields)
             {
                 squeeze(level, fields, count, self.bits, bytes);
@@ -77,11 +82,7 @@ impl Fields {
                     pack(level, values, self.bits, bytes);
                 }
             }
-            if target.is_contiguous() {
-                target.pointer(first_byte).copy_from_nonoverlapping(bytes, byte_count);
-            } else {
-                (0..byte_count).for_each(|at| *target.pointer(first_byte + at) = *bytes.add(at));
-            }
+            target.set_bytes(first_byte, std::slice::from_raw_parts(bytes, byte_count));
         });
     }
 
@@ -93,16 +94,16 @@ impl Fields {
         self.stretches(range, |start, count, first_byte, byte_count| {
             // Then `spread` touches nothing past the end of either tensor.
             let is_exact = matches!(self.bits, 1 | 2 | 4) && count.is_multiple_of(GROUP);
-            if is_exact && fits && source.is_contiguous() && target.is_contiguous() {
+            if is_exact
+                && fits
+                && source.is_one_run(first_byte, byte_count)
+                && target.is_contiguous()
+            {
                 let (bytes, fields) = (source.pointer(first_byte), target.pointer(start));
                 (0..byte_count).step_by(LINE).for_each(|at| prefetch(bytes, PREFETCH_BYTES + at));
                 return spread(core.level, bytes, self.bits, fields, count);
             }
-            if source.is_contiguous() {
-                source.pointer(first_byte).copy_to_nonoverlapping(bytes, byte_count);
-            } else {
-                (0..byte_count).for_each(|at| *bytes.add(at) = *source.pointer(first_byte + at));
-            }
+            source.get_bytes(first_byte, bytes, byte_count);
             bytes.add(byte_count).write_bytes(0, 16);
             if self.bits > 8 {
                 unpack_wide(bytes, self.bits, values, count);

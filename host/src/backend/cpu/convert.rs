@@ -125,8 +125,10 @@ unsafe fn convert_vectors<L: Lanes, S: Stored, T: Stored>(
         prefetch(target.add(at), PREFETCH_BYTES);
         T::store(S::load::<L>(source.add(at), LANES), target.add(at), LANES);
     }
+    // A narrow type's partial vector goes through memory, and stalls. The two never overlap.
     if whole < count {
-        T::store(S::load::<L>(source.add(whole), count - whole), target.add(whole), count - whole);
+        let (at, lanes) = if whole > 0 { (count - LANES, LANES) } else { (0, count) };
+        T::store(S::load::<L>(source.add(at), lanes), target.add(at), lanes);
     }
 }
 
@@ -169,6 +171,26 @@ kernel! {
             (DType::F8E4M3, _) => convert_each(source, target, strides, count, E4M3::from_f32),
             (DType::F8E5M2, _) => convert_each(source, target, strides, count, E5M2::from_f32),
         }
+    }
+
+    /// Joins rows of `width` that start `pitch` apart. Returns whether all were finite.
+    pub unsafe fn copy_finite_rows<L>(source: *const f32, sizes: [usize; 2], target: *mut f32, count: usize) -> bool {
+        let ([width, pitch], mut peak) = (sizes, L::splat(0.0));
+        let whole = width - width % LANES;
+        for row in 0..count / width {
+            let (source, target) = (source.add(row * pitch), target.add(row * width));
+            for at in (0..whole).step_by(LANES) {
+                let values = L::load(source.add(at));
+                peak = peak.peak(values);
+                values.store(target.add(at));
+            }
+            if whole < width {
+                let values = L::load_first(source.add(whole), width - whole);
+                peak = peak.peak(values);
+                values.store_first(target.add(whole), width - whole);
+            }
+        }
+        peak.at_least(f32::INFINITY.to_bits()) == 0
     }
 
     pub unsafe fn scale<L>(source: *const f32, factor: f32, target: *mut f32, count: usize) {

@@ -3,12 +3,15 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::codes::{Decoding, Encoding, SPAN};
+use super::decoding::{self, Decoding};
+use super::encoding::Encoding;
 use super::linear::{copy_around_cache, is_worth_bypassing};
 use super::lookahead::Lookahead;
 use super::memory::Workspace;
+use super::random::Random;
 use super::registers::{self, Job, Sink};
 use super::scalar::Real;
+use super::scales::SPAN;
 use super::simd::{LANES, LINE};
 use super::steps::Code;
 use super::tensor::{Binder, Core, Tensor};
@@ -17,6 +20,9 @@ use crate::plan::{Binary, Expr, Term, Unary};
 
 /// Long enough to hide the cost of starting one, and short enough for several to fit in L1.
 pub const TILE: usize = 1024;
+
+/// A shorter run has too few whole cache lines to store around the cache.
+const SHORTEST_BYPASSED_RUN: usize = 4 * LANES;
 
 /// Gives each op a loop of its own, in which it is a constant.
 macro_rules! each_op {
@@ -74,6 +80,11 @@ fn loads(instructions: &[Instruction]) -> impl Iterator<Item = &Tensor> {
     })
 }
 
+/// Whether an assignment to it goes by way of the program's encoding.
+pub fn takes_codes(target: &Tensor) -> bool {
+    target.dtype == DType::I8 && target.is_contiguous()
+}
+
 /// Whether it needs f64, to be exact on i32 and i64 values.
 pub fn is_wide(expr: &Expr, binder: Binder) -> bool {
     expr.views().any(|view| binder.operands[view].dtype.is_index())
@@ -104,9 +115,10 @@ impl Program {
 
     /// For a target that nothing reads soon. A small one, or one that it reads, stays cached.
     pub fn bypass_cache_for(&mut self, target: &Tensor) {
-        let is_in_place = loads(&self.instructions).any(|tensor| tensor.coincides_with(target));
+        let is_in_place = loads(&self.instructions).any(|x| x.pointer(0) == target.pointer(0));
+        let has_lines = matches!(target.run(), (SHORTEST_BYPASSED_RUN.., 1));
         self.bypasses_cache =
-            target.dtype == DType::F32 && is_worth_bypassing(target) && !is_in_place;
+            target.dtype == DType::F32 && is_worth_bypassing(target) && has_lines && !is_in_place;
     }
 
     /// The same program, with its results going to `target`.
@@ -118,9 +130,26 @@ impl Program {
         if let [Instruction::Load(tensor)] = &self.instructions[..] { Some(tensor) } else { None }
     }
 
-    /// Whether it only loads a tensor whose elements lie apart.
+    /// Whether it only loads a tensor whose elements lie apart, or in short runs.
     fn is_gathered(&self) -> bool {
-        self.as_tensor().is_some() && self.code.gathers
+        self.as_tensor()
+            .is_some_and(|tensor| self.code.gathers || matches!(tensor.run(), (..TILE, 1)))
+    }
+
+    /// See [`Encoding::take_dither`]. The program must then run only by way of its encoding.
+    pub fn take_dither(&mut self, random: &Random) -> bool {
+        self.encoding.as_mut().is_some_and(|encoding| encoding.take_dither(random))
+    }
+
+    pub fn as_term(&self) -> Option<decoding::Term> {
+        decoding::Term::parse(&self.instructions)
+            .filter(|(_, rest)| rest.is_empty())
+            .map(|(term, _)| term)
+    }
+
+    /// How many of its loops advance a lookahead.
+    pub fn loops(&self) -> usize {
+        usize::from(self.as_tensor().is_none() && !self.is_zero())
     }
 
     pub fn is_zero(&self) -> bool {
@@ -156,6 +185,10 @@ impl Evaluator {
     ) -> *const f32 {
         if let Some(tensor) = program.as_tensor() {
             return tensor.load(&self.core, start, count, spare);
+        }
+        if program.decoding.is_some() {
+            self.run(program, start, count, std::ptr::null(), Sink::plain(spare));
+            return spare;
         }
         for done in (0..count).step_by(TILE) {
             let (length, spare) = (TILE.min(count - done), spare.add(done));
@@ -222,8 +255,15 @@ impl Evaluator {
         if let Some(source) = program.as_tensor().filter(|source| target.copies_raw_from(source)) {
             return target.copy_raw(source, start, count);
         }
-        if program.encoding.is_some() && target.dtype == DType::I8 && target.is_contiguous() {
+        if program.encoding.is_some() && takes_codes(target) {
             return self.assign_codes(target, program, start..start + count);
+        }
+        if program.bypasses_cache
+            && program.decoding.as_ref().is_some_and(|decoding| {
+                decoding.try_run_around_cache(&self.core, (start, count), target)
+            })
+        {
+            return;
         }
         let is_only_moved = program.is_product() || program.is_gathered();
         if let Some(sink) = Sink::of(target, start).filter(|_| !program.is_wide && !is_only_moved) {
@@ -302,20 +342,16 @@ impl Evaluator {
     ) {
         let space = self.tiles.reserve(registers::working_space(instructions));
         let (core, mut done) = (&self.core, 0);
-        let most = if code.gathers {
-            TILE
-        } else if decoding.is_some() {
-            SPAN
-        } else {
-            count
-        };
+        let most = if code.gathers { TILE } else { count };
         while done < count {
-            let count = (count - done).min(most);
+            let reach = decoding.as_ref().map_or(most, |decoding| decoding.reach(start + done));
+            let count = (count - done).min(most).min(reach);
             let (start, product, sink) =
                 (start + done, product.wrapping_add(done), sink.after(done));
             let job = Job { code, instructions, core, space, product, start, count, sink };
             let is_decoded =
                 decoding.as_ref().zip(sink.as_floats()).is_some_and(|(decoding, values)| {
+                    let values = (values, sink.is_watched());
                     decoding.try_run((core, &mut self.lookahead), (start, count), values)
                 });
             if !is_decoded {
@@ -335,13 +371,6 @@ impl Evaluator {
         sink: Sink,
         target: *mut f32,
     ) {
-        let is_decoded = program.decoding.as_ref().is_some_and(|decoding| {
-            sink.as_floats().is_some()
-                && decoding.try_run_around_cache(&self.core, (start, count), target)
-        });
-        if is_decoded {
-            return;
-        }
         let space = registers::working_space(&program.instructions) + LANES;
         let tile = self.tiles.reserve::<f32>(space + TILE).add(space);
         let (overhang, mut stored) = (target.addr() % LINE / size_of::<f32>(), 0);

@@ -5,39 +5,40 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::simd::{LINE, PREFETCH_BYTES, prefetch};
 use super::tensor::Tensor;
 
 const MOST_STREAMS: usize = 6;
 /// Elements that an op takes between requests. Longer bursts would fill the queue and stall it.
 pub const INTERVAL: usize = 256;
-/// Rates are in these parts of a byte.
-const FRACTION: usize = 256;
 
-/// The contiguous tensors that a pass walks, as their addresses and the sizes of their elements.
+/// The tensors that a pass walks: those that are contiguous, and tiles of a matrix.
 #[derive(Default)]
-pub struct Streams {
-    all: [(usize, usize); MOST_STREAMS],
-    count: usize,
-}
+pub struct Streams(SmallVec<[Tensor; 2]>);
 
 impl Streams {
-    pub fn add(&mut self, tensor: &Tensor) {
-        let stream = (tensor.pointer(0) as usize, tensor.dtype.size());
-        let is_new = !self.all[..self.count].contains(&stream);
-        if tensor.is_contiguous() && is_new && self.count < MOST_STREAMS {
-            self.all[self.count] = stream;
-            self.count += 1;
+    /// `row` is the length of a tile's rows, if the pass has tiles.
+    pub fn add(&mut self, tensor: &Tensor, row: Option<usize>) {
+        let has_runs = tensor.is_contiguous() || row.is_some_and(|row| tensor.run() == (row, 1));
+        let is_new = self.0.iter().all(|other| other.pointer(0) != tensor.pointer(0));
+        if has_runs && is_new && self.0.len() < MOST_STREAMS {
+            self.0.push(tensor.clone());
         }
     }
 }
 
+/// Goes through runs of `run` bytes that start `pitch` apart.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
     next: usize,
-    end: usize,
-    /// How far to go for each element that is computed.
-    rate: usize,
+    end_of_run: usize,
+    last_end: usize,
+    run: usize,
+    pitch: usize,
+    /// How many lines to ask for at a time.
+    lines: usize,
 }
 
 #[derive(Default)]
@@ -48,11 +49,16 @@ pub struct Lookahead {
 
 impl Lookahead {
     /// Spreads the requests for `strip` over the time that `loops` loops take on as many elements.
-    pub fn aim(&mut self, streams: &Streams, strip: Range<usize>, loops: usize) {
-        self.count = streams.count;
-        for (cursor, &(address, size)) in self.cursors.iter_mut().zip(&streams.all[..self.count]) {
-            let (next, end) = (address + strip.start * size, address + strip.end * size);
-            *cursor = Cursor { next, end, rate: (size * FRACTION).div_ceil(loops) };
+    pub fn aim(&mut self, Streams(streams): &Streams, strip: Range<usize>, loops: usize) {
+        self.count = if strip.is_empty() { 0 } else { streams.len() };
+        for (cursor, tensor) in self.cursors.iter_mut().zip(&streams[..self.count]) {
+            let (first, size) = (tensor.pointer(strip.start) as usize, tensor.dtype.size());
+            let elements = tensor.run().0.min(strip.len());
+            let (next, pitch) = (first - first % LINE, tensor.pitch().unwrap_or(0));
+            let (run, runs) = (first % LINE + elements * size, strip.len() / elements);
+            let lines = (runs * run.div_ceil(LINE) * INTERVAL).div_ceil(loops * strip.len());
+            let (end_of_run, last_end) = (next + run, next + run + (runs - 1) * pitch);
+            *cursor = Cursor { next, end_of_run, last_end, run, pitch, lines };
         }
     }
 
@@ -80,9 +86,15 @@ impl Lookahead {
     #[inline(always)]
     pub fn advance(&mut self) {
         for cursor in self.cursors.iter_mut().take(self.count) {
-            let stop = cursor.end.min(cursor.next + INTERVAL * cursor.rate / FRACTION);
             let mut next = cursor.next;
-            while next < stop {
+            for _ in 0..cursor.lines {
+                if next >= cursor.end_of_run {
+                    if cursor.end_of_run >= cursor.last_end {
+                        break;
+                    }
+                    cursor.end_of_run += cursor.pitch;
+                    next = cursor.end_of_run - cursor.run;
+                }
                 prefetch(next as *const u8, 0);
                 next += LINE;
             }

@@ -10,9 +10,10 @@
 
 mod bits;
 mod cholesky;
-mod codes;
 mod convert;
+mod decoding;
 mod elementwise;
+mod encoding;
 mod fused;
 mod gemm;
 mod indexing;
@@ -27,6 +28,7 @@ mod random;
 mod reduce;
 mod registers;
 mod scalar;
+mod scales;
 mod selection;
 mod simd;
 mod steps;

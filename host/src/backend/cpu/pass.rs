@@ -9,20 +9,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::SmallVec;
 
 use super::bits::{Fields, GROUP};
-use super::elementwise::{Evaluator, Program, TILE};
+use super::elementwise::{Evaluator, Program, TILE, takes_codes};
 use super::indexing::Indexing;
 use super::linear::{Linear, PlainSum, is_worth_bypassing, zero_around_cache};
 use super::lookahead::Streams;
 use super::matmul::{Matmul, Panels};
 use super::memory::Workspace;
 use super::orthonormalize::orthonormalize;
-use super::random;
+use super::random::Random;
 use super::reduce::{Reduce, unrolled_sum};
 use super::selection::Selector;
 use super::simd::{Level, fence};
 use super::tensor::{Binder, Core, Tensor};
 use super::top_k::TopK;
-use crate::plan::{Expr, Law, Op, Pass, Reduction, View, Walk};
+use crate::plan::{Each, Expr, Law, Op, Pass, Reduction, View, Walk};
 
 /// Elements in a chunk: enough that setting one up and merging its part cost next to nothing.
 pub const CHUNK: usize = 1 << 19;
@@ -32,8 +32,17 @@ const STRIP: usize = 16384;
 /// Elements in a strip of a pass that looks ahead, and so needs no long streams. Two tensors'
 /// strips fit in L1.
 pub const SHORT_STRIP: usize = 4096;
+/// Elements in a strip of a pass that only adds tensors. Those are streams enough, and all stay busy
+/// if the ops take short turns.
+const STRIP_OF_SUMS: usize = 2048;
 /// Parts are a whole number of cache lines, so that threads don't share one.
 const PART_ALIGNMENT: usize = 16;
+
+/// What a strip must be a multiple of.
+pub fn granule(Walk { row, height, .. }: Walk, has_fields: bool) -> usize {
+    let has_whole_groups = height > 1 && (height * row).is_multiple_of(GROUP);
+    height * row * if has_fields && !has_whole_groups { GROUP } else { 1 }
+}
 
 /// One thread's state.
 pub struct Worker {
@@ -69,7 +78,7 @@ enum Kernel {
     ProductThenSum(Box<(Matmul, PlainSum)>),
     Reduce(Reduce),
     Matmul(Matmul),
-    Random(Tensor, (Law, [f64; 2]), u64),
+    Random(Random),
     Inspect(Program),
     Pack(Fields, Tensor, Program),
     Unpack(Fields, Tensor, Tensor),
@@ -101,10 +110,9 @@ impl Kernel {
             }
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
             &Op::Random { ref target, law, parameters, stream } => {
-                let distribution =
-                    (law, parameters.map(|at| binder.bindings.arguments.numbers[at]));
+                let parameters = parameters.map(|at| binder.number(at));
                 let stream = binder.bindings.arguments.random_streams[stream];
-                Self::Random(binder.tensor(target), distribution, stream)
+                Self::Random(Random { target: binder.tensor(target), law, parameters, stream })
             }
             Op::Inspect { source } => Self::Inspect(Program::new(&source.clone().into(), binder)),
             Op::Pack { target, source, bits } => {
@@ -132,12 +140,21 @@ impl Kernel {
     /// How many of its loops over each element advance a lookahead, unless it has no use for one.
     fn loops(&self) -> Option<usize> {
         match self {
-            Self::Assign(_, source) | Self::Pack(_, _, source) => {
-                Some(usize::from(source.as_tensor().is_none() && !source.is_zero()))
-            }
+            Self::Assign(_, source) | Self::Pack(_, _, source) => Some(source.loops()),
             Self::Reduce(reduce) => Some(reduce.loops()),
-            Self::Linear(_) | Self::Unpack(..) => Some(0),
+            Self::Linear(_) | Self::Unpack(..) | Self::Random(Random { law: Law::Dither, .. }) => {
+                Some(0)
+            }
             _ => None,
+        }
+    }
+
+    /// Whether it will draw this dither in its own loop.
+    fn take_dither(&mut self, random: &Random) -> bool {
+        match self {
+            Self::Pack(fields, _, source) => fields.takes_codes() && source.take_dither(random),
+            Self::Assign(target, source) => takes_codes(target) && source.take_dither(random),
+            _ => false,
         }
     }
 
@@ -180,9 +197,7 @@ impl Kernel {
                 matmul.accumulate(evaluator, panels, strip, part, !is_first)
             }
             Self::Matmul(matmul) => matmul.rows(evaluator, panels, strip),
-            Self::Random(target, distribution, stream) => {
-                random::fill(&evaluator.core, target, *distribution, *stream, strip)
-            }
+            Self::Random(random) => random.fill(&evaluator.core, strip),
             Self::Pack(fields, target, source) => fields.pack(evaluator, target, source, strip),
             Self::Unpack(fields, target, source) => {
                 fields.unpack(&evaluator.core, target, source, strip)
@@ -240,8 +255,8 @@ impl<'a> Task<'a> {
             chunk: 1,
             parts_per_chunk: 0,
         };
-        let (Walk { len, row }, mut rows) = (pass.walk.unwrap_or(Walk { len: 0, row: 1 }), 1);
-        let mut has_fields = false;
+        let walk = pass.walk.unwrap_or(Walk { len: 0, row: 1, height: 1 });
+        let (len, mut rows, mut has_fields) = (walk.len, 1, false);
         for (position, op) in pass.ops.iter().map(|&index| &ops[index]).enumerate() {
             let is_last = position + 1 == pass.ops.len();
             let Some(kernel) = Kernel::new(op, binder, is_last) else {
@@ -253,13 +268,16 @@ impl<'a> Task<'a> {
                 Kernel::Pack(..) | Kernel::Unpack(..) => has_fields = true,
                 _ => {}
             }
-            let is_for_each_row = matches!(op, Op::Assign { target, .. } if target.len() < len);
-            let kernel = if is_for_each_row { kernel } else { task.join(kernel, is_last) };
-            let (part, span) = (task.parts_per_chunk, if is_for_each_row { row } else { 1 });
+            let (kernel, span) = match walk.each(op) {
+                Each::Element => (task.join(kernel, is_last), 1),
+                Each::Row => (kernel, walk.row),
+                Each::Column => (kernel, walk.height),
+            };
+            let part = task.parts_per_chunk;
             task.parts_per_chunk += kernel.part_len();
             task.turns.push(Turn { kernel, part, span });
         }
-        let granule = rows * row * if has_fields { GROUP } else { 1 };
+        let granule = rows * granule(walk, has_fields);
         // What comes before such an assignment reads little memory, and leaves none of its target cached.
         let only_unpacks = task.whole.is_none()
             && task
@@ -273,12 +291,18 @@ impl<'a> Task<'a> {
         {
             source.bypass_cache_for(target);
         } else if len > SHORT_STRIP && granule <= STRIP {
-            task.look_ahead(pass, ops, len);
+            task.look_ahead(pass, ops, walk);
         }
+        task.fuse_dither(pass, ops);
         task.strip = match &task.turns[..] {
             [] => return task,
             _ if let Some(window) = binder.window => window.strip,
             _ if task.lookahead.is_some() => SHORT_STRIP.next_multiple_of(granule),
+            [_, _, ..]
+                if task.turns.iter().all(|turn| matches!(turn.kernel, Kernel::Linear(_))) =>
+            {
+                STRIP_OF_SUMS
+            }
             [only] => match only.kernel {
                 Kernel::Assign(..) | Kernel::Linear(_) | Kernel::Zero(_) => CHUNK,
                 Kernel::ProductThenSum(_) => CHUNK.next_multiple_of(granule),
@@ -293,9 +317,9 @@ impl<'a> Task<'a> {
 
     /// For several ops with a formula or a reduction among them. Products, sums and lone ops have
     /// loops that keep memory busy by themselves.
-    fn look_ahead(&mut self, pass: &Pass, ops: &[Op], len: usize) {
+    fn look_ahead(&mut self, pass: &Pass, ops: &[Op], Walk { len, row, height }: Walk) {
         let count_loops = |turns: &[Turn]| -> Option<usize> {
-            turns.iter().filter(|turn| turn.span == 1).map(|turn| turn.kernel.loops()).sum()
+            turns.iter().map(|turn| Some(turn.kernel.loops()? / turn.span)).sum()
         };
         let is_alone = self.turns.iter().filter(|turn| turn.span == 1).count() < 2;
         if is_alone || matches!(count_loops(&self.turns), None | Some(0)) {
@@ -312,12 +336,35 @@ impl<'a> Task<'a> {
                 op.visit(|view, access| {
                     let is_in_memory = binder.operands[view].transient.is_none();
                     if access.streamed && view.len() == len && is_in_memory {
-                        streams.add(&binder.tensor(view));
+                        streams.add(&binder.tensor(view), (height > 1).then_some(row));
                     }
                 });
             }
         }
         self.lookahead = count_loops(&self.turns).map(|loops| (streams, loops));
+    }
+
+    /// A dither that only the next op loads is drawn in that op's loop.
+    fn fuse_dither(&mut self, pass: &Pass, ops: &[Op]) {
+        let members = || pass.ops.iter().map(|&index| &ops[index]);
+        let is_drawn = |(at, op): (usize, &Op)| match op {
+            Op::Random { target, .. } => Some((at, self.binder.operands[target].transient?)),
+            _ => None,
+        };
+        let Some((at, number)) = members().enumerate().find_map(is_drawn) else { return };
+        let mut uses = 0;
+        members().for_each(|op| {
+            op.visit(|view, _| {
+                uses += usize::from(self.binder.operands[view].transient == Some(number))
+            })
+        });
+        // In a pass with transient tensors, every op has a turn.
+        if let [Turn { kernel: Kernel::Random(random), .. }, next, ..] = &mut self.turns[at..]
+            && uses == 2
+            && next.kernel.take_dither(random)
+        {
+            self.turns.remove(at);
+        }
     }
 
     /// Makes one kernel of `next` and the one before it, where there is a loop for both.

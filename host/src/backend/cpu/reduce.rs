@@ -5,15 +5,22 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::convert::Stored;
+use super::decoding::{self, Scaled};
 use super::elementwise::{Evaluator, Program, TILE, is_wide};
-use super::lookahead::Lookahead;
+use super::lookahead::{INTERVAL, Lookahead};
 use super::scalar::Real;
-use super::simd::{LANES, Lanes, kernel};
+use super::scales::{SPAN, Spare, Stretch};
+use super::simd::{DOUBLES, LANES, Lanes, kernel};
 use super::tensor::{Binder, Tensor};
-use crate::plan::{Binary, Expr, LONGEST_FUSED_ROW, Reduction, Term, Unary};
+use crate::plan::{
+    Binary, Each, Expr, LONGEST_FUSED_ROW, LONGEST_TILE_SIDE, Reduction, Term, Unary,
+};
 
 /// Rows that are absorbed at once, with their totals in registers.
-const ROWS_AT_ONCE: usize = 4;
+const ROWS_AT_ONCE: usize = SPAN / TILE;
+const SHORT_ROWS_AT_ONCE: usize = SPAN / LONGEST_TILE_SIDE;
+
+const ROWS_IN_A_STRETCH: usize = 32;
 
 /// Terms in a source that is still worth repeating for each row of a short sum.
 const SHORT_SOURCE: usize = 32;
@@ -21,6 +28,11 @@ const SHORT_SOURCE: usize = 32;
 pub struct Reduce {
     target: Tensor,
     source: Program,
+    /// The source, if it is floats times scales that the reduction's own loop can apply: those of
+    /// the columns along a row, or those of the rows down a column.
+    scaled: Option<Box<Scaled>>,
+    /// The source of a sum over ranks' codes, which is added up as it is decoded.
+    summed: Option<Box<decoding::Term>>,
     reduction: Reduction,
     /// It takes the magnitude of each of the source's values, which saves storing them first.
     of_magnitudes: bool,
@@ -64,13 +76,45 @@ impl Reduce {
             && !is_wide(source, binder);
         let terms = &source.terms[..source.terms.len() - usize::from(of_magnitudes)];
         let source = Program::of_terms(terms, source.len(), binder);
-        Self { target, source, reduction, of_magnitudes, length, inner }
+        let mut reduce = Self {
+            target,
+            source,
+            scaled: None,
+            summed: None,
+            reduction,
+            of_magnitudes,
+            length,
+            inner,
+        };
+        let fits = |Scaled { scales, .. }: &Scaled| match inner {
+            1 => reduce.takes_peaks() && scales.are_only(Each::Column, length),
+            _ => inner <= LONGEST_TILE_SIDE && scales.are_only(Each::Row, inner),
+        };
+        let term = reduce.source.as_term();
+        if reduction == Reduction::Sum && inner > LONGEST_TILE_SIDE && !reduce.is_exact() {
+            reduce.summed = term.map(Box::new);
+        } else {
+            reduce.scaled = term.and_then(decoding::Term::into_scaled).filter(fits).map(Box::new);
+        }
+        reduce
+    }
+
+    /// Whether it has integers, which f32 may not hold.
+    fn is_exact(&self) -> bool {
+        self.source.is_wide || !self.target.dtype.is_float()
+    }
+
+    /// Whether it finds the largest magnitudes of short rows of whole vectors.
+    fn takes_peaks(&self) -> bool {
+        let is_peak = self.of_magnitudes && self.reduction == Reduction::Max;
+        is_peak && self.length <= TILE && self.length.is_multiple_of(LANES)
     }
 
     /// How many loops advance a lookahead, for each element of its walk.
     pub fn loops(&self) -> usize {
-        let formulas = usize::from(self.source.as_tensor().is_none());
-        if self.inner == 1 { formulas + 1 } else { formulas * self.length }
+        let formulas =
+            if self.scaled.is_some() || self.summed.is_some() { 0 } else { self.source.loops() };
+        (formulas + 1) * if self.inner == 1 { 1 } else { self.length }
     }
 
     /// Whether chunks each give a part of one result, and not results of their own.
@@ -98,19 +142,11 @@ impl Reduce {
         for start in range.clone().step_by(TILE) {
             let count = TILE.min(range.end - start);
             let values = evaluator.tile(&self.source, start, count, std::ptr::null(), None);
-            total = merge(self.reduction, total, self.fold_values(evaluator, values, count));
+            let (level, values) = (evaluator.core.level, std::slice::from_raw_parts(values, count));
+            total =
+                merge(self.reduction, total, fold(level, self, values, &mut evaluator.lookahead));
         }
         total
-    }
-
-    unsafe fn fold_values(
-        &self,
-        evaluator: &mut Evaluator,
-        values: *const f32,
-        count: usize,
-    ) -> f64 {
-        let (level, values) = (evaluator.core.level, std::slice::from_raw_parts(values, count));
-        fold(level, self.reduction, self.of_magnitudes, values, &mut evaluator.lookahead)
     }
 
     pub unsafe fn finish(&self, evaluator: &Evaluator, parts: impl Iterator<Item = f64>) {
@@ -120,27 +156,33 @@ impl Reduce {
 
     /// Reduces whole rows, for `inner` = 1.
     pub unsafe fn rows(&self, evaluator: &mut Evaluator, range: Range<usize>) {
-        let is_peak = self.of_magnitudes && self.reduction == Reduction::Max;
-        if !(is_peak && self.length <= TILE && self.length.is_multiple_of(LANES)) {
+        if !self.takes_peaks() {
             return self.row_by_row(evaluator, range);
         }
-        let mut spare = MaybeUninit::<[f32; LONGEST_FUSED_ROW]>::uninit();
-        let step = self.length * LANES.min(LONGEST_FUSED_ROW / self.length);
-        for start in range.clone().step_by(step) {
-            let count = step.min(range.end - start);
+        let (mut spare, mut scales, mut start) = (Stretch::new(), Spare::uninit(), range.start);
+        while start < range.end {
+            let reach = self.scaled.as_ref().map_or(SPAN, |scaled| scaled.scales.reach(start));
+            let rows = ROWS_IN_A_STRETCH.min(reach.min(range.end - start) / self.length);
+            let (count, mut columns) = (rows * self.length, std::ptr::null());
             // The peaks show any non-finite input, so that needs no check of its own.
-            let values = match self.source.as_tensor().and_then(|tensor| tensor.direct(start)) {
-                Some(values) => values,
-                None => evaluator.values(&self.source, start, count, spare.as_mut_ptr().cast()),
+            let values = match (&self.scaled, self.source.as_tensor().and_then(|x| x.direct(start)))
+            {
+                (Some(scaled), _) => {
+                    columns =
+                        scaled.scales.load(&evaluator.core, start, count, &mut scales).columns;
+                    scaled.floats.pointer(start).cast()
+                }
+                (_, Some(values)) => values,
+                _ => evaluator.values(&self.source, start, count, spare.floats()),
             };
             let (level, values) = (evaluator.core.level, std::slice::from_raw_parts(values, count));
-            match finite_peaks(level, values, self.length, &mut evaluator.lookahead) {
+            match finite_peaks(level, values, columns, self.length, &mut evaluator.lookahead) {
                 Some(peaks) => {
-                    let (row, rows) = (start / self.length, count / self.length);
-                    self.target.store(&evaluator.core, row, rows, peaks.as_ptr());
+                    self.target.store(&evaluator.core, start / self.length, rows, peaks.as_ptr())
                 }
                 None => self.row_by_row(evaluator, start..start + count),
             }
+            start += count;
         }
     }
 
@@ -152,26 +194,30 @@ impl Reduce {
             }
             return;
         }
-        let step = TILE - TILE % self.length;
+        let (mut spare, mut totals) = (Stretch::new(), [0.0; ROWS_IN_A_STRETCH]);
+        let step = self.length * ROWS_IN_A_STRETCH.min(SPAN / self.length);
         for start in range.clone().step_by(step) {
             let count = step.min(range.end - start);
-            let values = evaluator.tile(&self.source, start, count, std::ptr::null(), None);
-            for (at, row) in (0..count).step_by(self.length).zip(start / self.length..) {
-                let total = self.fold_values(evaluator, values.add(at), self.length);
-                self.store(evaluator, row, merge(self.reduction, self.identity(), total));
-            }
+            let values = evaluator.values(&self.source, start, count, spare.floats());
+            let (level, values) = (evaluator.core.level, std::slice::from_raw_parts(values, count));
+            let totals = &mut totals[..count / self.length];
+            fold_rows(level, self, values, totals, &mut evaluator.lookahead);
+            self.target.store_wide(&evaluator.core, start / self.length, totals);
         }
     }
 
     /// Reduces an axis that is not the last, for these results, a tile of them at a time.
     pub unsafe fn columns(&self, evaluator: &mut Evaluator, results: Range<usize>) {
+        if let Some(term) = &self.summed {
+            return self.sum_of_codes(evaluator, term, results);
+        }
         let mut totals = MaybeUninit::<[f64; TILE]>::uninit();
         let (totals, mut first) = (totals.as_mut_ptr().cast::<f64>(), results.start);
         while first < results.end {
             let (outer, column) = (first / self.inner, first % self.inner);
             let count = TILE.min(self.inner - column).min(results.end - first);
             let start = outer * self.length * self.inner + column;
-            if self.source.is_wide || !self.target.dtype.is_float() {
+            if self.is_exact() {
                 (0..count).for_each(|at| totals.add(at).write(self.identity()));
                 let totals = std::slice::from_raw_parts_mut(totals, count);
                 self.exact_columns(evaluator, start, totals);
@@ -183,7 +229,36 @@ impl Reduce {
         }
     }
 
-    /// For integers, which f32 may not hold. `start` is the first row's place in the source.
+    unsafe fn sum_of_codes(
+        &self,
+        evaluator: &mut Evaluator,
+        term: &decoding::Term,
+        results: Range<usize>,
+    ) {
+        /// The totals then fill half of L1.
+        const AT_ONCE: usize = 2 * TILE;
+        #[repr(align(64))]
+        struct Totals([f64; AT_ONCE + LANES]);
+        let (Totals(totals), mut floats) = (&mut Totals([0.0; _]), Stretch::new());
+        let (Evaluator { core, lookahead, .. }, mut first) = (evaluator, results.start);
+        while first < results.end {
+            let (outer, column) = (first / self.inner, first % self.inner);
+            let count = AT_ONCE.min(self.inner - column).min(results.end - first);
+            for row in outer * self.length..(outer + 1) * self.length {
+                term.add_to(
+                    (core, lookahead),
+                    (row * self.inner + column, count),
+                    totals.as_mut_ptr(),
+                );
+            }
+            let values = self.target.direct(first).unwrap_or(floats.floats());
+            take_totals(core.level, &mut totals[..count], values);
+            self.target.store(core, first, count, values);
+            first += count;
+        }
+    }
+
+    /// `start` is the first row's place in the source.
     unsafe fn exact_columns(&self, evaluator: &mut Evaluator, start: usize, totals: &mut [f64]) {
         for start in (start..).step_by(self.inner).take(self.length) {
             evaluator.for_each(&self.source, start, totals.len(), |_, index, value| {
@@ -200,21 +275,37 @@ impl Reduce {
         totals: *mut f64,
         results: Range<usize>,
     ) {
-        #[repr(align(64))]
-        struct Tiles([MaybeUninit<f32>; ROWS_AT_ONCE * TILE]);
-        let mut tiles = Tiles([MaybeUninit::uninit(); _]);
-        let (tiles, count) = (tiles.0.as_mut_ptr().cast::<f32>(), results.len());
+        let (mut tiles, mut spare) = (Stretch::new(), Spare::uninit());
+        let (tiles, count) = (tiles.floats(), results.len());
         let target = self.target.direct(results.start).unwrap_or(tiles);
-        for first in (0..self.length).step_by(ROWS_AT_ONCE) {
-            let mut rows = [std::ptr::null(); ROWS_AT_ONCE];
-            let rows = &mut rows[..ROWS_AT_ONCE.min(self.length - first)];
+        // Short rows follow each other in the source, and so are computed in one go.
+        let are_short = count == self.inner && count <= LONGEST_TILE_SIDE;
+        let at_once = if are_short { SHORT_ROWS_AT_ONCE } else { ROWS_AT_ONCE };
+        for first in (0..self.length).step_by(at_once) {
+            let mut rows = [std::ptr::null(); SHORT_ROWS_AT_ONCE];
+            let rows = &mut rows[..at_once.min(self.length - first)];
+            let start = start + first * self.inner;
+            let (len, mut factors) = (rows.len() * count, &[1.0; SHORT_ROWS_AT_ONCE][..]);
+            let all = are_short.then(|| match &self.scaled {
+                Some(scaled) => {
+                    let scales = scaled.scales.load(&evaluator.core, start, len, &mut spare).scales;
+                    factors = std::slice::from_raw_parts(scales, rows.len());
+                    scaled.floats.pointer(start).cast_const().cast()
+                }
+                None => evaluator.values(&self.source, start, len, tiles),
+            });
             for (index, row) in rows.iter_mut().enumerate() {
-                let start = start + (first + index) * self.inner;
-                *row = evaluator.values(&self.source, start, count, tiles.add(index * TILE));
+                let at = index * self.inner;
+                *row = match all {
+                    Some(all) => all.add(at),
+                    None => {
+                        evaluator.values(&self.source, start + at, count, tiles.add(index * TILE))
+                    }
+                };
             }
             let target = (first + rows.len() == self.length).then_some(target);
-            let columns = Columns { rows, count, totals, is_first: first == 0, target };
-            absorb_columns(evaluator.core.level, self.reduction, columns);
+            let columns = Columns { rows, factors, count, totals, is_first: first == 0, target };
+            absorb_columns(evaluator.core.level, self.reduction, columns, &mut evaluator.lookahead);
         }
         self.target.store(&evaluator.core, results.start, count, target);
     }
@@ -266,25 +357,33 @@ fn merge(reduction: Reduction, total: f64, part: f64) -> f64 {
 
 /// Twice a vector's lanes of totals, so that one addition need not wait for the last.
 #[inline(always)]
-fn sum(values: &[f32], ahead: &mut Lookahead, term: impl Fn(f32) -> f64) -> f64 {
-    let mut totals = [0.0; 2 * LANES];
+unsafe fn sum<L: Lanes, const OF_MAGNITUDES: bool, const OF_SQUARES: bool>(
+    values: &[f32],
+    ahead: &mut Lookahead,
+) -> f64 {
+    // The compiler would make vectors of two from a plain loop, to suit the end of it.
+    let term = |x: f64| if OF_SQUARES { x * x } else { x };
+    let mut totals = [[[0.0; DOUBLES]; 2]; 2];
     let (pairs, rest) = values.as_chunks::<{ 2 * LANES }>();
     for (index, pair) in pairs.iter().enumerate() {
         ahead.before_reading(pair, index);
-        for lane in 0..2 * LANES {
-            totals[lane] += term(pair[lane]);
+        for vector in 0..2 {
+            let x = L::load(pair.as_ptr().add(vector * LANES));
+            let mut halves = if OF_MAGNITUDES { x.unary(Unary::Abs) } else { x }.to_f64();
+            halves.as_flattened_mut().iter_mut().for_each(|x| *x = term(*x));
+            totals[vector][0] = L::mul_add_f64(1.0, halves[0], totals[vector][0]);
+            totals[vector][1] = L::mul_add_f64(1.0, halves[1], totals[vector][1]);
         }
     }
-    for half in [16, 8, 4, 2, 1] {
+    let low = L::mul_add_f64(1.0, totals[0][0], totals[1][0]);
+    let mut totals = L::mul_add_f64(1.0, low, L::mul_add_f64(1.0, totals[0][1], totals[1][1]));
+    for half in [4, 2, 1] {
         for lane in 0..half {
             totals[lane] += totals[lane + half];
         }
     }
-    let mut total = totals[0];
-    for &value in rest {
-        total += term(value);
-    }
-    total
+    let rest = rest.iter().map(|&x| term(if OF_MAGNITUDES { x.abs() } else { x }.into()));
+    rest.fold(totals[0], |total, term| total + term)
 }
 
 /// `values` must not be empty. Extremes are exact in f32.
@@ -329,10 +428,62 @@ unsafe fn largest_magnitude<L: Lanes>(values: &[f32], ahead: &mut Lookahead) -> 
     f32::from_bits(peak.to_array().map(f32::to_bits).into_iter().fold(0, u32::max))
 }
 
+/// For up to 16 rows.
 #[inline(always)]
-fn absorb_each_as(reduction: Reduction, totals: &mut [f64], values: &[f32]) {
-    for (total, &value) in totals.iter_mut().zip(values) {
-        *total = absorb(reduction, *total, value.into());
+unsafe fn peaks_of<L: Lanes, const HAS_COLUMNS: bool>(
+    values: &[f32],
+    columns: *const f32,
+    length: usize,
+    ahead: &mut Lookahead,
+) -> L {
+    let (mut peaks, mut at) = ([L::splat(0.0); LANES], 0);
+    for result in &mut peaks[..values.len() / length] {
+        let (first, mut peak) = (at, L::splat(0.0));
+        macro_rules! take_vector {
+            () => {{
+                let mut vector = L::load(values.as_ptr().add(at));
+                if HAS_COLUMNS {
+                    vector = vector.binary(Binary::Multiply, L::load(columns.add(at - first)));
+                }
+                (peak, at) = (peak.peak(vector), at + LANES);
+            }};
+        }
+        while first + length - at >= 4 * LANES {
+            let block = &*values.as_ptr().add(at).cast::<[f32; 4 * LANES]>();
+            ahead.before_reading(block, at / block.len());
+            for _ in 0..4 {
+                take_vector!();
+            }
+        }
+        while at < first + length {
+            take_vector!();
+        }
+        *result = peak;
+    }
+    for half in [8, 4, 2, 1] {
+        for index in 0..half {
+            peaks[index] = peaks[2 * index].pair_peaks(peaks[2 * index + 1]);
+        }
+    }
+    peaks[0]
+}
+
+#[inline(always)]
+unsafe fn total_of<L: Lanes>(reduce: &Reduce, values: &[f32], ahead: &mut Lookahead) -> f64 {
+    match reduce.reduction {
+        Reduction::Min => extreme::<L>(Binary::Min, values, ahead).into(),
+        Reduction::Max if reduce.of_magnitudes => largest_magnitude::<L>(values, ahead).into(),
+        Reduction::Max => extreme::<L>(Binary::Max, values, ahead).into(),
+        Reduction::Sum if reduce.of_magnitudes => sum::<L, true, false>(values, ahead),
+        Reduction::Sum => sum::<L, false, false>(values, ahead),
+        Reduction::Norm => sum::<L, false, true>(values, ahead),
+    }
+}
+
+#[inline(always)]
+fn absorb_each_as(reduction: Reduction, totals: &mut [f64; DOUBLES], values: [f64; DOUBLES]) {
+    for lane in 0..DOUBLES {
+        totals[lane] = absorb(reduction, totals[lane], values[lane]);
     }
 }
 
@@ -340,6 +491,8 @@ fn absorb_each_as(reduction: Reduction, totals: &mut [f64], values: &[f32]) {
 #[derive(Clone, Copy)]
 struct Columns<'a> {
     rows: &'a [*const f32],
+    /// At least one for each row.
+    factors: &'a [f32],
     count: usize,
     /// Those of earlier rows, unless these are the first. It has room for whole vectors.
     totals: *mut f64,
@@ -348,81 +501,109 @@ struct Columns<'a> {
     target: Option<*mut f32>,
 }
 
+/// Several vectors at once, since each one's additions wait for each other.
 #[inline(always)]
-unsafe fn absorb_lanes<L: Lanes>(reduction: Reduction, columns: Columns, at: usize, lanes: usize) {
-    let kept = columns.totals.add(at).cast::<[f64; LANES]>();
-    let mut totals = if columns.is_first { [identity(reduction); LANES] } else { *kept };
-    for row in columns.rows {
-        absorb_each_as(reduction, &mut totals, &f32::load::<L>(row.add(at), lanes).to_array());
+unsafe fn absorb_lanes<L: Lanes, const VECTORS: usize>(
+    reduction: Reduction,
+    columns: Columns,
+    at: usize,
+    lanes: usize,
+) {
+    let kept = columns.totals.add(at).cast::<[[[f64; DOUBLES]; 2]; VECTORS]>();
+    let mut totals =
+        if columns.is_first { [[[identity(reduction); DOUBLES]; 2]; VECTORS] } else { *kept };
+    for (row, &factor) in columns.rows.iter().zip(columns.factors) {
+        for vector in 0..VECTORS {
+            let values = f32::load::<L>(row.add(at + vector * LANES), lanes).times(factor).to_f64();
+            for half in 0..2 {
+                absorb_each_as(reduction, &mut totals[vector][half], values[half]);
+            }
+        }
     }
     let Some(target) = columns.target else { return kept.write(totals) };
-    let mut results = [0.0; LANES];
-    for lane in 0..LANES {
-        results[lane] = result(reduction, totals[lane]) as f32;
+    for vector in 0..VECTORS {
+        let mut results = [0.0; LANES];
+        for lane in 0..LANES {
+            results[lane] = result(reduction, totals[vector].as_flattened()[lane]) as f32;
+        }
+        f32::store(L::from_array(results), target.add(at + vector * LANES), lanes);
     }
-    f32::store(L::from_array(results), target.add(at), lanes);
 }
 
 #[inline(always)]
-unsafe fn absorb_columns_as<L: Lanes>(reduction: Reduction, columns: Columns) {
-    let whole = columns.count - columns.count % LANES;
-    for at in (0..whole).step_by(LANES) {
-        absorb_lanes::<L>(reduction, columns, at, LANES);
+unsafe fn absorb_columns_as<L: Lanes>(
+    reduction: Reduction,
+    columns: Columns,
+    ahead: &mut Lookahead,
+) {
+    let (mut at, mut asked) = (0, 0);
+    while columns.count - at >= 2 * LANES {
+        while asked <= at * columns.rows.len() {
+            ahead.advance();
+            asked += INTERVAL;
+        }
+        absorb_lanes::<L, 2>(reduction, columns, at, LANES);
+        at += 2 * LANES;
     }
-    if whole < columns.count {
-        absorb_lanes::<L>(reduction, columns, whole, columns.count - whole);
+    for at in (at..columns.count).step_by(LANES) {
+        absorb_lanes::<L, 1>(reduction, columns, at, LANES.min(columns.count - at));
     }
 }
 
 kernel! {
-    unsafe fn fold<L>(
-        reduction: Reduction,
-        of_magnitudes: bool,
+    unsafe fn fold<L>(reduce: &Reduce, values: &[f32], ahead: &mut Lookahead) -> f64 {
+        total_of::<L>(reduce, values, ahead)
+    }
+
+    unsafe fn fold_rows<L>(reduce: &Reduce, values: &[f32], results: &mut [f64], ahead: &mut Lookahead) {
+        if reduce.of_magnitudes && reduce.reduction == Reduction::Sum {
+            // A tile's rows are too short to decide this for each.
+            for (row, total) in values.chunks_exact(reduce.length).zip(results) {
+                *total = sum::<L, true, false>(row, ahead);
+            }
+            return;
+        }
+        for (row, total) in values.chunks_exact(reduce.length).zip(&mut *results) {
+            *total = merge(reduce.reduction, reduce.identity(), total_of::<L>(reduce, row, ahead));
+        }
+        if reduce.reduction == Reduction::Norm {
+            results.iter_mut().for_each(|total| *total = total.sqrt());
+        }
+    }
+
+    /// The largest magnitude in each row of whole vectors, if all are finite. `columns` may have a
+    /// factor for each of a row's elements.
+    unsafe fn finite_peaks<L>(
         values: &[f32],
+        columns: *const f32,
+        length: usize,
         ahead: &mut Lookahead,
-    ) -> f64 {
-        match reduction {
-            Reduction::Min => extreme::<L>(Binary::Min, values, ahead).into(),
-            Reduction::Max if of_magnitudes => largest_magnitude::<L>(values, ahead).into(),
-            Reduction::Max => extreme::<L>(Binary::Max, values, ahead).into(),
-            Reduction::Sum if of_magnitudes => sum(values, ahead, |x| x.abs().into()),
-            Reduction::Sum => sum(values, ahead, f64::from),
-            Reduction::Norm => sum(values, ahead, |x| f64::from(x) * f64::from(x)),
+    ) -> Option<[f32; ROWS_IN_A_STRETCH]> {
+        let (mut all, mut largest) = ([0.0; ROWS_IN_A_STRETCH], L::splat(0.0));
+        for (index, rows) in values.chunks(LANES * length).enumerate() {
+            let peaks = match columns.is_null() {
+                true => peaks_of::<L, false>(rows, columns, length, ahead),
+                false => peaks_of::<L, true>(rows, columns, length, ahead),
+            };
+            peaks.store(all.as_mut_ptr().add(index * LANES));
+            largest = largest.peak(peaks);
+        }
+        (largest.at_least(f32::INFINITY.to_bits()) == 0).then_some(all)
+    }
+
+    /// Leaves zeros.
+    unsafe fn take_totals<L>(totals: &mut [f64], values: *mut f32) {
+        for (at, total) in totals.iter_mut().enumerate() {
+            *values.add(at) = std::mem::take(total) as f32;
         }
     }
 
-    /// The largest magnitude in each of up to 16 rows of whole vectors, if all are finite.
-    unsafe fn finite_peaks<L>(values: &[f32], length: usize, ahead: &mut Lookahead) -> Option<[f32; LANES]> {
-        let (mut peaks, mut at) = ([L::splat(0.0); LANES], 0);
-        for peak in &mut peaks[..values.len() / length] {
-            let end = at + length;
-            while end - at >= 4 * LANES {
-                let block = &*values.as_ptr().add(at).cast::<[f32; 4 * LANES]>();
-                ahead.before_reading(block, at / block.len());
-                for vector in block.as_chunks::<LANES>().0 {
-                    *peak = peak.peak(L::from_array(*vector));
-                }
-                at += block.len();
-            }
-            while at < end {
-                *peak = peak.peak(L::load(values.as_ptr().add(at)));
-                at += LANES;
-            }
-        }
-        for half in [8, 4, 2, 1] {
-            for index in 0..half {
-                peaks[index] = peaks[2 * index].pair_peaks(peaks[2 * index + 1]);
-            }
-        }
-        if peaks[0].at_least(f32::INFINITY.to_bits()) == 0 { Some(peaks[0].to_array()) } else { None }
-    }
-
-    unsafe fn absorb_columns<L>(reduction: Reduction, columns: Columns) {
+    unsafe fn absorb_columns<L>(reduction: Reduction, columns: Columns, ahead: &mut Lookahead) {
         match reduction {
-            Reduction::Sum => absorb_columns_as::<L>(Reduction::Sum, columns),
-            Reduction::Min => absorb_columns_as::<L>(Reduction::Min, columns),
-            Reduction::Max => absorb_columns_as::<L>(Reduction::Max, columns),
-            Reduction::Norm => absorb_columns_as::<L>(Reduction::Norm, columns),
+            Reduction::Sum => absorb_columns_as::<L>(Reduction::Sum, columns, ahead),
+            Reduction::Min => absorb_columns_as::<L>(Reduction::Min, columns, ahead),
+            Reduction::Max => absorb_columns_as::<L>(Reduction::Max, columns, ahead),
+            Reduction::Norm => absorb_columns_as::<L>(Reduction::Norm, columns, ahead),
         }
     }
 }

@@ -74,6 +74,10 @@ impl Sink {
         (self.dtype == DType::F32 && self.scale == 1.0).then(|| self.pointer.cast())
     }
 
+    pub fn is_watched(self) -> bool {
+        self.on_overflow.is_some()
+    }
+
     /// With the same scale and checks.
     pub fn diverted_to(self, values: *mut f32) -> Self {
         Self { pointer: values.cast(), ..self }

@@ -94,6 +94,12 @@ pub trait Lanes: Copy {
     }
 
     #[inline(always)]
+    unsafe fn to_f64(self) -> [[f64; DOUBLES]; 2] {
+        let values = self.to_array();
+        [0, DOUBLES].map(|half| std::array::from_fn(|lane| values[half + lane].into()))
+    }
+
+    #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
         Self::from_array([value; LANES])
     }
@@ -179,6 +185,13 @@ pub trait Lanes: Copy {
     #[inline(always)]
     unsafe fn bypass_cache<T: Copy>(values: [T; LANES], target: *mut [T; LANES]) {
         target.write(values);
+    }
+
+    /// Stores a few floats around the cache. Part of a line that went through it would wait for
+    /// the rest to be fetched, and hold up all later stores.
+    #[inline(always)]
+    unsafe fn bypass_cache_with_few(values: &[f32], target: *mut f32) {
+        target.copy_from_nonoverlapping(values.as_ptr(), values.len());
     }
 
     /// Adds the upper half to the lower until one lane is left.

@@ -124,6 +124,26 @@ impl Tensor {
         Some((Self { len: self.len / size, inner: *inner, outer: outer.into(), ..*self }, size))
     }
 
+    /// If it is tiles that each repeat one row, those rows and a tile's sides.
+    pub fn without_repeated_rows(&self) -> Option<(Self, [usize; 2])> {
+        let &[ref outer @ .., Dim { size: height, stride: 0 }] = &self.outer[..] else {
+            return None;
+        };
+        let rows = Self { len: self.len / height, outer: outer.into(), ..*self };
+        Some((rows, [height, self.inner.size]))
+    }
+
+    /// The bytes from one run to the next, if there are several.
+    pub fn pitch(&self) -> Option<usize> {
+        Some(self.outer.last()?.stride * self.dtype.size())
+    }
+
+    /// How many elements from `start` on lie in whole runs that are evenly spaced.
+    pub fn in_even_runs(&self, start: usize) -> usize {
+        let area = self.outer.last().map_or(0, |rows| rows.size * self.inner.size);
+        if area > 0 && start.is_multiple_of(self.inner.size) { area - start % area } else { 0 }
+    }
+
     /// The first element of a matrix's row, as it is stored. It must be f32 or bf16.
     #[inline(always)]
     pub unsafe fn first_of_row(&self, row: usize) -> f32 {
@@ -221,6 +241,19 @@ impl Tensor {
         };
         if let Some(values) = self.direct(start).filter(|&values| !is_bad(values)) {
             return values;
+        }
+        let Dim { size: width, stride } = self.inner;
+        if stride == 1
+            && self.scale == 1.0
+            && self.dtype == DType::F32
+            && count <= self.in_even_runs(start)
+            && count.is_multiple_of(width)
+        {
+            let (first, pitch) =
+                (self.pointer(start).cast(), self.outer[self.outer.len() - 1].stride);
+            if convert::copy_finite_rows(core.level, first, [width, pitch], spare, count) {
+                return spare;
+            }
         }
         self.runs(start, count, |run, done, length| {
             convert::widen(core.level, self.dtype, run, self.inner.stride, spare.add(done), length);
@@ -335,6 +368,27 @@ impl Tensor {
             } else {
                 places.for_each(|(at, &index)| *run.cast::<i32>().add(at * stride) = index as i32);
             }
+        });
+    }
+
+    /// Whether these elements are next to each other.
+    pub fn is_one_run(&self, start: usize, count: usize) -> bool {
+        let (run, stride) = self.run();
+        stride == 1 && start % run + count <= run
+    }
+
+    /// For u8.
+    pub unsafe fn get_bytes(&self, start: usize, bytes: *mut u8, count: usize) {
+        self.runs(start, count, |run, done, length| match self.inner.stride {
+            1 => run.copy_to_nonoverlapping(bytes.add(done), length),
+            stride => (0..length).for_each(|at| *bytes.add(done + at) = *run.add(at * stride)),
+        });
+    }
+
+    pub unsafe fn set_bytes(&self, start: usize, bytes: &[u8]) {
+        self.runs(start, bytes.len(), |run, done, length| match self.inner.stride {
+            1 => run.copy_from_nonoverlapping(bytes[done..].as_ptr(), length),
+            stride => (0..length).for_each(|at| *run.add(at * stride) = bytes[done + at]),
         });
     }
 

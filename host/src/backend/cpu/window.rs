@@ -1,9 +1,10 @@
 //! Where a pass keeps its transient tensors. Each chunk has room for one strip of each, which all
 //! its strips use in turn.
 
-use super::bits::GROUP;
-use super::pass::{CHUNK, SHORT_STRIP};
+use super::pass::{CHUNK, SHORT_STRIP, granule};
 use crate::plan::{Op, Operands, Pass, Walk};
+
+const FEW_OPS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Window {
@@ -19,11 +20,13 @@ pub struct Window {
 impl Window {
     /// It has no memory yet. None if the pass has no transient tensor.
     pub fn of(pass: &Pass, ops: &[Op], operands: &Operands) -> Option<Self> {
-        let (Walk { len, row }, mut last) = (pass.walk.filter(|_| pass.ops.len() > 1)?, None);
+        let (walk @ Walk { len, .. }, mut last) = (pass.walk.filter(|_| pass.ops.len() > 1)?, None);
         for &index in &pass.ops {
             ops[index].visit(|view, _| last = last.max(operands[view].transient));
         }
-        let (count, strip) = (usize::from(last?) + 1, SHORT_STRIP.next_multiple_of(row * GROUP));
+        // Each turn takes time to start, which with many outweighs staying in L1.
+        let least = if pass.ops.len() > FEW_OPS { 2 * SHORT_STRIP } else { SHORT_STRIP };
+        let (count, strip) = (usize::from(last?) + 1, least.next_multiple_of(granule(walk, true)));
         let chunk = CHUNK.next_multiple_of(strip);
         let len = (len.div_ceil(chunk) * strip).min(len).next_multiple_of(super::simd::LANES);
         Some(Self { address: 0, count, len, strip, chunk })

@@ -172,6 +172,19 @@ macro_rules! per_register {
         }
 
         #[inline(always)]
+        unsafe fn bypass_cache_with_few(values: &[f32], target: *mut f32) {
+            if (target.addr() | size_of_val(values)).is_multiple_of(size_of::<__m128>()) {
+                for at in (0..values.len()).step_by(4) {
+                    _mm_stream_ps(target.add(at), _mm_loadu_ps(values.as_ptr().add(at)));
+                }
+            } else {
+                for (at, value) in values.iter().enumerate() {
+                    _mm_stream_si32(target.add(at).cast(), value.to_bits() as i32);
+                }
+            }
+        }
+
+        #[inline(always)]
         unsafe fn splat(value: f32) -> Self {
             Self { $($register: $splat(value)),* }
         }
@@ -211,6 +224,12 @@ impl Lanes for Avx2 {
     const REGISTERS: usize = 8;
 
     per_register!(ymm, _mm256_fmadd_ps, _mm256_set1_ps, 0 1);
+
+    #[inline(always)]
+    unsafe fn to_f64(self) -> [[f64; DOUBLES]; 2] {
+        let [a, b, c, d]: [__m128; 4] = transmute(self);
+        transmute([_mm256_cvtps_pd(a), _mm256_cvtps_pd(b), _mm256_cvtps_pd(c), _mm256_cvtps_pd(d)])
+    }
 
     #[inline(always)]
     unsafe fn mul_add_f64(
@@ -358,6 +377,12 @@ impl Lanes for Avx512 {
     const REGISTERS: usize = 32;
 
     per_register!(zmm, _mm512_fmadd_ps, _mm512_set1_ps, 0);
+
+    #[inline(always)]
+    unsafe fn to_f64(self) -> [[f64; DOUBLES]; 2] {
+        let [low, high]: [__m256; 2] = transmute(self);
+        transmute([_mm512_cvtps_pd(low), _mm512_cvtps_pd(high)])
+    }
 
     #[inline(always)]
     unsafe fn mul_add_f64(

@@ -8,3 +8,4 @@ mod packing;
 mod programs;
 mod rejections;
 mod streaming;
+mod tiles;

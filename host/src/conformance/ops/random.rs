@@ -110,3 +110,28 @@ fn integers_follow_the_shared_generator_in_the_widest_ranges() {
         assert_eq!(values, (0..100).map(expected).collect::<Vec<_>>());
     });
 }
+
+#[test]
+fn dither_follows_the_shared_generator_in_any_view() {
+    cases(12, |twin, dice| {
+        let shape = dice.shape();
+        let view = dice.view(twin, DType::F32, &shape);
+        twin.dither(&view, 0x1234_5678_9abc_def0, dice.in_turn(&[0, 77, u32::MAX - 5]));
+        twin.check_all();
+    });
+}
+
+#[test]
+fn dither_is_uniform_and_tells_nothing_of_its_neighbours_or_of_other_streams() {
+    let [first, second] = [0, 1].map(|step| random::stream(0, step, 0, None));
+    let centred = |stream, at: usize| f64::from(random::dither(stream, at as u32)) - 0.5;
+    let samples = || (0..20 * SAMPLES).map(|at| (at, centred(first, at)));
+    assert_mean(samples().map(|(_, x)| x), 0.0, 1.0 / 12.0);
+    assert_mean(samples().map(|(_, x)| x * x), 1.0 / 12.0, 1.0 / 180.0);
+    assert_mean(samples().map(|(_, x)| f64::from(x > 0.499)), 1e-3, 1e-3);
+    for (stream, distance) in [(first, 1), (first, 2), (first, 128), (first, 1 << 14), (second, 0)]
+    {
+        let products = samples().map(|(at, x)| x * centred(stream, at + distance));
+        assert_mean(products, 0.0, 1.0 / 144.0);
+    }
+}

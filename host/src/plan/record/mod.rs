@@ -3,6 +3,7 @@
 
 mod attribution;
 mod collectives;
+mod fills;
 mod formula;
 mod ops;
 
@@ -48,6 +49,8 @@ pub struct Recorder {
     arguments: Arguments,
     /// Outputs that were moved to scratch memory, to be copied into the bucket at the end.
     detached: Vec<BufferId>,
+    /// Whether a store with gaps has had its span zeroed.
+    has_filled_gaps: bool,
 }
 
 impl Recorder {
@@ -61,6 +64,7 @@ impl Recorder {
             parked: BTreeMap::new(),
             arguments: Arguments::default(),
             detached: Vec::new(),
+            has_filled_gaps: false,
         }
     }
 
@@ -162,6 +166,9 @@ impl Recorder {
             true => std::mem::take(&mut self.arguments),
             false => self.arguments.clone(),
         };
+        if self.has_filled_gaps {
+            fills::drop_overwritten(&mut self.pending);
+        }
         Recorded { ops: std::mem::take(&mut self.pending), arguments }
     }
 
@@ -264,6 +271,7 @@ impl Recorder {
         if buffer.defined < buffer.len && view.len() > 0 {
             let span = view.span();
             let overwrites_span = !access.reads && view.is_dense();
+            self.has_filled_gaps |= !access.reads && !overwrites_span;
             self.define(view.buffer, if overwrites_span { span.start } else { span.end });
         }
     }

@@ -34,6 +34,9 @@ impl Recorder {
             }
             other => other,
         };
+        let dtype = self.buffers.dtype(&target);
+        let is_dither = matches!(distribution, Distribution::Dither { .. });
+        require!(!is_dither || dtype == DType::F32, "dither must be f32, not {dtype}");
         self.arguments.random_streams.push(stream);
         let stream = self.arguments.random_streams.len() - 1;
         let (law, parameters) = distribution.split();

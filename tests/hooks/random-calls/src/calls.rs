@@ -46,7 +46,7 @@ impl Tensors<'_> {
             ops::upload(target, &vec![self.tape.number(); count(shape).min(1 << 16) as usize]);
         } else {
             let (low, width) = (self.tape.number(), self.tape.number().abs() + 1.0);
-            ops::random(target, self.tape.code(3), low, low + width, 0, self.tape.one_in(2));
+            ops::random(target, self.tape.code(4), low, low + width, 0, self.tape.one_in(2));
         }
     }
 

@@ -89,6 +89,13 @@ fn random() {
     gives((x.eq(0) + x.eq(1) + x.eq(2)).min(), &[1.0]);
     mean_is_near(x.into(), 1.0);
 
+    x.fill_dither(key, 0);
+    gives((x.ge(0) * x.lt(1)).min(), &[1.0]);
+    mean_is_near(x.into(), 0.5);
+    let later = Tensor::zeros(DType::F32, &[COUNT - 5]);
+    later.fill_dither(key, 5);
+    gives(later.eq(x.slice(0, 5..COUNT)).min(), &[1.0]);
+
     let draw = |key: Key| key.below(1 << 24);
     holds(draw(key) == draw(key) && draw(key) != draw(key.with(1)));
     for (key, is_alike) in [(key, true), (key.per_rank(), world_size() == 1)] {

@@ -3,7 +3,7 @@
 //! Every value is an array with an entry for each of a thread's elements. The compiler unrolls the
 //! loops over them, and computes what is the same for several only once.
 
-use super::{Access, Action, Key, Layout, Statement, Type};
+use super::{Access, Action, Key, Layout, Skeleton, Statement, Type, Value};
 use crate::backend::cuda::lower::Format;
 use crate::plan::{Binary, Flag, Unary};
 
@@ -23,6 +23,7 @@ pub fn render(key: &Key) -> String {
 
     let (mut fetched, mut fetch, mut finish) = (String::new(), String::new(), String::new());
     let (mut peaks, mut report) = (String::new(), String::new());
+    let mut variations = Vec::new();
     for (value, statement) in key.statements.iter().enumerate() {
         match statement.action {
             Action::Fetch { operand } => {
@@ -41,6 +42,18 @@ pub fn render(key: &Key) -> String {
             }
         }
         finish += &format!("        {}\n", line(key, value, *statement));
+        variations.push(variation(key, statement.action, &variations));
+        // The compiler doesn't see through a branch or a conversion that lanes have the same value.
+        let hides =
+            matches!(statement.action, Action::Encode(_) | Action::Binary(Binary::Divide, _));
+        let first_alike = match variations[value] {
+            [true, false] => "e - e % (4 * ROW_QUADS)",
+            [false, true] => "e % (4 * ROW_QUADS)",
+            _ => continue,
+        };
+        if hides {
+            finish += &format!("        EACH(e, LANES) v{value}[e] = v{value}[{first_alike}];\n");
+        }
     }
     if let Some(result) = key.result {
         finish += &format!("        EACH(e, LANES) results[e] = v{result}[e];\n");
@@ -75,6 +88,25 @@ struct Body {{
     )
 }
 
+/// Whether a value may vary from row to row, and from column to column.
+fn variation(key: &Key, action: Action, earlier: &[[bool; 2]]) -> [bool; 2] {
+    let of = |values: &[Value]| [0, 1].map(|axis| values.iter().any(|&value| earlier[value][axis]));
+    match action {
+        Action::Number(_) => [false; 2],
+        Action::FoldRow(..) => [true, false],
+        Action::FoldColumn { .. } => [false, true],
+        Action::Fetch { operand } => match key.operands[operand] {
+            Access::Elements(_, Layout::ByRow) => [true, false],
+            Access::Elements(_, Layout::ByColumn) => [false, true],
+            _ => [true; 2],
+        },
+        Action::Decode(x) | Action::Encode(x) | Action::Cast(x) | Action::Unary(_, x) => earlier[x],
+        Action::Binary(_, values) => of(&values),
+        Action::Select(values) => of(&values),
+        _ => [true; 2],
+    }
+}
+
 fn watched(action: Action) -> Option<(Flag, u32)> {
     match action {
         Action::Clean(_) => Some((Flag::BadInput, f32::INFINITY.to_bits())),
@@ -101,6 +133,7 @@ fn line(key: &Key, value: usize, Statement { action, gives }: Statement) -> Stri
         Action::Unpack { operand } => {
             format!("{declared} operand{operand}.unpack(quads, v{value});")
         }
+        Action::Draw { operand } => format!("{declared} operand{operand}.draw(quads, v{value});"),
         Action::Number(index) => each(format!("({kind})__longlong_as_double(number{index})")),
         Action::Product => each("product[e]".into()),
         Action::Decode(bits) => {
@@ -124,6 +157,13 @@ fn line(key: &Key, value: usize, Statement { action, gives }: Statement) -> Stri
         Action::Binary(op, [x, y]) => each(binary(op, &format!("v{x}[e]"), &format!("v{y}[e]"))),
         Action::Select([condition, yes, no]) => {
             each(format!("v{condition}[e] == 0 ? v{no}[e] : v{yes}[e]"))
+        }
+        Action::FoldRow(merge, x) if matches!(key.skeleton, Skeleton::Tiles { .. }) => {
+            format!("{declared} fold_tile_rows<{}>(quads, v{x}, v{value});", merge.name())
+        }
+        Action::FoldColumn { merge, value: x, takes_root } => {
+            let merge = merge.name();
+            format!("{declared} fold_tile_columns<{merge}, {takes_root}>(quads, v{x}, v{value});")
         }
         Action::FoldRow(merge, x) => {
             let merge = merge.name();
@@ -184,6 +224,7 @@ fn operand_type(access: Access) -> String {
         Layout::Streamed => "STREAMED",
         Layout::Strided => "STRIDED",
         Layout::ByRow => "BY_ROW",
+        Layout::ByColumn => "BY_COLUMN",
         Layout::Irregular => "IRREGULAR",
     };
     match access {
@@ -192,6 +233,7 @@ fn operand_type(access: Access) -> String {
             format!("Matrix<{}, {}>", type_name(Type::Bits(format)), name(layout))
         }
         Access::Fields(bits, layout) => format!("Fields<{bits}, {}>", name(layout)),
+        Access::Dither => "Dithering".into(),
     }
 }
 

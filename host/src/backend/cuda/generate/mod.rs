@@ -55,6 +55,7 @@ pub enum Layout {
     Streamed,
     Strided,
     ByRow,
+    ByColumn,
     Irregular,
 }
 
@@ -65,6 +66,7 @@ pub enum Access {
     Elements(Format, Layout),
     /// Of this many bits each.
     Fields(u8, Layout),
+    Dither,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, NoUninit)]
@@ -113,6 +115,9 @@ pub enum Action {
     Unpack {
         operand: usize,
     },
+    Draw {
+        operand: usize,
+    },
     Number(usize),
     /// The skeleton's product.
     Product,
@@ -134,6 +139,12 @@ pub enum Action {
     Select([Value; 3]),
     /// Merges a row's values, in a skeleton that holds whole rows.
     FoldRow(Merge, Value),
+    /// Merges a column's values, in a skeleton that holds whole tiles.
+    FoldColumn {
+        merge: Merge,
+        value: Value,
+        takes_root: bool,
+    },
     /// Runs the statements up to `EndLoop` as many times as the number `turns` says, and merges.
     Loop {
         merge: Merge,

@@ -27,12 +27,35 @@ pub struct Tile {
 /// Each is described in its file in skeletons/.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Skeleton {
-    Map { goes_across: bool, quads: u8, duty: Duty },
-    Lines { spans_warps: bool },
-    ThinRows { thin: u8 },
-    ThinColumns { thin: u8, quads: u8 },
-    TiledSums { tile: Tile, along_rows: bool, has_thin_blocks: bool, is_transposed: bool },
-    TiledOuter { tile: Tile, are_transposed: [bool; 2] },
+    Map {
+        goes_across: bool,
+        quads: u8,
+        duty: Duty,
+    },
+    Lines {
+        spans_warps: bool,
+    },
+    /// A thread has 4 quads in each of this many rows.
+    Tiles {
+        rows: u8,
+    },
+    ThinRows {
+        thin: u8,
+    },
+    ThinColumns {
+        thin: u8,
+        quads: u8,
+    },
+    TiledSums {
+        tile: Tile,
+        along_rows: bool,
+        has_thin_blocks: bool,
+        is_transposed: bool,
+    },
+    TiledOuter {
+        tile: Tile,
+        are_transposed: [bool; 2],
+    },
 }
 
 const PRELUDE: &str = concat!(
@@ -41,6 +64,8 @@ const PRELUDE: &str = concat!(
     include_str!("../kernels/scalar.cu"),
     include_str!("skeletons/operands.cu"),
 );
+const DITHER: &str =
+    concat!(include_str!("../kernels/dither.cu"), include_str!("skeletons/dithering.cu"));
 const TILES: &str = concat!(
     include_str!("../kernels/slabs.cu"),
     include_str!("skeletons/tensor_cores.cu"),
@@ -56,6 +81,7 @@ impl Skeleton {
             Self::Map { duty: Duty::Fold(_), .. } => "fold",
             Self::Map { duty: Duty::FirstDigits, .. } => "first_digits",
             Self::Lines { .. } => "lines",
+            Self::Tiles { .. } => "tiles",
             Self::ThinRows { .. } => "thin_rows",
             Self::ThinColumns { .. } => "thin_columns",
             Self::TiledSums { along_rows: true, .. } => "tiled_rows",
@@ -69,9 +95,24 @@ impl Skeleton {
         match self {
             Self::Map { quads, .. } | Self::ThinColumns { quads, .. } => quads.into(),
             Self::Lines { .. } | Self::ThinRows { .. } => 4,
+            Self::Tiles { rows } => 4 * usize::from(rows),
             Self::TiledSums { tile, .. } => tile.height * tile.depth / 1024,
             Self::TiledOuter { tile, .. } => 4 * tile.squares[0] * tile.squares[1],
         }
+    }
+
+    /// How many of them in a row are sure to share a row.
+    fn row_quads(self) -> usize {
+        match self {
+            Self::Lines { .. } | Self::Map { goes_across: true, .. } => self.quads(),
+            Self::Tiles { .. } => 4,
+            _ => 1,
+        }
+    }
+
+    /// Whether a thread has the same columns in each of its rows.
+    pub fn shares_columns(self) -> bool {
+        matches!(self, Self::Tiles { .. } | Self::Map { goes_across: false, .. })
     }
 
     /// Its macros, what it needs after the prelude, and its own source.
@@ -98,6 +139,11 @@ impl Skeleton {
             Self::Lines { spans_warps } => {
                 (vec![flag("SPANS_WARPS", spans_warps)], "", include_str!("skeletons/lines.cu"))
             }
+            Self::Tiles { .. } => (
+                Vec::new(),
+                include_str!("skeletons/fold_tile.cu"),
+                include_str!("skeletons/tiles.cu"),
+            ),
             Self::ThinRows { thin: width } => (
                 vec![thin(width)],
                 include_str!("../kernels/scan.cu"),
@@ -158,7 +204,7 @@ impl Key {
         let action = |value: usize| self.statements[value].action;
         let Some(Action::Decode(bits)) = self.result.map(action) else { return false };
         matches!(action(bits), Action::Fetch { operand }
-            if !matches!(self.operands[operand], Access::Elements(_, Layout::ByRow)))
+            if !matches!(self.operands[operand], Access::Elements(_, Layout::ByRow | Layout::ByColumn)))
     }
 }
 
@@ -168,6 +214,7 @@ pub fn around(key: &Key, body: &str) -> String {
         matches!(key.skeleton, Skeleton::Lines { .. } | Skeleton::Map { goes_across: true, .. });
     let common = [
         ("QUADS", format!("{}u", key.skeleton.quads())),
+        ("ROW_QUADS", format!("{}u", key.skeleton.row_quads())),
         ("AXES", key.axes.to_string()),
         ("GOES_ACROSS", goes_across.to_string()),
         ("HAS_FULL_QUADS", key.has_full_quads.to_string()),
@@ -182,14 +229,16 @@ pub fn around(key: &Key, body: &str) -> String {
         _ => format!("#define {name} {value}\n"),
     };
     let macros: String = common.into_iter().chain(own).map(define).collect();
-    let folds =
-        matches!(key.skeleton, Skeleton::Lines { .. } | Skeleton::Map { duty: Duty::Fold(_), .. })
-            || key
-                .statements
-                .iter()
-                .any(|statement| matches!(statement.action, Action::Loop { .. }));
+    let folds = matches!(
+        key.skeleton,
+        Skeleton::Lines { .. } | Skeleton::Tiles { .. } | Skeleton::Map { duty: Duty::Fold(_), .. }
+    ) || key
+        .statements
+        .iter()
+        .any(|statement| matches!(statement.action, Action::Loop { .. }));
     let has_fields = key.operands.iter().any(|access| matches!(access, Access::Fields(..)));
     let fold = if folds { include_str!("skeletons/fold.cu") } else { "" };
     let fields = if has_fields { include_str!("skeletons/fields.cu") } else { "" };
-    [&macros, PRELUDE, fold, fields, needs, body, skeleton].join("\n")
+    let dither = if key.operands.contains(&Access::Dither) { DITHER } else { "" };
+    [&macros, PRELUDE, fold, fields, dither, needs, body, skeleton].join("\n")
 }

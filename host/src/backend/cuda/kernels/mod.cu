@@ -7,6 +7,7 @@
 #include "block.cu"
 #include "convert.cu"
 #include "digits.cu"
+#include "dither.cu"
 #include "scalar.cu"
 #include "scan.cu"
 #include "slabs.cu"

@@ -26,7 +26,7 @@ pub use tensor::Format;
 use super::code::{Code, Link};
 use super::generate::{Key, Needed};
 use crate::Result;
-use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, waves};
+use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, Walk, waves};
 use formula::Formula;
 use tables::Tables;
 use tensor::Operand;
@@ -88,7 +88,7 @@ fn stages(
                 lowering.generates =
                     generates && pass.walk.is_none_or(|walk| walk.len > FLAGS) && most > 0;
                 let ops = pass.ops.iter().map(|&index| &plan.ops[index]);
-                lowering.place_transients(ops.clone(), most == pass.ops.len());
+                lowering.place_transients(ops.clone(), pass.walk, most == pass.ops.len());
                 match &plan.ops[pass.ops[0]] {
                     _ if !lowering.generates => lowering.interpreted_pass(ops)?,
                     Op::Assign { target, source }
@@ -98,7 +98,8 @@ fn stages(
                     }
                     _ => {
                         for part in pass.ops.chunks(most) {
-                            lowering.generated_pass(part.iter().map(|&index| &plan.ops[index]))?;
+                            let part = part.iter().map(|&index| &plan.ops[index]);
+                            lowering.generated_pass(part, pass.walk)?;
                         }
                     }
                 }
@@ -141,7 +142,12 @@ impl<'a> Lowering<'a> {
     }
 
     /// Gives a pass's transient tensors working memory, unless one generated job has all its ops.
-    fn place_transients<'o>(&mut self, ops: impl Iterator<Item = &'o Op> + Clone, is_whole: bool) {
+    fn place_transients<'o>(
+        &mut self,
+        ops: impl Iterator<Item = &'o Op> + Clone,
+        walk: Option<Walk>,
+        is_whole: bool,
+    ) {
         let mut sizes = BTreeMap::new();
         for op in ops.clone() {
             op.visit(|view, _| {
@@ -152,7 +158,7 @@ impl<'a> Lowering<'a> {
             });
         }
         self.transients.clear();
-        if !(sizes.is_empty() || self.generates && is_whole && self.is_one_job(ops)) {
+        if !(sizes.is_empty() || self.generates && is_whole && self.is_one_job(ops, walk)) {
             self.transients =
                 sizes.into_values().map(|bytes| self.tables.workspace(bytes)).collect();
         }

@@ -3,8 +3,8 @@
 use super::Twin;
 use crate::conformance::harness::{Tensor, Tree, reference};
 use crate::message::Pattern;
-use crate::plan::{Recorder, Reduction};
-use crate::{DType, Operator, Result};
+use crate::plan::{Distribution, Recorder, Reduction};
+use crate::{DType, Operator, Result, random};
 
 impl Twin {
     pub fn upload(&mut self, target: &Tensor, value: impl FnMut(usize) -> f64) {
@@ -38,6 +38,14 @@ impl Twin {
         let target = self.add(view, &arrays[0].shape, 1.0, None);
         self.model(|reference, rank| reference.store(&target, &arrays[rank].values));
         target
+    }
+
+    pub fn dither(&mut self, target: &Tensor, stream: u64, position: u32) {
+        let distribution = Distribution::Dither { position };
+        self.record(|recorder| recorder.random(target.view.clone(), distribution, stream));
+        let draw = |at| random::dither(stream, position.wrapping_add(at as u32)).into();
+        let values = Vec::from_iter((0..target.len()).map(draw));
+        self.model(|reference, _| reference.store(target, &values));
     }
 
     pub fn compact(&mut self, indices: &Tensor, count: &Tensor, source: Tree, threshold: Tree) {

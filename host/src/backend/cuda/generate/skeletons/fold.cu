@@ -25,12 +25,15 @@ DEVICE T merge(T total, T part) {
 }
 
 template <Merge MERGE, class T>
+DEVICE T merge_quad(const Quads& quads, u32 i, const T (&values)[LANES], T total) {
+    T with_quad = total;
+    EACH(j, 4) if (HAS_FULL_QUADS || j < quads.count[i]) with_quad = merge<MERGE>(with_quad, values[4 * i + j]);
+    return quads.count[i] != 0 ? with_quad : total;
+}
+
+template <Merge MERGE, class T>
 DEVICE T merge_lanes(const Quads& quads, const T (&values)[LANES], T total) {
-    EACH(i, QUADS) {
-        T with_quad = total;
-        EACH(j, 4) if (HAS_FULL_QUADS || j < quads.count[i]) with_quad = merge<MERGE>(with_quad, values[4 * i + j]);
-        if (quads.count[i] != 0) total = with_quad;
-    }
+    EACH(i, QUADS) total = merge_quad<MERGE>(quads, i, values, total);
     return total;
 }
 

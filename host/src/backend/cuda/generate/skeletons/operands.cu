@@ -2,7 +2,7 @@
 //
 // A job sees its elements as a stack of matrices, and a block takes a window of one. Only the
 // window's corner needs 64 bits. A thread takes QUADS runs of four neighbours in a row at a time,
-// and issues all their loads before it uses the first. If it GOES_ACROSS, they share a row.
+// and issues all their loads before it uses the first. ROW_QUADS of them in a row share a row.
 
 constexpr u32 LANES = 4 * QUADS;
 
@@ -78,8 +78,9 @@ struct Quads {
 };
 
 // VECTORS has aligned, full quads. STREAMED is the same, for memory that isn't needed again soon.
-// BY_ROW has one element for each row, and no strides describe an IRREGULAR operand.
-enum Layout { VECTORS, STREAMED, STRIDED, BY_ROW, IRREGULAR };
+// BY_ROW has one element for each row. BY_COLUMN has one for each column, and a thread's rows all
+// have their quads in the same columns. No strides describe an IRREGULAR operand.
+enum Layout { VECTORS, STREAMED, STRIDED, BY_ROW, BY_COLUMN, IRREGULAR };
 
 template <class Bits, Layout LAYOUT>
 struct Matrix {
@@ -88,7 +89,7 @@ struct Matrix {
     u64 down, across, turn, corner, pitch;
 
     DEVICE Matrix(const Strides& strides, const Window& window)
-        : first((Bits*)strides.address), down(HAS_VECTORS ? (u32)strides.down : strides.down),
+        : first((Bits*)strides.address), down(HAS_VECTORS ? (u32)strides.down : LAYOUT == BY_COLUMN ? 0 : strides.down),
           across(HAS_VECTORS ? 1 : LAYOUT == BY_ROW ? 0 : strides.across), turn(strides.turn),
           corner(window.rows_above * window.pitch + window.side), pitch(window.pitch) {
         if (LAYOUT == IRREGULAR) return;
@@ -136,8 +137,10 @@ struct Matrix {
     DEVICE void load(const Quads& quads, Bits (&bits)[LANES]) const {
         EACH(i, QUADS) {
             if constexpr (LAYOUT == BY_ROW) {
-                Bits one = GOES_ACROSS && i > 0 ? bits[0] : quads.has_row[i] ? *at(quads.row[i], 0) : 0;
+                Bits one = i % ROW_QUADS ? bits[4 * (i - i % ROW_QUADS)] : quads.has_row[i] ? *at(quads.row[i], 0) : 0;
                 EACH(j, 4) bits[4 * i + j] = one;
+            } else if (LAYOUT == BY_COLUMN && i >= ROW_QUADS) {
+                EACH(j, 4) bits[4 * i + j] = bits[4 * (i % ROW_QUADS) + j];
             } else {
                 Four<Bits> quad = load(quads.row[i], quads.column[i], quads.count[i]);
                 EACH(j, 4) bits[4 * i + j] = quad.at[j];
@@ -157,7 +160,12 @@ struct Matrix {
 
     DEVICE void store(const Quads& quads, const Bits (&bits)[LANES]) const {
         if constexpr (LAYOUT == BY_ROW) {
-            if (quads.has_row[0] && quads.column[0] == 0) *at(quads.row[0], 0) = bits[0];
+            EACH(row, QUADS / ROW_QUADS) {
+                u32 i = row * ROW_QUADS;
+                if (quads.has_row[i] && quads.column[i] == 0) *at(quads.row[i], 0) = bits[4 * i];
+            }
+        } else if constexpr (LAYOUT == BY_COLUMN) {
+            EACH(i, ROW_QUADS) if (quads.row[i] == 0) store(0, quads.column[i], quads.count[i], bits + 4 * i);
         } else {
             EACH(i, QUADS) store(quads.row[i], quads.column[i], quads.count[i], bits + 4 * i);
         }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::grid::{Grid, Tiling};
 use super::reduce::Fold;
-use super::{Packed, Sink, Start, Step, repeated};
+use super::{Packed, Sink, Start, Step, repeated, repeated_down};
 use crate::backend::cuda::code::Link;
 use crate::backend::cuda::generate::{
     Access, Action, Key, Layout, Merge, Skeleton, Statement, Type, Value,
@@ -20,6 +20,7 @@ struct Held {
     operand: Operand,
     /// None if it has no memory.
     position: Option<usize>,
+    /// An f32 that was stored stays a float, until it goes to memory.
     bits: Value,
     is_stored: bool,
 }
@@ -27,6 +28,7 @@ struct Held {
 pub struct Body<'a> {
     tables: &'a mut Tables,
     grid: Grid,
+    shares_columns: bool,
     accesses: Vec<Access>,
     /// Those of `Strides` in skeletons/operands.cu, for each operand.
     strides: Vec<Link>,
@@ -41,6 +43,7 @@ impl<'a> Body<'a> {
         Self {
             tables,
             grid,
+            shares_columns: false,
             accesses: Vec::new(),
             strides: Vec::with_capacity(32),
             numbers: Vec::new(),
@@ -67,9 +70,13 @@ impl<'a> Body<'a> {
     }
 
     pub fn finish(mut self, steps: &[Step], skeleton: Skeleton, tiling: Tiling) -> Job {
+        self.shares_columns = skeleton.shares_columns();
         steps.iter().for_each(|step| self.step(step));
-        for Held { position, bits, is_stored, .. } in std::mem::take(&mut self.held) {
+        for Held { position, mut bits, is_stored, .. } in std::mem::take(&mut self.held) {
             if let Some(position) = position.filter(|_| is_stored) {
+                if self.is_float(bits) {
+                    bits = self.emit(Action::Encode(bits), Type::Bits(Format::F32));
+                }
                 self.emit(Action::Store { operand: position, bits }, Type::Nothing);
             }
         }
@@ -86,7 +93,7 @@ impl<'a> Body<'a> {
         let key = Key {
             skeleton,
             axes: match (matrices, rows, skeleton) {
-                (2.., ..) => 4,
+                (2.., ..) | (.., Skeleton::Tiles { .. }) => 4,
                 (_, 1, Skeleton::Map { goes_across: true, .. }) => 1,
                 _ => 2,
             },
@@ -106,6 +113,12 @@ impl<'a> Body<'a> {
             Start::Unpack(packed) => {
                 let operand = self.fields(packed);
                 Some(self.emit(Action::Unpack { operand }, Type::Float))
+            }
+            &Start::Dither { stream, position } => {
+                self.strides
+                    .extend([stream].into_iter().chain([Link::default(); 4]).chain([position]));
+                self.accesses.push(Access::Dither);
+                Some(self.emit(Action::Draw { operand: self.accesses.len() - 1 }, Type::Float))
             }
             Start::Loop(looped) => {
                 let is_wide = looped.source.is_wide();
@@ -141,6 +154,12 @@ impl<'a> Body<'a> {
                     let total = self.root(total, fold);
                     self.store(&repeated(target, length), total);
                 }
+            }
+            Sink::Columns { ref target, fold: fold @ Fold { merge, takes_root, .. }, tile } => {
+                let kind = fold.kind(is_wide);
+                let value = self.term(value, fold, kind);
+                let total = self.emit(Action::FoldColumn { merge, value, takes_root }, kind);
+                self.store(&repeated_down(target, tile), total);
             }
             Sink::Sums(_) | Sink::FirstDigits { .. } => {
                 self.result = Some(self.cast(value, Type::Float));
@@ -225,7 +244,8 @@ impl<'a> Body<'a> {
 
     fn decode(&mut self, operand: &Operand, bits: Value) -> Value {
         let kind = if operand.format.is_wide() { Type::Double } else { Type::Float };
-        let mut value = self.emit(Action::Decode(bits), kind);
+        let mut value =
+            if self.is_float(bits) { bits } else { self.emit(Action::Decode(bits), kind) };
         if operand.is_scaled {
             value = self.emit(Action::Unscale(value), kind);
         }
@@ -242,7 +262,10 @@ impl<'a> Body<'a> {
         if target.format.is_wide() {
             value = self.cast(value, Type::Double);
         }
-        let bits = self.emit(Action::Encode(value), Type::Bits(target.format));
+        let bits = match target.format {
+            Format::F32 if self.is_float(value) => value,
+            format => self.emit(Action::Encode(value), Type::Bits(format)),
+        };
         if let Some(held) = self.find(target) {
             (held.bits, held.is_stored) = (bits, true);
             return;
@@ -272,8 +295,11 @@ impl<'a> Body<'a> {
 
     fn fields(&mut self, &Packed { ref bytes, bits, fields }: &Packed) -> usize {
         let grid = self.grid.with(self.grid.rows, (fields * usize::from(bits)).div_ceil(8));
-        let is_irregular = self.place(bytes, grid) == Layout::Irregular;
-        let layout = if is_irregular { Layout::Irregular } else { Layout::Strided };
+        let layout = match self.place(bytes, grid) {
+            Layout::Vectors if matches!(bits, 4 | 8) => Layout::Vectors,
+            Layout::Irregular => Layout::Irregular,
+            _ => Layout::Strided,
+        };
         self.accesses.push(Access::Fields(bits, layout));
         self.accesses.len() - 1
     }
@@ -292,6 +318,7 @@ impl<'a> Body<'a> {
             && (outer | inner | down | operand.turn | grid.columns).is_multiple_of(4);
         match across {
             0 if grid.columns > 1 => Layout::ByRow,
+            _ if down == 0 && grid.rows > 1 && self.shares_columns => Layout::ByColumn,
             1 if is_aligned && u32::try_from(down * operand.format.size()).is_ok() => {
                 Layout::Vectors
             }
@@ -302,6 +329,10 @@ impl<'a> Body<'a> {
     fn number(&mut self, number: Link) -> usize {
         self.numbers.push(number);
         self.numbers.len() - 1
+    }
+
+    fn is_float(&self, value: Value) -> bool {
+        self.statements[value].gives == Type::Float
     }
 
     fn cast(&mut self, value: Value, kind: Type) -> Value {

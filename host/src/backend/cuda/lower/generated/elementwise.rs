@@ -16,6 +16,16 @@ const SHORT_LOOP: usize = 8;
 /// A block takes `rounds` times `quads` for each thread. A thread's quads lie along one row, or
 /// down one column where that leaves fewer threads idle or a product needs it.
 pub fn map_tiling(grid: Grid, quads: usize, rounds: usize, duty: Duty) -> (Skeleton, Tiling) {
+    tiling_that(false, grid, quads, rounds, duty)
+}
+
+fn tiling_that(
+    prefers_down: bool,
+    grid: Grid,
+    quads: usize,
+    rounds: usize,
+    duty: Duty,
+) -> (Skeleton, Tiling) {
     let Grid { rows, columns, .. } = grid;
     let tiled = |(goes_across, width): (bool, usize)| {
         let (height, breadth) = match goes_across {
@@ -39,19 +49,23 @@ pub fn map_tiling(grid: Grid, quads: usize, rounds: usize, duty: Duty) -> (Skele
     let preferred = if has_product { WARP } else { THREADS };
     let cost = |&(goes_across, width): &(bool, usize)| {
         let (_, Tiling { row_blocks, column_blocks, .. }) = tiled((goes_across, width));
-        (row_blocks * column_blocks, !goes_across, width.abs_diff(preferred))
+        (row_blocks * column_blocks, goes_across == prefers_down, width.abs_diff(preferred))
     };
     tiled(ways.min_by_key(cost).unwrap_or((false, narrowest)))
 }
 
 impl Lowering<'_> {
     pub(super) fn map(&mut self, steps: &[Step], columns: Option<usize>) -> Job {
-        let grid = Grid::fit(steps[0].len, steps.iter().flat_map(Step::operands), columns, None);
+        let grid = Grid::fit(steps, columns, None);
         let has_long_loop = steps.iter().any(|step| {
             matches!(&step.start, Start::Loop(looped) if looped.is_of_parts || looped.turns > SHORT_LOOP)
         });
         let quads = if has_long_loop { 1 } else { QUADS };
-        let (skeleton, tiling) = map_tiling(grid, quads, 1, Duty::Nothing);
+        let is_by_column = |[.., down, across]: [usize; 4]| down == 0 && across > 0;
+        let mut strides = steps.iter().flat_map(Step::operands).map(|x| x.strides_on(grid.shape()));
+        // A thread then loads a column's values once for all its quads.
+        let prefers_down = strides.any(|strides| strides.is_some_and(is_by_column));
+        let (skeleton, tiling) = tiling_that(prefers_down, grid, quads, 1, Duty::Nothing);
         Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
     }
 }

@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::{Packed, Step};
 use crate::backend::cuda::lower::tensor::Operand;
 
 /// Each matrix takes a block at least, which smaller ones would leave mostly idle.
@@ -37,18 +38,15 @@ impl Grid {
 
     /// One on which as many operands as possible have plain strides. The length of a row, or of
     /// a matrix, may be given.
-    pub fn fit<'a>(
-        len: usize,
-        operands: impl Iterator<Item = &'a Operand>,
-        columns: Option<usize>,
-        matrix: Option<usize>,
-    ) -> Self {
-        let mut cuts = SmallVec::<[usize; 8]>::new();
-        for operand in operands {
-            let sizes = operand.dims[1..].iter().rev().map(|dim| dim.size);
-            cuts.extend(
-                sizes.scan(1, |run, size| Some(std::mem::replace(run, *run * size) * size)),
-            );
+    pub fn fit(steps: &[Step], columns: Option<usize>, matrix: Option<usize>) -> Self {
+        let (len, mut cuts) = (steps[0].len, SmallVec::<[usize; 8]>::new());
+        for step in steps {
+            cuts.extend(step.operands().flat_map(ends_of_axes));
+            for Packed { bytes, bits, fields } in step.packed() {
+                let row = (fields * usize::from(*bits)).div_ceil(8);
+                let rows = ends_of_axes(bytes).filter(|end| end.is_multiple_of(row));
+                cuts.extend(rows.map(|end| end / row * fields));
+            }
         }
         let next = |after: usize, least: usize, within: usize| {
             let fits = |cut: &usize| cut.is_multiple_of(after) && within.is_multiple_of(*cut);
@@ -73,4 +71,10 @@ impl Grid {
     pub fn shape(self) -> [usize; 4] {
         [self.stack[0], self.stack[1], self.rows, self.columns]
     }
+}
+
+/// After how many elements each of its axes but the outermost starts again.
+fn ends_of_axes(operand: &Operand) -> impl Iterator<Item = usize> {
+    let sizes = operand.dims[1..].iter().rev().map(|dim| dim.size);
+    sizes.scan(1, |run, size| Some(std::mem::replace(run, *run * size) * size))
 }

@@ -11,7 +11,7 @@ use super::tensor::Operand;
 use super::{Lowering, NOT_WORTH_A_LAUNCH, last_axis};
 use crate::Result;
 use crate::backend::cuda::code::Link;
-use crate::plan::{Dim, LONGEST_FUSED_ROW, Op};
+use crate::plan::{Dim, Each, LONGEST_FUSED_ROW, Law, Op, Walk};
 use matmul::{Outer, Sums};
 use reduce::{Fold, Loop};
 
@@ -28,6 +28,7 @@ enum Start {
     Outer(Box<Outer>),
     Loop(Box<Loop>),
     Unpack(Packed),
+    Dither { stream: Link, position: Link },
 }
 
 /// Where a step's values go.
@@ -36,6 +37,7 @@ enum Sink {
     Store(Operand),
     Pack(Packed),
     Rows { target: Operand, fold: Fold, length: usize },
+    Columns { target: Operand, fold: Fold, tile: [usize; 2] },
     Sums(Box<Sums>),
     FirstDigits { length: usize, histograms: Link },
 }
@@ -46,6 +48,8 @@ struct Step {
     start: Start,
     formula: Formula,
     sink: Sink,
+    /// Whether it is an assignment to each column of its pass's tiles.
+    is_by_column: bool,
 }
 
 /// What a job's steps ask of its skeleton.
@@ -56,6 +60,8 @@ enum Need {
     Rows(usize),
     /// The same, each in the registers of a few threads.
     Lines(usize),
+    /// Tiles of this height and width, each in the registers of a block.
+    Tiles([usize; 2]),
     /// Something for each run of this many elements, which blocks share.
     Parts(usize),
     Product,
@@ -72,6 +78,10 @@ impl Need {
             (Self::Rows(a) | Self::Lines(a), Self::Rows(b) | Self::Lines(b)) => {
                 (a == b).then_some(Self::Lines(a))
             }
+            (Self::Tiles(tile), other) | (other, Self::Tiles(tile)) => {
+                let fits = [Self::Rows(tile[1]), Self::Lines(tile[1]), Self::Tiles(tile)];
+                fits.contains(&other).then_some(Self::Tiles(tile))
+            }
             _ => None,
         }
     }
@@ -79,7 +89,7 @@ impl Need {
 
 impl Step {
     fn new(len: usize, formula: Formula, sink: Sink) -> Self {
-        Self { len, start: Start::Nothing, formula, sink }
+        Self { len, start: Start::Nothing, formula, sink, is_by_column: false }
     }
 
     fn store(target: Operand, formula: Formula) -> Self {
@@ -94,6 +104,7 @@ impl Step {
             (_, &Sink::Rows { length, .. } | &Sink::FirstDigits { length, .. }) => {
                 Need::Parts(length)
             }
+            (_, &Sink::Columns { tile, .. }) => Need::Tiles(tile),
             (_, Sink::Sums(sums)) if sums.has_thin_blocks() => Need::WideProduct,
             (_, Sink::Sums(_)) => Need::Product,
             (_, Sink::Nowhere | Sink::Store(_)) => Need::Nothing,
@@ -108,14 +119,29 @@ impl Step {
         self.formula.operands().chain(looped).chain(target)
     }
 
-    /// Makes an assignment to each row one to each of the row's elements.
-    fn along_rows(mut self, length: usize) -> Self {
+    fn packed(&self) -> impl Iterator<Item = &Packed> {
+        let source = if let Start::Unpack(packed) = &self.start { Some(packed) } else { None };
+        let target = if let Sink::Pack(packed) = &self.sink { Some(packed) } else { None };
+        source.into_iter().chain(target)
+    }
+
+    /// Makes an assignment to each row, or each column, one to each of its `count` elements.
+    fn spread(mut self, count: usize, repeat: impl Fn(&Operand) -> Operand) -> Self {
         let target = if let Sink::Store(target) = &mut self.sink { Some(target) } else { None };
         for operand in self.formula.operands_mut().chain(target) {
-            *operand = repeated(operand, length);
+            *operand = repeat(operand);
         }
-        Self { len: self.len * length, ..self }
+        Self { len: self.len * count, ..self }
     }
+}
+
+/// Each run of a tile's width, as often as the tile is high. Its last axis must have whole runs.
+fn repeated_down(operand: &Operand, [height, width]: [usize; 2]) -> Operand {
+    let mut dims = operand.dims.clone();
+    let Dim { size, stride } = dims.pop().unwrap_or_default();
+    let axes = [(size / width, stride * width), (height, 0), (width, stride)];
+    dims.extend(axes.map(|(size, stride)| Dim { size, stride }));
+    operand.seen_as(&dims)
 }
 
 /// Each element `times` times in a row.
@@ -134,11 +160,17 @@ fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, Need)> {
     for mut step in steps.into_iter().filter(|step| step.len > 0) {
         if let Some((together, need)) = jobs.last_mut() {
             let len = together[0].len;
-            if let Need::Lines(length) = *need
-                && len == step.len * length
-            {
-                step = step.along_rows(length);
-            }
+            step = match *need {
+                Need::Tiles(tile @ [height, _]) if step.is_by_column => {
+                    step.spread(height, |operand| repeated_down(operand, tile))
+                }
+                Need::Lines(length) | Need::Tiles([_, length])
+                    if len == step.len * length && !step.is_by_column =>
+                {
+                    step.spread(length, |operand| repeated(operand, length))
+                }
+                _ => step,
+            };
             if let Some(both) = need.and(step.need()).filter(|_| len == step.len) {
                 *need = both;
                 together.push(step);
@@ -153,10 +185,21 @@ fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, Need)> {
 
 impl Lowering<'_> {
     /// None for an op that takes more than a step.
-    fn step(&self, op: &Op) -> Option<Step> {
+    fn step(&self, op: &Op, walk: Option<Walk>) -> Option<Step> {
+        let is_by_column = walk.is_some_and(|walk| walk.each(op) == Each::Column);
         Some(match *op {
             Op::Assign { ref target, ref source } => {
-                Step::store(self.operand(target), self.formula(source))
+                Step { is_by_column, ..Step::store(self.operand(target), self.formula(source)) }
+            }
+            Op::Random { ref target, law: Law::Dither, parameters: [position, _], stream } => {
+                let (stream, position) = (Link::random_stream(stream), Link::number(position));
+                let start = Start::Dither { stream, position };
+                Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
+            }
+            Op::Reduce { ref target, ref source, reduction, length, inner } if is_by_column => {
+                let (target, fold, tile) =
+                    (self.operand(target), reduction.into(), [length, inner]);
+                Step::new(source.len(), self.formula(source), Sink::Columns { target, fold, tile })
             }
             Op::Inspect { ref source } => {
                 Step::new(source.len(), self.operand(source).into(), Sink::Nowhere)
@@ -178,15 +221,23 @@ impl Lowering<'_> {
         })
     }
 
-    pub(super) fn is_one_job<'o>(&self, ops: impl Iterator<Item = &'o Op>) -> bool {
-        let steps = ops.map(|op| self.step(op).filter(|step| !has_own_walk(op, step)));
+    pub(super) fn is_one_job<'o>(
+        &self,
+        ops: impl Iterator<Item = &'o Op>,
+        walk: Option<Walk>,
+    ) -> bool {
+        let steps = ops.map(|op| self.step(op, walk).filter(|step| !has_own_walk(op, step)));
         steps.collect::<Option<_>>().is_some_and(|steps| into_jobs(steps).len() == 1)
     }
 
-    pub(super) fn generated_pass<'o>(&mut self, ops: impl Iterator<Item = &'o Op>) -> Result<()> {
+    pub(super) fn generated_pass<'o>(
+        &mut self,
+        ops: impl Iterator<Item = &'o Op>,
+        walk: Option<Walk>,
+    ) -> Result<()> {
         let mut steps = Vec::new();
         for op in ops {
-            match (self.step(op), op) {
+            match (self.step(op, walk), op) {
                 (Some(step), _) if has_own_walk(op, &step) => {
                     self.generate(std::mem::take(&mut steps))?;
                     self.generate(vec![step])?;
@@ -239,6 +290,7 @@ impl Lowering<'_> {
             Need::Nothing => self.map(&steps, None),
             Need::Rows(length) => self.map(&steps, Some(length)),
             Need::Lines(length) => self.lines(&steps, length),
+            Need::Tiles(tile) => self.tiles(&steps, tile),
             Need::Parts(length) => return self.map_to_parts(&steps, length),
             Need::Product | Need::WideProduct => return self.product_job(steps),
         };

@@ -1,4 +1,4 @@
-//! Sums, extremes and norms. A short row stays in registers, blocks share a long one and leave
+//! Sums, extremes and norms. A short row or a small tile stays in registers, blocks share a long one and leave
 //! parts, and a thread loops over any other axis.
 
 use super::body::Body;
@@ -19,12 +19,21 @@ use crate::plan::{Expr, Reduction, View};
 const SHORT_AXIS: usize = 256;
 /// With this many results, there are threads enough for a longer one.
 const MANY_RESULTS: usize = 1 << 16;
+/// As in skeletons/tiles.cu.
+const TILE_ROWS_AT_ONCE: usize = THREADS / 8;
 
 #[derive(Clone, Copy)]
 pub struct Fold {
     pub merge: Merge,
     pub squares: bool,
     pub takes_root: bool,
+}
+
+impl From<Reduction> for Fold {
+    fn from(reduction: Reduction) -> Self {
+        let is_norm = reduction == Reduction::Norm;
+        Self { merge: reduction.into(), squares: is_norm, takes_root: is_norm }
+    }
 }
 
 /// Merges `turns` values of `source`, whose operands each move on by their `turn`.
@@ -45,8 +54,7 @@ impl Lowering<'_> {
         reduction: Reduction,
         [length, inner]: [usize; 2],
     ) -> Step {
-        let is_norm = reduction == Reduction::Norm;
-        let fold = Fold { merge: reduction.into(), squares: is_norm, takes_root: is_norm };
+        let fold = Fold::from(reduction);
         let (target, mut formula) = (self.operand(target), self.formula(source));
         // Rows may come from earlier ops of the pass, whose stores a loop's loads would not see.
         if inner == 1 {
@@ -73,8 +81,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn lines(&mut self, steps: &[Step], length: usize) -> Job {
-        let operands = steps.iter().flat_map(Step::operands);
-        let grid = Grid::fit(steps[0].len, operands, Some(length), None);
+        let grid = Grid::fit(steps, Some(length), None);
         // Packing needs pairs of threads.
         let width = length.div_ceil(4 * QUADS).next_power_of_two().max(2);
         let row_blocks = grid.rows.div_ceil(THREADS / width);
@@ -83,10 +90,16 @@ impl Lowering<'_> {
         Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
     }
 
+    pub(super) fn tiles(&mut self, steps: &[Step], [height, width]: [usize; 2]) -> Job {
+        let grid = Grid::fit(steps, Some(width), Some(height * width));
+        let tiling = Tiling { row_blocks: 1, column_blocks: 1, ..Tiling::default() };
+        let skeleton = Skeleton::Tiles { rows: if height <= TILE_ROWS_AT_ONCE { 1 } else { 4 } };
+        Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
+    }
+
     /// For steps of which one leaves something for each run of `length` elements.
     pub(super) fn map_to_parts(&mut self, steps: &[Step], length: usize) -> Result<()> {
-        let operands = steps.iter().flat_map(Step::operands);
-        let grid = Grid::fit(steps[0].len, operands, None, Some(length));
+        let grid = Grid::fit(steps, None, Some(length));
         let tiled = |duty| map_tiling(grid, QUADS, SPAN / (4 * QUADS * THREADS), duty);
         for step in steps {
             match step.sink {

@@ -5,13 +5,15 @@
 //! Each timed step follows a timed copy, which also refills the gradient, so both see the
 //! machine in the same state. This is the quick loop for tuning; `benchmarks/` has the peers.
 
-use std::time::{Duration, Instant};
+mod peers;
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use clap::Parser;
 use gradhook::half::{bf16, f16};
-use gradhook::{
-    Bucket, Config, Float, LocalTransport, Parameter, Reducer, Settings, bucket_ranges,
-};
+use gradhook::{Bucket, Config, Float, Parameter, Reducer, Settings, bucket_ranges};
+use peers::{Link, PretendedPeers};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -26,12 +28,15 @@ struct Arguments {
     #[arg(default_values = ["powersgd,matrix_approximation_rank=4", "dgc"])]
     hooks: Vec<String>,
     /// `small` is 10,000 tensors of 32 x 32.
-    #[arg(long, default_value = "resnet50", value_parser = ["resnet50", "gpt2", "small"])]
+    #[arg(long, default_value = "resnet50", value_parser = ["resnet50", "gpt2", "smollm2", "small"])]
     model: String,
     #[arg(long, default_value = "f32", value_parser = ["f32", "f16", "bf16"])]
     dtype: String,
     #[arg(long)]
     loss_scale: Option<f32>,
+    /// Run the kernels of one rank of this many. Its peers are pretended, and their time is left out.
+    #[arg(long, default_values_t = [1], value_delimiter = ',')]
+    ranks: Vec<usize>,
     #[arg(long, default_value_t = 1)]
     threads: usize,
     /// Timed steps, which follow a third as many untimed ones.
@@ -59,22 +64,40 @@ fn run<T: Float>(arguments: &Arguments, narrow: fn(f32) -> T) -> anyhow::Result<
     let length = parameters.iter().map(Parameter::numel).sum::<usize>() + NOISE_PERIOD;
     let period: Vec<T> = normal_noise().take(NOISE_PERIOD).map(narrow).collect();
     let noise = period.repeat(length.div_ceil(NOISE_PERIOD));
-    println!("| hook | copy, ms | step, ms | copies | quartiles | guest | planning |");
-    println!("| --- | --- | --- | --- | --- | --- | --- |");
+    println!("| hook | ranks | copy, ms | step, ms | copies | quartiles | guest | planning |");
+    println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     for hook in &arguments.hooks {
-        println!("| {hook} | {} |", measure(arguments, &config(hook)?, &parameters, &noise)?);
+        for &ranks in &arguments.ranks {
+            let row = measure(arguments, &config(hook)?, ranks, &parameters, &noise)?;
+            println!("| {hook} | {ranks} | {row} |");
+        }
     }
     Ok(())
 }
 
 fn shapes(model: &str) -> anyhow::Result<Vec<(String, Vec<usize>)>> {
     let json = match model {
-        "resnet50" => include_str!("../../tests/vectors/resnet50.json"),
-        "gpt2" => include_str!("../../tests/vectors/gpt2.json"),
-        _ => return Ok((0..10_000).map(|index| (format!("p{index}"), vec![32, 32])).collect()),
+        "resnet50" => include_str!("../../../tests/vectors/resnet50.json"),
+        "gpt2" => include_str!("../../../tests/vectors/gpt2.json"),
+        "smollm2" => return Ok(numbered(smollm2())),
+        _ => return Ok(numbered(vec![vec![32, 32]; 10_000])),
     };
     let mut model: serde_json::Value = serde_json::from_str(json)?;
     Ok(serde_json::from_value(model["parameters"].take())?)
+}
+
+/// The shapes of SmolLM2-135M, a Llama whose width is no multiple of 128.
+fn smollm2() -> Vec<Vec<usize>> {
+    let (width, heads, inner) = (576, 192, 1536);
+    let attention = [[width, width], [heads, width], [heads, width], [width, width]];
+    let matrices = attention.into_iter().chain([[inner, width], [inner, width], [width, inner]]);
+    let layer = matrices.map(Vec::from).chain([vec![width], vec![width]]);
+    let layers = std::iter::repeat_n(layer, 30).flatten();
+    [vec![49_152, width]].into_iter().chain(layers).chain([vec![width]]).collect()
+}
+
+fn numbered(shapes: Vec<Vec<usize>>) -> Vec<(String, Vec<usize>)> {
+    shapes.into_iter().enumerate().map(|(index, shape)| (format!("p{index}"), shape)).collect()
 }
 
 fn config(hook: &str) -> anyhow::Result<Config> {
@@ -101,10 +124,12 @@ fn normal_noise() -> impl Iterator<Item = f32> {
 fn measure<T: Float>(
     arguments: &Arguments,
     config: &Config,
+    ranks: usize,
     parameters: &[Parameter],
     noise: &[T],
 ) -> anyhow::Result<String> {
-    let transport = LocalTransport::group(1, Duration::from_secs(1))?.remove(0);
+    let link = Arc::new(Mutex::new(Link::default()));
+    let transport = PretendedPeers::new(ranks, link.clone());
     let settings = Settings::default().threads(arguments.threads);
     let mut reducer = Reducer::new(config, parameters, transport, settings)?;
     let buckets: Vec<Vec<usize>> =
@@ -120,6 +145,7 @@ fn measure<T: Float>(
         gradient.copy_from_slice(source);
         let copy = started.elapsed().as_secs_f64();
 
+        *link.lock().unwrap() = Link::default();
         let started = Instant::now();
         let mut rest = &mut gradient[..];
         reducer.reduce_all(buckets.iter().map(|indices| {
@@ -130,7 +156,8 @@ fn measure<T: Float>(
                 None => bucket,
             }
         }))?;
-        let (step, after) = (started.elapsed().as_secs_f64(), reducer.stats().seconds);
+        let step = started.elapsed() - link.lock().unwrap().spent;
+        let (step, after) = (step.as_secs_f64(), reducer.stats().seconds);
         let (guest, plan) = (after.guest - before.guest, after.plan - before.plan);
         samples.push([1e3 * copy, 1e3 * step, step / copy, 1e2 * guest / step, 1e2 * plan / step]);
     }
