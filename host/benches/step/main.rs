@@ -19,6 +19,8 @@ use rand_chacha::ChaCha8Rng;
 
 /// DDP's default.
 const BUCKET_BYTES: usize = 25 << 20;
+/// In bytes, as PyTorch's allocator has it.
+const ALIGNMENT: usize = 64;
 /// Each step's gradient starts somewhere else in noise that repeats after this many elements.
 const NOISE_PERIOD: usize = 3_000_017;
 
@@ -134,7 +136,10 @@ fn measure<T: Float>(
     let mut reducer = Reducer::new(config, parameters, transport, settings)?;
     let buckets: Vec<Vec<usize>> =
         bucket_ranges(parameters, BUCKET_BYTES).into_iter().map(Iterator::collect).collect();
-    let mut gradient = noise[..parameters.iter().map(Parameter::numel).sum()].to_vec();
+    let len = parameters.iter().map(Parameter::numel).sum();
+    let mut memory = noise[..len + ALIGNMENT].to_vec();
+    let first = memory.as_ptr().align_offset(ALIGNMENT);
+    let gradient = &mut memory[first..][..len];
     let mut random = ChaCha8Rng::seed_from_u64(1);
 
     let mut samples = Vec::new();

@@ -77,6 +77,8 @@ enum Kernel {
     SumThenProduct(Box<(PlainSum, Matmul)>),
     ProductThenSum(Box<(Matmul, PlainSum)>),
     Reduce(Reduce),
+    /// A tensor's copy in a transient one, and the sums of its rows.
+    CopyThenSums(Box<(Tensor, Program, Reduce)>),
     Matmul(Matmul),
     Random(Random),
     Inspect(Program),
@@ -187,6 +189,15 @@ impl Kernel {
             ),
             Self::SumThenProduct(pair) => pair.1.rows_of_sum(&pair.0, evaluator, panels, strip),
             Self::ProductThenSum(pair) => pair.0.rows_into_sum(&pair.1, evaluator, panels, strip),
+            Self::CopyThenSums(all) => {
+                let (copy, program, reduce) = &**all;
+                let try_both =
+                    |source| reduce.copy_and_sum(evaluator, [copy, source], strip.clone());
+                if !program.as_tensor().is_some_and(try_both) {
+                    evaluator.assign(copy, program, strip.start, strip.len(), std::ptr::null());
+                    reduce.rows(evaluator, strip);
+                }
+            }
             Self::Reduce(reduce) if reduce.has_parts() => {
                 let total = if is_first { reduce.identity() } else { *part.cast() };
                 *part.cast() = reduce.fold(evaluator, strip, total);
@@ -294,6 +305,7 @@ impl<'a> Task<'a> {
             task.look_ahead(pass, ops, walk);
         }
         task.fuse_dither(pass, ops);
+        task.fuse_first_copy();
         task.strip = match &task.turns[..] {
             [] => return task,
             _ if let Some(window) = binder.window => window.strip,
@@ -364,6 +376,27 @@ impl<'a> Task<'a> {
             && next.kernel.take_dither(random)
         {
             self.turns.remove(at);
+        }
+    }
+
+    fn fuse_first_copy(&mut self) {
+        let [
+            Turn { kernel: Kernel::Assign(copy, program), .. },
+            Turn { kernel: Kernel::Reduce(reduce), .. },
+            ..,
+        ] = &self.turns[..]
+        else {
+            return;
+        };
+        let fits = |source| copy.is_transient() && reduce.can_follow_copy(copy, source);
+        if program.as_tensor().is_some_and(fits)
+            && let (
+                Kernel::Assign(copy, program),
+                Turn { kernel: Kernel::Reduce(reduce), part, span },
+            ) = (self.turns.remove(0).kernel, self.turns.remove(0))
+        {
+            let kernel = Kernel::CopyThenSums(Box::new((copy, program, reduce)));
+            self.turns.insert(0, Turn { kernel, part, span });
         }
     }
 

@@ -12,6 +12,7 @@ use super::scalar::Real;
 use super::scales::{SPAN, Spare, Stretch};
 use super::simd::{DOUBLES, LANES, Lanes, kernel};
 use super::tensor::{Binder, Tensor};
+use crate::DType;
 use crate::plan::{
     Binary, Each, Expr, LONGEST_FUSED_ROW, LONGEST_TILE_SIDE, Reduction, Term, Unary,
 };
@@ -152,6 +153,51 @@ impl Reduce {
     pub unsafe fn finish(&self, evaluator: &Evaluator, parts: impl Iterator<Item = f64>) {
         let total = parts.fold(self.identity(), |total, part| merge(self.reduction, total, part));
         self.store(evaluator, 0, total);
+    }
+
+    /// Whether it can share a loop with the op that copies `source` to `copy`.
+    pub fn can_follow_copy(&self, copy: &Tensor, source: &Tensor) -> bool {
+        let has_rows = source.is_contiguous() || source.run() == (self.length, 1);
+        let is_plain = |tensor: &Tensor| tensor.dtype == DType::F32 && tensor.scale == 1.0;
+        (self.reduction, self.of_magnitudes) == (Reduction::Sum, true)
+            && self.length <= TILE
+            && self.length.is_multiple_of(2 * LANES)
+            && self.source.as_tensor().is_some_and(|summed| summed.coincides_with(copy))
+            && has_rows
+            && is_plain(source)
+            && is_plain(copy)
+            && copy.on_overflow.is_none()
+    }
+
+    /// Does both for whole rows, so that the sums don't wait for memory after the copy has. Returns
+    /// false, with the work to be done again, unless all values were finite.
+    pub unsafe fn copy_and_sum(
+        &self,
+        evaluator: &mut Evaluator,
+        [copy, source]: [&Tensor; 2],
+        range: Range<usize>,
+    ) -> bool {
+        let (mut totals, mut start) = ([0.0; LONGEST_TILE_SIDE], range.start);
+        let pitch = source.pitch().map_or(self.length, |bytes| bytes / size_of::<f32>());
+        while start < range.end {
+            let even = if source.is_contiguous() { usize::MAX } else { source.in_even_runs(start) };
+            let totals =
+                &mut totals[..LONGEST_TILE_SIDE.min(even.min(range.end - start) / self.length)];
+            let ends = [source, copy].map(|tensor| tensor.pointer(start).cast());
+            copy_and_sum_rows(
+                evaluator.core.level,
+                ends,
+                [self.length, pitch],
+                totals,
+                &mut evaluator.lookahead,
+            );
+            if !totals.iter().fold(true, |are_finite, total| are_finite & total.is_finite()) {
+                return false;
+            }
+            self.target.store_wide(&evaluator.core, start / self.length, totals);
+            start += totals.len() * self.length;
+        }
+        true
     }
 
     /// Reduces whole rows, for `inner` = 1.
@@ -355,10 +401,12 @@ fn merge(reduction: Reduction, total: f64, part: f64) -> f64 {
     }
 }
 
-/// Twice a vector's lanes of totals, so that one addition need not wait for the last.
+/// Twice a vector's lanes of totals, so that one addition need not wait for the last. `copy` gets
+/// the values that fill those.
 #[inline(always)]
 unsafe fn sum<L: Lanes, const OF_MAGNITUDES: bool, const OF_SQUARES: bool>(
     values: &[f32],
+    copy: Option<*mut f32>,
     ahead: &mut Lookahead,
 ) -> f64 {
     // The compiler would make vectors of two from a plain loop, to suit the end of it.
@@ -369,6 +417,9 @@ unsafe fn sum<L: Lanes, const OF_MAGNITUDES: bool, const OF_SQUARES: bool>(
         ahead.before_reading(pair, index);
         for vector in 0..2 {
             let x = L::load(pair.as_ptr().add(vector * LANES));
+            if let Some(copy) = copy {
+                x.store(copy.add((2 * index + vector) * LANES));
+            }
             let mut halves = if OF_MAGNITUDES { x.unary(Unary::Abs) } else { x }.to_f64();
             halves.as_flattened_mut().iter_mut().for_each(|x| *x = term(*x));
             totals[vector][0] = L::mul_add_f64(1.0, halves[0], totals[vector][0]);
@@ -474,9 +525,9 @@ unsafe fn total_of<L: Lanes>(reduce: &Reduce, values: &[f32], ahead: &mut Lookah
         Reduction::Min => extreme::<L>(Binary::Min, values, ahead).into(),
         Reduction::Max if reduce.of_magnitudes => largest_magnitude::<L>(values, ahead).into(),
         Reduction::Max => extreme::<L>(Binary::Max, values, ahead).into(),
-        Reduction::Sum if reduce.of_magnitudes => sum::<L, true, false>(values, ahead),
-        Reduction::Sum => sum::<L, false, false>(values, ahead),
-        Reduction::Norm => sum::<L, false, true>(values, ahead),
+        Reduction::Sum if reduce.of_magnitudes => sum::<L, true, false>(values, None, ahead),
+        Reduction::Sum => sum::<L, false, false>(values, None, ahead),
+        Reduction::Norm => sum::<L, false, true>(values, None, ahead),
     }
 }
 
@@ -559,7 +610,7 @@ kernel! {
         if reduce.of_magnitudes && reduce.reduction == Reduction::Sum {
             // A tile's rows are too short to decide this for each.
             for (row, total) in values.chunks_exact(reduce.length).zip(results) {
-                *total = sum::<L, true, false>(row, ahead);
+                *total = sum::<L, true, false>(row, None, ahead);
             }
             return;
         }
@@ -589,6 +640,15 @@ kernel! {
             largest = largest.peak(peaks);
         }
         (largest.at_least(f32::INFINITY.to_bits()) == 0).then_some(all)
+    }
+
+    /// Takes a source and a target, and the source's width and pitch.
+    unsafe fn copy_and_sum_rows<L>(ends: [*mut f32; 2], sizes: [usize; 2], totals: &mut [f64], ahead: &mut Lookahead) {
+        let ([source, target], [width, pitch]) = (ends, sizes);
+        for (row, total) in totals.iter_mut().enumerate() {
+            let values = std::slice::from_raw_parts(source.add(row * pitch), width);
+            *total = sum::<L, true, false>(values, Some(target.add(row * width)), ahead);
+        }
     }
 
     /// Leaves zeros.

@@ -100,6 +100,10 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    pub fn is_transient(&self) -> bool {
+        self.wrap.is_some()
+    }
+
     pub fn is_contiguous(&self) -> bool {
         self.outer.is_empty() && self.inner.stride == 1
     }
