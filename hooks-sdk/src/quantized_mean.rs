@@ -13,8 +13,8 @@ const ALIGNMENT: usize = 4;
 /// Averages tensors over ranks in a [`Format`], with traffic that does not grow with the ranks.
 ///
 /// Add all of a bucket's tensors, and then [`run`](Self::run) it: one all-to-all, and one
-/// all-gather. Blocks lie along the last axis, and the last of each row may be shorter. A tensor's
-/// mean does not depend on which others are added with it.
+/// all-gather. Blocks lie along the last axis, and the last of each row may be shorter. Without
+/// error feedback, a tensor's mean does not depend on which others are added with it.
 ///
 /// As it comes, it rounds to the nearest code, and so drops whatever is small beside its block's
 /// largest element. Unless the error is fed back, use [`in_tiles`](Self::in_tiles) and
@@ -169,7 +169,9 @@ impl QuantizedMean {
             [count, rows, columns] => (count, rows, columns),
             _ => crate::fail("a quantized mean takes up to three axes; reshape the tensor"),
         };
-        let height = if self.has_tiles { self.block_size.min(rows) } else { 1 };
+        let tallest = if self.has_tiles { self.block_size.min(rows) } else { 1 };
+        // No tile crosses from one matrix of a stack into the next.
+        let height = (1..=tallest).rfind(|height| count == 1 || rows % height == 0).unwrap_or(1);
         Tiled { shape: [count * rows, columns], tile: [height, self.block_size] }
     }
 

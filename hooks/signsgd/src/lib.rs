@@ -3,6 +3,8 @@
 
 use gradhook_sdk::*;
 
+const LONG_ROW: usize = 256;
+
 hook!(SignSgd, struct Options {});
 
 struct SignSgd;
@@ -31,13 +33,15 @@ impl Hook for SignSgd {
             let is_live = sums.gt(0).eval();
             let magnitude = (sums.sum() / (is_live.sum() * m).maximum(1)).eval();
             let (marks, by_row) = (is_live.flatten().pack(1), (is_live * magnitude).eval());
-            let signs = p.ge(0).pack(1);
+            // Each packed row is padded to whole bytes, which would cost short ones too much.
+            let rows = if m % 8 == 0 || m >= LONG_ROW { [n, m] } else { [1, n * m] };
+            let signs = p.reshape(&rows).ge(0).pack(1);
             p -= p.ge(0).select(by_row, -by_row);
 
             let marks = marks.all_gather().unpack(1, n, DType::U8).reshape(&[ranks, n, 1]);
             let shares = magnitude.all_gather().reshape(&[ranks, 1, 1]) / ranks;
             let gaps = (shares * 2 * marks).eval();
-            let signs = signs.all_gather().unpack(1, m, DType::U8);
+            let signs = signs.all_gather().unpack(1, rows[1], DType::U8).reshape(&[ranks, n, m]);
             gradient.output.reshape(&[1, n, m]).assign(((signs - 0.5) * gaps).sum_along(0));
         }
     }

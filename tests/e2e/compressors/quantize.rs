@@ -27,7 +27,9 @@ fn check_step(group: &mut Group, format: &str, side: usize, feeds_back: bool, se
             [_, rows, columns] => [rows, columns],
             _ => [shape[0], span.len() / shape[0]],
         };
-        let tiling = Tiling { columns, tile: [side.min(rows), side], has_columns: true };
+        let fits = |height: &usize| shape.len() != 3 || rows % height == 0;
+        let tile = [(1..=side.min(rows)).rfind(fits).unwrap(), side];
+        let tiling = Tiling { columns, tile, has_columns: true };
         let exchange = tiling.exchange(format, sums.iter().map(|sum| &sum[span.clone()]));
         for (at, place) in span.enumerate() {
             if exchange.result.in_doubt[at] {
@@ -144,6 +146,15 @@ fn rows_and_columns_of_zeros_stay_zeros_and_no_state_is_kept() {
         assert!(!non_zero_indices(&group.step(&inputs)).into_iter().any(is_still), "{format}");
         assert_eq!(group.state("p0", "residual"), None, "{format}");
     }
+}
+
+#[test]
+fn a_column_of_zeros_in_one_expert_stays_zeros() {
+    let is_still = |at: usize| at < 200 * 64 && at % 64 == 5;
+    let mut group = Group::new(&quantize("sign"), &model(&[&[2, 200, 64]]), 1);
+    let mut inputs = group.gradients(0);
+    (0..inputs[0].len()).filter(|&at| is_still(at)).for_each(|at| inputs[0][at] = 0.0);
+    assert!(!non_zero_indices(&group.step(&inputs)).into_iter().any(is_still));
 }
 
 #[test]

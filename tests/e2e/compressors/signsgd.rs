@@ -10,9 +10,10 @@ fn matches_the_float64_reference() {
 
 #[test]
 fn a_tensor_takes_a_bit_for_each_element_and_each_row_and_one_f32() {
-    let mut group = Group::new(&builtin("signsgd"), &model(&[&[100, 64], &[25]]), 2);
+    let mut group =
+        Group::new(&builtin("signsgd"), &model(&[&[100, 64], &[25], &[16, 1, 3, 3]]), 2);
     group.seeded_step(0);
-    assert_eq!(group.stats().sent_bytes, (800 + 13 + 4) + (4 + 1 + 4));
+    assert_eq!(group.stats().sent_bytes, (800 + 13 + 4) + (4 + 1 + 4) + (18 + 2 + 4));
 }
 
 #[test]

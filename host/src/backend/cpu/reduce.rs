@@ -46,6 +46,10 @@ pub fn unrolled_sum(source: &Expr, length: usize, inner: usize, binder: Binder) 
     if inner == 1 || length > 2 || source.terms.len() > SHORT_SOURCE || is_wide(source, binder) {
         return None;
     }
+    // A transient tensor exists only a strip at a time, and so has no slices.
+    if source.views().any(|view| binder.operands[view].transient.is_some()) {
+        return None;
+    }
     let shape = &source.shape;
     let is_summed = |&axis: &usize| {
         shape[axis] == length && shape[axis + 1..].iter().product::<usize>() == inner

@@ -50,6 +50,7 @@ impl Binder<'_> {
     pub fn tensor(self, view: &View) -> Tensor {
         let (operand, mut outer) = (self.operands[view], view.merged_dims());
         let transient = self.window.zip(operand.transient);
+        debug_assert!(transient.is_none() || view.offset == 0 && outer.len() <= 1);
         Tensor {
             address: match transient {
                 Some((window, number)) => window.address(number),

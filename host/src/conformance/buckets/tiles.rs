@@ -3,7 +3,7 @@
 
 use super::packing::outline;
 use crate::DType;
-use crate::conformance::harness::{REDUCTIONS, Tensor, Tree, Twin, cases, of, once};
+use crate::conformance::harness::{REDUCTIONS, Tensor, Tree, Twin, cases, of, once, pairs};
 use crate::plan::{Binary, Kind, LONGEST_TILE_SIDE, Reduction, Unary};
 
 /// The tiles that fill a rectangle of a matrix, as `[down, across, height, width]`.
@@ -81,6 +81,22 @@ fn many_tiles_are_decoded_into_a_matrix_at_any_alignment() {
         let codes = twin.state(Kind::PerRankState, DType::U8, &shape, |_| dice.size(0..=15) as f64);
         twin.assign(&tiles(&output, [0, 0], shape), (of(&codes) - 7.0) * &scales * &columns);
         twin.finish();
+    });
+}
+
+#[test]
+fn each_reduction_takes_the_columns_of_scratch_that_has_no_memory() {
+    const SHAPES: [[usize; 3]; 3] = [[1, 2, 64], [100, 2, 64], [70, 3, 128]];
+    cases((SHAPES.len() * REDUCTIONS.len()) as u64, |twin, dice| {
+        let (shape @ [count, height, width], reduction) =
+            dice.in_turn(&pairs(&SHAPES, &REDUCTIONS));
+        let source = twin.state(Kind::PerRankState, DType::F32, &shape, |_| dice.integer(9));
+        let [rows, columns] =
+            [[height, 1], [1, width]].map(|[n, m]| state(twin, DType::F32, &[count, n, m]));
+        let x = twin.evaluate(of(&source) * 2.0);
+        twin.assign(&rows, of(&x).reduce(Reduction::Sum, Some(2)));
+        twin.assign(&columns, (of(&x) * &rows).reduce(reduction, Some(1)));
+        assert_eq!(outline(twin.finish(), x.len()), ["assign + reduce + reduce", "message"]);
     });
 }
 
