@@ -106,6 +106,27 @@ def test_a_hook_that_does_not_all_reduce_goes_between_nodes_unless_told_otherwis
 
 
 @on_ranks(4)
+def test_local_steps_need_no_torchrun_for_nodes_and_resume_in_others():
+    def start(**settings):
+        sgd = torch.optim.SGD((module := mlp()).parameters(), lr=0.1)
+        return module, sgd, gradhook.LocalSGD(module, sgd, "topk", every=1, **settings)
+
+    module, sgd, old = start(**NODES)
+    backward(module, 0), sgd.step(), old.step()
+    assert is_between_nodes(old)
+    os.environ["GROUP_RANK"] = str(dist.get_rank() % 2)
+    *_, new = start()
+    new.load_state_dict(old.state_dict())
+    paid = []
+    for local in old, new:
+        local.reducer.swap("dense")
+        local.reducer.reduce(flat := torch.zeros(local.reducer._length))
+        paid.append(flat)
+    torch.testing.assert_close(*paid)
+    assert paid[0].any()
+
+
+@on_ranks(4)
 def test_each_way_of_saving_between_ranks_loads_whole_between_nodes(tmp_path):
     under_torchrun()
     old = gradhook.register(model := ddp_mlp(), "topk", between="ranks")

@@ -23,7 +23,7 @@ class DistributedState:
     """Stands for a hook or a reducer in `torch.distributed.checkpoint`.
 
     The hook itself will do, unless you call `state_dict()` before DCP does, or load a checkpoint of
-    other ranks, nodes or shards. Then give the number of ranks that saved as `saved_world_size`.
+    other ranks or shards. Then give the number of ranks that saved as `saved_world_size`.
     """
 
     def __init__(self, hook: "Job", saved_world_size: int | None = None) -> None:
@@ -67,6 +67,6 @@ def restore(hook: "Job", given: Any) -> None:
         _state.restore(hook._engine, None if isinstance(states, Exception) else states)
     except CheckpointError as error:
         raise CheckpointError(
-            f"{error}\nIf other ranks, nodes or shards saved this checkpoint, load it into "
+            f"{error}\nIf other ranks or shards saved this checkpoint, load it into "
             "gradhook.DistributedState(hook, saved_world_size=...)."
         ) from None

@@ -65,6 +65,7 @@ class LocalSGD:
         exclude: Sequence[str] = (),
         seed: int = 0,
         between: str | None = None,
+        ranks_per_node: int | None = None,
         rules: Rules | None = None,
         measure_every: int | None = None,
     ) -> None:
@@ -99,6 +100,7 @@ class LocalSGD:
                 seed=seed,
                 device=device,
                 between=between,
+                ranks_per_node=ranks_per_node,
                 rules=rules,
                 measure_every=measure_every,
             )

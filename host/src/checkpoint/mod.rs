@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 pub use folder::{Folder, Generation};
 pub use identity::{Identity, RuleIdentity};
 pub use merge::{Selected, merge, select};
+pub use part::Pool;
 pub use saver::{Run, Saver};
 
 use crate::job::pace::Pace;

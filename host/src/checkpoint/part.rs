@@ -41,14 +41,26 @@ impl Part {
     }
 }
 
+/// The ranks that pass their saved states round.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Pool {
+    /// Each node takes the mean of its own ranks, which keeps the mean of all and leaves the slow
+    /// links idle.
+    Node,
+    World,
+}
+
 impl Snapshot {
-    /// Whether it was saved between ranks and the job is between nodes, or the other way round.
-    /// Shards are neither.
-    pub(crate) fn is_of_other_level(&self, job: &Job) -> bool {
+    /// Whose states this rank needs, if as many ranks saved in other nodes or under another
+    /// `between`. Shards are never passed round.
+    pub(crate) fn pool_for(&self, job: &Job) -> Option<Pool> {
         match (&self.header.part, job.topology.inside) {
-            (None, Inside::Host) => !job.topology.is_exact(),
-            (Some(part), Inside::Nothing) => part.regions.values().all(|&own| own == Region::Whole),
-            _ => false,
+            _ if self.header.part == Part::of(job) => None,
+            (None, Inside::Host) => Some(Pool::Node),
+            (Some(part), Inside::Nothing | Inside::Host) => {
+                part.regions.values().all(|&own| own == Region::Whole).then_some(Pool::World)
+            }
+            _ => None,
         }
     }
 }

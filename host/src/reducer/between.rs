@@ -9,14 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{Reducer, Settings};
 use crate::agreement::{Cluster, gather};
-use crate::route::dry_run;
+use crate::route::{dry_run, load_hooks};
 use crate::topology::Topology;
 use crate::{Between, Config, Error, Level, Parameter, Result, Transport, text};
 
 /// What a rank has found of the hooks, on the share that it would have between nodes.
 #[derive(Serialize, Deserialize)]
 struct Vote {
-    gathers: bool,
+    /// None if they failed.
+    gathers: Option<bool>,
     obstacle: Option<String>,
 }
 
@@ -27,10 +28,10 @@ impl Vote {
                 let obstacle = found.has_undividable_state.then(|| {
                     "it keeps state that a node's ranks could not divide among them".into()
                 });
-                Self { gathers: found.gathers, obstacle }
+                Self { gathers: Some(found.gathers), obstacle }
             }
             Err(error) => {
-                Self { gathers: false, obstacle: Some(format!("it fails there: {error}")) }
+                Self { gathers: None, obstacle: Some(format!("it fails there: {error}")) }
             }
         }
     }
@@ -50,17 +51,21 @@ pub fn prefers_nodes(
     let mut own = Vote::new(config, model, &nodes, settings);
     own.obstacle = own.obstacle.or(obstacle);
     let votes = gather(world, &own)?;
-    if !votes.iter().any(|vote| vote.gathers) {
+    let gathers = votes.iter().any(|vote| vote.gathers == Some(true));
+    // Unless it is known to gather, only a failure is worth a word.
+    let mut relevant = votes.into_iter().filter(|vote| gathers || vote.gathers.is_none());
+    let obstacle = relevant.find_map(|vote| vote.obstacle);
+    if !gathers && (obstacle.is_none() || !loads_between_ranks(config, model, &nodes, settings)) {
         return Ok(false);
     }
-    let obstacle = votes.into_iter().find_map(|vote| vote.obstacle);
+    let would = if gathers { "would" } else { "might" };
     let cluster = in_words(&nodes);
     let (level, message) = match &obstacle {
         None => (Level::Info, format!("on {cluster}, this hook compresses between nodes")),
         Some(obstacle) => (
             Level::Warning,
             format!(
-                "on {cluster}, this hook would send less between nodes, but stays between ranks since {obstacle}; set `between` to choose"
+                "on {cluster}, this hook {would} send less between nodes, but stays between ranks since {obstacle}; set `between` to choose"
             ),
         ),
     };
@@ -68,6 +73,18 @@ pub fn prefers_nodes(
         (settings.logger)(level, &text::printable(&message));
     }
     Ok(obstacle.is_none())
+}
+
+/// If not, the job is about to fail with an error of its own.
+fn loads_between_ranks(
+    config: &Config,
+    model: &[Parameter],
+    nodes: &Topology,
+    settings: &Settings,
+) -> bool {
+    let mut job = settings.job(model, &Arc::new(Topology::flat(nodes.rank, nodes.world_size())));
+    job.logger = Arc::new(|_, _| {});
+    load_hooks(config, job).is_ok()
 }
 
 fn in_words(nodes: &Topology) -> String {
@@ -100,7 +117,7 @@ impl Reducer {
                 "the new config says between = \"ranks\", but a swap can't change that, and the job goes on between nodes; to keep it between ranks, start it with between=\"ranks\"".into(),
             ),
             Between::Ranks => (
-                config.between.is_none() && Vote::new(config, model, nodes, &self.settings).gathers,
+                config.between.is_none() && Vote::new(config, model, nodes, &self.settings).gathers == Some(true),
                 format!(
                     "on {cluster}, the new hook would send less between nodes, but a swap can't change where the job compresses; start it with between=\"nodes\", or with this hook"
                 ),

@@ -1,4 +1,4 @@
-//! Loads what as many ranks saved between ranks into a job between nodes, or the other way round.
+//! Loads what as many ranks saved in other nodes, or under another `between`.
 //!
 //! Each rank then needs others' state, and may have been given only its own. So they pass it round.
 
@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::Reducer;
 use crate::agreement::gather;
-use crate::checkpoint::{self, Header, Selected, Tensor};
+use crate::checkpoint::{self, Header, Pool, Selected, Tensor};
 use crate::transport::SharedTransport;
 use crate::{DType, Error, Result, Snapshot};
 
@@ -24,23 +24,23 @@ impl Reducer {
         let is_same_size = saved_ranks == Ok(self.world.world_size);
         let own = is_same_size.then(|| read(self.world.rank)).transpose();
         let job = &self.dispatcher.job;
-        let is_of_other_level = matches!(&own, Ok(Some(own)) if own.is_of_other_level(job));
-        let pools = !self.share("a load", Ok(is_of_other_level))?.contains(&false);
-        match own {
-            Ok(Some(own)) if pools => {
-                let pooled = self.pool(own);
+        let wanted = own.iter().flatten().find_map(|own| own.pool_for(job));
+        let is_agreed = self.share("a load", Ok(wanted))?.iter().all(|&other| other == wanted);
+        match (own, wanted) {
+            (Ok(Some(own)), Some(pool)) if is_agreed => {
+                let pooled = self.pool(own, pool);
                 self.dispatcher.group.lanes.remember(pooled)
             }
-            own => Ok(own
+            (own, _) => Ok(own
                 .and_then(|own| checkpoint::select(&self.dispatcher.job, own, saved_ranks?, read))),
         }
     }
 
-    /// Between nodes, each node takes the mean of its own ranks, which keeps the mean of all and
-    /// leaves the slow links idle.
-    fn pool(&self, own: Snapshot) -> Result<Result<Selected>> {
-        let among =
-            self.dispatcher.node.as_ref().map_or(&self.world, |node| &node.control.transport);
+    fn pool(&self, own: Snapshot, pool: Pool) -> Result<Result<Selected>> {
+        let among = match (pool, &self.dispatcher.node) {
+            (Pool::Node, Some(node)) => &node.control.transport,
+            _ => &self.world,
+        };
         let form = |(key, tensor): (&String, &Tensor)| {
             (key.clone(), tensor.dtype, tensor.shape.clone(), tensor.bytes.len())
         };

@@ -105,6 +105,14 @@ fn a_hook_that_nodes_would_break_stays_between_ranks_with_a_warning() {
 }
 
 #[test]
+fn a_hook_that_fails_between_nodes_on_every_rank_also_gets_the_warning() {
+    let mut job = Launched::on_two_nodes(&misbehaving("bad_root").option("step", 500));
+    let [warning] = &job.take_warnings()[..] else { panic!("not one warning") };
+    assert_mentions(warning, &["might send less between nodes", "it fails there"]);
+    assert!(!job.is_between_nodes());
+}
+
+#[test]
 fn a_swap_keeps_the_first_hooks_level_and_says_once_if_another_was_wanted() {
     let told = builtin("topk").between(Between::Ranks);
     let cases = [
@@ -166,6 +174,34 @@ fn what_was_saved_between_ranks_loads_whole_though_each_rank_has_only_its_own() 
             }
             assert!(new.is_between_nodes());
             assert_eq!(new.take_warnings(), [""; 0], "{hook}");
+        }
+    }
+}
+
+#[test]
+fn as_many_ranks_in_other_nodes_each_need_only_their_own_state() {
+    for hook in ["topk", "powersgd-quantized"] {
+        let launch = |nodes: [u64; 6]| Launched::new(|_| builtin(hook), &nodes);
+        let mut old = launch([0, 0, 0, 1, 1, 1]).group;
+        (0..3).for_each(|step| drop(old.seeded_step(step)));
+        let (owed, folders) =
+            (mean_residual(&mut old, 2), [(); 6].map(|()| tempfile::tempdir().unwrap()));
+        let states = old.each(|rank, reducer| {
+            reducer.save(folders[rank].path()).unwrap();
+            reducer.snapshot().unwrap()
+        });
+        assert!(owed.iter().any(|&value| value != 0.0), "{hook}");
+        for (nodes, count) in [([0, 0, 1, 1, 2, 2], 3), ([0, 1, 0, 1, 0, 1], 2)] {
+            for is_in_files in [false, true] {
+                let mut new = launch(nodes);
+                new.group.each(|rank, reducer| match is_in_files {
+                    true => reducer.load(folders[rank].path()).unwrap(),
+                    false => reducer.restore(&states[rank..=rank]).unwrap(),
+                });
+                assert_close(&mean_residual(&mut new.group, count), &owed, 1e-6, hook);
+                assert!(new.is_between_nodes());
+                assert_eq!(new.take_warnings(), [""; 0], "{hook}");
+            }
         }
     }
 }
