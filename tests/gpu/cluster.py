@@ -133,6 +133,12 @@ def matches_stock_hsdp(rank: Rank, transport: str, names_replicas: bool) -> str:
     return "near FSDP2's own mean"
 
 
+def takes_turns_with_fsdp(rank: Rank, transport: str, names_replicas: bool) -> str:
+    outcome = matches_stock_hsdp(rank, transport, names_replicas)
+    assert rank.hook._gpu.holds_up_caller(), "gradhook left the order of launches to NCCL"
+    return outcome
+
+
 def teams_for(rehearse: bool) -> list[Team]:
     partial = functools.partial
     replicated: Checks = {
@@ -156,7 +162,15 @@ def teams_for(rehearse: bool) -> list[Team]:
     }
     if rehearse:
         return [Team(Rank, 4, replicated | sharded)]
-    return [Team(Rank, 4, replicated), Team(Rank, 4, sharded, {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"})]
+    ordered_by_streams: Checks = {
+        ("HSDP in bf16, ordered by streams", "nccl"): partial(
+            takes_turns_with_fsdp, names_replicas=all(routes.values())
+        )
+    }
+    return [
+        Team(Rank, 4, replicated | ordered_by_streams),
+        Team(Rank, 4, sharded, {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"}),
+    ]
 
 
 if __name__ == "__main__":

@@ -115,6 +115,16 @@ def test_two_nodes_average_take_local_steps_and_compare(environment):
     assert {"compare", "LocalSGD with overlap", "HSDP in bf16 by replicate_group"} < checks
 
 
+def test_hsdp_is_planned_with_and_without_nccls_own_launch_order(load):
+    settings = {
+        team.settings.get("NCCL_LAUNCH_ORDER_IMPLICIT")
+        for team in load("cluster").teams_for(rehearse=False)
+        for name, transport in team.checks
+        if "HSDP" in name and transport == "nccl"
+    }
+    assert settings == {None, "1"}
+
+
 @pytest.mark.parametrize("name, parameters", [("gpt2", 124_439_808), ("llama", 1_100_048_384)])
 def test_the_models_have_their_real_sizes(name, parameters, load):
     models = load("language_models")
