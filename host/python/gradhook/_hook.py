@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import logging
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat
 
 import torch
 
-from gradhook import _compare, _launch_order, _native, _preserve
+from gradhook import _compare, _native, _preserve
 from gradhook._arguments import Path
 from gradhook._errors import UsageError
 from gradhook._job import Job, Keywords, Model
@@ -37,12 +36,7 @@ class Hook(Job):
         self._values: dict[str, float] = {}
         self._probe: Probe | None = None
         """Set on one of `compare`'s trials, while that measures its error."""
-        if self._gpu is not None and self._gpu.holds_up_caller() and group.rank() == 0:
-            logging.getLogger("gradhook").warning(
-                'with transport="nccl" or between nodes, backward waits for the hook, since two '
-                "NCCL communicators could otherwise deadlock; to overlap them, start every rank "
-                f"with {_launch_order.SETTING}=1 (NCCL 2.26 or later)"
-            )
+        self._warn_of_lost_overlap("backward waits for the hook")
 
     def set_value(self, name: str, value: SupportsFloat) -> None:
         super().set_value(name, value)

@@ -261,6 +261,14 @@ class Job:
             model.device, self._peers, transport, self._policy.timeout_seconds, self._is_split
         )
 
+    def _warn_of_lost_overlap(self, who_waits: str) -> None:
+        if self._gpu is not None and self._place.rank == 0 and self._gpu.holds_up_caller():
+            self._momentum.warn_once(
+                f'with transport="nccl" or between nodes, {who_waits}, since two NCCL '
+                "communicators could otherwise deadlock; to overlap them, start every rank with "
+                f"{_launch_order.SETTING}=1 (NCCL 2.26 or later)"
+            )
+
     def _reduce_now(self, flat: torch.Tensor, spec: BucketSpec | Exception, cap: int) -> None:
         """On this thread, in buckets that end once they have `cap` bytes."""
 

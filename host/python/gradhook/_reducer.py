@@ -77,6 +77,7 @@ class Reducer(Job):
         self._length = sum(math.prod(parameter.shape) for parameter in self._model.parameters)
         self._indices = list(range(len(self._model.parameters)))
         self._has_dtype = False
+        self._bucket_elements = 0
 
     @overload
     def reduce(self, flat: torch.Tensor, async_op: Literal[False] = False) -> None: ...
@@ -115,6 +116,8 @@ class Reducer(Job):
         launches_here = gpu is not None and gpu.route != "gloo"
         cap = self._bucket_bytes(whole, fits_queue=launches_here and runs_ahead)
         start = self._engine.launch if launches_here else self._engine.start
+        if runs_ahead:
+            self._warn_of_lost_overlap("later work on the GPU waits for a step in the background")
         self._workers.start()
         try:
             with self._workers.using(flat):
@@ -147,9 +150,13 @@ class Reducer(Job):
         self._momentum.check_residual(self._engine)
 
     def _bucket_bytes(self, whole: BucketSpec | Exception, fits_queue: bool = False) -> int:
-        itemsize = 0 if isinstance(whole, Exception) else DTYPES[whole.dtype].itemsize
-        least = math.ceil(self._length / _MOST_BUCKETS_AHEAD) if fits_queue else 0
-        return self._model.bucket_cap_bytes or max(_BUCKET_ELEMENTS, least) * itemsize
+        """The first step decides, since other buckets would lose the state kept for these."""
+        if isinstance(whole, Exception):
+            return 0
+        if not self._bucket_elements:
+            least = math.ceil(self._length / _MOST_BUCKETS_AHEAD) if fits_queue else 0
+            self._bucket_elements = max(_BUCKET_ELEMENTS, least)
+        return self._model.bucket_cap_bytes or self._bucket_elements * DTYPES[whole.dtype].itemsize
 
     def _describe_step(self, flat: torch.Tensor) -> BucketSpec:
         if not isinstance(flat, torch.Tensor):

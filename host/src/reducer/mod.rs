@@ -266,7 +266,8 @@ impl Reducer {
         bytes: usize,
     ) -> Result<Option<RestOfStep>> {
         let _mode = crate::float_mode::standard();
-        let staged = self.arrive_or_refuse(self.cut(whole, bytes))?;
+        // With all buckets at hand, a step that is measured reads them before its first launch.
+        let staged = self.arrive_or_refuse(self.cut(whole, bytes), Dispatcher::enqueue)?;
         if staged.is_empty() && self.dispatcher.launch_before_checks()? {
             return Ok(Some(|reducer| reducer.deliver(false)));
         }
@@ -280,11 +281,15 @@ impl Reducer {
 
     fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
         let _mode = crate::float_mode::standard();
-        let staged = self.arrive_or_refuse(buckets)?;
+        let staged = self.arrive_or_refuse(buckets, Dispatcher::arrive)?;
         self.deliver_staged(&staged)
     }
 
-    fn arrive_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<Vec<Staged>> {
+    fn arrive_or_refuse(
+        &mut self,
+        buckets: Result<Vec<Bucket>>,
+        arrive: unsafe fn(&mut Dispatcher, Bucket, bool, Lookahead) -> Result<()>,
+    ) -> Result<Vec<Staged>> {
         self.dispatcher.check_idle()?;
         let ready = buckets.and_then(|mut buckets| {
             buckets.iter().try_for_each(|bucket| bucket.check(&self.dispatcher.job.parameters))?;
@@ -301,7 +306,7 @@ impl Reducer {
             let ends_group = cutter.ends_group(bucket.whole_bytes(&self.dispatcher.job.parameters));
             // SAFETY: the caller lends the gradients until their delivery. If it panics instead,
             // `check_idle` keeps them from being used.
-            unsafe { self.dispatcher.arrive(bucket, ends_group, lookahead) }?;
+            unsafe { arrive(&mut self.dispatcher, bucket, ends_group, lookahead) }?;
         }
         Ok(staged)
     }

@@ -26,8 +26,9 @@ impl Dispatcher {
     }
 
     /// If closing would wait for the device, and would launch no collective, this launches the
-    /// buckets that are held and says true. Another thread may then close.
+    /// buckets that are enqueued or held, and says true. Another thread may then close.
     pub fn launch_before_checks(&mut self) -> Result<bool> {
+        self.advance_or_fall_back(false)?;
         let waits = self.router.is_check_due(&self.job) || self.router.is_measuring(&self.job);
         let may_launch =
             self.node.is_some() || self.router.may_fall_back() || self.looks_at_residuals();

@@ -51,10 +51,18 @@ impl Arrival {
 }
 
 impl Dispatcher {
-    /// Before a bucket is reduced in place.
+    /// Before a bucket is reduced in place. Reading a sketch waits for the collectives that have
+    /// been launched, so this also takes those of later buckets whose inputs are known.
     pub(super) fn sketch_inputs(&mut self, index: usize) -> Result<()> {
-        if self.router.is_measuring(&self.job) {
-            self.arrivals[index].sketches = self.sketch_bucket(index)?;
+        if !self.router.is_measuring(&self.job) {
+            return Ok(());
+        }
+        let are_known =
+            self.node.is_none() && self.arrivals.iter().all(|each| each.bucket.used.is_none());
+        for index in index..if are_known { self.arrivals.len() } else { index + 1 } {
+            if self.arrivals[index].sketches.is_empty() {
+                self.arrivals[index].sketches = self.sketch_bucket(index)?;
+            }
         }
         Ok(())
     }

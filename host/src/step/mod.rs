@@ -182,6 +182,22 @@ impl Dispatcher {
         ends_group: bool,
         lookahead: Lookahead,
     ) -> Result<()> {
+        // SAFETY: the caller vouches for the bucket.
+        unsafe { self.enqueue(bucket, ends_group, lookahead) }?;
+        self.advance_or_fall_back(false)
+    }
+
+    /// The same, but work on the bucket starts only with a later call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::arrive`].
+    pub unsafe fn enqueue(
+        &mut self,
+        bucket: Bucket,
+        ends_group: bool,
+        lookahead: Lookahead,
+    ) -> Result<()> {
         self.group.lanes.check()?;
         if self.job.steps.has_seen_any(&bucket.parameters) {
             self.deliver(true)?;
@@ -226,7 +242,7 @@ impl Dispatcher {
             sketches: Vec::new(),
             bytes: Arc::default(),
         });
-        self.advance_or_fall_back(false)
+        Ok(())
     }
 
     /// Leaves every bucket with its result. A step also ends once every parameter has come.
