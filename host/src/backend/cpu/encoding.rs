@@ -19,7 +19,7 @@ enum Steps {
     /// `round(scaled)`
     Product(Scaled),
     /// `floor(scaled + tensor)`, once it is known that the loop may draw the tensor's dither itself.
-    Dithered(Scaled, Tensor, Option<Random>),
+    Dithered(Scaled, Tensor, Option<Box<Random>>),
 }
 
 /// `steps + offset`
@@ -69,7 +69,7 @@ impl Encoding {
     pub fn take_dither(&mut self, random: &Random) -> bool {
         let Steps::Dithered(_, tensor, taken) = &mut self.steps else { return false };
         let fits = random.law == Law::Dither && random.target.coincides_with(tensor);
-        *taken = fits.then(|| random.clone());
+        *taken = fits.then(|| Box::new(random.clone()));
         fits
     }
 
