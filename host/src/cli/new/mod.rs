@@ -31,6 +31,7 @@ const SDK: &[(&str, &str)] = &sdk_files![
     "src/random.rs",
     "src/ranges.rs",
     "src/selection.rs",
+    "src/shards.rs",
     "src/state.rs",
     "src/tensor.rs",
     "src/transfer.rs",
