@@ -17,6 +17,7 @@ mod encoding;
 mod fused;
 mod gemm;
 mod indexing;
+mod kernels;
 mod linear;
 mod lookahead;
 mod matmul;
