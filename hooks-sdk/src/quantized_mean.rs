@@ -9,6 +9,8 @@ use crate::{DType, Expr, Format, Gradient, Key, Quantized, Tensor, rank, world_s
 
 /// A run starts at a multiple of this many codes or scales, where a GPU can load four at once.
 const ALIGNMENT: usize = 4;
+/// The scales of a thinner matrix would take over a bit for each element.
+const THINNEST: usize = 16;
 
 /// Averages tensors over ranks in a [`Format`], with traffic that does not grow with the ranks.
 ///
@@ -92,10 +94,22 @@ impl QuantizedMean {
     /// [matrices](Gradient::as_matrices). With error feedback, both rounding errors go to the
     /// residual, the second on the rank that made it.
     pub fn add_gradient(&mut self, gradient: &Gradient, use_error_feedback: bool) {
-        let is_tiled = self.has_tiles && gradient.shape().len() > 1;
-        let Gradient { input, output, .. } =
-            if is_tiled { gradient.as_matrices() } else { gradient.flatten() };
+        let shape = match self.has_tiles && gradient.shape().len() > 1 {
+            true => self.shape_for_tiles(gradient),
+            false => vec![gradient.numel()],
+        };
+        let [input, output] = [gradient.input, gradient.output].map(|all| all.reshape(&shape));
         self.push(input, output, use_error_feedback.then(|| gradient.residual()), false);
+    }
+
+    /// A thin matrix, such as a LoRA adapter, is folded to a tile's width, unless it takes scales
+    /// to keep its zeros.
+    fn shape_for_tiles(&self, gradient: &Gradient) -> Vec<usize> {
+        let (shape, len) = (gradient.matrices_shape(), gradient.numel());
+        let is_thin = shape.len() == 2 && shape.iter().any(|&side| side < THINNEST);
+        let folded = [len / self.block_size, self.block_size];
+        let fills_tiles = len % self.block_size == 0 && folded.iter().all(|&side| side >= THINNEST);
+        if is_thin && fills_tiles && self.format.has_zero() { folded.into() } else { shape }
     }
 
     fn push(&mut self, source: Tensor, target: Tensor, residual: Option<Tensor>, rounds: bool) {

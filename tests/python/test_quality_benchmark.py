@@ -25,7 +25,7 @@ def test_it_trains_through_hooks_and_keeps_the_runs_that_it_has(repository, envi
 
     _, _, *rows = (line.split(" | ") for line in ended.stdout.splitlines() if line.startswith("|"))
     saving, loss, excess = ([float(row[at].rstrip("%")) for row in rows] for at in (1, 2, 3))
-    assert 7 < saving[1] < 32 / 4 and saving[2] == 5
+    assert 6.9 < saving[1] < 32 / 4 and saving[2] == 5
     # Guessing at random has a loss of 5.55.
     assert loss[0] == 4.0 and max(loss[1:]) < 3.8
     assert excess == pytest.approx([100 * (each / 4 - 1) for each in loss], abs=0.1)

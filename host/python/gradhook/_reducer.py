@@ -123,6 +123,9 @@ class Reducer(Job):
             with self._workers.using(flat):
                 ticket = gpu.run(flat, lambda: start(whole, cap)) if gpu else start(whole, cap)
         except Error as error:
+            # On the CPU no step has begun, so this is a refusal of the call itself.
+            if gpu is None:
+                raise
             return Handle(None, error)
         for tensor in lent if ticket is not None else []:
             self._workers.lend(tensor)

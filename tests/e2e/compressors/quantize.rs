@@ -149,6 +149,20 @@ fn rows_and_columns_of_zeros_stay_zeros_and_no_state_is_kept() {
 }
 
 #[test]
+fn a_thin_matrix_is_folded_and_still_keeps_its_zeros() {
+    let is_still = |at: usize| at / 8 == 3 || at % 8 == 5;
+    for (format, bits) in [("int4", 4.25), ("sign", 3.125)] {
+        let mut group = Group::new(&quantize(format), &model(&[&[4096, 8]]), 2);
+        let mut inputs = group.gradients(0);
+        for input in &mut inputs {
+            (0..input.len()).filter(|&at| is_still(at)).for_each(|at| input[at] = 0.0);
+        }
+        assert!(!non_zero_indices(&group.step(&inputs)).into_iter().any(is_still), "{format}");
+        assert_eq!(group.stats().link_bytes as f64, bits * 4096.0, "{format}");
+    }
+}
+
+#[test]
 fn a_column_of_zeros_in_one_expert_stays_zeros() {
     let is_still = |at: usize| at < 200 * 64 && at % 64 == 5;
     let mut group = Group::new(&quantize("sign"), &model(&[&[2, 200, 64]]), 1);
