@@ -207,13 +207,14 @@ def test_ddp_matches_the_cpu(standin):
             assert relative_error(result[name], expected) < 10 * ROUNDING, name
 
 
+@pytest.mark.parametrize("name, options", [("powersgd", POWERSGD), ("quantize", {})])
 @on_ranks(2)
-def test_ddp_trains_on_generated_kernels_and_says_so(standin):
+def test_ddp_trains_on_generated_kernels_and_says_so(standin, name, options):
     install(standin, dist.get_rank())
     for register, kernels in [(emulated_gpu.register, "generated"), (gradhook.register, "cpu")]:
         model, inputs, losses = ddp_mlp(), batch(0), []
         optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        hook = register(model, "powersgd", POWERSGD, optimizer=optimizer)
+        hook = register(model, name, options, optimizer=optimizer)
         for _ in range(8):
             optimizer.zero_grad()
             losses.append((model(inputs) - 1).square().mean())
