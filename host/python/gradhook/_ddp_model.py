@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from gradhook import _fsdp_model
+from gradhook import _fsdp_model, _names
 from gradhook._errors import UsageError
-from gradhook._hook import parameter_name
 from gradhook._job import Model
 from gradhook._specs import GRADIENT_DTYPES, ParameterSpec
 
@@ -32,12 +31,12 @@ def describe(ddp: Any) -> Model:
     reduced = {id(parameter) for parameter in ddp._module_parameters} - sparse
     parameters: list[ParameterSpec] = []
     indices, devices = {}, set()
-    for name, parameter in ddp.module.named_parameters():
+    for name, aliases, parameter in _names.parameters(ddp.module):
         if id(parameter) in reduced and parameter.requires_grad:
             devices.add(parameter.device)
             if spec := _describe_parameter(name, parameter):
                 indices[id(parameter)] = len(parameters)
-                parameters.append(spec)
+                parameters.append(spec._replace(aliases=aliases))
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"the model is on {listed}; give each rank's model one device")
@@ -80,7 +79,7 @@ def _describe_parameter(name: str, parameter: torch.Tensor) -> ParameterSpec | N
     if layout.dtype not in GRADIENT_DTYPES:
         return None
     dtype = GRADIENT_DTYPES[layout.dtype]
-    return ParameterSpec(parameter_name(name), tuple(layout.shape), dtype, layout.stride())
+    return ParameterSpec(name, tuple(layout.shape), dtype, layout.stride())
 
 
 def _refuse_settings(ddp: Any) -> None:

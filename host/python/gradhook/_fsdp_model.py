@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from gradhook import _names
 from gradhook._errors import UsageError
-from gradhook._hook import parameter_name
 from gradhook._job import Model
 from gradhook._place import Members
 from gradhook._specs import GRADIENT_DTYPES, LocationSpec, ParameterSpec
@@ -141,13 +141,13 @@ def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[M
         for tensor in (each.sharded_param, getattr(each, "_unsharded_param", each.sharded_param))
     }
     specs, found, loose = [], [], []
-    for name, parameter in model.named_parameters():
+    for name, aliases, parameter in _names.parameters(model):
         if not parameter.requires_grad:
             continue
         if id(parameter) not in managed:
             loose.append(name)
-        elif spec := _describe_shard(_name(name), *managed[id(parameter)], on):
-            specs.append(spec)
+        elif spec := _describe_shard(name, *managed[id(parameter)], on):
+            specs.append(spec._replace(aliases=aliases))
             found.append(managed[id(parameter)][0])
     if loose:
         logging.getLogger("gradhook").warning(
@@ -178,11 +178,6 @@ def is_accumulating(all_units: list[Unit]) -> bool:
         for _, _, group in all_units
         for each in group.fsdp_params
     )
-
-
-def _name(name: str) -> str:
-    """As in the model's `state_dict`, whether or not activations are checkpointed."""
-    return parameter_name(name).replace("_checkpoint_wrapped_module.", "")
 
 
 def _describe_shard(name: str, parameter: Any, policy: Any, on: Mesh) -> ParameterSpec | None:

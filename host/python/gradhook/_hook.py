@@ -136,11 +136,6 @@ class Hook(Job):
             self._probe.note_results()
 
 
-def parameter_name(name: str) -> str:
-    """Without the level that `torch.compile` adds, checkpoints load with and without it."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -42,6 +42,7 @@ class ParameterSpec(NamedTuple):
     strides: tuple[int, ...] | None = None
     shard: tuple[int, int, int] | None = None
     """The axis that it is cut along, its start there, and the whole parameter's size."""
+    aliases: tuple[str, ...] = ()
 
 
 class BucketSpec(NamedTuple):

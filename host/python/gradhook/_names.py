@@ -1,0 +1,27 @@
+"""A parameter has one name everywhere: that of the model's `state_dict()`."""
+
+from typing import NamedTuple
+
+import torch
+
+# The levels that `torch.compile` and activation checkpointing add.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+class Named(NamedTuple):
+    name: str
+    aliases: tuple[str, ...]
+    """The other names of a tied parameter."""
+    tensor: torch.nn.Parameter
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def parameters(model: torch.nn.Module) -> list[Named]:
+    """Each once, in the order of `named_parameters()`."""
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        names.setdefault(tensor, []).append(unwrapped(name))
+    return [Named(first, tuple(others), tensor) for tensor, (first, *others) in names.items()]
