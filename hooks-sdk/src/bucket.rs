@@ -67,7 +67,7 @@ impl Parameter {
     }
 
     /// The slot `residual`: gradient that this rank has not sent yet, as f32 in the
-    /// parameter's shape. The host hands it to the next hook at a swap.
+    /// parameter's shape. At a swap, the host sees to it that none is lost.
     pub fn residual(&self) -> Tensor {
         self.state().residual(&self.shape)
     }

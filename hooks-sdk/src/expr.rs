@@ -13,6 +13,12 @@ const SELECT: u32 = 48;
 const SUM: u32 = 64;
 const MATMUL: u32 = 80;
 
+/// What to multiply so many `terms` by, so that their sum is finite whenever they are. It is a power
+/// of two, and so changes no rounding. For a norm, give it the root of their number.
+pub fn sum_scale(terms: usize) -> f64 {
+    1.0 / (terms as u64).next_power_of_two() as f64
+}
+
 /// A formula over tensors and numbers, which broadcast as in NumPy.
 ///
 /// Nothing is computed until it is assigned, and it reads its tensors at that point. Its

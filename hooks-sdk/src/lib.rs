@@ -61,7 +61,7 @@ pub use context::{
     Level, add_metric, calls_change, epoch, fail, log, loss_scale, rank, set_metric, step,
     trainer_value, world_size,
 };
-pub use expr::Expr;
+pub use expr::{Expr, sum_scale};
 pub use hook::{Claims, Hook};
 pub use options::{NumberOrList, OptionError, OptionType, Value, ensure};
 pub use quantize::{Format, Quantized};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::host::ops;
-use crate::{DType, Expr, Key, OptionType, Tensor, Value};
+use crate::{DType, Expr, Key, OptionType, Tensor, Value, sum_scale};
 
 /// A scale in bf16 may be 2^-8 too small. With this much room no element is rounded past the
 /// largest code, where cutting it off would be a bias.
@@ -128,14 +128,14 @@ pub(crate) fn column_sizes(tiles: Tensor) -> Expr {
     let shape = tiles.shape();
     let (down, along) = (shape.len() - 2, shape.len() - 1);
     let evened_sum = (shape[along] as f64 / (shape[down] as f64).sqrt()).max(1.0);
-    let factors = quotient(evened_sum, tiles.abs().sum_along(along).eval());
+    let factors = quotient(evened_sum, tiles.abs().sum_along(along).eval()).eval();
     (tiles * factors).norm_along(down)
 }
 
 /// `numerator / size`, but neither infinite nor zero. `numerator` must be at least 1.
-fn quotient(numerator: f64, size: Tensor) -> Tensor {
+fn quotient(numerator: f64, size: Tensor) -> Expr {
     let least = f64::from(f32::MIN_POSITIVE);
-    (numerator / size.clamp(numerator * least, 1.0 / least)).eval()
+    numerator / size.clamp(numerator * least, (numerator / least).min(f32::MAX.into()))
 }
 
 impl Quantized {
@@ -209,13 +209,16 @@ impl Quantized {
     /// Stores `source`, and returns its rounded values, which hold until `source` changes. Any
     /// columns must have their scales already.
     pub(crate) fn round(&self, source: Tensor, chance: Option<Chance>) -> Expr {
-        let factors = self.columns.map(|sizes| quotient(1.0, sizes));
+        // The formats without a zero sum up magnitudes, which must shrink first, or may overflow.
+        let shrink = (!self.format.has_zero()).then(|| sum_scale(self.width));
+        let factors = self.columns.map(|sizes| times(quotient(1.0, sizes), shrink).eval());
         let (axis, scale) = (source.shape().len().saturating_sub(1), self.scales[0]);
-        let size = || times(source, factors).abs();
+        let size = || factors.map_or_else(|| times(source, shrink), |all| source * all).abs();
+        let shrink = shrink.unwrap_or(1.0);
         let pack = |fields: Expr| ops::pack(self.codes.0, &fields.0, self.format.bits());
         let rounded = match self.format {
             Format::Sign => {
-                scale.assign(size().sum_along(axis) / self.width);
+                scale.assign(size().sum_along(axis) / (self.width as f64 * shrink));
                 pack(source.ge(0));
                 source.ge(0).select(scale, -scale)
             }
@@ -225,8 +228,9 @@ impl Quantized {
                 let count = is_large().sum_along(axis).eval();
                 let of_large = (is_large() * size()).sum_along(axis).eval();
                 let [small, large] = [scale, self.scales[1]];
-                small.assign((total - of_large) / (self.width as f64 - count).maximum(1));
-                large.assign(of_large / count.maximum(1));
+                small
+                    .assign((total - of_large) / ((self.width as f64 - count).maximum(1) * shrink));
+                large.assign(of_large / (count.maximum(1) * shrink));
                 pack(is_large() * 2 + source.ge(0));
                 is_large().select(large, small) * source.ge(0).select(1, -1)
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::quantize::{Chance, column_sizes};
 use crate::shards::{self, Run, Tiled, Tiles};
-use crate::{DType, Expr, Format, Gradient, Key, Quantized, Tensor, rank, world_size};
+use crate::{DType, Expr, Format, Gradient, Key, Quantized, Tensor, rank, sum_scale, world_size};
 
 /// A run starts at a multiple of this many codes or scales, where a GPU can load four at once.
 const ALIGNMENT: usize = 4;
@@ -148,7 +148,7 @@ impl QuantizedMean {
         let all = owned.map(|part| part.all_gather().reshape(&[ranks, part.numel()]));
         for piece in &pieces {
             let values = piece.part_of(&all, piece.shard()).values();
-            let mean = if self.rounds_sum() { values / ranks } else { values };
+            let mean = self.excess().into_iter().fold(values, |values, excess| values / excess);
             piece.rows_of(piece.entry.target).assign(mean);
         }
     }
@@ -189,9 +189,16 @@ impl QuantizedMean {
         Tiled { shape: [count * rows, columns], tile: [height, self.block_size] }
     }
 
-    /// Scales in f32 round a sum as well as they do a mean, so the division can come last.
-    fn rounds_sum(&self) -> bool {
-        self.scale == DType::F32
+    /// What an owner multiplies each rank's copy by. Scales in f32 round any multiple of the mean
+    /// as well, so for those it is exact, and the rest of the division comes last.
+    fn weight(&self) -> f64 {
+        if self.scale == DType::F32 { sum_scale(world_size()) } else { 1.0 / world_size() as f64 }
+    }
+
+    /// How many times the mean an owner hands out, unless that is the mean.
+    fn excess(&self) -> Option<f64> {
+        let is_whole = self.scale != DType::F32 || world_size().is_power_of_two();
+        (!is_whole).then(|| self.weight() * world_size() as f64)
     }
 
     /// Averages the ranks' copies of a piece that this rank owns, and rounds that.
@@ -201,7 +208,7 @@ impl QuantizedMean {
         if let Some((columns, sizes)) = owned.columns.zip(all.columns) {
             columns.assign((sizes * share).sum_along(0));
         }
-        let weight = (!self.rounds_sum()).then_some(share);
+        let weight = Some(self.weight());
         let of_rank = |rank| piece.part_of(copies, rank..rank + 1).values_times(weight);
         let mean = match world_size() {
             // Written out, the sum gets its codes unpacked inside its pass.
@@ -211,7 +218,7 @@ impl QuantizedMean {
         let rounded = owned.round(mean, piece.chance(|key| key.with(1)));
         if let Some(residual) = piece.entry.residual {
             let (mut residual, error): (_, Expr) = (piece.rows_of(residual), mean - rounded);
-            residual += if self.rounds_sum() { error } else { error * world_size() };
+            residual += error * self.weight().recip().round();
         }
     }
 }

@@ -73,6 +73,21 @@ fn every_format_matches_the_cpu() {
 }
 
 #[test]
+fn gradients_of_1e36_give_what_ordinary_ones_do() {
+    let (model, link, factor) = (model(&[&[9, 600], &[7]]), Link::best_for(2), 2f32.powi(120));
+    let hooks = ["signsgd", "sparseloco", "powersgd-adaptive", "int8"].map(builtin);
+    let formats = ["int2", "sign"].map(|format| builtin("quantize").option("format", format));
+    for (case, config) in hooks.iter().chain(&formats).enumerate() {
+        let (mut cpu, mut gpu) = (Group::new(config, &model, 2), on_gpus(config, &model, 2, link));
+        for step in 0..3 {
+            let inputs = cpu.gradients(step);
+            let found = scaled(&[gpu.step(&scaled(&inputs, factor))], 1.0 / factor);
+            assert_alike(&found[0], &wide(&cpu.step(&inputs)), 1e-4, &format!("case {case}"));
+        }
+    }
+}
+
+#[test]
 fn whole_tiles_and_those_that_shards_share_match_the_cpu() {
     let model = model(&[&[300, 384], &[2, 32, 130]]);
     compare("quantize", &builtin("quantize"), &model, Link::best_for(2), None);

@@ -143,7 +143,8 @@ impl Dgc {
     fn clipped(&self, input: Tensor) -> Expr {
         let mut g = Expr::from(input);
         if let Some(limit) = self.0.clip_norm {
-            g = g * (limit / input.norm()).minimum(1.0).eval();
+            let scale = sum_scale(input.numel().isqrt() + 1);
+            g = g * (limit * scale / (input * scale).norm()).minimum(1.0).eval();
         }
         if let Some(limit) = self.0.clip_value {
             g = g.clamp(-limit, limit);

@@ -9,9 +9,11 @@ pub use rate::CompressionRate;
 /// One step of power iteration from `q`, which it updates. Returns P Qᵀ, a low-rank approximation
 /// of the mean of `matrix` over ranks.
 pub fn approximate(matrix: Tensor, q: Tensor, epsilon: f64) -> Expr {
-    let p = project(matrix, q, epsilon).eval();
+    // Only P's directions count, and its plain sum over ranks could overflow.
+    let scale = sum_scale(world_size());
+    let p = (project(matrix, q, epsilon) * scale).eval();
     p.all_reduce();
-    q.assign_mean(project(matrix.t(), p, epsilon));
+    q.assign_mean(project(matrix.t(), p, epsilon * scale));
     p.matmul(q.t())
 }
 

@@ -23,10 +23,21 @@ fn measure(parameter: &Parameter, layer: &Layer) {
     let (n, residual) = (count * n, layer.residual.reshape(&[count * n, m]));
     let normal = Tensor::zeros(DType::F32, &[n + m, SKETCH]);
     normal.fill_normal(Key::new(parameter.name()).with(1));
-    let (u, v) = (normal.slice(0, 0..n), normal.slice(0, n..n + m));
+    // A norm can overflow where no element does, so the sketch is made smaller.
+    let [down, along] = [n, m].map(norm_scale);
+    let (u, v) =
+        ((normal.slice(0, 0..n) * down).eval(), (normal.slice(0, n..n + m) * along).eval());
     let sketch = (u.t().matmul(residual.matmul(v)) / (SKETCH * world_size())).eval();
     sketch.all_reduce();
-    layer.error.assign(sketch.norm());
+    let (small, growth) = (sketch.norm().eval(), 1.0 / (down * along));
+    let fits = || (small * growth).is_finite();
+    layer.error.assign(fits().select(small * growth, small));
+    layer.error_unit.assign(fits().select(1, growth));
+}
+
+/// Keeps the norm of so many elements finite, and their sum with normal weights.
+fn norm_scale(elements: usize) -> f64 {
+    sum_scale(4 * elements.isqrt())
 }
 
 /// How many matrices it has, and their rows and columns.
@@ -70,8 +81,9 @@ struct Layer {
     /// Has a column for each rank that the layer may get. The first `rank` are in use.
     q: Tensor,
     rank: Tensor,
-    /// The norm of the mean residual, as last measured.
+    /// The norm of the mean residual, as last measured, in units that are 1 if it fits f32.
     error: Tensor,
+    error_unit: Tensor,
     /// 1 once that has been used to choose a rank.
     is_stale: Tensor,
 }
@@ -146,6 +158,7 @@ impl Adaptive {
             q: claim_q(state, &[stack, &[m, highest]].concat(), Key::new(parameter.name()), true),
             rank: state.shared("rank", DType::I32, &[]).or_init(|rank| rank.assign(1)),
             error: state.shared("error", DType::F32, &[]).tensor,
+            error_unit: state.shared("error_unit", DType::F32, &[]).or_init(|unit| unit.assign(1)),
             is_stale: state.shared("is_stale", DType::I32, &[]).tensor,
         })
     }
@@ -165,12 +178,14 @@ impl Adaptive {
 
     fn choose_ranks(&mut self) {
         let layers = self.layers();
-        let columns = |layer: &Layer| {
+        let columns = |(parameter, layer): &(&Parameter, Layer)| {
             let highest = layer.q.shape().pop().unwrap_or(1);
-            layer.q.reshape(&[layer.q.numel() / highest, highest]).norm_along(0).eval()
+            let q = layer.q.reshape(&[layer.q.numel() / highest, highest]);
+            (q * norm_scale(parameter.numel())).norm_along(0).eval()
         };
         let read_all = || {
-            let measured = layers.iter().flat_map(|(_, layer)| [layer.error, columns(layer)]);
+            let measured =
+                layers.iter().flat_map(|each| [each.1.error, each.1.error_unit, columns(each)]);
             let mut numbers = read(measured.chain(layers.iter().map(|(_, layer)| layer.is_stale)));
             (numbers.split_off(numbers.len() - layers.len()), numbers)
         };
@@ -186,8 +201,12 @@ impl Adaptive {
         let demand = |(parameter, _): &(&Parameter, Layer)| Demand {
             bytes_per_rank: 4.0 * elements_per_rank(parameter) as f64,
             rank: self.ranks[parameter.index()],
-            error: numbers.next().unwrap_or_default(),
-            columns: numbers.by_ref().take(self.highest_rank(parameter)).collect(),
+            error: numbers.by_ref().take(2).product(),
+            columns: numbers
+                .by_ref()
+                .take(self.highest_rank(parameter))
+                .map(|norm| norm / norm_scale(parameter.numel()))
+                .collect(),
         };
         let demands: Vec<_> = layers.iter().map(demand).collect();
 

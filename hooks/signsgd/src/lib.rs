@@ -29,9 +29,11 @@ impl Hook for SignSgd {
             let (ranks, mut p) = (world_size(), gradient.add_to_residual().reshape(&[n, m]));
 
             // A sign can't say zero, so a row with nothing to send is marked, and gets no magnitude.
-            let sums = p.abs().sum_along(1).eval();
+            let [down, along] = [n, m].map(sum_scale);
+            let sums = (p * along).abs().sum_along(1).eval();
             let is_live = sums.gt(0).eval();
-            let magnitude = (sums.sum() / (is_live.sum() * m).maximum(1)).eval();
+            let count = (is_live.sum() * m).maximum(1) * (down * along);
+            let magnitude = ((sums * down).sum() / count).eval();
             let (marks, by_row) = (is_live.flatten().pack(1), (is_live * magnitude).eval());
             // Each packed row is padded to whole bytes, which would cost short ones too much.
             let rows = if m % 8 == 0 || m >= LONG_ROW { [n, m] } else { [1, n * m] };

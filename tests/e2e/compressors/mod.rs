@@ -2,6 +2,7 @@
 
 mod demo;
 mod int8;
+mod magnitudes;
 mod quantize;
 mod released_quantize;
 mod signsgd;

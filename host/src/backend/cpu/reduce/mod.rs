@@ -26,6 +26,8 @@ pub struct Reduce {
     reduction: Reduction,
     /// It takes the magnitude of each of the source's values, which saves storing them first.
     of_magnitudes: bool,
+    /// A power of two that the source is multiplied by. Here only its totals are, which is as exact.
+    factor: f64,
     length: usize,
     pub inner: usize,
 }
@@ -56,6 +58,16 @@ pub fn unrolled_sum(source: &Expr, length: usize, inner: usize, binder: Binder) 
     Some(sum)
 }
 
+/// Takes off a last multiplication by a power of two below 1, as keeps a sum from overflowing.
+fn split_factor<'a>(terms: &'a [Term], binder: Binder) -> Option<(&'a [Term], f64)> {
+    let [rest @ .., Term::Number(position), Term::Binary(Binary::Multiply)] = terms else {
+        return None;
+    };
+    let factor = binder.number(*position);
+    let divisor = factor.recip() as u64;
+    (divisor.is_power_of_two() && factor * divisor as f64 == 1.0).then_some((rest, factor))
+}
+
 impl Reduce {
     pub fn new(
         target: Tensor,
@@ -69,6 +81,11 @@ impl Reduce {
             && inner == 1
             && !is_wide(source, binder);
         let terms = &source.terms[..source.terms.len() - usize::from(of_magnitudes)];
+        let adds_rows = matches!(reduction, Reduction::Sum | Reduction::Norm)
+            && inner == 1
+            && !is_wide(source, binder);
+        let (terms, factor) =
+            split_factor(terms, binder).filter(|_| adds_rows).unwrap_or((terms, 1.0));
         let source = Program::of_terms(terms, source.len(), binder);
         let mut reduce = Self {
             target,
@@ -77,6 +94,7 @@ impl Reduce {
             summed: None,
             reduction,
             of_magnitudes,
+            factor,
             length,
             inner,
         };

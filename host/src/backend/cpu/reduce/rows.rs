@@ -43,7 +43,7 @@ impl Reduce {
     pub fn can_follow_copy(&self, copy: &Tensor, source: &Tensor) -> bool {
         let has_rows = source.is_contiguous() || source.run() == (self.length, 1);
         let is_plain = |tensor: &Tensor| tensor.dtype == DType::F32 && tensor.scale == 1.0;
-        (self.reduction, self.of_magnitudes) == (Reduction::Sum, true)
+        (self.reduction, self.of_magnitudes, self.factor) == (Reduction::Sum, true, 1.0)
             && self.length <= TILE
             && self.length.is_multiple_of(2 * LANES)
             && self.source.as_tensor().is_some_and(|summed| summed.coincides_with(copy))
@@ -261,9 +261,11 @@ unsafe fn total_of<L: Lanes>(reduce: &Reduce, values: &[f32], ahead: &mut Lookah
         Reduction::Min => extreme::<L>(Binary::Min, values, ahead).into(),
         Reduction::Max if reduce.of_magnitudes => largest_magnitude::<L>(values, ahead).into(),
         Reduction::Max => extreme::<L>(Binary::Max, values, ahead).into(),
-        Reduction::Sum if reduce.of_magnitudes => sum::<L, true, false>(values, None, ahead),
-        Reduction::Sum => sum::<L, false, false>(values, None, ahead),
-        Reduction::Norm => sum::<L, false, true>(values, None, ahead),
+        Reduction::Sum if reduce.of_magnitudes => {
+            sum::<L, true, false>(values, None, ahead) * reduce.factor
+        }
+        Reduction::Sum => sum::<L, false, false>(values, None, ahead) * reduce.factor,
+        Reduction::Norm => sum::<L, false, true>(values, None, ahead) * reduce.factor.powi(2),
     }
 }
 
@@ -276,7 +278,7 @@ kernel! {
         if reduce.of_magnitudes && reduce.reduction == Reduction::Sum {
             // A tile's rows are too short to decide this for each.
             for (row, total) in values.chunks_exact(reduce.length).zip(results) {
-                *total = sum::<L, true, false>(row, None, ahead);
+                *total = sum::<L, true, false>(row, None, ahead) * reduce.factor;
             }
             return;
         }
