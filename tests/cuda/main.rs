@@ -10,6 +10,7 @@ mod hooks;
 mod kernels;
 mod libraries;
 mod nodes;
+mod payouts;
 #[path = "../cuda-standin/support.rs"]
 mod standin;
 #[allow(dead_code, unused_imports)]

@@ -67,8 +67,8 @@ fn another_hook_gets_the_mean_and_other_options_need_no_exchange() {
 }
 
 #[test]
-fn a_payout_can_be_spread_and_a_large_one_gets_a_warning() {
-    for (spread_over, warnings) in [(1, 1), (8, 0)] {
+fn a_payout_can_be_spread_in_equal_shares() {
+    for spread_over in [1, 8] {
         let mut group =
             Group::new(&builtin("topk").option("compress_ratio", 0.01), &model(MIXED), 2);
         (0..40).for_each(|step| drop(group.seeded_step(step)));
@@ -89,9 +89,8 @@ fn a_payout_can_be_spread_and_a_large_one_gets_a_warning() {
                 mean(&inputs).into_iter().zip(&owed).map(|(mean, owed)| mean + share * owed);
             assert_close(&group.step(&inputs), &Vec::from_iter(expected), 1e-5, "a share");
         }
-        assert_eq!(group.state("p0", "residual"), None);
-        let said = group.logged(0, Level::Warning);
-        assert_eq!(said.iter().filter(|line| line.contains("spread_over")).count(), warnings);
+        assert_eq!(["residual", "<payout>"].map(|slot| group.state("p0", slot)), [None, None]);
+        assert_eq!(group.logged(0, Level::Warning), [""; 0]);
     }
 }
 

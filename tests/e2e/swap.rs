@@ -1,4 +1,9 @@
+mod payouts;
+
 use crate::support::*;
+
+/// Steps in which the host pays the few gradients' worth that these tests leave.
+const PAYOUT: u64 = 28;
 
 /// The mean inputs so far, less the outputs so far.
 struct Ledger {
@@ -62,11 +67,11 @@ fn no_gradient_is_lost_from_powersgd_to_dgc_to_dense() {
         assert!(ledger.largest() > 0.1);
 
         swap(&mut group, &builtin("dense").on_failure(on_failure));
-        for _ in 0..2 {
-            ledger.run(&mut group, 1);
+        for steps in [PAYOUT, 1] {
+            ledger.run(&mut group, steps);
             ledger.assert_settled();
         }
-        assert_eq!((group.stats().steps, group.state("p0", "residual")), (10, None));
+        assert_eq!((group.stats().steps, group.state("p0", "residual")), (9 + PAYOUT, None));
         assert_eq!(
             group.logged(0, Level::Warning),
             ["dropped state that no longer fits: `q` (3 tensors)"]
@@ -79,7 +84,7 @@ fn the_residual_of_a_newly_excluded_parameter_is_paid_out() {
     let (mut group, mut ledger) = under_way(2);
 
     swap(&mut group, &builtin("powersgd").exclude("*"));
-    ledger.run(&mut group, 1);
+    ledger.run(&mut group, PAYOUT);
     ledger.assert_settled();
 }
 
@@ -95,7 +100,7 @@ fn a_resume_under_another_hook_is_a_swap() {
             reducer.load(folder.path()).and_then(|()| reducer.save(folder.path())).unwrap()
         });
     }
-    ledger.run(&mut group, 1);
+    ledger.run(&mut group, PAYOUT);
     ledger.assert_settled();
 }
 

@@ -1,26 +1,32 @@
 //! Changes the hook in a live job.
 
+use std::collections::BTreeSet;
+
 use super::Reducer;
 use super::traffic::TrafficWatch;
 use crate::agreement::verify;
+use crate::checkpoint::Identity;
 use crate::job::Job;
 use crate::job::scope::route_of_metric;
-use crate::route::{load_hooks, needing_mean_residual};
+use crate::job::state::RESIDUAL;
+use crate::route::{
+    Hooks, changing_hooks, load_hooks, needing_mean_residual, sending_more, warming_up,
+};
 use crate::step::Dispatcher;
 use crate::{Config, Error, Result, Value};
 
 impl Reducer {
-    /// Changes to another hook or other options, between steps. The mean of the ranks' residuals
-    /// passes to the new hook, or into the next result if that keeps none. If the new hook fails to
-    /// load on any rank, the old one stays on all.
+    /// Changes to another hook or other options, between steps. The host adds the mean of the
+    /// ranks' residuals to the next results, in shares too small for gradient clipping to cut. If the
+    /// new hook fails to load on any rank, the old one stays on all.
     pub fn swap(&mut self, config: &Config) -> Result<()> {
-        self.swap_spread_over(config, 1)
+        self.swap_if(Ok((config, None)), |_| Ok(()))
     }
 
-    /// The same, and a residual that the new hook doesn't keep goes into so many results in equal
-    /// shares. All at once, gradient clipping would throw most of it away.
+    /// The same, and what the host pays goes into so many results in equal shares. With 1, a new
+    /// hook that keeps a residual gets it all at once.
     pub fn swap_spread_over(&mut self, config: &Config, steps: u64) -> Result<()> {
-        self.swap_if(Ok((config, steps)), |_| Ok(()))
+        self.swap_if(Ok((config, Some(steps))), |_| Ok(()))
     }
 
     /// Like a swap to the same hook, in which the other options stay as they are.
@@ -35,13 +41,7 @@ impl Reducer {
         &self,
         options: impl IntoIterator<Item = (&'a str, Value)>,
     ) -> Config {
-        let hooks = &self.dispatcher.router.hooks;
-        let mut config = hooks.config.clone();
-        // The files may have changed since they were loaded.
-        config.sha256 = Some(hooks.identity.sha256.clone());
-        for (rule, loaded) in config.rules.iter_mut().zip(&hooks.identity.rules) {
-            rule.sha256 = Some(loaded.hook.sha256.clone());
-        }
+        let config = pinned_config(&self.dispatcher.router.hooks);
         options.into_iter().fold(config, |config, (name, value)| config.option(name, value))
     }
 
@@ -49,7 +49,7 @@ impl Reducer {
     /// the parameters that it would apply it to.
     pub(crate) fn swap_if(
         &mut self,
-        request: Result<(&Config, u64)>,
+        request: Result<(&Config, Option<u64>)>,
         accept: impl FnOnce(&[usize]) -> Result<()>,
     ) -> Result<()> {
         let _mode = crate::float_mode::standard();
@@ -57,7 +57,9 @@ impl Reducer {
         self.synchronize()?;
         let all_steps = self.share("a swap", Ok(request.as_ref().ok().map(|&(_, steps)| steps)))?;
         let config = request.and_then(|(config, steps)| match steps {
-            1.. if all_steps.iter().flatten().all(|&other| other == steps) => Ok(config),
+            None | Some(1..) if all_steps.iter().flatten().all(|&other| other == steps) => {
+                Ok(config)
+            }
             _ => Err(Error::Usage(
                 "spread_over must be at least 1 step, and the same on all ranks".into(),
             )),
@@ -82,19 +84,80 @@ impl Reducer {
 
         let (hooks, Job { scopes, .. }, _) = loaded?;
         let old = self.dispatcher.replace_hooks(hooks, scopes);
-        let Dispatcher { job, router, .. } = &mut self.dispatcher;
-        let was_linear = old.routes[0].guest.claims.is_linear;
-        let moved = needing_mean_residual(job, &old.identity, was_linear, &router.hooks);
+        let (old_config, was_linear) = (pinned_config(&old), old.routes[0].guest.claims.is_linear);
+        let old_identity = old.identity.clone();
         drop(old);
         // A rule that has stayed as it was goes on counting.
+        let job = &mut self.dispatcher.job;
         job.metrics.retain(|name, _| (1..job.scopes.all.len()).contains(&route_of_metric(name)));
-        // New options alone leave a payout that is under way as it is.
-        if let Some(steps) = all_steps[0].filter(|&steps| !moved.is_empty() || steps > 1) {
-            job.state.spread_payouts(steps);
-        }
         self.traffic = TrafficWatch::default();
         self.agree_on_kernels()?;
         self.warn_of_other_between()?;
-        self.dispatcher.level_residuals(&moved)
+
+        let spread_over = all_steps[0].flatten();
+        let for_host = match spread_over {
+            Some(1) => BTreeSet::new(),
+            _ => self.residuals_that_may_burst(&old_identity, &old_config)?,
+        };
+        self.hand_over_residuals(&old_identity, was_linear, for_host)?;
+        spread_over.into_iter().for_each(|steps| self.dispatcher.spread_payouts(steps));
+        Ok(())
     }
+
+    /// A checkpoint doesn't say how much its options sent, so the host pays under any others.
+    pub(super) fn hand_over_loaded_residuals(
+        &mut self,
+        saved: &Identity,
+        was_linear: bool,
+    ) -> Result<()> {
+        let Dispatcher { job, router, .. } = &self.dispatcher;
+        let for_host = changing_hooks(job, [saved, &router.hooks.identity], |old, new| {
+            (&old.name, &old.options) != (&new.name, &new.options)
+        });
+        self.hand_over_residuals(saved, was_linear, for_host)
+    }
+
+    /// The parameters that get another hook, or the same one sending much more.
+    fn residuals_that_may_burst(
+        &mut self,
+        old: &Identity,
+        old_config: &Config,
+    ) -> Result<BTreeSet<usize>> {
+        let Dispatcher { job, router, .. } = &self.dispatcher;
+        let hooks = [old, &router.hooks.identity];
+        let mut retuned = changing_hooks(job, hooks, |old, new| {
+            old.name == new.name && (&old.sha256, &old.options) != (&new.sha256, &new.options)
+        });
+        retuned.retain(|&index| job.slot(index, RESIDUAL).is_some());
+        let new_job = || self.settings.job(&job.parameters, &job.topology);
+        let growing =
+            sending_more(job, retuned, [old_config, &pinned_config(&router.hooks)], new_job);
+        let mut all = changing_hooks(job, hooks, |old, new| old.name != new.name);
+        all.extend(self.share("a swap", Ok(growing))?.into_iter().flatten());
+        Ok(all)
+    }
+
+    /// The host takes those `for_host`, and any that a warm-up would hold back.
+    fn hand_over_residuals(
+        &mut self,
+        old: &Identity,
+        was_linear: bool,
+        mut for_host: BTreeSet<usize>,
+    ) -> Result<()> {
+        let Dispatcher { job, router, .. } = &self.dispatcher;
+        for_host.extend(warming_up(job, &router.hooks));
+        let for_hooks = &needing_mean_residual(job, old, was_linear, &router.hooks) - &for_host;
+        self.dispatcher.start_payouts(&for_host)?;
+        self.dispatcher.level_residuals(&for_hooks)
+    }
+}
+
+/// The files may have changed since they were loaded.
+fn pinned_config(hooks: &Hooks) -> Config {
+    let mut config = hooks.config.clone();
+    config.sha256 = Some(hooks.identity.sha256.clone());
+    for (rule, loaded) in config.rules.iter_mut().zip(&hooks.identity.rules) {
+        rule.sha256 = Some(loaded.hook.sha256.clone());
+    }
+    config
 }

@@ -6,11 +6,11 @@ use super::Hooks;
 use crate::checkpoint::Identity;
 use crate::job::Job;
 use crate::job::scope::route_of_metric;
-use crate::job::state::{Heir, Owner, Role};
+use crate::job::state::{Heir, Owner, RESIDUAL, Role, Slot};
 use crate::{Level, text};
 
 /// A parameter's route before and after. An excluded one counts as the config's own hook's.
-type Move = (usize, usize);
+pub(super) type Move = (usize, usize);
 
 /// `job` is the new hooks', and already holds the old ones' state. Returns whether they differ.
 pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
@@ -23,6 +23,12 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
     let of_rules = job.scopes.all[1..].iter();
     let of_rules = of_rules.filter_map(|scope| Some((scope.owner(), *scope.parameters.first()?)));
     let members = BTreeMap::from_iter(of_layouts.chain(of_rules));
+    for index in 0..job.parameters.len() {
+        // An earlier swap's `spread_over` ended when the hook claimed the residual.
+        if let Some(slot) = job.state.get_mut(&(Owner::Parameter(index), RESIDUAL.into())) {
+            slot.has_equal_shares &= slot.is_inherited;
+        }
+    }
     job.state.hand_over(|owner| {
         let each = match (owner, members.get(&owner)) {
             (Owner::Parameter(index), _) | (_, Some(&index)) => moves[index],
@@ -74,7 +80,7 @@ pub fn needing_mean_residual(
     moves(job, old).into_iter().enumerate().filter(needs_mean).map(|(index, _)| index).collect()
 }
 
-fn moves(job: &Job, old: &Identity) -> Vec<Move> {
+pub(super) fn moves(job: &Job, old: &Identity) -> Vec<Move> {
     let before = old.routes();
     let of = |index: usize| {
         let from = before.get(job.parameters[index].name()).copied();
@@ -96,6 +102,30 @@ fn heir(old: &Identity, new: &Identity, (from, to): Move) -> Heir {
         Heir::SameName
     } else {
         Heir::AnotherHook
+    }
+}
+
+/// Drops the state of the hooks that have fallen back, but for the residuals of the `sound`
+/// parameters, which are left for the host to pay out. Returns the residual's fate, in words.
+pub fn abandon_state(job: &mut Job, hooks: &Hooks, sound: &BTreeSet<usize>) -> &'static str {
+    let has_failed = |slot: &Slot| hooks.routes[slot.route].has_fallen_back;
+    let mut keeps_any = false;
+    for index in 0..job.parameters.len() {
+        let residual = job.state.get_mut(&(Owner::Parameter(index), RESIDUAL.into()));
+        if let Some(slot) = residual.filter(|slot| has_failed(slot)) {
+            (slot.is_inherited, slot.has_equal_shares) = (sound.contains(&index), false);
+            keeps_any |= slot.is_inherited;
+        }
+    }
+    job.state.may_hold_inherited |= keeps_any;
+    let is_kept = |slot: &Slot| slot.is_inherited && slot.spec.role == Role::Residual;
+    let dropped = job.state.drop_where(|_, slot| has_failed(slot) && !is_kept(slot));
+    match (keeps_any, dropped.iter().any(|name| name == RESIDUAL)) {
+        (true, false) => "is paid out",
+        (true, true) => {
+            "was dropped where the failed step had begun on it, and is paid out elsewhere"
+        }
+        (false, _) => "was dropped",
     }
 }
 

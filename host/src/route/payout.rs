@@ -1,101 +1,55 @@
-//! Adds a residual that the new hook has no use for to the results, at once or over some steps.
+//! Chooses the residuals that the host takes from a new hook, to pay them out itself.
+//!
+//! A hook may send all of a residual at once, which gradient clipping would throw away. In a
+//! warm-up it sends none, and the residual is stale by the time that ends.
 
-use crate::backend::{Backend, Memory};
+use std::collections::BTreeSet;
+
+use super::Hooks;
+use super::dry_run::bytes_by_parameter;
+use super::handover::moves;
+use crate::Config;
+use crate::checkpoint::Identity;
 use crate::job::Job;
-use crate::job::state::{Owner, RESIDUAL};
-use crate::plan::{Binary, Buffer, Gradient, Kind, Recorder, Reduction, Token, View};
-use crate::sandbox::Host;
-use crate::{DType, Level, Result};
 
-/// A share that is this many times the rest of its result is worth a warning.
-const LARGE_SHARE: f64 = 3.0;
+/// A result's norm grows with about the root of the bytes that carry it. So a hook that sends up
+/// to this many times as much can keep its residual, and a schedule's small steps need no exchange.
+const HARMLESS_GROWTH: f64 = 1.5;
 
-#[derive(Default)]
-pub struct Payout {
-    /// It warns only of the first step that pays.
-    has_paid: bool,
-    /// For each parameter, the norms of its result and of its share in that step.
-    norms: Option<Box<dyn Memory>>,
+/// The parameters whose hook sends whole gradients in the next step.
+pub fn warming_up(job: &Job, hooks: &Hooks) -> BTreeSet<usize> {
+    let is_warming_up = |&index: &usize| {
+        let route = hooks.route_of(job, index);
+        route.is_some_and(|route| job.step() < route.guest.claims.first_compressed_step)
+    };
+    (0..job.parameters.len()).filter(is_warming_up).collect()
 }
 
-/// One parameter's part in a step.
-pub struct Share {
-    /// After the last share, the residual. It must outlive the plan.
-    pub retired: Option<Box<dyn Memory>>,
+/// The parameters whose hooks before and after `differ`.
+pub fn changing_hooks(
+    job: &Job,
+    [old, new]: [&Identity; 2],
+    differ: impl Fn(&Identity, &Identity) -> bool,
+) -> BTreeSet<usize> {
+    let changes = |&(_, (from, to)): &(usize, _)| differ(old.of_route(from), new.of_route(to));
+    moves(job, old).into_iter().enumerate().filter(changes).map(|(index, _)| index).collect()
 }
 
-impl Payout {
-    /// If the hook has left an inherited residual unclaimed, adds a share of its mean to the output.
-    pub fn pay(
-        &mut self,
-        job: &mut Job,
-        (parameter, gradient): &(usize, Gradient),
-        recorder: &mut Recorder,
-        host: &mut dyn Host,
-    ) -> Result<Option<Share>> {
-        if !job.state.may_hold_inherited {
-            return Ok(None);
-        }
-        let key = (Owner::Parameter(*parameter), RESIDUAL.to_owned());
-        let Some(slot) = job.state.get_mut(&key).filter(|slot| slot.is_inherited) else {
-            return Ok(None);
-        };
-        let residual = View::contiguous(recorder.attach(slot.buffer()), 0, &slot.spec.shape);
-        if !std::mem::replace(&mut slot.is_mean, true) {
-            recorder.average_in_place(residual.clone(), job.world_size)?;
-        }
-        let shares = slot.shares_left.max(1);
-        slot.shares_left = shares - 1;
-        let output = &gradient.output;
-        let whole = |view: &View| vec![Token::Tensor(view.clone())];
-        let share = || {
-            [whole(&residual), vec![Token::Constant(shares as f64), Token::Binary(Binary::Divide)]]
-                .concat()
-        };
-        let with_share = |view: &View, op| [whole(view), share(), vec![Token::Binary(op)]].concat();
-
-        if !self.has_paid {
-            let norms = match self.norms.take() {
-                Some(norms) => norms,
-                None => host.allocate(job.parameters.len() * size_of::<[f32; 2]>())?,
-            };
-            let row = self.norms.insert(norms).address() + parameter * size_of::<[f32; 2]>();
-            let row = recorder.attach(Buffer::new(Kind::Scratch, DType::F32, 2).at(row));
-            for (column, mut formula) in [whole(output), share()].into_iter().enumerate() {
-                formula.push(Token::Reduce(Reduction::Norm, None));
-                recorder.assign(View::contiguous(row, column, &[]), formula)?;
-            }
-        }
-        recorder.assign(output.clone(), with_share(output, Binary::Add))?;
-        if shares > 1 {
-            recorder.assign(residual.clone(), with_share(&residual, Binary::Subtract))?;
-            return Ok(Some(Share { retired: None }));
-        }
-        Ok(Some(Share { retired: job.state.remove(&key).map(|slot| slot.into_memory()) }))
+/// Those of this rank's `parameters` of which the new config may send much more than the old.
+pub fn sending_more(
+    job: &Job,
+    parameters: BTreeSet<usize>,
+    configs: [&Config; 2],
+    new_job: impl Fn() -> Job,
+) -> BTreeSet<usize> {
+    if parameters.is_empty() {
+        return parameters;
     }
-
-    pub fn has_news(&self) -> bool {
-        self.norms.is_some()
-    }
-
-    /// After the step has run.
-    pub fn report(&mut self, job: &Job, backend: &mut dyn Backend) -> Result<()> {
-        let Some(memory) = self.norms.take() else { return Ok(()) };
-        self.has_paid = true;
-        let mut norms = vec![[0f32; 2]; job.parameters.len()];
-        // SAFETY: the memory has this size, and no task is running.
-        unsafe { backend.copy_out(memory.address(), bytemuck::cast_slice_mut(&mut norms)) }?;
-        let [result, share] = [0, 1].map(|column| {
-            norms.iter().map(|row| f64::from(row[column]).powi(2)).sum::<f64>().sqrt()
-        });
-        if share > LARGE_SHARE * result && result > 0.0 {
-            let times = share / result;
-            let message = format!(
-                "the last hook's residual has added {times:.1} times a usual result to this step, and gradient clipping would throw most of that away; next time, swap with a `spread_over` {:.0} times as long",
-                times.ceil()
-            );
-            (job.logger)(Level::Warning, &message);
-        }
-        Ok(())
-    }
+    let [old, new] =
+        configs.map(|config| bytes_by_parameter(config, new_job(), job.step(), job.epoch));
+    let is_harmless = |index: &usize| {
+        let bytes = old.get(index).zip(new.get(index));
+        bytes.is_some_and(|(&old, &new)| new as f64 <= HARMLESS_GROWTH * old as f64)
+    };
+    parameters.into_iter().filter(|index| job.share[*index] && !is_harmless(index)).collect()
 }

@@ -58,14 +58,9 @@ impl Router {
         }
         let bytes =
             Arc::new(recorder.attribution.take().map(Attribution::finish).unwrap_or_default());
-        let mut shares = Vec::new();
-        for gradient in by_route.iter().flatten().chain(&for_host) {
-            shares.extend(self.payout.pay(job, gradient, &mut recorder, planner)?);
-        }
         let task = planner.plan(&mut recorder)?;
 
-        let (shares_state, is_repeatable) =
-            (effects.shares_state, !needs_guest && shares.is_empty());
+        let shares_state = effects.shares_state;
         let replay = self.promises_to_repeat().then(|| Replay {
             compiled: task.compiled.clone(),
             arguments: task.bindings.arguments.clone(),
@@ -78,10 +73,8 @@ impl Router {
                 "it promised to repeat its calls, and has now made them with {difference}, so the steps since the last check may have run stale ones; call `calls_change` in `begin_step` when they do, or drop the claim `repeats`"
             )));
         }
-        let retired = shares.into_iter().filter_map(|share| share.retired).collect();
-        let prepared =
-            Prepared { task, retired, shares_state, is_kept: false, is_replayed: false, bytes };
-        Ok((prepared, replay.filter(|_| is_repeatable)))
+        let prepared = Prepared { task, shares_state, is_kept: false, is_replayed: false, bytes };
+        Ok((prepared, replay.filter(|_| !needs_guest)))
     }
 
     /// Readies the job and the recording for a call to a route's hook.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Dispatcher, Script};
 use crate::backend::{Arena, Backend, Memory};
 use crate::job::pace::Pace;
-use crate::job::state::{Slot, State};
+use crate::job::state::{Owner, RESIDUAL, Slot, State};
 use crate::{Error, Result};
 
 /// Copies from before the buckets that have not been delivered.
@@ -13,7 +13,7 @@ use crate::{Error, Result};
 pub struct Backups {
     arena: Arena,
     is_in_use: bool,
-    /// With the metrics. It is needed only if another hook could go on after one has failed.
+    /// With the metrics. It is needed only if another hook or a payout could go on after a failure.
     state: Option<(State, BTreeMap<String, f64>)>,
 }
 
@@ -55,8 +55,9 @@ impl Dispatcher {
         if !self.router.may_fall_back() {
             return Ok(());
         }
+        let outlasts_failure = self.router.hooks.working().count() > 1 || self.may_pay_out();
         let (backend, backups) = (&mut *self.group.lane()?.backend, &mut self.backups);
-        if index == 0 && self.router.hooks.working().count() > 1 {
+        if index == 0 && outlasts_failure {
             let state = self.job.state.copy(|slot| {
                 // SAFETY: the slot is the job's own, and no task has started.
                 let copy = unsafe { backups.copy(backend, slot.address(), slot.spec.bytes()) }?;
@@ -83,8 +84,11 @@ impl Dispatcher {
     /// Puts every undelivered bucket back as it came. Ranks hear of a failure at different
     /// buckets, so all start again from the first.
     pub(super) fn fall_back(&mut self, error: &Error) -> Result<()> {
+        let sound = self.sound_residuals(error);
         self.group.restart();
         let culprits = self.pool_culprits()?;
+        let of_ranks = self.group.control.share(Ok(sound))??.into_iter();
+        let sound = of_ranks.reduce(|common, own| &common & &own).unwrap_or_default();
         let lane = self.group.lane()?;
         for arrival in &mut self.arrivals {
             if let Some(backup) = arrival.backup.take() {
@@ -96,13 +100,31 @@ impl Dispatcher {
         }
         lane.wait()?;
         let restored = self.restore_state();
-        let restored = restored.and(self.router.fall_back(&mut self.job, &culprits, error));
+        let restored = restored.and(self.router.fall_back(&mut self.job, &culprits, &sound, error));
         self.group.control(true).has_bad_index = false;
         (self.recorded, self.backups, self.group.script) =
             (0, Backups::default(), Script::default());
         self.job.pace = Pace::default();
         let position = self.position("a fallback");
         restored.map_err(|error| self.group.fail(&position, error))
+    }
+
+    /// The parameters whose residual on this rank is, once the state is restored, exactly what is
+    /// owed from before the undelivered buckets.
+    fn sound_residuals(&self, error: &Error) -> BTreeSet<usize> {
+        let copy = self.backups.state.as_ref().map(|(state, _)| state);
+        let begun = if self.group.has_run && copy.is_none() { self.recorded + 1 } else { 0 };
+        let changed = self.arrivals.iter().take(begun).flat_map(|each| &*each.bucket.parameters);
+        let changed = BTreeSet::from_iter(changed);
+        let is_sound = |index: &usize| {
+            let residual = copy.unwrap_or(&self.job.state).get(Owner::Parameter(*index), RESIDUAL);
+            let route = self.router.hooks.route_of(&self.job, *index);
+            let conserves = route.is_some_and(|route| route.guest.claims.conserves);
+            residual.is_some_and(|slot| slot.is_inherited || conserves && !changed.contains(index))
+        };
+        // Plain averaging may need the memory that the residuals have.
+        let has_room = !matches!(error, Error::OutOfMemory(_));
+        (0..self.job.parameters.len()).filter(|index| has_room && is_sound(index)).collect()
     }
 
     fn restore_state(&mut self) -> Result<()> {

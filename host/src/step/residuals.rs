@@ -76,7 +76,7 @@ impl Dispatcher {
     }
 
     /// Those that any rank names.
-    fn average_residuals(&mut self, position: &Position, own: Vec<Owner>) -> Result<()> {
+    pub(super) fn average_residuals(&mut self, position: &Position, own: Vec<Owner>) -> Result<()> {
         if self.job.world_size == 1 {
             return Ok(());
         }
