@@ -213,7 +213,8 @@ impl Quantized {
         let shrink = (!self.format.has_zero()).then(|| sum_scale(self.width));
         let factors = self.columns.map(|sizes| times(quotient(1.0, sizes), shrink).eval());
         let (axis, scale) = (source.shape().len().saturating_sub(1), self.scales[0]);
-        let size = || factors.map_or_else(|| times(source, shrink), |all| source * all).abs();
+        let shrunk = shrink.filter(|_| factors.is_none()).map(|shrink| (source * shrink).eval());
+        let size = || times(shrunk.unwrap_or(source), factors).abs();
         let shrink = shrink.unwrap_or(1.0);
         let pack = |fields: Expr| ops::pack(self.codes.0, &fields.0, self.format.bits());
         let rounded = match self.format {

@@ -76,7 +76,7 @@ fn most(buckets: &[Counters], count: fn(&Counters) -> u64) -> u64 {
 fn powersgd_takes_few_kernels_a_bucket_and_never_waits() {
     counting(|| {
         for dtype in [DType::F32, DType::BF16] {
-            for (rank, most_kernels) in [(1, 16), (32, 21)] {
+            for (rank, most_kernels) in [(1, 17), (32, 21)] {
                 for bucket_bytes in [BUCKET_BYTES, usize::MAX] {
                     let config = builtin("powersgd").option("matrix_approximation_rank", rank);
                     let buckets = steady_step(&config, &resnet50(dtype), bucket_bytes);

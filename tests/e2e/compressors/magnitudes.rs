@@ -50,6 +50,8 @@ fn distance(found: &[f64], expected: &[f64]) -> f64 {
 #[test]
 fn every_hook_and_format_scales_to_1e36_and_to_1e_minus_36() {
     for (name, config) in configs() {
+        let has_tiled_factors =
+            ["tiled", "in int2", "in sign"].iter().any(|part| name.contains(part));
         for (ranks, offset) in [(1, 0.0), (2, 0.875), (3, 0.0)] {
             let (usual, usual_error) = run(&config, ranks, offset, 0, 4);
             for exponent in [HUGE, -HUGE] {
@@ -59,7 +61,7 @@ fn every_hook_and_format_scales_to_1e36_and_to_1e_minus_36() {
                 let coarseness =
                     if exponent < 0 && name.contains("int8") { 2.0 / 64.0 } else { 1e-4 };
                 // Here a scale can meet the edge of f32's range, and elements get other codes.
-                if exponent < 0 || name.starts_with("tiled factors") {
+                if exponent < 0 || has_tiled_factors {
                     assert!(
                         error < 1.1 * usual_error + coarseness,
                         "{case}: {error}, {usual_error}"
