@@ -115,7 +115,7 @@ pub fn holds_anywhere(reducer: &mut Reducer, doing: &str, fact: bool) -> Result<
 /// and gets the parameters that this would be for.
 pub fn swap(
     reducer: &mut Reducer,
-    config_and_spread: Result<(&Config, u64)>,
+    config_and_spread: Result<(&Config, Option<u64>)>,
     accept: impl FnOnce(&[usize]) -> Result<()>,
 ) -> Result<()> {
     reducer.swap_if(config_and_spread, accept)

@@ -81,8 +81,11 @@ impl History {
     fn swap(&mut self) {
         self.has_applied_a_step = false;
         self.hook = CONSERVING.choose(&mut self.random).unwrap();
-        let (config, steps) = (without_momentum(self.hook), self.random.random_range(1..4));
-        self.group.each(|_, reducer| reducer.swap_spread_over(&config, steps).unwrap());
+        let (config, steps) = (without_momentum(self.hook), self.random.random_range(0..4));
+        self.group.each(|_, reducer| match steps {
+            0 => reducer.swap(&config).unwrap(),
+            _ => reducer.swap_spread_over(&config, steps).unwrap(),
+        });
     }
 
     fn regroup(&mut self) {

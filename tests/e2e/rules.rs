@@ -222,7 +222,8 @@ fn the_gradient_is_conserved_as_parameters_move_between_routes() {
     let (mut given, mut got) = (vec![0.0; group.span(5).end], vec![0.0; group.span(5).end]);
     for (round, config) in configs.iter().enumerate() {
         group.each(|_, rank| rank.swap(config).unwrap());
-        for step in 0..3 {
+        // The last is there until all is paid out.
+        for step in 0..if round + 1 < configs.len() { 3 } else { 40 } {
             let inputs = group.gradients(3 * round as u64 + step);
             add(&mut given, &mean(&inputs));
             add(&mut got, &group.step(&inputs));

@@ -75,12 +75,13 @@ def test_swaps_lose_nothing():
     model = ddp_mlp()
     hook, outputs = gradhook.register(model, "powersgd", POWERSGD), []
     swaps = {3: ("dgc", CONSERVING_DGC), 6: ("dense", None)}
-    for step in range(8):
+    for step in range(53):
         if step in swaps:
-            hook.swap(*swaps[step])
+            # dgc gets the residual as its own, and the host pays out what dgc leaves.
+            hook.swap(*swaps[step], spread_over=1 if step == 3 else None)
         outputs.append(backward(model, step))
     assert outputs[4]["0.weight"].count_nonzero() < 110
-    expected = total(exact_mean(step) for step in range(8))
+    expected = total(exact_mean(step) for step in range(53))
     for name, sent in total(outputs).items():
         assert relative_error(sent, expected[name]) < 1e-5
     assert list(hook.state_dict()) == ["gradhook"]

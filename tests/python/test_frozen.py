@@ -29,7 +29,7 @@ def test_a_checkpoint_of_version_1(hook, repository):
     torch.testing.assert_close(state, saved, rtol=0, atol=0)
 
     residuals = [load_file(file)["fc.weight/residual"] for file in folder.glob("*.safetensors")]
-    reducer.swap("dense")
+    reducer.swap("dense", spread_over=1)
     reducer.reduce(flat := torch.zeros(252))
     torch.testing.assert_close(flat[:240].view(12, 20), sum(residuals) / 2)
 
@@ -38,6 +38,7 @@ def test_a_checkpoint_of_version_2(repository):
     folder = repository / "tests/frozen/checkpoint-2-powersgd"
     reducer = gradhook.Reducer({"fc.weight": (13, 20), "fc.bias": (13,)}, "dense")
     reducer.load(folder)
+    reducer.swap("dense", spread_over=1)
     reducer.reduce(flat := torch.zeros(273))
     shards = [
         load_file(file)["fc.weight/residual"] for file in sorted(folder.glob("*.safetensors"))

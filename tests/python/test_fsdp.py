@@ -162,7 +162,8 @@ def test_a_residual_is_paid_out_if_its_shard_is_too_thin_to_compress(tmp_path):
     gradhook.register(model := fully_shard(models.mlp(1), mesh=mesh()), *policy).load(tmp_path)
     backward(model, 0, 0.0)
     assert owed.norm() > 0
-    torch.testing.assert_close(whole(model)["0.weight"], owed)
+    # With no gradient to go by, a share is what ends the payout in 500 steps.
+    torch.testing.assert_close(500 * whole(model)["0.weight"], owed)
 
 
 @native
@@ -272,7 +273,7 @@ def test_replicas_that_use_different_parameters_are_told_so():
 
 def pay_out(model, hook):
     """The mean residual, whole, which `dense` adds to its first result."""
-    hook.swap("dense")
+    hook.swap("dense", spread_over=1)
     if isinstance(model, DistributedDataParallel):
         return models.backward(model, 0, 0.0)
     backward(model, 0, 0.0)

@@ -119,7 +119,7 @@ def test_local_steps_need_no_torchrun_for_nodes_and_resume_in_others():
     new.load_state_dict(old.state_dict())
     paid = []
     for local in old, new:
-        local.reducer.swap("dense")
+        local.reducer.swap("dense", spread_over=1)
         local.reducer.reduce(flat := torch.zeros(local.reducer._length))
         paid.append(flat)
     torch.testing.assert_close(*paid)
@@ -143,7 +143,7 @@ def test_each_way_of_saving_between_ranks_loads_whole_between_nodes(tmp_path):
     ]:
         load(new := gradhook.register(model := ddp_mlp(), "topk"))
         assert new.stats()["steps"] == 3
-        new.swap("dense")
+        new.swap("dense", spread_over=1)
         paid = backward(model, 0, factor=0.0)
         torch.testing.assert_close({name: paid[name] for name in owed}, owed)
         assert is_between_nodes(new)

@@ -48,7 +48,7 @@ def test_a_swap_levels_the_residuals_and_can_spread_them(standin, device):
         backward(model, step)
     owed = mean_residuals(hook)
     hook.swap("dense", spread_over=3)
-    assert_same_on_all_ranks(hook.state_dict()["0.weight/residual"])
+    assert_same_on_all_ranks(hook.state_dict()["0.weight/<payout>"])
     for steps in [[4], [5], [6], [7, 8]]:
         paid = total(backward(model, step) for step in steps)["0.weight"]
         paid -= total(exact_mean(step) for step in steps)["0.weight"]

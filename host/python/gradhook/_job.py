@@ -171,12 +171,13 @@ class Job:
         options: Options | None = None,
         *,
         on_failure: str | None = None,
-        spread_over: int = 1,
+        spread_over: int | None = None,
         rules: Rules | None = None,
     ) -> None:
         """Called on all ranks between steps. If the new hook fails on any, the old one stays.
 
-        If the new hook keeps no residual, the old one's is added to the next `spread_over` results.
+        The old hook's residual is added to the next results, in shares too small for gradient
+        clipping to cut, or in `spread_over` equal ones.
         The rules stay, unless `rules` or a config file gives others.
         """
         on_failure = on_failure or self._keywords.on_failure
@@ -187,11 +188,13 @@ class Job:
             kept = given.on_failure, given.exclude, given.between, self._policy
             return _arguments.policy(hook, options, *kept, rules, given.measure_every)
 
-        def prepare() -> tuple[_native.Policy, int]:
+        def prepare() -> tuple[_native.Policy, int | None]:
             policy = with_rules(rules)
             if given.rules and not policy.has_rules:
                 policy = with_rules(given.rules)
-            return policy, _arguments.count("spread_over", spread_over)
+            return policy, None if spread_over is None else _arguments.count(
+                "spread_over", spread_over
+            )
 
         request = attempt(prepare)
         self._in_order(lambda: self._engine.swap(request, [*self._momentum.conflicts()]))

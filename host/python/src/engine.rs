@@ -282,14 +282,14 @@ impl Engine {
         self.outbox.call(py, || self.reducer.between_steps()?.discard_step())
     }
 
-    /// Takes a policy, and the steps to spread a residual over.
+    /// Takes a policy, and any steps to spread a residual over.
     fn swap(
         &self,
         py: Python,
         request: &Bound<PyAny>,
         momentum_conflicts: MomentumConflicts,
     ) -> PyResult<()> {
-        let request = or_error::<(Policy, u64)>(request);
+        let request = or_error::<(Policy, Option<u64>)>(request);
         self.outbox.call(py, || {
             let request =
                 request.as_ref().map(|(policy, steps)| (&policy.0, *steps)).map_err(Error::clone);
@@ -311,7 +311,7 @@ impl Engine {
         self.outbox.call(py, || {
             let mut reducer = self.reducer.between_steps()?;
             let config = options.map(|options| frontend::config_with(&reducer, &options));
-            let request = config.as_ref().map(|config| (config, 1)).map_err(Error::clone);
+            let request = config.as_ref().map(|config| (config, None)).map_err(Error::clone);
             frontend::swap(&mut reducer, request, refusing(momentum_conflicts))
         })
     }

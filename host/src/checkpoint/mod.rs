@@ -93,11 +93,13 @@ pub struct SlotInfo {
     /// As the hook claimed it. None stands for the parameter's own, in any memory order.
     pub shape: Option<Vec<usize>>,
     pub inherited: bool,
-    /// These four are as in a live slot.
+    /// These five are as in a live slot.
     #[serde(default)]
     pub is_mean: bool,
     #[serde(default)]
     pub shares_left: u64,
+    #[serde(default)]
+    pub has_equal_shares: bool,
     #[serde(default)]
     pub usual_norm: f64,
     #[serde(default)]

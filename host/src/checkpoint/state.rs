@@ -9,7 +9,7 @@ use super::{
 use crate::backend::Backend;
 use crate::job::Job;
 use crate::job::pace::Pace;
-use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
+use crate::job::state::{Owner, PAYOUT, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
 use crate::plan::element_count;
 use crate::{DType, Error, Parameter, Result, Stats};
 
@@ -24,7 +24,7 @@ impl Snapshot {
     ) -> Result<Self> {
         let (mut slots, mut tensors, mut layouts) =
             (BTreeMap::new(), BTreeMap::new(), HashSet::new());
-        for ((owner, name), slot) in job.state.slots() {
+        for ((owner, name), slot) in job.state.slots().chain(&job.state.payouts) {
             let SlotSpec { role, dtype, ref shape } = slot.spec;
             let mut tensor =
                 Tensor { dtype, shape: shape.to_vec(), bytes: vec![0; slot.spec.bytes()] };
@@ -57,6 +57,7 @@ impl Snapshot {
                 inherited: slot.is_inherited,
                 is_mean: slot.is_mean,
                 shares_left: slot.shares_left,
+                has_equal_shares: slot.has_equal_shares,
                 usual_norm: slot.usual_norm,
                 age: slot.age,
             };
@@ -123,6 +124,7 @@ impl Snapshot {
             (slot.is_inherited, slot.is_mean) = (info.inherited, info.is_mean);
             (slot.shares_left, slot.usual_norm, slot.age) =
                 (info.shares_left, info.usual_norm, info.age);
+            slot.has_equal_shares = info.has_equal_shares;
             // SAFETY: the slot is new, and `fit` has checked that it has this size.
             unsafe { backend.copy_in(slot.address(), &bytes) }?;
             state.insert((owner, info.name.clone()), slot);
@@ -169,10 +171,11 @@ impl SlotInfo {
             return Err(format!("has the shape {given:?}, not {expected:?}"));
         }
         let is_residual = self.role == Role::Residual;
-        if !is_slot_name(&self.name) || is_residual != (self.name == RESIDUAL) {
+        let is_payout = self.name == PAYOUT && self.role == Role::Shared;
+        if !(is_slot_name(&self.name) || is_payout) || is_residual != (self.name == RESIDUAL) {
             return Err("has no valid name".into());
         }
-        if is_residual && (dtype != DType::F32 || self.shape.is_some()) {
+        if (is_residual || is_payout) && (dtype != DType::F32 || self.shape.is_some()) {
             return Err(format!(
                 "is {dtype} {given:?}, and a residual is f32 in its parameter's shape"
             ));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::{Lane, Task};
 use crate::Result;
 use crate::agreement::Position;
-use crate::backend::{Gain, Memory};
+use crate::backend::Gain;
 use crate::limits::Meter;
 use crate::message::{Message, Pattern};
 use crate::plan::{Buffer, Kind, Placement, Recorder, View};
@@ -18,15 +18,12 @@ pub struct Entry {
     pub task: Task,
     /// All ranks are known to have a task like it, so it may have started.
     pub is_agreed: bool,
-    /// State that this task is the last to use.
-    #[expect(dead_code, reason = "it is only kept alive")]
-    pub retired: Vec<Box<dyn Memory>>,
 }
 
 impl Entry {
-    /// One that ranks have yet to agree on, and that retires no state.
+    /// One that ranks have yet to agree on.
     pub fn new(position: Position, task: Task) -> Self {
-        Self { position, task, is_agreed: false, retired: Vec::new() }
+        Self { position, task, is_agreed: false }
     }
 }
 
@@ -69,10 +66,7 @@ impl Batch {
                 }
             }
         };
-        self.actions.iter_mut().try_for_each(run).inspect_err(|_| {
-            // A collective that was given up may still write to their retired state.
-            std::mem::forget(std::mem::take(&mut self.entries));
-        })
+        self.actions.iter_mut().try_for_each(run)
     }
 }
 

@@ -11,6 +11,8 @@ use crate::plan::{Buffer, BufferId, Kind, Recorder, Shape, View, element_count};
 use crate::{DType, Result, text};
 
 pub const RESIDUAL: &str = "residual";
+/// A residual that the host has taken, to add it to results. No hook can claim this name.
+pub const PAYOUT: &str = "<payout>";
 const LONGEST_NAME: usize = 128;
 /// What a slot costs beyond its elements, so that the limit on bytes also bounds their number.
 const OVERHEAD_BYTES: usize = 512;
@@ -49,8 +51,10 @@ pub struct Slot {
     pub is_inherited: bool,
     /// It is an inherited residual that all ranks have made the same.
     pub is_mean: bool,
-    /// The steps over which the host adds it to the results, if the hook leaves it unclaimed.
+    /// The steps within which the host adds a payout to the results.
     pub shares_left: u64,
+    /// The user has chosen those steps, for a payout or a residual that may become one.
+    pub has_equal_shares: bool,
     /// As last measured after a step that was applied, or 0.
     pub usual_norm: f64,
     /// The steps in which it had grown by then, at least. A seldom used parameter's slot is young.
@@ -97,14 +101,11 @@ impl Slot {
             is_inherited: false,
             is_mean: false,
             shares_left: 1,
+            has_equal_shares: false,
             usual_norm: 0.0,
             age: 0,
             claim: None,
         })
-    }
-
-    pub fn into_memory(self) -> Box<dyn Memory> {
-        self.memory
     }
 
     pub fn address(&self) -> usize {
@@ -121,6 +122,8 @@ impl Slot {
 #[derive(Default)]
 pub struct State {
     slots: BTreeMap<Key, Slot>,
+    /// They are no hook's, and outlast all. Each one's `usual_norm` is that of its results.
+    pub payouts: BTreeMap<Key, Slot>,
     /// By route.
     bytes: BTreeMap<usize, usize>,
     /// The layout that each parameter was last in.
@@ -180,19 +183,15 @@ impl State {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.slots.is_empty() && self.payouts.is_empty()
     }
 
     pub fn get(&self, owner: Owner, name: &str) -> Option<&Slot> {
-        self.slots.get(&(owner, name.to_owned()))
+        (if name == PAYOUT { &self.payouts } else { &self.slots }).get(&(owner, name.to_owned()))
     }
 
     pub fn get_mut(&mut self, key: &Key) -> Option<&mut Slot> {
         self.slots.get_mut(key)
-    }
-
-    pub fn spread_payouts(&mut self, steps: u64) {
-        self.slots.values_mut().for_each(|slot| slot.shares_left = steps);
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&Key, &Slot)> {
@@ -200,6 +199,9 @@ impl State {
     }
 
     pub fn insert(&mut self, key: Key, slot: Slot) {
+        if key.1 == PAYOUT {
+            return drop(self.payouts.insert(key, slot));
+        }
         self.remove(&key);
         *self.bytes.entry(slot.route).or_default() += slot.spec.cost();
         self.may_hold_inherited |= slot.is_inherited;
@@ -244,12 +246,13 @@ impl State {
         &self,
         mut duplicate: impl FnMut(&Slot) -> Result<Box<dyn Memory>>,
     ) -> Result<Self> {
-        let copy = |(key, slot): (&Key, &Slot)| {
+        let mut copy = |(key, slot): (&Key, &Slot)| {
             let (spec, memory) = (slot.spec.clone(), duplicate(slot)?);
             Ok((key.clone(), Slot { spec, memory, claim: None, ..*slot }))
         };
         Ok(Self {
-            slots: self.slots().map(copy).collect::<Result<_>>()?,
+            slots: self.slots().map(&mut copy).collect::<Result<_>>()?,
+            payouts: self.payouts.iter().map(copy).collect::<Result<_>>()?,
             bytes: self.bytes.clone(),
             layouts: self.layouts.clone(),
             dropped: self.dropped.clone(),

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use super::Reducer;
 use crate::checkpoint::{Folder, Generation, Header, Run, Selected, Tensor};
-use crate::route::needing_mean_residual;
 use crate::step::Dispatcher;
 use crate::{Error, Level, Parameter, Result, Snapshot, Stats, Transport, text};
 
@@ -177,9 +176,7 @@ impl Reducer {
         job.upkeep = header.upkeep;
         dispatcher.set_suspects_state(header.is_suspect);
         dispatcher.restart_at(header.step, &header.hook);
-        let Dispatcher { job, router, .. } = &*dispatcher;
-        let parameters = needing_mean_residual(job, &header.hook, header.is_linear, &router.hooks);
-        dispatcher.level_residuals(&parameters)
+        self.hand_over_loaded_residuals(&header.hook, header.is_linear)
     }
 
     fn report_changes(&self, saved: &Header) {

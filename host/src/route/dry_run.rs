@@ -2,6 +2,8 @@
 //!
 //! Hooks declare nothing about their collectives, and released ones never will.
 
+use std::collections::BTreeMap;
+
 use super::{Hooks, load_hooks};
 use crate::backend::Memory;
 use crate::job::Job;
@@ -51,6 +53,29 @@ pub fn dry_run(config: &Config, mut job: Job) -> Result<Findings> {
     Ok(Findings { gathers: host.gathers, has_undividable_state })
 }
 
+/// What hooks would send of each parameter in a step. It leaves out those whose hook fails, or reads
+/// values, and so may send any amount. `job` is a new one, which this uses up.
+pub fn bytes_by_parameter(
+    config: &Config,
+    mut job: Job,
+    step: u64,
+    epoch: u64,
+) -> BTreeMap<usize, u64> {
+    job.logger = std::sync::Arc::new(|_, _| {});
+    let mut all = BTreeMap::new();
+    let Ok((mut hooks, mut job, _)) = load_hooks(config, job) else { return all };
+    job.steps.restart_at(step);
+    job.epoch = epoch;
+    for route in 0..hooks.routes.len() {
+        job.scopes.current = route;
+        let mut host = DryHost { next_address: ALIGNMENT, ..DryHost::default() };
+        if record_step(&mut hooks, &mut job, &mut host).is_ok() && !host.has_read {
+            all.extend(host.bytes);
+        }
+    }
+    all
+}
+
 /// Of the current route. Each parameter is a bucket, so that the small ones that a hook leaves
 /// uncompressed can't outweigh the others.
 fn record_step(hooks: &mut Hooks, job: &mut Job, host: &mut DryHost) -> Result<()> {
@@ -72,6 +97,7 @@ fn record_step(hooks: &mut Hooks, job: &mut Job, host: &mut DryHost) -> Result<(
         let reduced = reduced.map(|mut recording| host.count(&mut recording.recorder));
         let sent = std::mem::take(&mut host.sent);
         host.gathers |= sent.total() > 2 * sent.all_reduce;
+        host.bytes.insert(index, sent.total());
         reduced?;
     }
     Ok(())
@@ -82,6 +108,7 @@ struct DryHost {
     next_address: usize,
     /// For the current parameter.
     sent: Payload,
+    bytes: BTreeMap<usize, u64>,
     gathers: bool,
     has_read: bool,
 }

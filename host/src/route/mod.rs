@@ -16,15 +16,14 @@ pub use dry_run::dry_run;
 pub use handover::needing_mean_residual;
 pub use hooks::{Hooks, Route};
 pub use load::load_hooks;
+pub use payout::{changing_hooks, sending_more, warming_up};
 
-use crate::backend::Memory;
 use crate::checkpoint::Identity;
 use crate::executor::{Compiled, Task};
 use crate::job::Job;
 use crate::plan::{Arguments, Attribution, BytesByParameter, Recorder};
 use crate::sandbox::{Host, Recording};
 use crate::{Bucket, Error, Kernels, Level, OnFailure, Result};
-use payout::Payout;
 use replay::{Conditions, Key, Replays};
 
 /// Makes a bucket's task.
@@ -42,8 +41,6 @@ pub trait Planner: Host {
 
 pub struct Prepared {
     pub task: Task,
-    /// State that the task is the last to use.
-    pub retired: Vec<Box<dyn Memory>>,
     /// Later buckets may use the same state, so it must finish before they start.
     pub shares_state: bool,
     /// The next step is likely to replay it.
@@ -71,7 +68,6 @@ pub struct Router {
     /// The epoch and the count of changed values, when the step began.
     told: (u64, u64),
     replays: Replays,
-    pub payout: Payout,
 }
 
 impl Router {
@@ -87,7 +83,6 @@ impl Router {
             has_new_values: false,
             told: (0, 0),
             replays: Replays::default(),
-            payout: Payout::default(),
         }
     }
 
@@ -95,7 +90,7 @@ impl Router {
     pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) {
         self.replays.clear();
         self.hooks.routes.iter_mut().for_each(|route| route.has_fallen_back = false);
-        (self.payout, job.recent, job.layers) = Default::default();
+        (job.recent, job.layers) = Default::default();
         handover::report_dropped(job);
         self.is_taking_over =
             handover::begin(job, earlier, &self.hooks.identity) || job.state.may_hold_inherited;
@@ -125,12 +120,13 @@ impl Router {
         &mut self,
         job: &mut Job,
         culprits: &BTreeSet<usize>,
+        sound: &BTreeSet<usize>,
         error: &Error,
     ) -> Result<()> {
         for (number, route) in self.hooks.routes.iter_mut().enumerate() {
             route.has_fallen_back |= culprits.is_empty() || culprits.contains(&number);
         }
-        job.state.drop_where(|_, slot| self.hooks.routes[slot.route].has_fallen_back);
+        let fate = handover::abandon_state(job, &self.hooks, sound);
         let has_fallen_back = |route: usize| self.hooks.routes[route].has_fallen_back;
         job.layers.retain(|&index, _| !job.scopes.route_of(index).is_some_and(has_fallen_back));
         self.begins_step = true;
@@ -139,7 +135,7 @@ impl Router {
         let which =
             if self.hooks.have_fallen_back() { "Gradients" } else { "That hook's gradients" };
         let message = format!(
-            "{error}\n{which} are averaged exactly from here on, and the hook's residual was dropped."
+            "{error}\n{which} are averaged exactly from here on, and the hook's residual {fate}."
         );
         (job.logger)(Level::Warning, &message);
         self.hooks.restart(job)
@@ -263,7 +259,6 @@ impl Router {
                 (
                     Prepared {
                         task,
-                        retired: Vec::new(),
                         shares_state,
                         is_kept: false,
                         is_replayed: true,

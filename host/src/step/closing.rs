@@ -11,6 +11,7 @@ impl Dispatcher {
         self.group.finish()?;
         let position = self.position("the end of its buckets");
         self.bound_residuals(&position)?;
+        self.pay_out(&position)?;
         self.check_run(&position)?;
         self.measure_layers(&position)?;
         let sizes = self.arrivals.iter().map(|each| each.bucket.whole_bytes(&self.job.parameters));
@@ -32,7 +33,7 @@ impl Dispatcher {
         let waits = self.router.is_check_due(&self.job) || self.router.is_measuring(&self.job);
         let may_launch =
             self.node.is_some() || self.router.may_fall_back() || self.looks_at_residuals();
-        if !waits || may_launch || self.recorded < self.arrivals.len() {
+        if !waits || may_launch || self.may_pay_out() || self.recorded < self.arrivals.len() {
             return Ok(false);
         }
         self.group.finish().map(|()| true).or_else(|error| self.fail(error))

@@ -27,6 +27,8 @@ pub struct Group {
     pub(super) hold_bytes: usize,
     /// The most scratch that any rank's buckets had taken at the last agreement on some.
     pub(super) scratch_bytes: u64,
+    /// Some op of the undelivered buckets may have changed the state.
+    pub(super) has_run: bool,
     held: Vec<Entry>,
     /// Groups take the lanes in turn, so that one's waiting overlaps the next one's work.
     lane: usize,
@@ -43,6 +45,7 @@ impl Group {
             script: Script::default(),
             hold_bytes,
             scratch_bytes: 0,
+            has_run: false,
             held: Vec::new(),
             lane: 0,
             has_begun: false,
@@ -84,6 +87,7 @@ impl Group {
     pub(super) unsafe fn hold(&mut self, mut entry: Entry, starts: bool) -> Result<()> {
         let may_start = starts && entry.is_agreed && self.control.transport.world_size > 1;
         if may_start && self.lane()?.gain_together(&entry.task, 0) < Gain::Large {
+            self.has_run = true;
             // SAFETY: the caller vouches for the task.
             let started = unsafe { self.lane()?.compute(&mut entry.task) };
             self.lanes.remember(started)?;
@@ -110,6 +114,7 @@ impl Group {
     pub(super) fn restart(&mut self) {
         let _ = self.lanes.finish();
         self.held.clear();
+        self.has_run = false;
         (self.lane, self.has_begun, self.control.scratch_bytes) = (0, false, 0);
     }
 
@@ -173,6 +178,7 @@ impl Group {
                 self.scratch_bytes = self.control.most_scratch_bytes();
             }
             self.gate.iter().try_for_each(|gate| gate())?;
+            self.has_run = true;
             // SAFETY: see `hold`.
             unsafe { self.lanes.launch(self.lane, batch, may_overlap && self.held.is_empty()) }?;
         }

@@ -8,6 +8,7 @@ mod layers;
 mod node;
 mod node_traffic;
 mod open;
+mod payout;
 mod residuals;
 mod script;
 mod spikes;
@@ -258,13 +259,6 @@ impl Dispatcher {
             self.job.upkeep.end_step();
             self.group.lanes.at_home().for_each(|lane| lane.end_step(self.job.step()));
             self.router.end_step(&mut self.job);
-            if self.router.payout.has_news() {
-                let lane = self.group.lane()?;
-                let reported = lane
-                    .wait()
-                    .and_then(|()| self.router.payout.report(&self.job, &mut *lane.backend));
-                self.group.lanes.remember(reported)?;
-            }
             self.capture.take_if(|capture| capture.end_step(self.job.step()));
         }
         Ok(())
@@ -377,9 +371,8 @@ impl Dispatcher {
         group.script.is_followed &= prepared.is_replayed;
         group.control.has_state = !job.state.is_empty();
         group.control.scratch_bytes += prepared.task.scratch_bytes() as u64;
-        let (task, retired) = (prepared.task, prepared.retired);
         *bytes = prepared.bytes;
-        let mut entry = Entry { position: position.clone(), task, is_agreed: false, retired };
+        let mut entry = Entry::new(position.clone(), prepared.task);
         group.script.note(bucket, &entry, group.is_empty(), prepared.is_kept.then(|| router.era()));
         group.control.is_repeatable = group.script.is_repeatable();
         entry.is_agreed = group.script.is_followed;

@@ -71,6 +71,7 @@ impl Host for OpenBucket<'_> {
     }
 
     fn read(&mut self, recorder: &mut Recorder, sources: Vec<View>) -> Result<Vec<f64>> {
+        self.group.has_run = true;
         let (recorded, lane) = (recorder.take_partial(), self.group.lane()?);
         let mut task = lane.plan(recorded, &mut recorder.buffers, false, &mut self.placement)?;
         if task.plan().exchange_count() == 0 {

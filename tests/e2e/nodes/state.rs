@@ -59,7 +59,7 @@ fn the_mean_residual_passes_through_other_nodes_one_level_swaps_and_one_node() {
             [1, 2].map(|nodes| in_nodes(&builtin("topk"), &model(MIXED), nodes, 2));
         for group in [&mut one_node, &mut swapped] {
             group.each(|_, reducer| reducer.load(folder.path()).unwrap());
-            group.each(|_, reducer| reducer.swap(&builtin("dense")).unwrap());
+            group.each(|_, reducer| reducer.swap_spread_over(&builtin("dense"), 1).unwrap());
             assert_close(&group.step(&scaled(&group.gradients(0), 0.0)), &owed, 1e-5, hook);
         }
     }

@@ -175,12 +175,15 @@ impl Group {
         self.ranks[0].state(parameter, slot)
     }
 
-    /// For each rank, the whole model's residual, with zeros where there is none.
+    /// For each rank, the whole model's residual and what the host has yet to pay out, with zeros where there is none.
     pub fn residuals(&mut self) -> Vec<Vec<f64>> {
         let of_rank = |reducer: &mut Reducer| {
             let of = |parameter: &Parameter| {
-                let residual = reducer.state(parameter.name(), "residual");
-                residual.unwrap_or_else(|| vec![0.0; parameter.numel()])
+                let mut owed = vec![0.0; parameter.numel()];
+                let slots =
+                    ["residual", "<payout>"].map(|slot| reducer.state(parameter.name(), slot));
+                slots.iter().flatten().for_each(|slot| super::add(&mut owed, slot));
+                owed
             };
             self.parameters.iter().flat_map(of).collect()
         };

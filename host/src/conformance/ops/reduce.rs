@@ -137,6 +137,19 @@ fn reductions_of_magnitudes_are_exact_and_keep_a_non_finite_element() {
 }
 
 #[test]
+fn a_factor_in_a_reduction_applies_to_each_term() {
+    cases(9, |twin, dice| {
+        let (length, factor) = dice.in_turn(&pairs(&[5, 64, 4500], &[0.125, -0.5, 3.0]));
+        let source = dice.filled(twin, DType::F32, &[3, length], |dice| dice.integer(99));
+        for (reduction, axis) in reductions(&source.shape) {
+            twin.evaluate((of(&source) * factor).reduce(reduction, axis));
+            twin.evaluate((of(&source) * factor).abs().reduce(reduction, axis));
+        }
+        twin.check_all();
+    });
+}
+
+#[test]
 fn a_sum_of_one_or_two_rows_is_rounded_once() {
     cases(12, |twin, dice| {
         let (rows, length) = dice.in_turn(&pairs(&[1, 2], &[3, 130, 600]));
