@@ -15,6 +15,7 @@ use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
 pub use crate::parameter::Shard;
 pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude, RestOfStep, prefers_nodes};
+pub use crate::step::Savepoint;
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Between, Bucket, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
@@ -134,6 +135,17 @@ pub fn save_over(reducer: &mut Reducer, folder: &Path) -> Result<()> {
 /// Whether the hook keeps anything from step to step on this rank.
 pub fn has_state(reducer: &Reducer) -> bool {
     reducer.has_state()
+}
+
+/// A copy of this rank's state in main memory, between steps.
+pub fn savepoint(reducer: &mut Reducer) -> Result<Savepoint> {
+    reducer.savepoint()
+}
+
+/// Undoes the steps since, or `only` what they did to some parameters' state. It waits for no other
+/// rank, and all must do it before their next step. No swap or load may have come between.
+pub fn roll_back(reducer: &mut Reducer, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
+    reducer.roll_back(to, only)
 }
 
 /// Whether this rank holds a residual, which a hook makes in its first compressed step.

@@ -20,7 +20,7 @@ from pathlib import Path
 import gradhook
 import torch
 import torch.distributed as dist
-from gradhook import _cuda, _ddp, _ddp_model, _hook
+from gradhook import _autograd, _cuda, _ddp, _ddp_model
 
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
@@ -374,7 +374,7 @@ def register(model, *arguments, **keywords):
             result = torch.futures.Future()
             waits.append(lambda: result.set_result(buffer.copy_(future.wait().read())))
             while bucket.is_last() and waits:
-                _hook.after_backward(waits.pop(0))
+                _autograd.after_backward(waits.pop(0))
             return result
 
         register_comm_hook(state, copying)

@@ -1,5 +1,6 @@
 """Checks what users pass in, before the native module sees it."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,6 +32,13 @@ def count(name: str, given: Any) -> int:
     except TypeError:
         pass
     raise UsageError(f"{name} must be a whole number from 0, and is {given!r}")
+
+
+def share(name: str, given: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= (number := float(given)) <= 1:
+            return number
+    raise UsageError(f"{name} must be a number from 0 to 1, and is {given!r}")
 
 
 def pairs(options: Options | None) -> list[tuple[str, object]]:

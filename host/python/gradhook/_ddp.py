@@ -16,10 +16,10 @@ from torch.futures import Future
 
 from gradhook import _ddp_model, _native, _preserve
 from gradhook._arguments import Path
+from gradhook._autograd import after_backward, is_in_backward
 from gradhook._errors import UsageError, attempt
-from gradhook._hook import Hook, after_backward, is_in_backward
+from gradhook._hook import Hook
 from gradhook._job import Keywords
-from gradhook._results import ResultWatch
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
 
@@ -37,16 +37,9 @@ class DdpHook(Hook):
         self._ticket: int | None = None
         self._has_warned_of_unknown_parameters = False
         self._fail_again: Callable[[], NoReturn] | None = None
-        self._sample: torch.Tensor | None = None
-        self._results: ResultWatch | None = None
-        self._watch_results(ddp)
+        self._watch_model()
         ddp.register_forward_pre_hook(_BeforeForward(self))
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
-
-    def discard_step(self) -> None:
-        super().discard_step()
-        if self._results is not None:
-            self._results.forget()
 
     def _root(self) -> torch.nn.Module:
         ddp: torch.nn.Module | None = self._ddp()
@@ -78,20 +71,6 @@ class DdpHook(Hook):
                 mark = functools.partial(_mark, used, index)
                 weakref.finalize(self, parameter.register_post_accumulate_grad_hook(mark).remove)
         return used
-
-    def _watch_results(self, ddp: Any) -> None:
-        """One parameter shows whether gradients are applied and cleared between reductions."""
-        parameters = [p for p in ddp.module.parameters() if id(p) in self._indices]
-        if not parameters:
-            return
-        guard, results = self._momentum, ResultWatch(parameters, self._momentum.optimizers())
-        self._sample, self._results = parameters[-1], results
-
-        def before_accumulation(_: object) -> None:
-            guard.note_backward()
-            results.note_backward()
-
-        weakref.finalize(self, self._sample.register_hook(before_accumulation).remove)
 
     def _reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         ddp, gradients = self._ddp(), bucket.buffer()
@@ -177,10 +156,8 @@ class DdpHook(Hook):
             after_backward(self._note_result)
 
     def _note_result(self) -> None:
-        if self._applies_momentum and self._sample is not None:
-            self._momentum.note_result(self._sample)
-        if self._results is not None:
-            self._results.note_result(self._engine.has_state)
+        # A rank that has joined sees no gradients, and would take nothing back.
+        self._note_results(may_take_back=not self._root()._join_config.enable, may_feed_back=True)
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse

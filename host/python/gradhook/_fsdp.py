@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from gradhook import _fsdp_model, _native
 from gradhook._arguments import Path
+from gradhook._autograd import after_backward, is_in_backward
 from gradhook._errors import HookError, OutOfMemoryError, UsageError, attempt
-from gradhook._hook import Hook, after_backward, is_in_backward
+from gradhook._hook import Hook
 from gradhook._job import Keywords, Model
 from gradhook._specs import DTYPES, BucketSpec
 
@@ -67,6 +68,7 @@ class FsdpHook(Hook):
         if self._is_one_d and not is_trial:
             self._copy_first_replicas_weights()
         self._attach()
+        self._watch_model()
         self._workers.start()
 
     def _find_mesh(self, model: torch.nn.Module, replicate_group: object) -> _fsdp_model.Mesh:
@@ -236,8 +238,13 @@ class FsdpHook(Hook):
 
     @torch.no_grad()
     def _add_results(self) -> None:
-        if not (buckets := self._end_step()):
-            return
+        is_under_way = self._defers is not None
+        if buckets := self._end_step():
+            self._add(buckets)
+        if is_under_way:
+            self._note_results()
+
+    def _add(self, buckets: list[_Bucket]) -> None:
         if self._stream is not None:
             # FSDP2 has written the gradients on that stream, and the buckets are its memory.
             current = torch.cuda.current_stream(self._model.device)

@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat
 
 import torch
 
-from gradhook import _compare, _native, _preserve
+from gradhook import _compare, _native, _preserve, _scalers
 from gradhook._arguments import Path
+from gradhook._autograd import is_in_backward
 from gradhook._errors import UsageError
 from gradhook._job import Job, Keywords, Model
+from gradhook._model_watch import ModelWatch
 from gradhook._probe import Probe
 from gradhook._specs import BucketSpec
+from gradhook._watch import Watch
 
 # With two, one group of buckets' waiting overlaps the next one's work.
 _LANES = 2
@@ -65,6 +69,27 @@ class Hook(Job):
         """
         return _compare.compare(self, run_backward, hooks, steps, report)
 
+    def _watch_model(self) -> None:
+        """From now on, the state follows what the trainer does with each result."""
+        optimizers = self._momentum.optimizers()
+        self._watch = ModelWatch(self._root(), self._weights(), optimizers, self._indices)
+        weakref.finalize(self, self._watch.close)
+
+    def _note_results(self, may_take_back: bool = True, may_feed_back: bool = False) -> None:
+        """Call it once the results are in the parameters' gradients."""
+        if isinstance(self._watch, ModelWatch):
+            self._watch.may_take_back = may_take_back
+            has_momentum = may_feed_back and self._applies_momentum
+            self._watch.note_results(self._scaler, self._engine.has_state(), has_momentum)
+
+    def _find_scaler(self) -> torch.amp.GradScaler | None:
+        # A rank that has run out of data has no backward pass, and must do as the others.
+        return (
+            _scalers.of_this_backward()
+            if is_in_backward()
+            else super()._find_scaler() or self._scaler
+        )
+
     def _leave_model(self) -> None:
         """Makes way for another hook, on a model that outlasts this one."""
 
@@ -102,6 +127,8 @@ class Hook(Job):
             self._replaced_by(policy, self._keywords._replace(optimizer=optimizer)) as trial,
             contextlib.closing(trial._workers),
         ):
+            trial._watch.close()
+            trial._watch = Watch()
             for name, value in self._values.items():
                 trial.set_value(name, value)
             yield trial
@@ -134,11 +161,3 @@ class Hook(Job):
             if self._gpu is not None:
                 self._gpu.hand_back()
             self._probe.note_results()
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

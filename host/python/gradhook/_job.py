@@ -8,12 +8,23 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import torch
 
-from gradhook import _arguments, _cuda, _dcp, _launch_order, _link, _native, _place, _state
+from gradhook import (
+    _arguments,
+    _cuda,
+    _dcp,
+    _launch_order,
+    _link,
+    _native,
+    _place,
+    _scalers,
+    _state,
+)
 from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import ConfigError, UsageError, attempt
 from gradhook._momentum import MomentumGuard, Optimizers
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec, LocationSpec, ParameterSpec, SettingsSpec
 from gradhook._waiting import WaitClock
+from gradhook._watch import Watch
 from gradhook._workers import Workers
 
 
@@ -67,6 +78,10 @@ class Job:
         self._place = _place.place_in(group)
         self._follows_lr = keywords.optimizer is not None
         self._has_saved = False
+        self._scaler = keywords.scaler
+        """The one that this step's gradients are scaled by."""
+        self._watch = Watch()
+        _scalers.follow()
         job = attempt(lambda: self._prepare(describe(), hook, group))
         is_ready = not isinstance(job, Exception)
         link = None
@@ -130,7 +145,7 @@ class Job:
         """
         if _dcp.is_calling():
             return _dcp.DistributedState(self).state_dict()
-        return _state.take(self._engine)
+        return self._take_state()
 
     def load_state_dict(self, state: _state.StateDict | Sequence[_state.StateDict]) -> None:
         """Called on all ranks, each with its own state, or with a list of all saved ranks'.
@@ -139,6 +154,7 @@ class Job:
         """
         self._all_check("a load", self._check_momentum)
         self._in_order(lambda: _dcp.restore(self, state))
+        self._watch.forget()
 
     def save(self, directory: Path) -> None:
         """Called on all ranks. The directory's last checkpoint stays until this one is whole.
@@ -150,20 +166,30 @@ class Job:
             # A hook that has been dropped must not pass for a live one that owns the directory.
             gc.collect()
         self._all_check("a save", lambda: _arguments.path("the directory", directory))
-        self._engine.save(directory)
+        with self._watch.as_applied(self._engine):
+            self._engine.save(directory)
 
     def load(self, directory: Path) -> None:
         """Called on all ranks. The checkpoint may be from another world size, device or hook."""
         self._all_check("a load", lambda: _arguments.path("the directory", directory))
         self._all_check("a load", self._check_momentum)
         self._in_order(lambda: self._engine.load(directory))
+        self._watch.forget()
 
     def discard_step(self) -> None:
         """Called on all ranks when the trainer has thrown the last result away, as after a spike.
 
-        State that jumped in that step is cleared. A step that is not finite needs no call.
+        A spike that it left in the state is taken out. A step that is not finite needs no call.
         """
-        self._engine.discard_step()
+        if not self._watch.take_back(self._engine):
+            self._engine.discard_step()
+
+    def note_clipping(self, factor: SupportsFloat) -> None:
+        """Says what the trainer multiplied the last result by, from 0 to 1, after every step.
+
+        It is for a loop whose clipped gradients no `torch.optim` optimizer gets in `.grad`.
+        """
+        self._engine.note_clipping(_arguments.share("the factor of clipping", factor))
 
     def swap(
         self,
@@ -194,6 +220,7 @@ class Job:
             return policy, _arguments.count("spread_over", spread_over)
 
         request = attempt(prepare)
+        self._watch.conclude(self._engine)
         self._in_order(lambda: self._engine.swap(request, [*self._momentum.conflicts()]))
         if not isinstance(request, Exception):
             self._policy = request[0]
@@ -203,6 +230,7 @@ class Job:
     def set_options(self, options: Options) -> None:
         """Like a swap to the same hook, in which the other options stay as they are."""
         pairs = attempt(lambda: _arguments.pairs(options))
+        self._watch.conclude(self._engine)
         self._in_order(lambda: self._engine.set_options(pairs, [*self._momentum.conflicts()]))
         if not isinstance(pairs, Exception):
             self._policy = self._policy.with_options(pairs)
@@ -215,6 +243,10 @@ class Job:
             lambda: (_arguments.path("the trace", path), _arguments.count("steps", steps)),
         )
         self._engine.record(path, int(steps))
+
+    def _take_state(self) -> dict[str, Any]:
+        with self._watch.as_applied(self._engine):
+            return _state.take(self._engine)
 
     def _prepare(
         self, model: Model, hook: Path | _native.Policy, group: Any
@@ -296,6 +328,8 @@ class Job:
 
     def _begin_step(self) -> None:
         """Passes on what the trainer may have changed since the last one."""
+        self._watch.begin_step(self._engine)
+        self._scaler = self._keywords.scaler or self._find_scaler()
         if self._gpu is not None and self._gpu.route == "nccl":
             self._engine.set_nccl_timeout(self._gpu.timeout_seconds)
         rates: list[Any] = self._momentum.learning_rates() if self._follows_lr else []
@@ -307,6 +341,9 @@ class Job:
                 )
         elif rates:
             self._engine.set_value("lr", max(map(float, rates)))
+
+    def _find_scaler(self) -> torch.amp.GradScaler | None:
+        return _scalers.of_last_backward(self._momentum.optimizers())
 
     def _describe_bucket(
         self,
@@ -333,7 +370,7 @@ class Job:
 
     def _loss_scale(self) -> tuple[float | None, int | None]:
         """Its value, or else its address on the GPU."""
-        scaler = self._keywords.scaler
+        scaler = self._scaler
         if scaler is None or not scaler.is_enabled():
             return None, None
         address = self._gpu.scale_address(scaler) if self._gpu else None

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +39,6 @@ class MomentumGuard:
         self._applies_momentum = False
         self._clipping_cure: str | None = None
         self._warnings: set[str] = set()
-        self._result: tuple[weakref.ref[torch.Tensor], tuple[int, int] | None] | None = None
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):
             raise UsageError(
                 f"optimizer must be an optimizer or a list of them, not {type(given).__name__}"
@@ -83,19 +81,6 @@ class MomentumGuard:
         """The trainer clips gradients, which `cure` turns off."""
         self._clipping_cure = cure
         self._check_clipping()
-
-    def note_result(self, parameter: torch.Tensor) -> None:
-        """Call it once DDP has written the parameter's gradient."""
-        self._result = (weakref.ref(parameter), stamp(parameter))
-
-    def note_backward(self) -> None:
-        """Call it before backward adds to that gradient."""
-        result, self._result = self._result, None
-        if result and result[1] and stamp(result[0]()) == result[1]:
-            self.warn_once(
-                "backward is adding to gradients that already hold the hook's momentum, which "
-                "makes training diverge; call zero_grad, and accumulate under no_sync"
-            )
 
     def conflict(self) -> str | None:
         """Why the hook can't apply momentum now. Schedulers can change that."""
@@ -162,12 +147,6 @@ class MomentumGuard:
         if message not in self._warnings:
             self._warnings.add(message)
             logging.getLogger("gradhook").warning("%s", message)
-
-
-def stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
-    """It changes when the gradient is replaced or written to."""
-    gradient = None if parameter is None else parameter.grad
-    return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _may_be_outer(group: Mapping[str, Any]) -> bool:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from gradhook import _arguments, _cuda
 from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import Error, UsageError, attempt
+from gradhook._flat_watch import FlatWatch
 from gradhook._job import Job, Keywords, Model
 from gradhook._momentum import Optimizers
 from gradhook._specs import DTYPES, BucketSpec, ParameterSpec
@@ -33,6 +34,8 @@ class Reducer(Job):
     tensors, which end once they have `bucket_mb` MiB, or by default 25 MiB's worth of float32
     elements. The other arguments are those of `register`.
     """
+
+    _reduces_gradients = True
 
     def __init__(
         self,
@@ -78,6 +81,8 @@ class Reducer(Job):
         self._indices = list(range(len(self._model.parameters)))
         self._has_dtype = False
         self._bucket_elements = 0
+        if self._reduces_gradients:
+            self._watch = FlatWatch(self._model.parameters, self._momentum.optimizers())
 
     @overload
     def reduce(self, flat: torch.Tensor, async_op: Literal[False] = False) -> None: ...
@@ -109,7 +114,7 @@ class Reducer(Job):
         if isinstance(whole, BucketSpec):
             self._has_dtype = True
             if gpu is not None and whole.loss_scale_address is not None:
-                lent.append(gpu.copy_scale(self._keywords.scaler))
+                lent.append(gpu.copy_scale(self._scaler))
                 whole = whole._replace(loss_scale_address=lent[-1].data_ptr())
         # NCCL needs all ranks to launch in one order, the caller's own collectives included, so
         # only this thread may launch them. The worker then gets only checks that wait for the GPU.
@@ -151,6 +156,11 @@ class Reducer(Job):
     def _note_result(self, flat: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(flat)
         self._momentum.check_residual(self._engine)
+        if isinstance(self._watch, FlatWatch):
+            self._watch.note_result(flat, self._scaler)
+
+    def _find_scaler(self) -> torch.amp.GradScaler | None:
+        return super()._find_scaler() if self._reduces_gradients else None
 
     def _bucket_bytes(self, whole: BucketSpec | Exception, fits_queue: bool = False) -> int:
         """The first step decides, since other buckets would lose the state kept for these."""
@@ -168,8 +178,8 @@ class Reducer(Job):
             raise UsageError(
                 f"the tensor has {flat.numel()} elements, and the shapes add up to {self._length}"
             )
-        whole = self._describe_bucket(flat, self._indices)
         self._begin_step()
+        whole = self._describe_bucket(flat, self._indices)
         if not self._has_dtype:
             self._engine.set_dtype(whole.dtype)
         return whole

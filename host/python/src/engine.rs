@@ -36,6 +36,9 @@ pub struct Engine {
     outbox: Outbox,
 }
 
+#[pyclass(frozen, module = "gradhook._native")]
+pub struct Savepoint(frontend::Savepoint);
+
 #[pymethods]
 impl Engine {
     /// With lanes, buckets are handed over one by one. A rank that is alone has no link.
@@ -280,6 +283,22 @@ impl Engine {
 
     fn discard_step(&self, py: Python) -> PyResult<()> {
         self.outbox.call(py, || self.reducer.between_steps()?.discard_step())
+    }
+
+    /// The package has checked the factor.
+    fn note_clipping(&self, py: Python, factor: f64) -> PyResult<()> {
+        self.outbox.call(py, || self.reducer.set(move |reducer| _ = reducer.note_clipping(factor)))
+    }
+
+    fn savepoint(&self, py: Python) -> PyResult<Savepoint> {
+        let take = || frontend::savepoint(&mut *self.reducer.between_steps()?);
+        self.outbox.call(py, take).map(Savepoint)
+    }
+
+    fn roll_back(&self, py: Python, to: &Savepoint, only: Option<Vec<usize>>) -> PyResult<()> {
+        self.outbox.call(py, || {
+            frontend::roll_back(&mut *self.reducer.between_steps()?, &to.0, only.as_deref())
+        })
     }
 
     /// Takes a policy, and the steps to spread a residual over.

@@ -28,6 +28,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<compare::Entrant>()?;
     module.add_class::<compare::Report>()?;
     module.add_class::<engine::Engine>()?;
+    module.add_class::<engine::Savepoint>()?;
     module.add_class::<policy::Policy>()?;
     module.add_function(wrap_pyfunction!(between::nccl_problem, module)?)?;
     module.add_function(wrap_pyfunction!(between::prefers_nodes, module)?)?;

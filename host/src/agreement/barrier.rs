@@ -69,10 +69,12 @@ impl Control {
         Ok(self.compare(position, Phase::Opening, own)?.all(|other| other == own) && own != 0)
     }
 
-    /// Whether all ranks want to look at the state now. If not, they all will before the next step.
-    pub fn all_inspect(&mut self, position: &Position) -> Result<bool> {
-        self.compare(position, Phase::Inspection, 0).map(drop)?;
-        Ok(self.headers.iter().all(|header| header.phase == Phase::Inspection as u8))
+    /// The largest of the ranks' numbers, if all want to look at the state now. If not, they all
+    /// will before the next step.
+    pub fn all_inspect(&mut self, position: &Position, own: u8) -> Result<Option<u8>> {
+        let largest = self.compare(position, Phase::Inspection, own.into())?.max();
+        let all_do = self.headers.iter().all(|header| header.phase == Phase::Inspection as u8);
+        Ok(largest.filter(|_| all_do).map(|number| number as u8))
     }
 
     /// Turns this rank's marks on the model's parameters into whether any rank has marked each.

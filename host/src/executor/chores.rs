@@ -8,7 +8,7 @@ use super::{Lane, Task};
 use crate::Result;
 use crate::backend::LossScale;
 use crate::limits::Meter;
-use crate::plan::{Buffer, Kind, Recorder, Reduction, Token, View};
+use crate::plan::{Binary, Buffer, Kind, Recorder, Reduction, Token, View};
 
 fn attach(recorder: &mut Recorder, buffer: Buffer) -> View {
     let id = recorder.attach(buffer.of_kind(Kind::Scratch));
@@ -51,12 +51,54 @@ impl Lane {
         }
     }
 
-    pub unsafe fn clear(&mut self, buffers: impl Iterator<Item = Buffer>) -> Result<()> {
-        let zero =
-            |recorder: &mut Recorder, whole| recorder.assign(whole, vec![Token::Constant(0.0)]);
-        let mut task = self.task_for_each(buffers, zero)?;
+    /// The factor 0 also clears what is not finite.
+    pub unsafe fn scale(
+        &mut self,
+        buffers: impl Iterator<Item = Buffer>,
+        factor: f64,
+    ) -> Result<()> {
+        let scale = |recorder: &mut Recorder, whole: View| {
+            let mut formula = vec![Token::Constant(factor)];
+            if factor != 0.0 {
+                formula.extend([Token::Tensor(whole.clone()), Token::Binary(Binary::Multiply)]);
+            }
+            recorder.assign(whole, formula)
+        };
+        let mut task = self.task_for_each(buffers, scale)?;
         // SAFETY: the caller vouches for the buffers.
         unsafe { self.compute(&mut task) }
+    }
+
+    /// Multiplies the part of `target` that lies along `direction` by `factor`. Elements of
+    /// `target` that are 0 take no part. Returns the norm of the rest.
+    pub unsafe fn scale_along(
+        &mut self,
+        target: Buffer,
+        (direction, its_norm): (Buffer, f64),
+        factor: f64,
+    ) -> Result<f64> {
+        let mut recorder = Recorder::new(Meter::unlimited());
+        let [target, direction] = [target, direction].map(|each| attach(&mut recorder, each));
+        let (whole, number) = (|view: &View| vec![Token::Tensor(view.clone())], Token::Constant);
+        let apply = |a: &[Token], op, b: &[Token]| [a, b, &[Token::Binary(op)]].concat();
+        let mut reduce = |formula: Vec<Token>, reduction| {
+            recorder.evaluate([formula, vec![Token::Reduce(reduction, None)]].concat())
+        };
+
+        let takes_part = apply(&whole(&target), Binary::NotEqual, &[number(0.0)]);
+        // At about unit length, no product overflows.
+        let unit = apply(&whole(&direction), Binary::Divide, &[number(its_norm)]);
+        let unit = apply(&unit, Binary::Multiply, &takes_part);
+        let overlap = reduce(apply(&unit, Binary::Multiply, &whole(&target)), Reduction::Sum)?;
+        let square = reduce(apply(&unit, Binary::Multiply, &unit), Reduction::Sum)?;
+        let square = apply(&whole(&square), Binary::Max, &[number(f32::MIN_POSITIVE.into())]);
+        let length = apply(&whole(&overlap), Binary::Divide, &square);
+        let along = apply(&unit, Binary::Multiply, &length);
+        let rest = reduce(apply(&whole(&target), Binary::Subtract, &along), Reduction::Norm)?;
+        let removed = apply(&along, Binary::Multiply, &[number(1.0 - factor)]);
+        recorder.assign(target.clone(), apply(&whole(&target), Binary::Subtract, &removed))?;
+        // SAFETY: the caller vouches for the buffers.
+        Ok(unsafe { self.evaluate(recorder, vec![rest], LossScale::Value(1.0)) }?[0])
     }
 
     /// A task that replaces each buffer by its mean over ranks.

@@ -71,6 +71,15 @@ pub enum Heir {
 
 pub type Key = (Owner, String);
 
+/// The memory of a slot whose contents are elsewhere.
+pub struct Absent;
+
+impl Memory for Absent {
+    fn address(&self) -> usize {
+        0
+    }
+}
+
 impl SlotSpec {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
@@ -101,6 +110,17 @@ impl Slot {
             age: 0,
             claim: None,
         })
+    }
+
+    /// The same slot in other memory.
+    pub fn in_memory(&self, memory: Box<dyn Memory>) -> Self {
+        Self { spec: self.spec.clone(), memory, claim: None, ..*self }
+    }
+
+    /// Takes all but the memory from a slot of the same form.
+    pub fn become_like(&mut self, other: &Self) {
+        let memory = std::mem::replace(&mut self.memory, Box::new(Absent));
+        *self = other.in_memory(memory);
     }
 
     pub fn into_memory(self) -> Box<dyn Memory> {
@@ -244,10 +264,7 @@ impl State {
         &self,
         mut duplicate: impl FnMut(&Slot) -> Result<Box<dyn Memory>>,
     ) -> Result<Self> {
-        let copy = |(key, slot): (&Key, &Slot)| {
-            let (spec, memory) = (slot.spec.clone(), duplicate(slot)?);
-            Ok((key.clone(), Slot { spec, memory, claim: None, ..*slot }))
-        };
+        let copy = |(key, slot): (&Key, &Slot)| Ok((key.clone(), slot.in_memory(duplicate(slot)?)));
         Ok(Self {
             slots: self.slots().map(copy).collect::<Result<_>>()?,
             bytes: self.bytes.clone(),

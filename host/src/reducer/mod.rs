@@ -28,7 +28,7 @@ use crate::checkpoint::Run;
 use crate::executor::{Lane, Lanes};
 use crate::limits::Usage;
 use crate::route::load_hooks;
-use crate::step::{Dispatcher, Group, Lookahead, Node, TraceCapture};
+use crate::step::{Dispatcher, Group, Lookahead, Node, Savepoint, TraceCapture};
 use crate::topology::Topology;
 use crate::transport::SharedTransport;
 use crate::{
@@ -153,10 +153,25 @@ impl Reducer {
     }
 
     /// Says that the trainer has thrown the last step's result away, as after a spike in the loss.
-    /// State that jumped in that step is cleared on all ranks. A non-finite step needs no call.
+    /// A spike that it left in the state is taken out. A non-finite step needs no call.
     pub fn discard_step(&mut self) -> Result<()> {
         self.barrier("a step to discard")?;
         self.dispatcher.discard_step()
+    }
+
+    /// Says that the trainer has multiplied the last step's result by `factor`, from 0 to 1. Call it
+    /// after every step of a loop that clips, so that a spike which was clipped doesn't come out of
+    /// the state later. It waits for no other rank.
+    pub fn note_clipping(&mut self, factor: f64) -> Result<()> {
+        self.dispatcher.note_clipping(factor)
+    }
+
+    pub(crate) fn savepoint(&mut self) -> Result<Savepoint> {
+        self.dispatcher.savepoint()
+    }
+
+    pub(crate) fn roll_back(&mut self, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
+        self.dispatcher.roll_back(to, only)
     }
 
     /// Sets the epoch, for schedules such as a warm-up. All ranks must do so at the same step.

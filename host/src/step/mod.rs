@@ -9,8 +9,10 @@ mod node;
 mod node_traffic;
 mod open;
 mod residuals;
+mod rollback;
 mod script;
 mod spikes;
+mod suspicion;
 
 use std::sync::Arc;
 
@@ -19,6 +21,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub use capture::TraceCapture;
 pub use group::{Gate, Group};
 pub use node::Node;
+pub use rollback::Savepoint;
 pub use script::Lookahead;
 
 use crate::agreement::Position;

@@ -1,0 +1,89 @@
+//! Undoes steps exactly, for a front end that can tell which results may be thrown away.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Dispatcher;
+use crate::job::state::{Absent, Key, Owner, Slot};
+use crate::job::upkeep::Upkeep;
+use crate::{Error, Result, text};
+
+/// A job between two steps. It is in main memory, since a GPU has none to spare during backward.
+pub struct Savepoint {
+    slots: BTreeMap<Key, (Slot, Vec<u8>)>,
+    layouts: BTreeMap<usize, u64>,
+    metrics: BTreeMap<String, f64>,
+    step: u64,
+    upkeep: Upkeep,
+    is_suspect: bool,
+}
+
+impl Dispatcher {
+    pub fn savepoint(&mut self) -> Result<Savepoint> {
+        self.come_to_rest()?;
+        let (is_suspect, backend) = (self.suspects_state(), &mut self.group.lane()?.backend);
+        let copy = |(key, slot): (&Key, &Slot)| {
+            let mut bytes = zeros(slot.spec.bytes())?;
+            // SAFETY: the slot has this size, and no task is running.
+            unsafe { backend.copy_out(slot.address(), &mut bytes) }?;
+            Ok((key.clone(), (slot.in_memory(Box::new(Absent)), bytes)))
+        };
+        Ok(Savepoint {
+            slots: self.job.state.slots().map(copy).collect::<Result<_>>()?,
+            layouts: self.job.state.layouts.clone(),
+            metrics: self.job.metrics.clone(),
+            step: self.job.steps.next(),
+            upkeep: self.job.upkeep,
+            is_suspect,
+        })
+    }
+
+    /// With `only`, just those parameters' slots go back. Slots stay where they are if they can,
+    /// and so do the recordings that have their addresses.
+    pub fn roll_back(&mut self, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
+        self.come_to_rest()?;
+        let owners = only.map(|all| BTreeSet::from_iter(all.iter().copied().map(Owner::Parameter)));
+        let goes_back = |key: &Key| owners.as_ref().is_none_or(|owners| owners.contains(&key.0));
+        let (state, backend) = (&mut self.job.state, &mut self.group.lane()?.backend);
+        let had =
+            |key: &Key, slot: &Slot| to.slots.get(key).is_some_and(|old| old.0.spec == slot.spec);
+        state.drop_where(|key, slot| goes_back(key) && !had(key, slot));
+        let restored = to.slots.iter().filter(|(key, _)| goes_back(key)).try_for_each(|entry| {
+            let (key, (old, bytes)) = entry;
+            if state.get_mut(key).is_none() {
+                state.insert(key.clone(), old.in_memory(backend.allocate(bytes.len())?));
+            }
+            state.may_hold_inherited |= old.is_inherited;
+            state.get_mut(key).into_iter().try_for_each(|slot| {
+                slot.become_like(old);
+                // SAFETY: the slot has this size, and no task is running.
+                unsafe { backend.copy_in(slot.address(), bytes) }
+            })
+        });
+        self.group.lanes.remember(restored)?;
+        if only.is_none() {
+            self.job.state.layouts.clone_from(&to.layouts);
+            self.job.metrics.clone_from(&to.metrics);
+            self.job.steps.restart_at(to.step);
+            self.job.upkeep = to.upkeep;
+            self.set_suspects_state(to.is_suspect);
+        }
+        Ok(())
+    }
+
+    fn come_to_rest(&mut self) -> Result<()> {
+        self.check_idle()?;
+        let waited = self.group.lane()?.wait();
+        self.group.lanes.remember(waited)?;
+        self.note_faults(true);
+        Ok(())
+    }
+}
+
+fn zeros(size: usize) -> Result<Vec<u8>> {
+    bytemuck::try_zeroed_vec(size).map_err(|()| {
+        Error::OutOfMemory(format!(
+            "main memory has no room for {} more, to copy the hook's state before a backward pass that may be thrown away; run such a pass without gradient sync",
+            text::bytes(size as f64)
+        ))
+    })
+}
