@@ -196,3 +196,46 @@ fn all_ranks_hear_of_an_overflow_that_zeroes_the_state_before_the_last_collectiv
         assert_mentions(said, &["dgc overflowed, which zeroed the state"]);
     }
 }
+
+fn distance(a: &[f64], b: &[f64]) -> f64 {
+    let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|x| x * x).sum::<f64>().sqrt();
+    norm(&mut a.iter().zip(b).map(|(a, b)| a - b)) / norm(&mut b.iter().copied())
+}
+
+#[test]
+fn a_skipped_spike_spares_other_ranks_residuals_and_what_momentum_sets_apart() {
+    for (hook, sound_ranks) in [("topk", 0..1), ("dgc", 0..2)] {
+        let mut group = after(40, hook);
+        let residuals =
+            |group: &mut Group| group.each(|_, reducer| reducer.state("p0", "residual").unwrap());
+        let before = residuals(&mut group);
+        group.step(&spike(&group));
+        group.each(|_, reducer| reducer.discard_step().unwrap());
+        let after = residuals(&mut group);
+        for rank in sound_ranks {
+            // A usual step changes it by as much.
+            let change = distance(&after[rank], &before[rank]);
+            assert!(change < 0.6, "{hook}, rank {rank}: {change}");
+        }
+        assert!(largest_state(&mut group) < 100.0, "{hook}");
+    }
+}
+
+#[test]
+fn a_clipped_spike_keeps_the_share_that_the_trainer_applied() {
+    for hook in ["topk", "powersgd"] {
+        let mut group = after(12, hook);
+        group.each(|_, reducer| reducer.note_clipping(1.0).unwrap());
+        group.step(&spike(&group));
+        let spiked = group.each(|_, reducer| reducer.state("p0", "residual").unwrap());
+        group.each(|_, reducer| {
+            reducer.note_clipping(1.0 / 1024.0).unwrap();
+            reducer.synchronize().unwrap()
+        });
+        let left = group.each(|_, reducer| reducer.state("p0", "residual").unwrap());
+        assert_eq!(left[1], Vec::from_iter(spiked[1].iter().map(|value| value / 1024.0)), "{hook}");
+        group.each(|_, reducer| {
+            assert_mentions(reducer.note_clipping(1.5).unwrap_err().to_string(), &["from 0 to 1"])
+        });
+    }
+}

@@ -85,17 +85,25 @@ def test_dgcsgd_with_dgc_takes_the_steps_of_sgd(momentum, nesterov):
 
 @pytest.mark.parametrize("as_views", [False, True])
 @on_ranks(2)
-def test_accumulating_without_no_sync_gets_a_warning(as_views):
-    model, logged = ddp_mlp(gradient_as_bucket_view=as_views), warnings()
+def test_accumulating_without_no_sync_is_refused_before_the_weights_change(as_views):
+    model = ddp_mlp(gradient_as_bucket_view=as_views)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
     gradhook.register(model, "dgc")
-    for step in range(4):
-        model.zero_grad(set_to_none=step % 2 == 0)
+    for step in range(6):
+        if step % 3 == 2:
+            for parameter in model.parameters():
+                parameter.grad.data.zero_()
+        else:
+            model.zero_grad(set_to_none=step % 3 == 0)
         with model.no_sync():
             model(batch(step)).sum().backward()
         model(batch(step)).sum().backward()
-    assert "no_sync" not in logged()
-    model(batch(0)).sum().backward()
-    assert "no_sync" in logged()
+        optimizer.step()
+    model.zero_grad()
+    for step in range(2):
+        model(batch(step)).sum().backward()
+    with pytest.raises(gradhook.UsageError, match="no_sync"):
+        optimizer.step()
 
 
 @on_ranks(2)

@@ -1,13 +1,11 @@
-"""What gradhook learns from the optimizer: its learning rate, and whether it has used a result."""
+"""What gradhook learns from the optimizer: its learning rate."""
 
 import json
 
 import gradhook
 import torch
-from models import backward, batch, ddp_mlp, mlp
-from ranks import on_ranks, warnings
-
-DROPPED = "zeroed with no optimizer step"
+from models import backward, ddp_mlp, mlp
+from ranks import on_ranks
 
 
 def lr_of(hook):
@@ -49,67 +47,3 @@ def test_a_rate_on_another_device_is_not_read(repository, caplog):
         for _ in range(3):
             reducer.reduce(torch.ones(4))
         assert caplog.text.count("learning rate") == count
-
-
-def gan_warnings(name, is_told=True, is_cured=False, set_to_none=True, **ddp):
-    critic, logged = ddp_mlp(**ddp), warnings()
-    generator = torch.optim.SGD(mlp().parameters())
-    optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
-    gradhook.register(critic, name, optimizer=[generator, optimizer] if is_told else None)
-    for step in range(5):
-        (critic.module if is_cured else critic)(batch(step)).mean().backward()
-        generator.step()
-        optimizer.zero_grad(set_to_none)
-        critic(batch(step)).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad(set_to_none)
-    return logged().count(DROPPED)
-
-
-@on_ranks(2)
-def test_a_gans_discarded_result_gets_one_warning():
-    assert gan_warnings("topk") == 1
-    assert gan_warnings("topk", is_told=False) == 1
-    assert gan_warnings("topk", set_to_none=False, gradient_as_bucket_view=True) == 1
-    assert gan_warnings("topk", is_cured=True) == 0
-    assert gan_warnings("dense") == 0
-
-
-@on_ranks(2)
-def test_steps_that_a_scaler_skips_get_no_warning():
-    logged = warnings()
-    for is_told in [True, False]:
-        model, scaler = ddp_mlp(), torch.amp.GradScaler("cpu", init_scale=4.0)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        gradhook.register(model, "topk", optimizer=optimizer, scaler=scaler if is_told else None)
-        for step in range(12):
-            factor = torch.inf if step in (0, 1, 4, 7, 8) else 1
-            overflow = model.module[0].bias.register_hook(lambda grad, by=factor: grad * by)
-            optimizer.zero_grad()
-            scaler.scale(model(batch(step)).square().mean()).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            overflow.remove()
-    assert DROPPED not in logged()
-
-
-@on_ranks(1)
-def test_other_ways_to_use_a_result_get_no_warning():
-    model, logged = ddp_mlp(), warnings()
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
-    gradhook.register(model, "topk", optimizer=optimizer)
-
-    def closure():
-        backward(model, 0)
-        return 1.0
-
-    optimizer.step(closure)
-    for step in range(3):
-        backward(model, step)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter -= 0.01 * parameter.grad
-    for step in range(3):
-        model(batch(step)).mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-    assert DROPPED not in logged()

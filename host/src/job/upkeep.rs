@@ -10,7 +10,9 @@ const PERIOD: u64 = 32;
 /// Young state grows quickly.
 const EARLY_AGES: [u64; 3] = [1, 2, 8];
 /// Clipping that halves a result this many times more often than usual has met a spike.
-const HALVINGS_OF_A_SPIKE: u8 = 3;
+const HALVINGS_OF_A_SPIKE: u8 = 2;
+/// So many may be usual from the start, as in a loop that divides by its number of passes.
+const HALVINGS_AT_FIRST: u8 = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Upkeep {
@@ -58,7 +60,8 @@ impl Upkeep {
     pub fn note_clipping(&mut self, factor: f64) -> bool {
         let halvings = -factor.log2().round().min(0.0) as u8;
         // Where there is no history, only state that is new has nothing to lose.
-        let usual = self.usual_halvings.unwrap_or(if self.age <= 1 { 0 } else { halvings });
+        let assumed = if self.age <= 1 { halvings.min(HALVINGS_AT_FIRST) } else { halvings };
+        let usual = self.usual_halvings.unwrap_or(assumed);
         // One halving at a time, so that several bad batches in a row all count.
         let nearer = halvings.clamp(usual.saturating_sub(1), usual.saturating_add(1));
         self.usual_halvings = Some(self.usual_halvings.map_or(halvings, |_| nearer));

@@ -9,10 +9,15 @@ use crate::agreement::Position;
 use crate::job::state::{Key, Owner, RESIDUAL, Role, Slot};
 use crate::{Level, Result, text};
 
-/// A slot that is this many times larger than steady growth explains has jumped.
-const JUMP: f64 = 4.0;
-/// Most overflows hold no spike. Clipping shows that there is one, so less evidence will do.
-const JUMP_IF_CLIPPED: f64 = 2.0;
+/// How many times larger than steady growth explains a slot must be to have jumped. Most overflows
+/// hold no spike. The harder a step was clipped, the less evidence will do.
+fn least_jump(halvings: u8) -> f64 {
+    match halvings {
+        0 => 4.0,
+        1 | 2 => 2.0,
+        _ => 1.25,
+    }
+}
 
 /// A slot of this rank's that has jumped.
 #[derive(Clone, Copy)]
@@ -36,7 +41,7 @@ impl Dispatcher {
         self.note_faults(true);
         (self.group.control.suspects_state, self.job.upkeep.spike_halvings) = (false, 0);
         let kept = if halvings == 0 { 0.0 } else { 0.5f64.powi(halvings.into()) };
-        let jumps = self.find_jumps(position, if kept > 0.0 { JUMP_IF_CLIPPED } else { JUMP })?;
+        let jumps = self.find_jumps(position, least_jump(halvings))?;
         if kept == 0.0 {
             self.job.upkeep.discard_step();
         }
