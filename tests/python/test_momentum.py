@@ -34,6 +34,17 @@ def test_without_an_optimizer_it_warns_once(caplog):
 
 
 @on_ranks(2)
+def test_an_optimizer_that_was_not_given_is_refused_before_it_steps():
+    model, other = ddp_mlp(), torch.optim.AdamW(weights())
+    gradhook.register(model, "dgc")
+    backward(model, 0)
+    other.step()
+    with pytest.raises(gradhook.ConfigError, match="AdamW would apply it again"):
+        torch.optim.AdamW(model.parameters()).step()
+    torch.testing.assert_close(model.module.state_dict(), mlp().state_dict(), rtol=0, atol=0)
+
+
+@on_ranks(2)
 def test_one_ranks_optimizer_is_refused_on_all():
     model = ddp_mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9 * dist.get_rank())

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gradhook import _native, _scalers
+from gradhook._momentum import MomentumGuard
 from gradhook._track import Fate, Run, Track
 from gradhook._watch import Watch, listen
 
@@ -27,15 +28,15 @@ class ModelWatch(Watch):
         self,
         model: torch.nn.Module,
         weights: Sequence[torch.Tensor],
-        optimizers: Sequence[Any],
+        momentum: MomentumGuard,
         indices: Mapping[int, int],
     ) -> None:
         trained = [weight for weight in weights if weight.requires_grad]
         # Each optimizer may apply a pass that another throws away.
-        shares = [_held(_scalers.innermost(each), trained) for each in optimizers]
+        shares = [_held(_scalers.innermost(each), trained) for each in momentum.optimizers()]
         self._tracks = [Track(share, has_optimizer=True) for share in shares if share]
         self._tracks = self._tracks or [Track(trained, has_optimizer=False)]
-        self._indices = indices
+        self._indices, self._momentum = indices, momentum
         self._is_small = sum(weight.numel() for weight in trained) <= _MOST_ELEMENTS_TO_COPY
         self._copies_left = dict(_FIRST_COPIES)
         self._was_dropped = {False: False, True: False}
@@ -64,7 +65,9 @@ class ModelWatch(Watch):
 
     def note_step(self, optimizer: Any) -> None:
         for track in self._tracks:
-            track.note_step(optimizer)
+            if track.holds(optimizer):
+                self._momentum.note_optimizer(optimizer)
+                track.note_step(optimizer)
 
     def settle(self, engine: _native.Engine) -> None:
         factors, dropped = [], []

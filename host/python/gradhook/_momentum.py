@@ -2,13 +2,14 @@
 
 import json
 import logging
+import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from gradhook import _native
-from gradhook._errors import UsageError
+from gradhook._errors import ConfigError, UsageError
 from gradhook._optimizer import DECAY_ONLY, OuterSGD
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
@@ -34,6 +35,8 @@ class MomentumGuard:
         """`indices` gives the model's parameters by `id`. Without it, every group counts."""
         listed = given if isinstance(given, Sequence) else [given]
         self._optimizers: list[Any] = [each for each in listed if each is not None]
+        self._found: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that have stepped the model's parameters, given or not."""
         self._indices = indices
         self._visible: set[int] = set()
         self._applies_momentum = False
@@ -55,7 +58,7 @@ class MomentumGuard:
                     "neither this hook nor DGCSGD applies momentum to the gradient; "
                     "use torch.optim.SGD"
                 )
-        elif not groups:
+        elif not groups and self._indices is None:
             self.warn_once(
                 f"the hook applies momentum, so the optimizer must not: {_ADVICE}. "
                 "Pass optimizer= to have this checked."
@@ -70,6 +73,13 @@ class MomentumGuard:
         """Those of this model. One that has copies of the weights can't be told from another's."""
         own = [each for each in self._optimizers if any(map(self._is_own, each.param_groups))]
         return own or self._optimizers
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """It is about to step some of the model's parameters."""
+        if optimizer not in self._found:
+            self._found.add(optimizer)
+            if self._applies_momentum and (conflict := self.conflict()):
+                raise ConfigError(conflict)
 
     def learning_rates(self) -> list[object]:
         """Those of the groups with parameters that the hook sees, or else of all groups."""
@@ -90,7 +100,8 @@ class MomentumGuard:
         return None
 
     def conflicts(self) -> Iterator[Conflict]:
-        for optimizer in self._optimizers:
+        others = [each for each in self._found if each not in self._optimizers]
+        for optimizer in self._optimizers + others:
             if isinstance(optimizer, OuterSGD) and optimizer.momentum:
                 reason = (
                     "the hook applies momentum, and LocalSGD would apply it again with "

@@ -84,7 +84,7 @@ class Track:
             self._hook = weight, weight.register_hook(lambda _: self.look())
 
     def note_step(self, optimizer: Any) -> None:
-        if (result := self._result) and self.holds(optimizer):
+        if result := self._result:
             self.refuse_feedback()
             if result.sample is not None and result.weight.grad is not None:
                 result.sample.note_applied(result.weight.grad, optimizer)
