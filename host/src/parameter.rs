@@ -1,9 +1,16 @@
+use wildmatch::WildMatch;
+
 use crate::{DType, Error, Result, text};
+
+/// The levels that `torch.compile` and activation checkpointing add to `named_parameters()`.
+const WRAPPERS: [&str; 2] = ["_orig_mod", "_checkpoint_wrapped_module"];
 
 /// A model parameter whose gradient is averaged.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Parameter {
     name: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    aliases: Vec<String>,
     shape: Vec<usize>,
     dtype: DType,
     strides: Vec<usize>,
@@ -27,6 +34,7 @@ impl Parameter {
     pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
         Self {
             name: name.into(),
+            aliases: Vec::new(),
             shape: shape.to_vec(),
             dtype,
             strides: row_major(shape),
@@ -38,6 +46,12 @@ impl Parameter {
     /// must leave no gaps.
     pub fn with_strides(self, strides: &[usize]) -> Self {
         Self { strides: strides.to_vec(), ..self }
+    }
+
+    /// Gives a tied parameter its other names. Exclusions, rules and checkpoints may use any of
+    /// them, and hooks and reports have the first.
+    pub fn with_aliases(self, aliases: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { aliases: aliases.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Its name in the model.
@@ -58,6 +72,20 @@ impl Parameter {
     /// How many elements it has.
     pub fn numel(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+
+    pub(crate) fn is_called(&self, name: &str) -> bool {
+        self.names().any(|own| own == name)
+    }
+
+    /// A test of whether any of a parameter's names fits the pattern, wrappers' levels aside.
+    pub(crate) fn matcher(pattern: &str) -> impl Fn(&Self) -> bool + use<> {
+        let pattern = WildMatch::new(&without_wrappers(pattern));
+        move |parameter| parameter.names().any(|name| pattern.matches(&without_wrappers(name)))
     }
 
     pub(crate) fn with_shard(self, shard: Shard) -> Self {
@@ -164,6 +192,10 @@ impl Parameter {
         }
         Ok(())
     }
+}
+
+pub(crate) fn without_wrappers(name: &str) -> String {
+    Vec::from_iter(name.split('.').filter(|level| !WRAPPERS.contains(level))).join(".")
 }
 
 fn row_major(shape: &[usize]) -> Vec<usize> {

@@ -178,7 +178,15 @@ fn a_truncated_damaged_or_missing_file_is_named() {
         folder.write(name, flipped);
         folder.refuses(RESUME, &[name, "checksum"]);
         std::fs::remove_file(folder.path(name)).unwrap();
-        folder.refuses(RESUME, &[name, "whole folder"]);
+        // Rank 0's file has the weights.
+        match name == RANK_FILES[0] {
+            true => folder.refuses(RESUME, &[name, "whole folder"]),
+            false => {
+                let report = folder.json(RESUME);
+                assert_mentions(&report["warnings"], &["lacks the state of rank 1 of 2"]);
+                assert_eq!(report["replicas_identical"], true);
+            }
+        }
         folder.write(name, whole);
     }
     folder.json(RESUME);

@@ -2,6 +2,7 @@ import itertools
 import os
 
 import gradhook
+import hsdp
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from models import (
     relative_error,
     total,
 )
-from ranks import assert_same_on_all_ranks, gathered, on_ranks, processes, run
+from ranks import assert_same_on_all_ranks, gathered, on_ranks, processes, run, warnings
 
 SHAPES = {"a": (24, 40), "b": (24,), "c": (6, 4, 5, 5)}
 LENGTH = 24 * 40 + 24 + 600
@@ -116,7 +117,7 @@ def test_a_bad_state_is_refused_on_all_ranks_and_changes_nothing(tmp_path):
         ("has the shape", state | {residual: torch.zeros(2)}),
         ("float64", state | {residual: state[residual].double()}),
         ("NaN", state | {residual: state[residual] * torch.nan}),
-        ("needs the state of rank 1", gathered(state)[0]),
+        ("different steps", gathered(before)[0]),
         ("different steps", before),
     ]:
         with pytest.raises(gradhook.CheckpointError, match=words) as raised:
@@ -127,6 +128,45 @@ def test_a_bad_state_is_refused_on_all_ranks_and_changes_nothing(tmp_path):
     after = reducer.state_dict()
     del before["gradhook"], after["gradhook"]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_rank_0s_state_alone_costs_only_the_others_residuals():
+    logged = warnings()
+    for name, is_warned in [("quantize", False), ("powersgd-quantized", True)]:
+        model = ddp_mlp()
+        hook = gradhook.register(model, name, AT_ONCE[name])
+        backward(model, 0)
+        expected = hook.state_dict()
+        first = gathered(expected)[0]
+        for key in list(expected)[1:]:
+            expected[key] = expected[key] * (dist.get_rank() == 0 or key.endswith("/q"))
+        for given in (first, [first], [first][dist.get_rank() :]):
+            model = ddp_mlp()
+            hook = gradhook.register(model, name, AT_ONCE[name])
+            hook.load_state_dict(given)
+            loaded = hook.state_dict() | {"gradhook": None}
+            torch.testing.assert_close(loaded, expected | {"gradhook": None}, rtol=0, atol=0)
+            assert_same_on_all_ranks(backward(model, 1))
+            assert hook.stats()["steps"] == 2
+        assert ("lacks the state of rank 1" in logged()) == is_warned
+
+
+@pytest.mark.skipif(not hsdp.HAS_2D_ROUTE, reason="needs set_custom_all_reduce")
+@on_ranks(4)
+def test_hsdp_goes_on_from_a_folder_that_only_rank_0_can_see(tmp_path):
+    on, own = hsdp.mesh(), tmp_path / str(dist.get_rank())
+    for name in ("quantize", "powersgd-quantized", "powersgd"):
+        saved, resumed = hsdp.sharded(on), hsdp.sharded(on)
+        hooks = [gradhook.register(model, name, AT_ONCE[name]) for model in (saved, resumed)]
+        hsdp.backward(saved, 0)
+        hooks[0].save(own / name)
+        hooks[1].load(own / (name if dist.get_rank() == 0 else "new machine"))
+        found, expected = hsdp.backward(resumed, 1), hsdp.backward(saved, 1)
+        assert_same_on_all_ranks(found, on.get_group("replicate"))
+        assert hooks[1].stats()["steps"] == 2
+        if name == "quantize":
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def save_until_killed(folder):

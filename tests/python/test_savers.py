@@ -56,8 +56,17 @@ def through_dcp(folder, loads):
 
 def resize(folder):
     hook = gradhook.register(ddp_mlp(), "powersgd", POWERSGD)
+    dcp.load({"hook": hook}, checkpoint_id=folder / "0")
+    directly = mean_residuals(hook)
+    # Asked before DCP is, the hook can't see how many ranks saved.
+    early = gradhook.DistributedState(hook).state_dict()
     with pytest.raises((gradhook.CheckpointError, dcp.CheckpointException), match="rank"):
-        dcp.load({"hook": hook}, checkpoint_id=folder / "0")
+        dcp.load({"hook": early}, checkpoint_id=folder / "0")
+        hook.load_state_dict(early)
+    early = gradhook.DistributedState(hook, saved_world_size=2).state_dict()
+    dcp.load({"hook": early}, checkpoint_id=folder / "0")
+    hook.load_state_dict(early)
+    torch.testing.assert_close(mean_residuals(hook), directly, rtol=0, atol=0)
     state = {"hook": gradhook.DistributedState(hook, saved_world_size=2)}
     with pytest.raises(dcp.CheckpointException, match="is for loading"):
         dcp.save(state, checkpoint_id=folder / "early")
@@ -71,6 +80,18 @@ def test_torch_distributed_checkpoint_restores_every_rank_in_new_processes(tmp_p
     torch.testing.assert_close(run(2, through_dcp, tmp_path, True), saved, rtol=0, atol=0)
     for ranks in (1, 3):
         torch.testing.assert_close(run(ranks, resize, tmp_path)[0], saved[0][0][2])
+
+
+@on_ranks(2)
+def test_a_dcp_checkpoint_that_only_rank_0_saved_loads(tmp_path):
+    saved, resumed = stepped(), gradhook.Reducer(SHAPES, "topk")
+    if dist.get_rank() == 0:
+        dcp.save({"hook": saved}, checkpoint_id=tmp_path, no_dist=True)
+    dist.barrier()
+    dcp.load({"hook": resumed}, checkpoint_id=tmp_path)
+    assert resumed.stats()["steps"] == 1
+    expected = tensors(saved)["w/residual"] * (dist.get_rank() == 0)
+    assert torch.equal(tensors(resumed)["w/residual"], expected)
 
 
 @on_ranks(2)

@@ -21,7 +21,8 @@ def unwrapped(name: str) -> str:
 
 def parameters(model: torch.nn.Module) -> list[Named]:
     """Each once, in the order of `named_parameters()`."""
-    names: dict[torch.nn.Parameter, list[str]] = {}
+    # Dicts, as a module that is there with and without a wrapper gives a name twice.
+    names: dict[torch.nn.Parameter, dict[str, None]] = {}
     for name, tensor in model.named_parameters(remove_duplicate=False):
-        names.setdefault(tensor, []).append(unwrapped(name))
+        names.setdefault(tensor, {})[unwrapped(name)] = None
     return [Named(first, tuple(others), tensor) for tensor, (first, *others) in names.items()]

@@ -1,5 +1,6 @@
 """Converts between the host's snapshots and state dicts."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,10 +29,19 @@ def take(engine: _native.Engine) -> dict[str, Any]:
 
 
 def restore(engine: _native.Engine, given: object) -> None:
-    """Takes a state or a list of them. Anything else fails all ranks."""
+    """Takes a state or a list of them. Anything else, such as an exception, fails all ranks."""
+    if isinstance(given, Exception):
+        return engine.restore(given)
     states = given if isinstance(given, list | tuple) else [given]
     borrowed: list[torch.Tensor] = []
     engine.restore(attempt(lambda: [_describe(state, borrowed) for state in states]))
+
+
+def summary(state: StateDict) -> tuple[int, bool]:
+    """How many ranks saved, and whether this one had state of its own."""
+    header = json.loads(state[_HEADER])
+    roles = {slot["role"] for slot in header["slots"].values()}
+    return int(header["world_size"]), bool(roles - {"shared"})
 
 
 def _describe(state: object, borrowed: list[torch.Tensor]) -> StateSpec:

@@ -74,11 +74,13 @@ struct ParameterSpec {
     dtype: String,
     strides: Option<Vec<usize>>,
     shard: Option<(usize, usize, usize)>,
+    aliases: Vec<String>,
 }
 
 impl ParameterSpec {
     fn to_parameter(&self) -> Result<Parameter> {
-        let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?);
+        let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?)
+            .with_aliases(&self.aliases);
         if let Some((axis, start, whole_size)) = self.shard {
             parameter = frontend::shard_of(parameter, Shard { axis, start, whole_size });
         }

@@ -3,13 +3,16 @@
 //! Each save writes a new generation of files beside the last, and then replaces the index.
 //! Ranks need not share a file system, so every rank writes the index and clears up.
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Run, Saver, Snapshot, file, parse_stamped, refusal};
-use crate::{Result, files};
+use super::saver::model_digest;
+use super::{FORMAT, Held, Run, Saver, Snapshot, file, parse_stamped, refusal};
+use crate::{Error, Result, files};
 
 const INDEX: &str = "gradhook-checkpoint.json";
 /// It is there during a save, and says whose that is.
@@ -50,15 +53,61 @@ impl Drop for Claim {
 impl Folder<'_> {
     /// The last save that finished.
     pub fn current(&self) -> Result<Generation> {
+        self.index()?.ok_or_else(|| self.no_checkpoint())
+    }
+
+    /// The same, or None if this machine has no index, and perhaps no folder.
+    pub fn index(&self) -> Result<Option<Generation>> {
         let path = self.0.join(INDEX);
-        let index = std::fs::read(&path).map_err(|error| {
-            refusal(format!(
-                "{} holds no checkpoint ({INDEX}: {error}); give the folder that was saved to",
-                self.0.display()
-            ))
-        })?;
+        let index = match std::fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(|error| self.unreadable(&error))?,
+        };
         parse_stamped(&String::from_utf8_lossy(&index))
             .map_err(|problem| refusal(format!("{} {problem}", path.display())))
+    }
+
+    /// The files of a save that are here. `indexed` is the save that the index here names.
+    pub fn held(&self, saved: Generation, indexed: Option<Generation>) -> Result<Held> {
+        // Files that are there, and can't be listed, must not pass for lost ones.
+        if let Err(error) = std::fs::read_dir(self.0)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            return Err(self.unreadable(&error));
+        }
+        let files = self.names().filter_map(|name| generation_and_rank(&name));
+        let ranks: BTreeSet<usize> = files
+            .filter(|&(generation, rank)| generation == saved.generation && rank < saved.world_size)
+            .map(|(_, rank)| rank)
+            .collect();
+        // One machine's stale folder must not take the job back to an earlier save.
+        match indexed.filter(|&own| own != saved && ranks.is_empty()) {
+            Some(own) => Err(refusal(format!(
+                "the ranks' folders are from different steps or runs: {} holds save number {}, and another rank's holds number {}; remove the one that is out of date",
+                self.0.display(),
+                own.generation,
+                saved.generation
+            ))),
+            None => Ok(Held { world_size: saved.world_size, ranks }),
+        }
+    }
+
+    pub fn no_checkpoint(&self) -> Error {
+        self.unreadable(&"no such file")
+    }
+
+    pub fn no_files(&self) -> Error {
+        refusal(format!(
+            "{} holds an index, and no rank's file; copy the checkpoint's whole folder",
+            self.0.display()
+        ))
+    }
+
+    fn unreadable(&self, cause: &dyn Display) -> Error {
+        refusal(format!(
+            "{} holds no checkpoint ({INDEX}: {cause}); give the folder that was saved to",
+            self.0.display()
+        ))
     }
 
     pub fn read(&self, saved: Generation, rank: usize) -> Result<Snapshot> {
@@ -98,13 +147,24 @@ impl Folder<'_> {
 
     fn check_signature(&self, name: &str, run: &Run, holding: &str) -> Result<()> {
         let json = std::fs::read(self.0.join(name)).unwrap_or_default();
-        let signed = serde_json::from_slice::<Signed>(&json).ok();
-        signed.and_then(|signed| run.conflict(signed.saver)).map_or(Ok(()), |other| {
+        let Ok(Signed { mut saver }) = serde_json::from_slice(&json) else { return Ok(()) };
+        if saver.model != run.saver.model && run.conflict(saver).is_some() {
+            saver.model = self.model_digest_of(saver).unwrap_or(saver.model);
+        }
+        run.conflict(saver).map_or(Ok(()), |other| {
             Err(refusal(format!(
                 "{} holds {holding} of {other}, which this save would destroy; give each hook a folder of its own, or delete {name} there if that state is not needed",
                 self.0.display()
             )))
         })
+    }
+
+    /// Made anew from the saved names, since an earlier release's digest has wrappers' levels in it.
+    fn model_digest_of(&self, saver: Saver) -> Option<u64> {
+        let saved = self.current().ok()?;
+        let header = self.read(saved, *self.held(saved, None).ok()?.ranks.first()?).ok()?.header;
+        let shapes = header.parameters.iter().map(|(name, shape)| (&**name, shape.clone()));
+        (header.saver.model == saver.model).then(|| model_digest(shapes))
     }
 
     /// A number that no file here has yet.
@@ -165,7 +225,11 @@ impl Folder<'_> {
 }
 
 fn generation_of(name: &str) -> Option<u64> {
+    generation_and_rank(name).map(|(generation, _)| generation)
+}
+
+fn generation_and_rank(name: &str) -> Option<(u64, usize)> {
     let numbers = name.strip_prefix("gradhook-")?.strip_suffix(".safetensors")?;
     let (generation, rank) = numbers.split_once("-rank-")?;
-    rank.parse::<usize>().ok().and(generation.parse().ok())
+    generation.parse().ok().zip(rank.parse().ok())
 }

@@ -5,42 +5,28 @@ use std::ops::Range;
 
 use super::part::{Part, Region};
 use super::state::take_tensor;
-use super::{Header, SavedOwner, SlotInfo, Snapshot, Tensor, refusal};
+use super::{Header, SavedOwner, SlotInfo, Snapshot, Tensor, mixed_origins, refusal};
 use crate::job::Job;
-use crate::job::state::Role;
 use crate::{DType, Result};
 
 /// A rank's state, and the names of slots that could not pass to it.
 pub type Selected = (Snapshot, Vec<String>);
 
-/// In a job like the one that saved, each rank takes its `own`, which it has if as many ranks saved.
-pub fn select(
-    job: &Job,
-    own: Option<Snapshot>,
-    saved_ranks: usize,
-    read: impl Fn(usize) -> Result<Snapshot>,
-) -> Result<Selected> {
-    match own.filter(|own| own.header.part == Part::of(job)) {
-        Some(own) => Ok((own, Vec::new())),
-        None => merge(job, 0, saved_ranks, &mut (0..saved_ranks.max(1)).map(read)),
-    }
-}
-
 /// Takes the replicas' mean of this rank's part, which keeps the mean residual. The `snapshots` are
-/// those of so many `ranks`, and start with that of `first_rank`.
+/// those of the saved `ranks`. A missing rank's residual counts as zeros: if each has the whole
+/// model's, the mean is over `whole_replicas`. Other state is the mean of the ranks that are there.
 pub fn merge(
     job: &Job,
-    first_rank: usize,
-    ranks: usize,
+    ranks: &BTreeSet<usize>,
+    whole_replicas: usize,
     snapshots: &mut dyn Iterator<Item = Result<Snapshot>>,
 ) -> Result<Selected> {
     let first = snapshots.next().ok_or_else(|| refusal("there is no state to load"))??;
-    first.header.check_model(&job.parameters)?;
     let (slots, layouts, part) = (BTreeMap::new(), BTreeMap::new(), Part::of(job));
     let mut merge = Merge {
         header: Header { slots, layouts, part, ..first.header.clone() },
-        first_rank,
         ranks,
+        whole_replicas,
         slots: BTreeMap::new(),
         unfit: BTreeSet::new(),
         has_twin: false,
@@ -52,11 +38,10 @@ pub fn merge(
     Ok(merge.finish())
 }
 
-struct Merge {
+struct Merge<'a> {
     header: Header,
-    /// The first of the ranks that are merged, and their number.
-    first_rank: usize,
-    ranks: usize,
+    ranks: &'a BTreeSet<usize>,
+    whole_replicas: usize,
     slots: BTreeMap<String, (SlotInfo, Content)>,
     /// The names of slots of a model or a layout, from ranks that had another part.
     unfit: BTreeSet<String>,
@@ -78,19 +63,17 @@ enum Content {
 /// The bounds of what a saved tensor has, and of what the new one has.
 type Overlap = [Vec<Range<usize>>; 2];
 
-impl Merge {
+impl Merge<'_> {
     fn add(&mut self, Snapshot { header: saved, mut tensors, .. }: Snapshot) -> Result<()> {
         if saved.origin() != self.header.origin() {
-            return Err(refusal(
-                "the ranks' states are from different steps or runs; load one whole checkpoint",
-            ));
+            return Err(mixed_origins());
         }
         let (ours, theirs) = (self.header.part.clone(), saved.part.as_ref());
         let is_twin = ours.as_ref().map(|part| &part.regions) == theirs.map(|part| &part.regions);
-        let is_first = theirs.map_or(saved.rank == self.first_rank, |part| {
-            part.replicas.first().is_some_and(|ranks| ranks.contains(&saved.rank))
-        });
-        let replicas = theirs.map_or(self.ranks, |part| part.replicas.len());
+        let peers =
+            Vec::from_iter(saved.peers().into_iter().filter(|peer| self.ranks.contains(peer)));
+        let is_first = peers.first() == Some(&saved.rank);
+        let replicas = theirs.map_or(self.whole_replicas, |part| part.replicas.len());
         if is_twin {
             self.has_twin = true;
             self.header.layouts.extend(saved.layouts.clone());
@@ -100,7 +83,7 @@ impl Merge {
         for (key, info) in &saved.slots {
             let tensor = take_tensor(key, &mut tensors)?;
             let regions = match &info.owner {
-                _ if info.role == Role::Shared && !is_first => continue,
+                _ if info.is_replicated() && !is_first => continue,
                 SavedOwner::Parameter(name) => {
                     let shape = self.header.parameters.get(name).cloned().unwrap_or_default();
                     let regions = Part::region(theirs, name).zip(Part::region(ours.as_ref(), name));
@@ -114,7 +97,11 @@ impl Merge {
             };
             let Some((theirs, ours, shape)) = regions else { continue };
             let overlap = [theirs, ours].map(|region| region.bounds(&shape));
-            let replicas = if info.role == Role::Shared { 1 } else { replicas };
+            let replicas = match info {
+                _ if info.is_replicated() => 1,
+                _ if info.is_own_residual() => replicas,
+                _ => peers.len(),
+            };
             if theirs == ours {
                 self.add_slot(key, info, tensor, None, replicas);
             } else if overlap[0].iter().zip(&overlap[1]).all(|(a, b)| !common(a, b).is_empty()) {
@@ -164,7 +151,7 @@ impl Merge {
         // At least the norm of this rank's part of the mean.
         merged.usual_norm = merged.usual_norm.hypot(info.usual_norm / (replicas as f64).sqrt());
         match content {
-            _ if info.role == Role::Shared && !is_recut => *content = Content::Copy(tensor),
+            _ if info.is_replicated() && !is_recut => *content = Content::Copy(tensor),
             Content::Mean { dtype, shape, values }
                 if has_mean && (*dtype, &*shape) == (tensor.dtype, &needed) =>
             {

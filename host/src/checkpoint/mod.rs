@@ -2,21 +2,28 @@
 
 mod file;
 mod folder;
+mod holdings;
 mod identity;
+mod lost;
 mod merge;
 mod part;
+mod rename;
 mod saver;
 mod state;
+mod transfer;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 pub use folder::{Folder, Generation};
+pub use holdings::{Held, Holdings};
 pub use identity::{Identity, RuleIdentity};
-pub use merge::{Selected, merge, select};
-pub use part::Pool;
+pub use merge::{Selected, merge};
+pub use part::Part;
 pub use saver::{Run, Saver};
+pub use state::Origin;
+pub use transfer::pass_on;
 
 use crate::job::pace::Pace;
 use crate::job::state::Role;
@@ -59,7 +66,7 @@ pub struct Header {
     pub rank: usize,
     pub world_size: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) part: Option<part::Part>,
+    pub(crate) part: Option<Part>,
     /// Each one's logical shape, with all of its shards.
     pub parameters: BTreeMap<String, Vec<usize>>,
     pub slots: BTreeMap<String, SlotInfo>,
@@ -77,9 +84,10 @@ pub struct Header {
     /// The last step was not applied, and the state has not been looked at since.
     #[serde(default)]
     pub is_suspect: bool,
-    /// The hook claimed to be linear, so each rank's own residual may be large.
+    /// The hook claimed to be linear, so each rank's own residual may be large. The first
+    /// checkpoints don't say.
     #[serde(default)]
-    pub is_linear: bool,
+    pub is_linear: Option<bool>,
     pub(crate) payload: Payload,
     #[serde(default)]
     pub saver: Saver,
@@ -136,6 +144,25 @@ fn parse_stamped<T: serde::de::DeserializeOwned>(json: &str) -> Result<T, String
 
 fn refusal(problem: impl AsRef<str>) -> Error {
     Error::Checkpoint(text::printable(problem.as_ref()))
+}
+
+pub fn mixed_origins() -> Error {
+    refusal(
+        "the ranks' states are from different steps or runs; load the same checkpoint on every rank",
+    )
+}
+
+impl SlotInfo {
+    /// What its tensor is saved under.
+    fn key(&self) -> String {
+        let name = &self.name;
+        match &self.owner {
+            SavedOwner::Parameter(parameter) => format!("{parameter}/{name}"),
+            SavedOwner::Model => format!("<model>/{name}"),
+            SavedOwner::Layout(digest) => format!("<bucket {digest:016x}>/{name}"),
+            SavedOwner::Rule(digest) => format!("<rule {digest:016x}>/{name}"),
+        }
+    }
 }
 
 impl Snapshot {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::Snapshot;
 use crate::Parameter;
 use crate::job::Job;
 use crate::topology::Inside;
@@ -36,32 +36,12 @@ impl Part {
         })
     }
 
+    pub fn digest(&self) -> u64 {
+        xxh3_64(&serde_json::to_vec(self).unwrap_or_default())
+    }
+
     pub fn region(part: Option<&Self>, parameter: &str) -> Option<Region> {
         part.map_or(Some(Region::Whole), |part| part.regions.get(parameter).copied())
-    }
-}
-
-/// The ranks that pass their saved states round.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Pool {
-    /// Each node takes the mean of its own ranks, which keeps the mean of all and leaves the slow
-    /// links idle.
-    Node,
-    World,
-}
-
-impl Snapshot {
-    /// Whose states this rank needs, if as many ranks saved in other nodes or under another
-    /// `between`. Shards are never passed round.
-    pub(crate) fn pool_for(&self, job: &Job) -> Option<Pool> {
-        match (&self.header.part, job.topology.inside) {
-            _ if self.header.part == Part::of(job) => None,
-            (None, Inside::Host) => Some(Pool::Node),
-            (Some(part), Inside::Nothing | Inside::Host) => {
-                part.regions.values().all(|&own| own == Region::Whole).then_some(Pool::World)
-            }
-            _ => None,
-        }
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Parameter;
+use crate::parameter::without_wrappers;
 
 /// The process, and each run that a reducer is or has resumed. A forked child has this list, but not those reducers.
 static LIVE: Mutex<Vec<Weak<(u32, u64)>>> = Mutex::new(Vec::new());
@@ -40,9 +41,7 @@ impl Run {
     }
 
     pub fn new(run: u64, group: u64, parameters: &[Parameter]) -> Self {
-        let shapes: BTreeMap<_, _> =
-            parameters.iter().map(|p| (p.name(), p.whole_shape())).collect();
-        let model = xxh3_64(&serde_json::to_vec(&shapes).unwrap_or_default());
+        let model = model_digest(parameters.iter().map(|p| (p.name(), p.whole_shape())));
         Self { saver: Saver { run, loads: 0, group, model }, runs: vec![mark_live(run)] }
     }
 
@@ -70,6 +69,11 @@ impl Run {
     fn includes(&self, run: u64) -> bool {
         self.runs.iter().any(|own| own.1 == run)
     }
+}
+
+pub(super) fn model_digest<'a>(shapes: impl Iterator<Item = (&'a str, Vec<usize>)>) -> u64 {
+    let shapes = BTreeMap::from_iter(shapes.map(|(name, shape)| (without_wrappers(name), shape)));
+    xxh3_64(&serde_json::to_vec(&shapes).unwrap_or_default())
 }
 
 fn mark_live(run: u64) -> Arc<(u32, u64)> {

@@ -13,6 +13,9 @@ use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_na
 use crate::plan::element_count;
 use crate::{DType, Error, Parameter, Result, Stats};
 
+/// What the states in one checkpoint have in common.
+pub type Origin = (Saver, u64, usize, Identity, Pace);
+
 impl Snapshot {
     /// No plan may be running. `stats.steps` is the step.
     pub(crate) fn take(
@@ -31,12 +34,12 @@ impl Snapshot {
             // SAFETY: the slot has this size, and no plan is running.
             unsafe { backend.copy_out(slot.address(), &mut tensor.bytes) }?;
             let mut shape = Some(shape.to_vec());
-            let (owner, prefix) = match *owner {
-                Owner::Model => (SavedOwner::Model, "<model>".into()),
-                Owner::Rule(digest) => (SavedOwner::Rule(digest), format!("<rule {digest:016x}>")),
+            let owner = match *owner {
+                Owner::Model => SavedOwner::Model,
+                Owner::Rule(digest) => SavedOwner::Rule(digest),
                 Owner::Layout(digest) => {
                     layouts.insert(digest);
-                    (SavedOwner::Layout(digest), format!("<bucket {digest:016x}>"))
+                    SavedOwner::Layout(digest)
                 }
                 Owner::Parameter(index) => {
                     let parameter = &job.parameters[index];
@@ -45,10 +48,9 @@ impl Snapshot {
                         tensor.shape = parameter.shape().into();
                         tensor.bytes = parameter.to_logical(tensor.bytes);
                     }
-                    (SavedOwner::Parameter(parameter.name().into()), parameter.name().to_owned())
+                    SavedOwner::Parameter(parameter.name().into())
                 }
             };
-            let key = format!("{prefix}/{name}");
             let info = SlotInfo {
                 owner,
                 name: name.clone(),
@@ -60,8 +62,8 @@ impl Snapshot {
                 usual_norm: slot.usual_norm,
                 age: slot.age,
             };
-            slots.insert(key.clone(), info);
-            tensors.insert(key, tensor);
+            tensors.insert(info.key(), tensor);
+            slots.insert(info.key(), info);
         }
 
         let as_text = |numbers: &BTreeMap<String, f64>| {
@@ -89,20 +91,19 @@ impl Snapshot {
             pace: job.pace,
             upkeep: job.upkeep,
             is_suspect: false,
-            is_linear: false,
+            is_linear: None,
             payload: stats.payload,
             stats: Stats { metrics: BTreeMap::new(), recent: None, ..stats },
         };
         Ok(Self { header, tensors, extras: BTreeMap::new() })
     }
 
-    /// Moves its tensors into new state, beside the live one.
+    /// Moves its tensors into new state, beside the live one. It must be of this model.
     pub(crate) fn build_state(
         &mut self,
         model: &[Parameter],
         backend: &mut dyn Backend,
     ) -> Result<State> {
-        self.header.check_model(model)?;
         let indices: HashMap<&str, usize> = model.iter().map(Parameter::name).zip(0..).collect();
         let mut state = State::default();
         for (key, info) in &self.header.slots {
@@ -191,9 +192,16 @@ impl SlotInfo {
 }
 
 impl Header {
-    /// What the states in one checkpoint have in common.
-    pub fn origin(&self) -> (Saver, u64, Identity, Pace) {
-        (self.saver, self.step, self.hook.clone(), self.pace)
+    pub fn origin(&self) -> Origin {
+        (self.saver, self.step, self.world_size, self.hook.clone(), self.pace)
+    }
+
+    /// The saved ranks that had the same part of the model, this one included.
+    pub fn peers(&self) -> Vec<usize> {
+        let Some(part) = &self.part else { return (0..self.world_size).collect() };
+        let mut replicas = part.replicas.iter();
+        let place = replicas.find_map(|ranks| ranks.iter().position(|&rank| rank == self.rank));
+        part.replicas.iter().filter_map(|ranks| ranks.get(place?).copied()).collect()
     }
 
     /// How many ranks have each element of the per-rank state.
@@ -209,7 +217,7 @@ impl Header {
         numbers(&self.metrics)
     }
 
-    pub(super) fn check_model(&self, model: &[Parameter]) -> Result<()> {
+    pub fn check_model(&self, model: &[Parameter]) -> Result<()> {
         let refuse = |difference: String| {
             Err(refusal(format!(
                 "the checkpoint is of another model: {difference}; load it into the model that it was saved from"

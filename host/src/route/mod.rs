@@ -61,6 +61,8 @@ pub struct Router {
     layouts: Vec<u64>,
     /// Some state is from another hook or other options, and this hook has not had its first step.
     is_taking_over: bool,
+    /// This is the first step after a load or a swap.
+    has_restarted: bool,
     has_begun: bool,
     /// Each hook is owed a call to `begin_step`.
     begins_step: bool,
@@ -81,6 +83,7 @@ impl Router {
             culprit: None,
             layouts: Vec::new(),
             is_taking_over: false,
+            has_restarted: false,
             has_begun: false,
             begins_step: false,
             is_step_unusual: false,
@@ -93,12 +96,18 @@ impl Router {
 
     /// Starts afresh on state that `earlier` has left in the job.
     pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) {
+        self.has_restarted = true;
         self.replays.clear();
         self.hooks.routes.iter_mut().for_each(|route| route.has_fallen_back = false);
         (self.payout, job.recent, job.layers) = Default::default();
         handover::report_dropped(job);
         self.is_taking_over =
             handover::begin(job, earlier, &self.hooks.identity) || job.state.may_hold_inherited;
+    }
+
+    /// After a load. A hook may remember in its own memory what it has read from the old state.
+    pub fn restart_hooks(&mut self, job: &mut Job) -> Result<()> {
+        if self.has_begun { self.hooks.restart(job) } else { Ok(()) }
     }
 
     pub fn begin_step(&mut self, job: &Job) {
@@ -110,6 +119,7 @@ impl Router {
     }
 
     pub fn end_step(&mut self, job: &mut Job) {
+        self.has_restarted = false;
         if std::mem::take(&mut self.is_taking_over) {
             handover::drop_unclaimed(job);
         }
@@ -172,17 +182,17 @@ impl Router {
 
     /// Whether ranks compare this step's results.
     pub fn is_check_due(&self, job: &Job) -> bool {
-        let is_first = self.starts_to_compress(job) || self.is_taking_over;
+        let is_first = self.starts_to_compress(job) || self.has_restarted;
         let checks = self.hooks.config.check_every > 0 && !self.hooks.have_fallen_back();
-        checks && job.world_size > 1 && (is_first || self.is_comparison_step(job))
+        let has_replicas =
+            job.world_size > 1 || (job.topology.is_exact() && job.topology.world_size() > 1);
+        checks && has_replicas && (is_first || self.is_comparison_step(job))
     }
 
-    /// The addresses of the results that are the hook's.
+    /// The addresses of the results. Those that the host averages count, as it may add a residual.
     pub fn results(job: &Job, bucket: &Bucket, used: &[bool]) -> Vec<Range<usize>> {
-        let present = bucket.spans(&job.parameters, bucket.address).zip(used);
-        let hooks =
-            present.filter(|&((index, _), &used)| used && job.scopes.route_of(index).is_some());
-        hooks.map(|((_, span), _)| span).collect()
+        let spans = bucket.spans(&job.parameters, bucket.address).zip(used);
+        spans.filter(|(_, used)| **used).map(|((_, span), _)| span).collect()
     }
 
     /// The first half of a bucket, after which it is known which recordings still hold.

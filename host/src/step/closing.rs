@@ -51,7 +51,15 @@ impl Dispatcher {
             let checksum = checksum.map_err(|error| self.group.fail(position, error))?;
             // A rank that has run out of data has a stale loss scale, and so another result.
             let abstains = self.arrivals.iter().any(|arrival| arrival.bucket.is_shadow);
-            self.group.control(true).compare_results(position, (!abstains).then_some(checksum))
+            let checksum = (!abstains).then_some(checksum);
+            self.group.control(true).compare_results(position, checksum)?;
+            // Elsewhere a node's ranks have other shares, or get each other's results.
+            match self.job.topology.is_exact() {
+                true => {
+                    self.exchange_in_node(position, |node| node.compare_results(position, checksum))
+                }
+                false => Ok(()),
+            }
         } else if self.router.may_fall_back() {
             // Unlike a wait for the status words alone, this one has the transport's timeout.
             let waited = self.group.lane()?.wait();

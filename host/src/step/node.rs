@@ -201,7 +201,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn exchange_in_node(
+    pub(super) fn exchange_in_node(
         &mut self,
         position: &Position,
         exchange: impl FnOnce(&mut Control) -> Result<()>,

@@ -75,3 +75,70 @@ fn a_swap_that_fails_on_one_rank_or_would_change_the_levels_leaves_the_old_hook(
     assert_mentions(same_error(swaps), &["compresses between nodes, which a swap can't change"]);
     assert!(group.seeded_step(0).contains(&0.0));
 }
+
+#[test]
+fn a_lone_node_pays_out_the_mean_of_as_many_ranks_under_the_same_hook() {
+    for hook in ["powersgd", "powersgd-quantized", "topk"] {
+        for (nodes, each) in [(4, 1), (2, 2)] {
+            let mut saved = in_nodes(&builtin(hook), &model(MIXED), nodes, each);
+            saved.seeded_step(0);
+            let owed = mean_residual(&mut saved, nodes);
+            let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+            let mut lone = in_nodes(&builtin(hook), &model(MIXED), 1, 4);
+            lone.each(|rank, reducer| reducer.restore(&states[rank..=rank]).unwrap());
+            let (zeros, mut paid) = (scaled(&lone.gradients(0), 0.0), vec![0.0; owed.len()]);
+            for step in 0.. {
+                add(&mut paid, &lone.step(&zeros));
+                if lone.state("p0", "residual").is_none() {
+                    break;
+                }
+                assert!(step < 1000, "{hook}: the residual is never paid out");
+            }
+            assert_close(&paid, &owed, 1e-5, hook);
+        }
+    }
+}
+
+#[test]
+fn a_lone_node_compares_its_results_after_a_load() {
+    let mut group = in_nodes(&builtin("dense"), &model(MIXED), 1, 2);
+    group.seeded_step(0);
+    let states = group.each(|_, reducer| reducer.snapshot().unwrap());
+    let mut agreeing = |loads: bool| {
+        if loads {
+            group.each(|_, reducer| reducer.restore(&states).unwrap());
+        }
+        let before = group.stats().agreements;
+        group.seeded_step(1);
+        group.stats().agreements - before
+    };
+    // With no faulty state to be had, the comparison shows only as an agreement more.
+    let (after_load, next) = (agreeing(true), agreeing(false));
+    assert_eq!(after_load, next + 1);
+}
+
+#[test]
+fn a_lost_rank_gets_its_shares_common_state_from_a_peer_if_one_is_left() {
+    let start = || in_nodes(&builtin("powersgd-quantized"), &model(MIXED), 2, 2);
+    let mut saved = start();
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    let qs =
+        |group: &mut Group| group.each(|_, rank| ["p0", "p5"].map(|name| rank.state(name, "q")));
+    for (survivors, has_all_shares) in [([2, 3], true), ([0, 2], false)] {
+        let mut group = start();
+        group.each(|rank, reducer| {
+            reducer.restore(&states[rank..rank + usize::from(survivors.contains(&rank))]).unwrap()
+        });
+        let (mut expected_qs, mut expected) = (qs(&mut saved), saved.residuals());
+        for rank in (0..4).filter(|rank| !survivors.contains(rank)) {
+            expected[rank].fill(0.0);
+            if !has_all_shares {
+                expected_qs[rank] = [None, None];
+            }
+        }
+        assert!(qs(&mut group) == expected_qs && group.residuals() == expected);
+        (1..4).for_each(|step| drop(group.seeded_step(step)));
+        assert!(group.ranks.iter().all(|rank| rank.stats().steps == 4));
+    }
+}

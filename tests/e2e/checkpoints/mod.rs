@@ -1,3 +1,6 @@
+mod lost;
+mod names;
+
 use std::path::Path;
 
 use gradhook::Snapshot;
@@ -114,14 +117,6 @@ fn a_residual_follows_its_parameter_into_another_memory_order() {
 }
 
 #[test]
-fn one_ranks_state_is_not_for_another() {
-    let (mut group, _folder) = saved(2);
-    let of_rank_0 = [snapshots(&mut group).remove(0)];
-    let error = same_error(group.each(|_, reducer| reducer.restore(&of_rank_0)));
-    assert_mentions(error, &["on rank 1", "needs the state of rank 1", "a list of all ranks"]);
-}
-
-#[test]
 fn a_later_save_replaces_the_files_and_leaves_others_alone() {
     let (mut group, folder) = saved(2);
     std::fs::write(folder.path().join("model.safetensors"), "mine").unwrap();
@@ -178,7 +173,7 @@ fn a_bad_checkpoint_is_refused_on_all_ranks_with_the_live_state_untouched() {
     const FILE: &str = "gradhook-1-rank-1.safetensors";
     const INDEX: &str = "gradhook-checkpoint.json";
     type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
-    let cases: [(&str, Damage, &str); 7] = [
+    let cases: [(&str, Damage, &str); 6] = [
         (FILE, |bytes| Some(bytes[..bytes.len() - 9].into()), "is truncated"),
         (FILE, |_| Some(Vec::new()), "is truncated"),
         (
@@ -190,7 +185,6 @@ fn a_bad_checkpoint_is_refused_on_all_ranks_with_the_live_state_untouched() {
             "checksum",
         ),
         (FILE, |_| Some(b"\x08\0\0\0\0\0\0\0{}      ".into()), "not a gradhook checkpoint"),
-        (FILE, |_| None, "can't be read"),
         (INDEX, |_| None, "holds no checkpoint"),
         (
             INDEX,

@@ -1,0 +1,92 @@
+//! Makes do without the states of some saved ranks.
+
+use std::collections::BTreeSet;
+
+use super::{Header, SavedOwner, SlotInfo, Snapshot};
+use crate::job::state::Role;
+
+impl SlotInfo {
+    /// Whether the saved rank's peers had the same values in it.
+    pub(super) fn is_replicated(&self) -> bool {
+        self.role == Role::Shared || self.is_mean
+    }
+
+    pub(super) fn is_own_residual(&self) -> bool {
+        self.role == Role::Residual && !self.is_mean
+    }
+}
+
+impl Header {
+    pub fn has_per_rank_state(&self) -> bool {
+        self.slots.values().any(|info| !info.is_replicated())
+    }
+
+    fn has_lost_a_peer(&self, lost: &BTreeSet<usize>) -> bool {
+        !lost.is_empty() && self.peers().iter().any(|peer| lost.contains(peer))
+    }
+
+    /// The keys of the residuals that only the `lost` ranks' would cancel.
+    fn unbalanced_residuals(&self, lost: &BTreeSet<usize>) -> Vec<&String> {
+        if !self.has_lost_a_peer(lost) {
+            return Vec::new();
+        }
+        let (routes, may_be_linear) = (self.hook.routes(), self.is_linear != Some(false));
+        let is_linear = |owner: &SavedOwner| match owner {
+            SavedOwner::Parameter(name) => routes
+                .get(&**name)
+                .map_or(may_be_linear, |route| self.hook.rules[route - 1].is_linear),
+            _ => false,
+        };
+        let slots = self.slots.iter();
+        let found = slots.filter(|(_, info)| info.is_own_residual() && is_linear(&info.owner));
+        found.map(|(key, _)| key).collect()
+    }
+
+    pub fn has_unbalanced_residuals(&self, lost: &BTreeSet<usize>) -> bool {
+        !self.unbalanced_residuals(lost).is_empty()
+    }
+}
+
+impl Snapshot {
+    /// Under a linear hook each rank's residual is large, and only the mean of all is small. With
+    /// one missing, zero is far closer to that mean than the mean of the others is.
+    pub(crate) fn clear_unbalanced_residuals(&mut self, lost: &BTreeSet<usize>) {
+        for key in self.header.unbalanced_residuals(lost) {
+            self.tensors.get_mut(key).into_iter().for_each(|tensor| tensor.bytes.fill(0));
+        }
+    }
+
+    /// A lost rank's integers can't be guessed, so all of its peers start theirs anew. Returns
+    /// the slots' names.
+    pub(crate) fn drop_per_rank_integers(&mut self, lost: &BTreeSet<usize>) -> Vec<String> {
+        let mut dropped = Vec::new();
+        if self.header.has_lost_a_peer(lost) {
+            self.header.slots.retain(|key, info| {
+                let is_integer = self.tensors.get(key).is_some_and(|it| !it.dtype.is_float());
+                let drops = is_integer && !info.is_replicated();
+                if drops {
+                    self.tensors.remove(key);
+                    dropped.push(info.name.clone());
+                }
+                !drops
+            });
+        }
+        dropped
+    }
+
+    /// What a peer whose own state is lost starts from: this, with zeros for the residual. Other
+    /// per-rank state is copied, since a hook may rely on its being alike on all ranks, as DGC does
+    /// for the momentum of the tensors that it sends whole.
+    pub(crate) fn for_peer(mut self) -> Self {
+        for (key, _) in self.header.slots.iter().filter(|(_, info)| info.is_own_residual()) {
+            self.tensors.get_mut(key).into_iter().for_each(|tensor| tensor.bytes.fill(0));
+        }
+        self
+    }
+
+    /// What a rank with another part of the model can use: the step, the epoch and the like.
+    pub(crate) fn without_state(mut self) -> Self {
+        (self.header.slots, self.header.layouts, self.tensors) = Default::default();
+        self
+    }
+}
