@@ -1,12 +1,16 @@
 """A parameter has one name everywhere, and a tied one answers to all of its names."""
 
+import json
+import subprocess
+import sys
+
 import gradhook
 import hsdp
 import pytest
 import torch
 from gradhook import _names
 from models import backward, mlp
-from ranks import on_ranks, warnings
+from ranks import on_ranks, run, warnings
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     checkpoint_wrapper,
@@ -60,3 +64,22 @@ def test_exclusions_and_rules_find_tied_and_wrapped_parameters(is_sharded):
     hooks = {name: layer["hook"] for name, layer in hook.layers().items()}
     assert hooks == {"0.weight": "dense", "0.bias": "bf16", "2.weight": "dense", "2.bias": "dense"}
     assert "matches no parameter" not in logged()
+
+
+def test_a_replay_knows_a_tied_parameters_other_names(tmp_path):
+    trace, config = tmp_path / "trace.safetensors", tmp_path / "hook.toml"
+    run(2, record_tied, trace)
+    config.write_text("[hook]\nuse = 'bf16'\nexclude = ['2.weight', '*.bias']")
+    command = [sys.executable, "-m", "gradhook", "run", config, "--json", "--replay", trace]
+    report = json.loads(subprocess.check_output(command))
+    assert "matches no parameter" not in str(report["warnings"])
+    assert report["sent_bytes"] == report["dense_bytes"]
+
+
+def record_tied(trace):
+    net = mlp(2)
+    net[2].weight = net[0].weight
+    model = DistributedDataParallel(net)
+    hook = gradhook.register(model, "dense")
+    hook.record(trace, 1)
+    backward(model, 0)

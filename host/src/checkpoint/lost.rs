@@ -21,6 +21,19 @@ impl Header {
         self.slots.values().any(|info| !info.is_replicated())
     }
 
+    /// Whether the hook has state, and no rank is left of those that had some part of the model.
+    pub fn has_lost_a_part(&self, lost: &BTreeSet<usize>) -> bool {
+        let Some(part) = self.part.as_ref().filter(|_| !self.slots.is_empty()) else {
+            return false;
+        };
+        let is_lost = |place: usize| {
+            part.replicas
+                .iter()
+                .all(|ranks| ranks.get(place).is_some_and(|rank| lost.contains(rank)))
+        };
+        (0..part.replicas.first().map_or(0, Vec::len)).any(is_lost)
+    }
+
     fn has_lost_a_peer(&self, lost: &BTreeSet<usize>) -> bool {
         !lost.is_empty() && self.peers().iter().any(|peer| lost.contains(peer))
     }

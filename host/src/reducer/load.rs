@@ -33,6 +33,7 @@ struct Survey {
     origins: Vec<Origin>,
     has_per_rank_state: bool,
     has_unbalanced_residuals: bool,
+    has_lost_a_part: bool,
 }
 
 /// Whose state a rank starts from, in a job that is laid out like the one that saved.
@@ -148,6 +149,7 @@ impl Reducer {
             survey.origins.dedup();
             survey.has_per_rank_state |= header.has_per_rank_state();
             survey.has_unbalanced_residuals |= header.has_unbalanced_residuals(&holdings.lost);
+            survey.has_lost_a_part |= header.has_lost_a_part(&holdings.lost);
             if rank == self.world.rank {
                 *own = Some(snapshot);
             }
@@ -312,6 +314,8 @@ impl Reducer {
                 Level::Warning,
                 "so the residual saved there is lost, and the other ranks' stands in for any other per-rank state",
             )
+        } else if surveys.iter().any(|survey| survey.has_lost_a_part) {
+            (Level::Warning, "so the state of their part of the model starts anew")
         } else {
             (Level::Info, "and the other ranks' hold no per-rank state")
         };

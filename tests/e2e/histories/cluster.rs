@@ -7,8 +7,9 @@ use gradhook::{Between, LocalTransport, Reducer};
 
 use crate::support::*;
 
-/// Like `MIXED`, but a scalar has no axis to shard. The second shard of `[1]` is empty.
-pub const SHAPES: &[&[usize]] = &[&[37, 53], &[37], &[16, 3, 3, 3], &[1], &[3, 4], &[64, 9]];
+/// Like `MIXED`, but a scalar has no axis to shard, and the norm of a shard of a few elements may
+/// jump by chance, which passes for a spike. Some shards of `[1]` and `[4, 12]` are empty.
+pub const SHAPES: &[&[usize]] = &[&[37, 53], &[37], &[16, 3, 3, 3], &[1], &[4, 12], &[64, 9]];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {

@@ -1,4 +1,4 @@
-use gradhook::{Between, Bucket, Reducer, bucket_ranges};
+use gradhook::{Between, Bucket, Reducer, bucket_ranges, frontend};
 
 use super::{in_nodes, mean_residual};
 use crate::support::*;
@@ -11,7 +11,7 @@ fn a_rank_has_little_more_than_its_share_of_the_state() {
             let mut flat = vec![0f32; model[range.clone()].iter().map(Parameter::numel).sum()];
             reducer.reduce(Bucket::new(&Vec::from_iter(range), &mut flat)).unwrap();
         }
-        let (_, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        let (_, tensors) = frontend::take_apart(reducer.snapshot().unwrap());
         tensors.values().map(|tensor| tensor.bytes.len() as f64).sum::<f64>()
     };
     let whole = Group::new(&builtin("powersgd"), &model, 1).each(state_bytes)[0];
@@ -101,20 +101,34 @@ fn a_lone_node_pays_out_the_mean_of_as_many_ranks_under_the_same_hook() {
 
 #[test]
 fn a_lone_node_compares_its_results_after_a_load() {
-    let mut group = in_nodes(&builtin("dense"), &model(MIXED), 1, 2);
-    group.seeded_step(0);
-    let states = group.each(|_, reducer| reducer.snapshot().unwrap());
-    let mut agreeing = |loads: bool| {
-        if loads {
-            group.each(|_, reducer| reducer.restore(&states).unwrap());
-        }
-        let before = group.stats().agreements;
+    let mut saved = Group::new(&builtin("topk"), &model(MIXED), 2);
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    let mut lone = in_nodes(&builtin("topk"), &model(MIXED), 1, 2);
+    // Each rank has a copy of all states, and the copies differ.
+    lone.each(|rank, reducer| {
+        let (header, mut tensors) = frontend::take_apart(states[0].clone());
+        tensors.get_mut("p0/residual").unwrap().bytes[..4]
+            .copy_from_slice(&(rank as f32).to_le_bytes());
+        let first = frontend::put_together(&header, tensors).unwrap();
+        reducer.restore(&[first, states[1].clone()]).unwrap();
+    });
+    let error = same_error(lone.try_step(&lone.gradients(1)).0);
+    assert_mentions(error, &["gave rank 0 another result than rank 1 at step 1"]);
+}
+
+#[test]
+fn shared_state_is_lost_only_with_all_ranks_that_had_its_share() {
+    let config = builtin("powersgd").option("use_error_feedback", false);
+    let mut saved = in_nodes(&config, &model(MIXED), 2, 2);
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    for (left, warnings) in [(&states[1..3], 0), (&states[..1], 1)] {
+        let mut group = in_nodes(&config, &model(MIXED), 2, 2);
+        group.each(|_, reducer| reducer.restore(left).unwrap());
+        assert_eq!(group.logged(3, Level::Warning).len(), warnings);
         group.seeded_step(1);
-        group.stats().agreements - before
-    };
-    // With no faulty state to be had, the comparison shows only as an agreement more.
-    let (after_load, next) = (agreeing(true), agreeing(false));
-    assert_eq!(after_load, next + 1);
+    }
 }
 
 #[test]
