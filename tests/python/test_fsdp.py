@@ -309,9 +309,7 @@ def test_checkpoints_keep_the_mean_residual_between_meshes_and_ddp(tmp_path):
         expected = pay_out(model, hook)
         assert expected["blocks.0.up.weight"].norm() > 0
         model, hook, _ = start(second, policy)
-        with pytest.raises(gradhook.CheckpointError, match="saved_world_size"):
-            dcp.load({"hook": hook}, checkpoint_id=folder / "dcp")
-        dcp.load({"hook": gradhook.DistributedState(hook, 4)}, checkpoint_id=folder / "dcp")
+        dcp.load({"hook": hook}, checkpoint_id=folder / "dcp")
         through_dcp = hook.state_dict()
         hook.load(folder / "own")
         assert all(g.equal(through_dcp[key]) for key, g in hook.state_dict().items() if "/" in key)

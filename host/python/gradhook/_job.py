@@ -148,9 +148,10 @@ class Job:
         return self._take_state()
 
     def load_state_dict(self, state: _state.StateDict | Sequence[_state.StateDict]) -> None:
-        """Called on all ranks, each with its own state, or with a list of all saved ranks'.
+        """Called on all ranks, each with a saved rank's state, usually its own, or with a list.
 
-        The list may be from another world size. If this fails, the live state is untouched.
+        They may be from another world size. A state that no rank gives costs that rank's residual,
+        with a warning. If this fails, the live state is untouched.
         """
         self._all_check("a load", self._check_momentum)
         self._in_order(lambda: _dcp.restore(self, state))

@@ -2,9 +2,9 @@
 
 mod between;
 mod links;
+mod load;
 mod persist;
 mod pipeline;
-mod pool;
 mod settings;
 mod staging;
 mod swap;
@@ -207,7 +207,7 @@ impl Reducer {
         let _mode = crate::float_mode::standard();
         let Dispatcher { job, group, .. } = &mut self.dispatcher;
         let slot =
-            job.slot(job.parameters.iter().position(|other| other.name() == parameter)?, slot)?;
+            job.slot(job.parameters.iter().position(|other| other.is_called(parameter))?, slot)?;
         let mut bytes = vec![0; slot.spec.bytes()];
         let _ = group.lanes.finish();
         // SAFETY: the slot is this reducer's own and has this size, and no plan is running.

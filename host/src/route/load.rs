@@ -2,15 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use wildmatch::WildMatch;
-
 use super::{Hooks, Route};
 use crate::agreement::Manifest;
 use crate::checkpoint::{Identity, RuleIdentity};
 use crate::job::Job;
 use crate::job::scope::Scopes;
 use crate::sandbox::{Guest, HookFile};
-use crate::{Claims, Config, Error, Level, OnFailure, Result, text};
+use crate::{Claims, Config, Error, Level, OnFailure, Parameter, Result, text};
 
 /// Starts the config's hooks in a new job, and returns that too.
 pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest)> {
@@ -78,8 +76,8 @@ fn start(config: &Config, job: &mut Job) -> Result<(Route, Identity)> {
 fn assign_routes(config: &Config, job: &Job) -> Result<Vec<Option<usize>>> {
     let warn = |message: String| (job.logger)(Level::Warning, &text::printable(&message));
     let matches = |pattern: &str, what: &str| {
-        let matcher = WildMatch::new(pattern);
-        let is_match = |&index: &usize| matcher.matches(job.parameters[index].name());
+        let matcher = Parameter::matcher(pattern);
+        let is_match = |&index: &usize| matcher(&job.parameters[index]);
         let found = Vec::from_iter((0..job.parameters.len()).filter(is_match));
         if let Some(first) = job.parameters.first().filter(|_| found.is_empty()) {
             warn(format!(

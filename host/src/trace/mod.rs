@@ -126,6 +126,10 @@ fn parameters(
     tensors: &BTreeMap<Key, &TensorInfo>,
     metadata: &HashMap<String, String>,
 ) -> Result<Vec<Parameter>, String> {
+    let aliases = metadata.get("aliases").map_or("{}", String::as_str);
+    let mut aliases: HashMap<String, Vec<String>> = serde_json::from_str(aliases).map_err(
+        |_| "has `aliases` metadata that is not a JSON object of lists of names; mend or remove it",
+    )?;
     let mut by_name = BTreeMap::new();
     for (&(step, rank, name), info) in tensors {
         if !by_name.contains_key(name) {
@@ -135,7 +139,8 @@ fn parameters(
                     name,
                     &info.shape,
                     dtype_of(info, &format!("{step}/{rank}/{name}"))?,
-                ),
+                )
+                .with_aliases(aliases.remove(name).unwrap_or_default()),
             );
         }
     }

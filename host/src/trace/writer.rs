@@ -1,6 +1,6 @@
 //! Writes a trace one gradient at a time, in any order. What never comes stays zeros.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
@@ -100,7 +100,10 @@ fn lay_out(model: &[Parameter], steps: usize, ranks: usize) -> io::Result<(Vec<u
         }
     }
     let names: Vec<&str> = model.iter().map(Parameter::name).collect();
+    let aliases = model.iter().map(|each| (each.name(), Vec::from_iter(each.names().skip(1))));
+    let aliases = BTreeMap::from_iter(aliases.filter(|(_, others)| !others.is_empty()));
     let metadata = HashMap::from([
+        ("aliases".into(), serde_json::to_string(&aliases)?),
         ("format".into(), FORMAT.into()),
         ("version".into(), VERSION.into()),
         ("parameters".into(), serde_json::to_string(&names)?),
