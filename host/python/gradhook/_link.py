@@ -78,14 +78,20 @@ class Timeout:
         return min([own._timeout for own in self._options], default=self._otherwise)
 
 
-def connect(group: Any, timeout: Timeout, patience: datetime.timedelta | None = None) -> "Link":
-    """Only the group's ranks take part, and have `patience` to turn up."""
+def connect(group: Any, timeout: Timeout) -> "Link":
+    """Only the group's ranks take part."""
     _free_abandoned()
-    rank, size = group.rank(), group.size()
-    with _connecting(rank):
+    store = fresh_store(group, timeout)
+    with _connecting(group.rank()):
+        return Link(store, group.rank(), group.size(), timeout)
+
+
+def fresh_store(group: Any, timeout: Timeout) -> Any:
+    """Called on all of the group's ranks. Nothing else has keys in it."""
+    with _connecting(group.rank()):
         store = dist.PrefixStore("gradhook", store_of(group))
-        name = _agree_on_name(store, rank, size, patience or timeout.now())
-        return Link(dist.PrefixStore(name, store), rank, size, timeout)
+        name = _agree_on_name(store, group.rank(), group.size(), timeout.now())
+        return dist.PrefixStore(name, store)
 
 
 def store_of(group: Any) -> Any:

@@ -1,15 +1,19 @@
 """gradhook for Hugging Face Accelerate."""
 
-import math
+import contextlib
 import os
 import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from gradhook import _figures, _frameworks
+from gradhook import _clipping, _earlier_loads, _figures, _frameworks
 from gradhook._arguments import Path
+from gradhook._folder_checkpoints import FolderCheckpoints, Request
 from gradhook._hook import Hook
+from gradhook._peers import Peers
+from gradhook._rank_files import Folder
 
 __all__ = ["register"]
 
@@ -20,33 +24,65 @@ def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: A
     """Call it after `accelerator.prepare`, with the keywords of `gradhook.register`.
 
     The optimizers and the scaler are the accelerator's, and `save_state` and `load_state` take in
-    the hook's state. `accelerator.log` also logs the hook's figures. Returns None if the job has
-    one process.
+    the hook's state, as does a `load_state` that came before this call. `accelerator.log` also logs
+    the hook's figures. Returns None if the job has one process.
     """
+    place = _place_of(accelerator, model)
+    loaded = None if place is None else _loaded_folder(accelerator, place)
     defaults = {"optimizer": accelerator._optimizers, "scaler": accelerator.scaler}
     registered = _frameworks.register_unless_alone(
         model, accelerator.num_processes, hook, defaults | keywords
     )
     if registered is not None:
         handles = vars(accelerator).setdefault("_gradhook_handles", {})
-        name = _folder_name(accelerator, model) or f"gradhook_unprepared_{len(handles)}"
-        _join_checkpoints(accelerator, name, registered)
+        if place is None:
+            # Only the ranks of its own group are known to have this model.
+            name, job = f"{_FIRST}_unprepared_{len(handles)}", registered._group
+        else:
+            name, job = f"{_FIRST}_{place}" if place else _FIRST, dist.group.WORLD
+        _join_checkpoints(accelerator, name, FolderCheckpoints(registered, job), loaded)
         _join_logs(accelerator, name, registered)
         for method in ("clip_grad_norm_", "clip_grad_value_"):
             _watch_clipping(accelerator, method, registered)
     return registered
 
 
-def _join_checkpoints(accelerator: Any, name: str, hook: Hook) -> None:
+def _place_of(accelerator: Any, model: torch.nn.Module) -> int | None:
+    """It names the model's folder, as it does its weights. The list has models without wrappers."""
+    own = {id(parameter) for parameter in model.parameters()}
+    for place, other in enumerate(accelerator._models):
+        if {id(parameter) for parameter in other.parameters()} == own:
+            return place
+    return None
+
+
+def _loaded_folder(accelerator: Any, place: int) -> str | None:
+    """Where any process has loaded the model from, by this one's path if it has."""
+    if accelerator.num_processes == 1 or not dist.is_initialized():
+        return None
+    model = accelerator._models[place]
+    with contextlib.closing(Peers(dist.group.WORLD)) as peers:
+        folders = peers.gather(lambda: _earlier_loads.folder_for(accelerator, model))
+    return next(filter(None, [folders[dist.get_rank()], *folders]), None)
+
+
+def _join_checkpoints(
+    accelerator: Any, name: str, checkpoints: FolderCheckpoints, loaded: str | None
+) -> None:
     handles = accelerator._gradhook_handles
 
+    def request(folder: str) -> Request:
+        # Older checkpoints have the first model's folder, whichever model had the hook.
+        older = (
+            Folder(os.path.join(folder, _FIRST)) if len(handles) == 1 and name != _FIRST else None
+        )
+        return Request(Folder(os.path.join(folder, name)), older)
+
     def save(models: object, weights: object, folder: str) -> None:
-        _frameworks.save(hook, os.path.join(folder, name))
+        checkpoints.save(os.path.join(folder, name))
 
     def load(models: object, folder: str) -> None:
-        # Older checkpoints have the first model's folder, whichever model had the hook.
-        names = dict.fromkeys([name, _FIRST] if len(handles) == 1 else [name])
-        _frameworks.load_if_saved(hook, *(os.path.join(folder, each) for each in names))
+        checkpoints.load_if_all_do(request(folder))
 
     # After `free_memory`, new models take the places of old ones.
     for handle in handles.get(name, ()):
@@ -55,15 +91,8 @@ def _join_checkpoints(accelerator: Any, name: str, hook: Hook) -> None:
         accelerator.register_save_state_pre_hook(save),
         accelerator.register_load_state_pre_hook(load),
     )
-
-
-def _folder_name(accelerator: Any, model: torch.nn.Module) -> str | None:
-    """By the model's place, as for its weights. Accelerate lists models without their wrappers."""
-    own = {id(parameter) for parameter in model.parameters()}
-    for place, other in enumerate(accelerator._models):
-        if {id(parameter) for parameter in other.parameters()} == own:
-            return f"{_FIRST}_{place}" if place else _FIRST
-    return None
+    if loaded is not None:
+        checkpoints.load(request(loaded))
 
 
 def _join_logs(accelerator: Any, name: str, registered: Hook) -> None:
@@ -86,13 +115,10 @@ def _watch_clipping(accelerator: Any, method: str, registered: Hook) -> None:
 
     def watched(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
         listed = parameters if torch.is_tensor(parameters) else list(parameters)
-        limit = arguments[0] if arguments else keywords.get("max_norm")
-        # An infinite limit only measures the norm.
-        is_limited = not (isinstance(limit, float) and math.isinf(limit))
-        if is_limited and (hook := reference()) is not None:
+        if (hook := reference()) is not None:
+            limit = arguments[0] if arguments else keywords.get("max_norm")
             tensors = [listed] if torch.is_tensor(listed) else listed
-            if any(id(tensor) in hook._indices for tensor in tensors):
-                hook._momentum.note_clipping("don't call the accelerator's clip_grad methods")
+            _clipping.check_call(hook, tensors, limit, f"don't call the accelerator's {method}")
         return clip(listed, *arguments, **keywords)
 
     setattr(accelerator, method, watched)

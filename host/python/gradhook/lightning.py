@@ -1,15 +1,21 @@
 """gradhook for Lightning."""
 
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback as LightningCallback
 
-from gradhook import _figures, _frameworks
+from gradhook import _clipping, _figures, _frameworks, _saved_states
 from gradhook._arguments import Path
-from gradhook._errors import CheckpointError, Error, attempt
+from gradhook._gathered_states import GatheredStates
 from gradhook._hook import Hook
 
 __all__ = ["Callback"]
+
+_KEY = "gradhook"
 
 
 class Callback(LightningCallback):
@@ -24,27 +30,51 @@ class Callback(LightningCallback):
 
     def __init__(self, hook: Path, **keywords: Any) -> None:
         self._policy, self._keywords = hook, keywords
-        self._loaded: list[dict[str, Any]] | None = None
+        self._trainer: weakref.ref[Any] | None = None
+        self._module: weakref.ref[Any] | None = None
+        self._states: GatheredStates | None = None
+        """Set while `hook` is that of this trainer and module."""
+        self._is_training = False
+        self._has_loaded = False
+        self._loaded: dict[str, Any] | None = None
+        """Our part of the checkpoint that the weights are from, until there is a hook to take it."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._is_training = self._has_loaded = False
+        if not _refers_to(self._trainer, trainer):
+            plugin = trainer.precision_plugin
+            trainer.save_checkpoint = functools.partial(self._save, trainer.save_checkpoint)
+            plugin.clip_gradients = functools.partial(self._clip, plugin.clip_gradients)
+        if not (_refers_to(self._trainer, trainer) and _refers_to(self._module, pl_module)):
+            self._trainer, self._module = weakref.ref(trainer), weakref.ref(pl_module)
+            self._states = self._loaded = None
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._is_training = False
+        if stage != "fit" and trainer.ckpt_path is not None and not self._has_loaded:
+            # Callbacks are not shown a checkpoint that has only weights.
+            self.on_load_checkpoint(trainer, pl_module, {})
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # `DDPStrategy`'s own hook option does nothing except on CUDA.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         keywords = {"optimizer": trainer.optimizers, "scaler": scaler} | self._keywords
-        if (earlier := self.hook) is not None:
+        earlier, goes_on = self.hook, self._states is not None
+        if earlier is not None:
             earlier._leave_model()
         self.hook = _frameworks.register_unless_alone(
             trainer.strategy.model, trainer.world_size, self._policy, keywords
         )
         loaded, self._loaded = self._loaded, None
-        if self.hook is not None and trainer.ckpt_path is not None:
-            if loaded is None:
-                _frameworks.warn_of_no_state()
-            else:
-                self.hook.load_state_dict(loaded)
-        elif self.hook is not None and earlier is not None and trainer.global_step > 0:
-            _carry_over(earlier, self.hook)
-        if self.hook is not None and trainer.gradient_clip_val:
-            self.hook._momentum.note_clipping("leave gradient_clip_val out of the Trainer")
+        if self.hook is None:
+            return
+        self._states, self._is_training = GatheredStates(self.hook), True
+        if loaded is not None:
+            _load(self.hook, loaded)
+        elif earlier is not None and goes_on:
+            _frameworks.carry_over(earlier, self.hook)
+        cure = "leave gradient_clip_val out of the Trainer"
+        _clipping.note_setting(self.hook, trainer.gradient_clip_val, cure)
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -61,26 +91,53 @@ class Callback(LightningCallback):
             logger.log_metrics(_figures.of(self.hook), step=loop.epoch_loop._batches_that_stepped)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        # All ranks come here, and only rank 0's checkpoint is written.
-        if self.hook is not None and "optimizer_states" in checkpoint:
-            try:
-                checkpoint["gradhook"] = _frameworks.gather_states(self.hook, trainer.interrupted)
-            except Error as error:
-                # The weights matter more, above all in the checkpoint that follows a failure.
-                _frameworks.log.warning("the checkpoint goes without the hook's state: %s", error)
+        if "optimizer_states" not in checkpoint:
+            return
+        if self._loaded is not None:
+            # A search for a learning rate saves and restores before training starts.
+            checkpoint.update(self._loaded)
+        elif self._states is not None:
+            # Only rank 0's checkpoint is written.
+            if states := self._states.gather(trainer.global_step, trainer.interrupted):
+                checkpoint[_KEY] = states
+        elif trainer.global_step == 0:
+            checkpoint[_KEY] = []
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            self._loaded = checkpoint.get("gradhook")
+        self._has_loaded = True
+        ours = {_KEY: checkpoint[_KEY]} if _KEY in checkpoint else {}
+        if self._is_training and self.hook is not None:
+            _load(self.hook, ours)
+        elif trainer.state.fn == "fit" or self._states is not None or self._loaded is not None:
+            # A test of the best checkpoint also takes the weights back, for the next `fit`.
+            self._loaded = ours
+
+    def _save(self, save: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        save(*arguments, **keywords)
+        while self._states is not None and self._states.were_ranks_late():
+            save(*arguments, **keywords)
+
+    def _clip(
+        self,
+        clip: Callable[..., None],
+        optimizer: Any,
+        clip_val: float = 0,
+        *rest: Any,
+        **named: Any,
+    ) -> None:
+        if self.hook is not None and self._is_training and clip_val > 0:
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            _clipping.check_call(self.hook, weights, clip_val, "don't call clip_gradients")
+        clip(optimizer, clip_val, *rest, **named)
 
 
-def _carry_over(earlier: Hook, hook: Hook) -> None:
-    """Each `fit` wraps the model anew, and so needs a new hook, while the trainer's steps go on."""
-    state = attempt(earlier.state_dict)
-    try:
-        hook.load_state_dict([] if isinstance(state, Exception) else state)
-    except CheckpointError as error:
-        cause = state if isinstance(state, Exception) else error
-        _frameworks.log.warning(
-            "the hook starts at its step 0, without its state from the last fit: %s", cause
-        )
+def _load(hook: Hook, checkpoint: dict[str, Any]) -> None:
+    """An empty list is from before the first step."""
+    if _KEY not in checkpoint:
+        _saved_states.start_without_state(hook)
+    elif not _saved_states.load(hook, _saved_states.Listed(checkpoint[_KEY]), dist.group.WORLD):
+        _saved_states.start_over(hook)
+
+
+def _refers_to(reference: weakref.ref[Any] | None, target: object) -> bool:
+    return reference is not None and reference() is target

@@ -4,13 +4,19 @@ import os
 import weakref
 from typing import Any
 
+import torch.distributed as dist
 from transformers import TrainerCallback
 
-from gradhook import _figures, _frameworks
+from gradhook import _clipping, _figures, _frameworks
 from gradhook._arguments import Path
+from gradhook._folder_checkpoints import FolderCheckpoints, Request
 from gradhook._hook import Hook
+from gradhook._peers import Peers
+from gradhook._rank_files import Folder
 
 __all__ = ["Callback", "register"]
+
+_FOLDER = "gradhook"
 
 
 def register(trainer: Any, hook: Path, **keywords: Any) -> "Callback":
@@ -34,19 +40,31 @@ class Callback(TrainerCallback):
         self._trainer, self._policy, self._keywords = trainer, hook, keywords
         self._resumes_from: str | None = None
         self._wrapped: weakref.ref[Any] | None = None
+        self._model: weakref.ref[Any] | None = None
+        self._checkpoints: FolderCheckpoints | None = None
         self._jit: Any = None
+        self._all_ranks: Peers | None = None
         # Callbacks are told neither where a checkpoint is being written, nor which one is read.
         save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
+        load_best = trainer._load_best_model
 
         def save_with_hook(folder: str) -> None:
             save(folder)
-            if self.hook is not None:
-                _frameworks.save(self.hook, os.path.join(folder, "gradhook"))
+            if self._checkpoints is not None:
+                self._checkpoints.save(os.path.join(folder, _FOLDER))
 
         def load_with_hook(folder: str | None) -> None:
             load(folder)
             self._resumes_from = folder
 
+        def load_best_with_hook() -> None:
+            load_best()
+            if self._checkpoints is not None:
+                best = Folder(os.path.join(trainer.state.best_model_checkpoint, _FOLDER))
+                # A process that can't see that checkpoint doesn't come here.
+                self._checkpoints.load_if_all_do(Request(best, expects_state=False))
+
+        trainer._load_best_model = load_best_with_hook
         trainer._save_optimizer_and_scheduler = save_with_hook
         trainer._load_optimizer_and_scheduler = load_with_hook
         # `on_log` would come after the callbacks that write the logs.
@@ -60,20 +78,21 @@ class Callback(TrainerCallback):
         trainer.log = log_with_hook
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        trainer, model = self._trainer, self._trainer.model_wrapped
-        if self._wrapped is None or self._wrapped() is not model:
-            defaults = {"optimizer": trainer.optimizer, "scaler": trainer.accelerator.scaler}
-            self.hook = _frameworks.register_unless_alone(
-                model, args.world_size, self._policy, defaults | self._keywords
-            )
-            self._wrapped = weakref.ref(model)
-        if self.hook is not None:
-            self._take_over_jit_checkpoints()
-            if (args.max_grad_norm or 0) > 0:
-                self.hook._momentum.note_clipping("set max_grad_norm=0 in the TrainingArguments")
         folder, self._resumes_from = self._resumes_from, None
-        if self.hook is not None and folder is not None:
-            _frameworks.load_if_saved(self.hook, os.path.join(folder, "gradhook"))
+        # With `model_init`, as in a search, each call to `train` has a new model.
+        is_same_model = self._model is not None and self._model() is self._trainer.model
+        goes_on = is_same_model and folder is None
+        if goes_on and self._checkpoints is not None and args.load_best_model_at_end:
+            self._checkpoints.catch_up()
+        if self._wrapped is None or self._wrapped() is not self._trainer.model_wrapped:
+            self._register(goes_on)
+        if self.hook is None or self._checkpoints is None:
+            return
+        cure = "set max_grad_norm=0 in the TrainingArguments"
+        _clipping.note_setting(self.hook, args.max_grad_norm, cure)
+        self._take_over_jit_checkpoints()
+        if folder is not None:
+            self._checkpoints.load(Request(Folder(os.path.join(folder, _FOLDER))))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self.hook is not None:
@@ -91,6 +110,21 @@ class Callback(TrainerCallback):
         if self._jit is not None:
             self._jit.on_train_end(args, state, control, **others)
 
+    def _register(self, goes_on: bool) -> None:
+        """`auto_find_batch_size` wraps the model anew for each try, and keeps its weights."""
+        trainer, earlier = self._trainer, self.hook
+        if earlier is not None:
+            earlier._leave_model()
+        defaults = {"optimizer": trainer.optimizer, "scaler": trainer.accelerator.scaler}
+        self.hook = _frameworks.register_unless_alone(
+            trainer.model_wrapped, trainer.args.world_size, self._policy, defaults | self._keywords
+        )
+        self._wrapped, self._model = weakref.ref(trainer.model_wrapped), weakref.ref(trainer.model)
+        if self.hook is not None:
+            self._checkpoints = FolderCheckpoints(self.hook, dist.group.WORLD)
+            if goes_on and earlier is not None:
+                _frameworks.carry_over(earlier, self.hook)
+
     def _take_over_jit_checkpoints(self) -> None:
         """The Trainer's callback saves on each rank's own timer, even before the optimizer's step."""
         handler = self._trainer.callback_handler
@@ -105,9 +139,13 @@ class Callback(TrainerCallback):
         if self._jit is None or self.hook is None:
             return False
         manager = self._jit.jit_manager
-        is_due = self.hook._engine.holds_anywhere(
-            "a look for a signal to stop", manager.is_checkpoint_requested
-        )
+        is_due: bool = manager.is_checkpoint_requested
+        if self.hook._place.world_size == dist.get_world_size():
+            is_due = self.hook._engine.holds_anywhere("a look for a signal to stop", is_due)
+        else:
+            # The other groups of a tensor-parallel job must stop at the same step.
+            self._all_ranks = self._all_ranks or Peers(dist.group.WORLD)
+            is_due = any(self._all_ranks.gather(lambda: manager.is_checkpoint_requested))
         if is_due:
             manager.is_checkpoint_requested = True
         return is_due
