@@ -1,14 +1,15 @@
 """Each framework calls the hook on two ranks, and resumes it from its own checkpoint."""
 
+import copy
 import csv
-import datetime
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from models import AT_ONCE, POWERSGD, backward, mean_residuals, mlp
+from models import AT_ONCE, POWERSGD, backward, gradients, mean_residuals, mlp
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
+from torch.nn.parallel import DistributedDataParallel
 
 DATA = torch.randn(32, 32, generator=torch.Generator().manual_seed(0))
 LOADER = torch.utils.data.DataLoader(DATA, batch_size=4)
@@ -20,6 +21,16 @@ def as_under_torchrun():
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
     os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")
+
+
+def state_of(hook):
+    """The hook's step and tensors."""
+    state = hook.state_dict()
+    return state | {"gradhook": hook.stats()["steps"]}
+
+
+def assert_same_state(hook, expected):
+    torch.testing.assert_close(state_of(hook), expected, rtol=0, atol=0)
 
 
 def assert_resumes(train):
@@ -48,6 +59,9 @@ def lightning_module(momentum=0.5, fails=False):
                 raise MemoryError
             return self.layers(inputs).square().mean()
 
+        def test_step(self, inputs, index):
+            pass
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.5, momentum=momentum)
 
@@ -58,14 +72,14 @@ def lightning_trainer(*callbacks, **keywords):
     import lightning
 
     as_under_torchrun()
-    quiet = {
+    defaults = {
+        "devices": 2,
+        "strategy": "ddp",
         "logger": False,
         "enable_progress_bar": False,
         "enable_checkpointing": len(callbacks) > 1,
     }
-    return lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", callbacks=list(callbacks), **quiet | keywords
-    )
+    return lightning.Trainer(accelerator="cpu", callbacks=list(callbacks), **defaults | keywords)
 
 
 @on_ranks(2)
@@ -88,7 +102,7 @@ def test_lightning(tmp_path):
 
 
 @on_ranks(2)
-def test_lightning_keeps_the_state_for_a_second_fit_and_warns_of_clipping():
+def test_lightning_keeps_the_state_for_a_second_fit_and_refuses_clipping():
     import gradhook.lightning
 
     logged, weights = warnings(), []
@@ -102,14 +116,27 @@ def test_lightning_keeps_the_state_for_a_second_fit_and_warns_of_clipping():
         weights.append(module.state_dict())
     torch.testing.assert_close(*weights)
     assert logged() == ""
+
+    def assert_refused(cure, **keywords):
+        with pytest.raises(gradhook.ConfigError, match=cure):
+            lightning_trainer(callback, max_epochs=1, **keywords).fit(module, LOADER)
+        torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+    before = copy.deepcopy(module.state_dict())
+    assert_refused("leave gradient_clip_val out", gradient_clip_val=1)
+    module.configure_gradient_clipping = lambda optimizer, **_: module.clip_gradients(optimizer, 1)
+    assert_refused("don't call clip_gradients")
+
+    callback = gradhook.lightning.Callback("topk")
     lightning_trainer(callback, max_epochs=1, gradient_clip_val=1).fit(module, LOADER)
-    assert logged().count("gradient_clip_val") == 1
+    with pytest.raises(gradhook.ConfigError, match="leave gradient_clip_val out"):
+        callback.hook.swap("dgc")
 
 
 @on_ranks(2)
 def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
     import gradhook.lightning
-    from gradhook import _frameworks
+    from gradhook import _gathered_states
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
     def saved_after(error, module, hook, **options):
@@ -130,15 +157,17 @@ def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
         own["layers.0.weight/residual"], hook.state_dict()["layers.0.weight/residual"]
     )
 
-    _frameworks._EMERGENCY_PATIENCE = datetime.timedelta(seconds=0.2)
+    # Only rank 0 fails, while the other is busy.
+    _gathered_states._EMERGENCY_PATIENCE_SECONDS = 0.2
+    states = _gathered_states.GatheredStates(hook)
     if dist.get_rank() == 0:
-        with pytest.raises(gradhook.TransportError, match="waiting for rank 1"):
-            _frameworks.gather_states(hook, is_emergency=True)
+        [own] = states.gather(2, is_emergency=True)
+        assert '"rank":0' in own["gradhook"] and "not all ranks saved" in logged()
     dist.barrier()
 
 
 @on_ranks(2)
-def test_accelerate_gives_each_model_a_folder_and_warns_of_clipping(tmp_path):
+def test_accelerate_gives_each_model_a_folder_and_refuses_clipping(tmp_path):
     import accelerate
     import gradhook.accelerate
 
@@ -152,14 +181,17 @@ def test_accelerate_gives_each_model_a_folder_and_warns_of_clipping(tmp_path):
         return [mean_residuals(hook) for hook in hooks]
 
     as_under_torchrun()
-    logged, (accelerator, models, hooks) = warnings(), start([0, 1])
+    accelerator, models, hooks = start([0, 1])
     for step, model in enumerate(models):
         backward(model, step)
         accelerator.clip_grad_norm_(model.parameters(), float("inf"))
-    assert "clipping" not in logged()
-    for _ in range(2):
-        assert accelerator.clip_grad_norm_(models[0].parameters(), max_norm=1e-9) > 0
-    assert logged().count("clipping is on") == 1
+    update = gradients(models[0])
+    for clip in (accelerator.clip_grad_norm_, accelerator.clip_grad_value_):
+        with pytest.raises(gradhook.ConfigError, match="don't call the accelerator's clip_grad"):
+            clip(models[0].parameters(), 1e-9)
+    torch.testing.assert_close(gradients(models[0]), update, rtol=0, atol=0)
+    backward(other := mlp(), 0)
+    assert accelerator.clip_grad_norm_(other.parameters(), max_norm=1e-9) > 0
     accelerator.save_state(tmp_path)
     dist.barrier()
     accelerator, _, resumed = start([1, 0])
@@ -195,9 +227,7 @@ def test_accelerate(tmp_path):
     assert_resumes(train)
 
 
-def transformers_trainer(folder, **keywords):
-    import transformers
-
+def transformers_model():
     class Model(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -205,6 +235,12 @@ def transformers_trainer(folder, **keywords):
 
         def forward(self, inputs):
             return {"loss": self.layers(inputs).square().mean()}
+
+    return Model()
+
+
+def transformers_trainer(folder, model_init=None, **keywords):
+    import transformers
 
     arguments = transformers.TrainingArguments(
         folder,
@@ -216,15 +252,17 @@ def transformers_trainer(folder, **keywords):
         disable_tqdm=True,
         **keywords,
     )
-    return transformers.Trainer(Model(), arguments, train_dataset=[{"inputs": x} for x in DATA])
+    model, data = None if model_init else transformers_model(), [{"inputs": x} for x in DATA]
+    return transformers.Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data[:8], model_init=model_init
+    )
 
 
 @on_ranks(2)
-def test_the_trainer_saves_on_all_ranks_when_one_is_told_to_stop_and_warns_of_clipping(tmp_path):
+def test_the_trainer_saves_on_all_ranks_when_one_is_told_to_stop_and_refuses_clipping(tmp_path):
     import gradhook.transformers
 
     as_under_torchrun()
-    logged = warnings()
     trainer = transformers_trainer(tmp_path, enable_jit_checkpoint=True, save_strategy="no")
     [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
     callback = gradhook.transformers.register(trainer, "dgc")
@@ -233,13 +271,17 @@ def test_the_trainer_saves_on_all_ranks_when_one_is_told_to_stop_and_warns_of_cl
         if dist.get_rank() == 1 and trainer.state.global_step == 1:
             jit.jit_manager._enable_checkpoint()
 
+    with pytest.raises(gradhook.ConfigError, match="set max_grad_norm=0"):
+        trainer.train()
+    assert callback.hook.stats()["steps"] == 0
+    trainer.args.max_grad_norm = 0
     trainer.model.layers.register_forward_hook(end_the_timer)
     trainer.train()
     dist.barrier()
     assert trainer.state.global_step == 2 and os.listdir(tmp_path) == ["checkpoint-2"]
-    callback.hook.load(tmp_path / "checkpoint-2/gradhook")
-    assert callback.hook.stats()["steps"] == 2
-    assert logged().count("max_grad_norm=0") == 1
+    hook = gradhook.register(DistributedDataParallel(transformers_model()), "dgc")
+    hook.load(tmp_path / "checkpoint-2/gradhook")
+    assert_same_state(hook, state_of(callback.hook))
 
 
 @on_ranks(2)

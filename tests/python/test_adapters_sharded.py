@@ -7,7 +7,7 @@ import torch.distributed as dist
 from hsdp import Net, mesh, sharded
 from models import CONSERVING_DGC
 from ranks import assert_same_on_all_ranks, on_ranks
-from test_adapters import DATA, LOADER, as_under_torchrun
+from test_adapters import DATA, LOADER, as_under_torchrun, assert_same_state, state_of
 from test_fsdp import native
 
 pytestmark = native
@@ -58,14 +58,23 @@ def test_accelerate(tmp_path):
         model = Net().requires_grad_()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         model, optimizer, loader = accelerator.prepare(model, optimizer, LOADER)
-        hook = gradhook.accelerate.register(accelerator, model, **POLICY)
-        if resumes:
-            accelerator.load_state(tmp_path)
-        for _ in range(resumes, epochs):
+
+        def run_epoch():
             for inputs in loader:
                 optimizer.zero_grad()
                 accelerator.backward(model(inputs).square().mean())
                 optimizer.step()
+
+        if resumes:
+            accelerator.load_state(tmp_path)
+        hook = gradhook.accelerate.register(accelerator, model, **POLICY)
+        if resumes:
+            saved = state_of(hook)
+            run_epoch()
+            accelerator.load_state(tmp_path)
+            assert_same_state(hook, saved)
+        for _ in range(resumes, epochs):
+            run_epoch()
         accelerator.save_state(tmp_path)
         dist.barrier()
         return model, hook
@@ -106,15 +115,26 @@ def test_transformers_trainer(tmp_path):
         callback = gradhook.transformers.register(trainer, **POLICY)
         trainer.train(f"{tmp_path}/checkpoint-{STEPS_PER_EPOCH}" if resumes else None)
         dist.barrier()
+        trainers.append((trainer, callback))
         return trainer.model, callback.hook
 
+    trainers = []
     assert_resumes(train)
+    (_, first_epoch), (trainer, callback) = trainers[1:]
+    trainer.state.best_model_checkpoint = f"{tmp_path}/checkpoint-{STEPS_PER_EPOCH}"
+    trainer._load_best_model()
+    assert_same_state(callback.hook, state_of(first_epoch.hook))
+    # Accelerate can't save the optimizer of a model with empty shards once it has prepared it twice.
+    trainer.args.save_strategy = "no"
+    trainer.train()
+    assert callback.hook.stats()["steps"] == 3 * STEPS_PER_EPOCH
 
 
 @on_ranks(4)
 def test_lightning(tmp_path):
     import gradhook.lightning
     import lightning
+    from lightning.pytorch.tuner import Tuner
 
     class Module(lightning.LightningModule):
         def configure_model(self):
@@ -125,7 +145,8 @@ def test_lightning(tmp_path):
             return self.net(inputs).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
+            # A search adds this key, and Lightning then can't load a checkpoint without it.
+            return torch.optim.SGD([{"params": self.parameters(), "initial_lr": 0.1}], lr=0.1)
 
     def train(epochs, resumes):
         module, callback = Module(), gradhook.lightning.Callback(**POLICY)
@@ -135,6 +156,7 @@ def test_lightning(tmp_path):
             strategy=lightning.pytorch.strategies.ModelParallelStrategy(4, 1),
             callbacks=[callback],
             max_epochs=1,
+            default_root_dir=tmp_path,
             logger=False,
             enable_progress_bar=False,
             enable_checkpointing=False,
@@ -143,6 +165,8 @@ def test_lightning(tmp_path):
         trainer.fit(module, LOADER, ckpt_path=tmp_path / "last" if resumes else None)
         if epochs == 2 and not resumes:
             trainer.fit_loop.max_epochs = 2
+            # The earlier hook is still on the model, and takes the search's steps.
+            Tuner(trainer).lr_find(module, LOADER, num_training=2, update_attr=False)
             trainer.fit(module, LOADER)
         trainer.save_checkpoint(tmp_path / "last")
         dist.barrier()

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import torch
 
 from gradhook import _late_start

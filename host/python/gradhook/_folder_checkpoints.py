@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from gradhook import _meeting, _saved_states
 from gradhook._errors import MismatchError, TransportError
@@ -41,8 +42,8 @@ class FolderCheckpoints:
         if self._postponed is None:
             return Folder(path).write(self._hook.state_dict())
         # The weights are those of the load, so its state goes with them.
-        loaded = self._postponed.request.folder.own(self._hook)
-        Folder(path).write(next(iter(loaded.values()), None))
+        loaded = self._postponed.request.folder
+        Folder(path).write(loaded.read(dist.get_rank()) if loaded.own() else None)
 
     def load_if_all_do(self, request: Request) -> None:
         """Otherwise the hook loads before its next step, since this process may only evaluate."""
@@ -50,8 +51,10 @@ class FolderCheckpoints:
             return self.load(request)
         self._cancel()
         hook = self._hook
-        request.folder.keep()
-        states = request.folder.all()
+        # The files are opened now, since the folder may be gone by the next step.
+        states = request.folder.own()
+        if not any(_saved_states.is_own(state, hook) for state in states.values()):
+            states = request.folder.all()
         if saved := header(states[min(states)]) if states else request.folder.indexed_header(0):
             hook.set_epoch(saved["epoch"])
 

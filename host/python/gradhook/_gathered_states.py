@@ -1,13 +1,15 @@
 """Brings every rank's state to rank 0, for a framework whose checkpoint is one file."""
 
+import io
 import logging
 
+import torch
 import torch.distributed as dist
 
 from gradhook import _link, _meeting
 from gradhook._errors import UsageError, attempt
 from gradhook._hook import Hook
-from gradhook._saved_states import State, as_bytes, from_bytes
+from gradhook._saved_states import State
 
 log = logging.getLogger("gradhook")
 
@@ -62,12 +64,12 @@ class GatheredStates:
         """Over a Gloo link of their own, since NCCL would put them all on rank 0's GPU."""
         link = _link.connect(dist.group.WORLD, self._timeout)
         try:
-            sizes, parts = link.gather(as_bytes(own[0] if own and link.rank > 0 else None))
+            sizes, parts = link.gather(_as_bytes(own[0] if own and link.rank > 0 else None))
         finally:
             link.disconnect()
         if link.rank > 0:
             return own
-        return own + [state for state in map(from_bytes, parts.split(sizes)) if state is not None]
+        return own + [state for state in map(_from_bytes, parts.split(sizes)) if state is not None]
 
 
 def _warn_of_absent_ranks() -> None:
@@ -75,3 +77,14 @@ def _warn_of_absent_ranks() -> None:
         "not all ranks saved, so the checkpoint goes without the other ranks' residuals; call "
         "save_checkpoint on all ranks to keep them"
     )
+
+
+def _as_bytes(state: State | None) -> torch.Tensor:
+    torch.save(state, file := io.BytesIO())
+    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+
+
+def _from_bytes(part: torch.Tensor) -> State | None:
+    torch.frombuffer(data := bytearray(len(part)), dtype=torch.uint8).copy_(part)
+    state: State | None = torch.load(io.BytesIO(data), weights_only=True)
+    return state

@@ -23,7 +23,7 @@ class Meetings:
         self._round = 0
         self._latest: Any = None
 
-    def attend(self, patience_seconds: float = PATIENCE_SECONDS, occasion: object = "") -> bool:
+    def attend(self, patience_seconds: float, occasion: object = "") -> bool:
         """Whether all ranks have come in time. All that come get the same answer."""
         store = self._latest = dist.PrefixStore(f"{self._round} {occasion}", self._store)
         store.set(str(self._rank), "here")

@@ -1,10 +1,10 @@
 """A hook's folder in a framework's checkpoint, where each process writes a file on its own."""
 
-import contextlib
+import ctypes
 import json
 import os
 import re
-import zipfile
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +27,8 @@ _INDEXED_FILE = re.compile(r"gradhook-\d+-rank-\d+\.safetensors")
 class Folder:
     def __init__(self, path: _arguments.Path) -> None:
         self.path = Path(path).absolute()
-        self._opened: dict[int, State] = {}
-        self._kept: list[int] | None = None
+        self._opened: dict[int, tuple[State, int]] = {}
+        """With their checksums. They stay readable if the folder is deleted or saved to."""
 
     def write(self, state: State | None) -> None:
         """Replaces this process's file at once, or with `None` removes it."""
@@ -43,22 +43,22 @@ class Folder:
                 "with enough space"
             ) from error
 
-    def ranks(self) -> list[int]:
+    def ranks(self) -> set[int]:
         """Those whose files this process can see."""
-        if self._kept is not None:
-            return self._kept
-        return sorted(int(found[1]) for found in map(_FILE.fullmatch, self._names()) if found)
+        listed = {int(found[1]) for found in map(_FILE.fullmatch, self._names()) if found}
+        return listed | self._opened.keys()
 
-    def own(self, hook: "Hook") -> dict[int, State]:
-        rank = dist.get_rank()
-        return {rank: self._open(rank)} if rank in self.ranks() else {}
+    def own(self) -> dict[int, State]:
+        return {rank: self._open(rank) for rank in self.ranks() & {dist.get_rank()}}
 
     def all(self) -> dict[int, State]:
-        return {rank: self._open(rank) for rank in self.ranks()}
+        return {rank: self._open(rank) for rank in sorted(self.ranks())}
 
-    def keep(self) -> None:
-        """Opens the files now, for a load that comes after the folder is deleted or saved to."""
-        self._kept = list(self.all())
+    def read(self, key: int) -> State:
+        state, checksum = self._opened[key]
+        if _checksum(state) != checksum:
+            raise _damaged(self._file(key), "its checksum differs")
+        return state
 
     def has_index(self) -> bool:
         return (self.path / _INDEX).exists()
@@ -77,8 +77,13 @@ class Folder:
 
     def _open(self, rank: int) -> State:
         if rank not in self._opened:
-            self._opened[rank] = _read_whole(self._file(rank))
-        return self._opened[rank]
+            file = self._file(rank)
+            try:
+                saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+                self._opened[rank] = saved["state"], saved["crc32"]
+            except Exception as error:
+                raise _damaged(file, error) from error
+        return self._opened[rank][0]
 
     def _clear_up(self) -> None:
         """Removes what no process of this job will replace."""
@@ -105,28 +110,31 @@ def load_if_there(hook: "Hook", path: _arguments.Path) -> bool:
 
 def _write_whole(state: State, path: Path) -> None:
     partial = path.with_suffix(".partial")
-    had_checksums = torch.serialization.get_crc32_options()
-    with contextlib.ExitStack() as undo:
-        undo.callback(partial.unlink, missing_ok=True)
-        undo.callback(torch.serialization.set_crc32_options, had_checksums)
-        torch.serialization.set_crc32_options(True)
+    try:
         with open(partial, "wb") as file:
-            torch.save(state, file)
+            torch.save({"state": state, "crc32": _checksum(state)}, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _read_whole(path: Path) -> State:
-    try:
-        # `torch.load` doesn't check the sums that `torch.save` writes.
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise ValueError("a checksum differs")
-        state: State = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:
-        raise CheckpointError(
-            f"{path} is truncated or damaged ({error}); copy it again, use an earlier checkpoint, "
-            "or delete the file to go on without that rank's residual"
-        ) from error
-    return state
+def _checksum(state: State) -> int:
+    """`torch.load` checks none."""
+    total = 0
+    for key, value in sorted(state.items()):
+        total = zlib.crc32(key.encode(), total)
+        if isinstance(value, str):
+            total = zlib.crc32(value.encode(), total)
+        elif value.nbytes:
+            dense = value.contiguous()
+            total = zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), total)
+    return total
+
+
+def _damaged(path: Path, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated or damaged ({cause}); copy it again, use an earlier checkpoint, or "
+        "delete the file to go on without that rank's residual"
+    )

@@ -4,16 +4,15 @@ That may hold several groups' states, lack some ranks', and have others left fro
 """
 
 import contextlib
-import io
 import json
 import logging
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import torch
 import torch.distributed as dist
 
-from gradhook import _late_start, _link
+from gradhook import _late_start
 from gradhook._errors import CheckpointError, attempt
 from gradhook._peers import Peers
 
@@ -28,10 +27,13 @@ log = logging.getLogger("gradhook")
 class Source(Protocol):
     """What this rank can see of a checkpoint. States are keyed in the order of the job's ranks."""
 
-    def own(self, hook: "Hook") -> dict[int, State]:
-        """At least the one that a rank in this place saved, if it is there."""
+    def own(self) -> dict[int, State]:
+        """At least the one that a rank in this one's place saved, if it is there."""
 
     def all(self) -> dict[int, State]: ...
+
+    def read(self, key: int) -> State:
+        """One that has been listed, checked for damage."""
 
 
 class Listed(NamedTuple):
@@ -39,31 +41,31 @@ class Listed(NamedTuple):
 
     states: Sequence[State]
 
-    def own(self, hook: "Hook") -> dict[int, State]:
+    def own(self) -> dict[int, State]:
         return self.all()
 
     def all(self) -> dict[int, State]:
         return dict(enumerate(self.states))
+
+    def read(self, key: int) -> State:
+        return self.states[key]
 
 
 class _Save(NamedTuple):
     """What the states of one group have in common, if they are from one save."""
 
     group: int
-    run: int
-    loads: int
     step: int
+    origin: int
+    """A digest of the run, its count of loads, and the hook, which a swap may have changed."""
 
 
 class _View(NamedTuple):
     """What a rank tells the others."""
 
     group: int
-    saves: list[tuple[int, _Save]]
-    """Those that it has states of, each with the first key."""
-
-    def has(self, save: _Save | None) -> bool:
-        return any(own == save for _, own in self.saves)
+    saves: dict[_Save, dict[int, int]]
+    """The keys of the states that it sees, by their ranks in the group that saved."""
 
 
 def header(state: object) -> dict[str, Any]:
@@ -78,36 +80,26 @@ def group_of(saved: dict[str, Any]) -> int:
     return int(saved.get("saver", {}).get("group", 0))
 
 
+def is_own(state: State, hook: "Hook") -> bool:
+    saved, place = header(state), hook._place
+    saver = saved["rank"], saved["world_size"], group_of(saved)
+    return saver == (place.rank, place.world_size, place.group)
+
+
 def load(hook: "Hook", source: Source, job: Any) -> bool:
     """Called on all ranks of `job`, which all get any error. Returns whether there was any state."""
-    states: dict[int, State] = {}
-    live = attempt(lambda: header(hook.state_dict()))
-
-    def look(read: Callable[[], dict[int, State]]) -> list[_View]:
-        def describe() -> _View:
-            states.clear()
-            states.update(read())
-            first = {_save_of(states[key]): key for key in sorted(states, reverse=True)}
-            return _View(hook._place.group, [(key, save) for save, key in first.items()])
-
-        return [
-            _View(group, [(key, _Save(*save)) for key, save in saves])
-            for group, saves in peers.gather(describe)
-        ]
-
-    def fitting(among: dict[int, State]) -> dict[int, State]:
-        return {key: state for key, state in among.items() if _fits(state, live)}
-
     with contextlib.closing(Peers(job)) as peers:
-        views = look(lambda: fitting(source.own(hook)))
-        chosen = _choose(views, job is dist.group.WORLD)
         # Most resumes need no other rank's state, and opening all would be slow in a large job.
-        if not all(view.has(chosen.get(view.group)) for view in views):
-            views = look(source.all)
-            chosen = _choose(views, job is dist.group.WORLD)
-        if not any(view.saves for view in views):
+        views = _share(
+            peers, hook, lambda: {key: s for key, s in source.own().items() if is_own(s, hook)}
+        )
+        chosen = _choose(views, job)
+        if not all(chosen.get(view.group) in view.saves for view in views):
+            views = _share(peers, hook, source.all)
+            chosen = _choose(views, job)
+        if not chosen:
             return False
-        peers.gather(lambda: _load_group(hook, states, views, chosen.get(hook._place.group), live))
+        peers.gather(lambda: _load_group(hook, source, views, chosen))
     return True
 
 
@@ -135,79 +127,48 @@ def start_without_group(hook: "Hook", step: int) -> None:
     start_over(hook, step)
 
 
-def as_bytes(state: State | None) -> torch.Tensor:
-    torch.save(state, file := io.BytesIO())
-    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+def _share(peers: Peers, hook: "Hook", read: Callable[[], dict[int, State]]) -> list[_View]:
+    def describe() -> object:
+        saves: dict[_Save, list[tuple[int, int]]] = {}
+        for key, state in read().items():
+            saved = header(state)
+            origin = json.dumps([saved.get(name) for name in ("saver", "hook", "pace")])
+            save = _Save(group_of(saved), saved["step"], zlib.crc32(origin.encode()))
+            saves.setdefault(save, []).append((saved["rank"], key))
+        return hook._place.group, list(saves.items())
+
+    return [
+        _View(group, {_Save(*save): dict(keys) for save, keys in saves})
+        for group, saves in peers.gather(describe)
+    ]
 
 
-def from_bytes(part: torch.Tensor) -> Any:
-    torch.frombuffer(data := bytearray(len(part)), dtype=torch.uint8).copy_(part)
-    return torch.load(io.BytesIO(data), weights_only=True)
-
-
-def _save_of(state: State) -> _Save:
-    saved = header(state)
-    saver = saved.get("saver", {})
-    return _Save(group_of(saved), saver.get("run", 0), saver.get("loads", 0), saved["step"])
-
-
-def _fits(state: State, live: dict[str, Any] | Exception) -> bool:
-    """Whether a rank in this one's place saved it, so that no other state is needed."""
-    saved = header(state)
-    return (
-        not isinstance(live, Exception)
-        and group_of(saved) == group_of(live)
-        and all(saved.get(key) == live.get(key) for key in ("rank", "world_size", "part"))
-    )
-
-
-def _saves_in_order(views: list[_View]) -> list[_Save]:
-    """The first is the main process's, which also wrote the weights."""
-    return [save for _, save in sorted({pair for view in views for pair in view.saves})]
-
-
-def _choose(views: list[_View], are_all_groups_here: bool) -> dict[int, _Save]:
+def _choose(views: list[_View], job: Any) -> dict[int, _Save]:
     """The save that each of today's groups goes on from."""
-    saves = _saves_in_order(views)
+    firsts = {(min(keys.values()), save) for view in views for save, keys in view.saves.items()}
+    # The first is the main process's, which also wrote the weights.
+    saves = [save for _, save in sorted(firsts)]
     saved = {save.group: save for save in reversed(saves) if save.step == saves[0].step}
     groups = sorted({view.group for view in views})
     # A group goes by its first rank, which can change with the number of replicas.
-    if are_all_groups_here and len(groups) == len(saved):
+    if job is dist.group.WORLD and len(groups) == len(saved):
         return dict(zip(groups, sorted(saved.values()), strict=True))
     return saved
 
 
-def _load_group(
-    hook: "Hook",
-    states: dict[int, State],
-    views: list[_View],
-    save: _Save | None,
-    live: dict[str, Any] | Exception,
-) -> None:
+def _load_group(hook: "Hook", source: Source, views: list[_View], chosen: dict[int, _Save]) -> None:
+    """The hook passes states between ranks, so each is read by only one."""
+    rank, size, save = hook._place.rank, hook._place.world_size, chosen.get(hook._place.group)
     members = [view for view in views if view.group == hook._place.group]
-    has_it = [view.has(save) for view in members]
-    if not any(has_it):
-        return start_without_group(hook, _saves_in_order(views)[0].step)
-    usable = [state for state in states.values() if _save_of(state) == save]
-    if not all(has_it):
-        lent = _broadcast(hook, usable[0] if usable else None, has_it.index(True))
-        usable = usable or [lent]
-    hook.load_state_dict([state for state in usable if _fits(state, live)] or usable)
+    seen = [view.saves.get(save, {}) if save else {} for view in members]
+    if not any(seen):
+        return start_without_group(hook, next(iter(chosen.values())).step)
 
+    def reader_of(saved: int) -> int:
+        in_turn = ((saved + offset) % size for offset in range(size))
+        return next(member for member in in_turn if saved in seen[member])
 
-def _broadcast(hook: "Hook", state: State | None, root: int) -> Any:
-    """A rank that sees no state still needs the step, and what all ranks' states share."""
-    link = _link.connect(hook._group, _link.Timeout(hook._peers, None))
-    try:
-        data = as_bytes(state if link.rank == root else None)
-        size = torch.tensor([len(data)], device="cpu")
-        link.broadcast((size.data_ptr(), size.nbytes), root)
-        if link.rank != root:
-            data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        try:
-            link.broadcast((data.data_ptr(), data.nbytes), root)
-        finally:
-            _link.keep_for_abandoned([link], data)
-    finally:
-        link.disconnect()
-    return from_bytes(data)
+    states: list[State] = []
+    keys = [key for saved, key in seen[rank].items() if reader_of(saved) == rank]
+    hook._all_check("a load", lambda: states.extend(map(source.read, keys)))
+    hook.load_state_dict(states)

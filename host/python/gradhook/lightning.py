@@ -39,6 +39,9 @@ class Callback(LightningCallback):
         self._loaded: dict[str, Any] | None = None
         """Our part of the checkpoint that the weights are from, until there is a hook to take it."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trainer": None, "_module": None}
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._is_training = self._has_loaded = False
         if not _refers_to(self._trainer, trainer):

@@ -81,11 +81,13 @@ class Callback(TrainerCallback):
         folder, self._resumes_from = self._resumes_from, None
         # With `model_init`, as in a search, each call to `train` has a new model.
         is_same_model = self._model is not None and self._model() is self._trainer.model
-        goes_on = is_same_model and folder is None
-        if goes_on and self._checkpoints is not None and args.load_best_model_at_end:
+        if is_same_model and self._checkpoints is not None and args.load_best_model_at_end:
             self._checkpoints.catch_up()
         if self._wrapped is None or self._wrapped() is not self._trainer.model_wrapped:
-            self._register(goes_on)
+            self._register(goes_on=is_same_model and folder is None)
+        elif self.hook is not None and "optimizer" not in self._keywords:
+            # The script may have replaced it since the last call.
+            self.hook._momentum.follow(self._trainer.optimizer)
         if self.hook is None or self._checkpoints is None:
             return
         cure = "set max_grad_norm=0 in the TrainingArguments"
