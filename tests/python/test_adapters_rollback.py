@@ -169,6 +169,7 @@ def test_lightning_searches_tests_and_fits_again(tmp_path):
 def test_the_trainer_trains_again(tmp_path):
     import gradhook.transformers
     import transformers
+    from gradhook import _meeting
 
     def start(name, **keywords):
         trainer = transformers_trainer(tmp_path / name, num_train_epochs=2, **keywords)
@@ -193,6 +194,8 @@ def test_the_trainer_trains_again(tmp_path):
     trainer.train()
     assert saves[0]["gradhook"] == STEPS_PER_EPOCH
     assert_same_state(callback.hook, saves[0])
+    # From here on the ranks miss each other, and load the best state when they train again.
+    _meeting.PATIENCE_SECONDS = 0
     trainer.train()
     assert_equal(starts[1], saves[0])
     trainer.train(f"{tmp_path}/best/checkpoint-{STEPS_PER_EPOCH}")
@@ -200,6 +203,7 @@ def test_the_trainer_trains_again(tmp_path):
 
     trainer.optimizer, trainer.args.learning_rate = None, 0.125
     trainer.train()
+    assert_equal(starts[3], saves[2])
     assert '"lr":"0.125"' in callback.hook.state_dict()["gradhook"]
 
     trainer, callback, starts = start("retry", save_strategy="no", auto_find_batch_size=True)

@@ -46,7 +46,17 @@ def test_accelerate_saves_and_loads_on_any_process(tmp_path):
     from gradhook import _meeting
     from gradhook.accelerate import register
 
+    # A hook with no state of each rank's own loses nothing if only the main process saves.
     logged, (accelerator, model, train) = warnings(), accelerate_job()
+    hook = register(accelerator, model, "quantize")
+    train(0, 1)
+    on_rank_0(accelerator.save_state, tmp_path / "stateless")
+    unbroken = train(2)
+    accelerator.load_state(tmp_path / "stateless")
+    assert_equal(train(2), unbroken)
+    assert hook.stats()["steps"] == 3
+
+    accelerator, model, train = accelerate_job()
     hook, own = register(accelerator, model, HOOK), tmp_path / f"machine-{dist.get_rank()}"
     train(0, 1)
     save(accelerator, folder := tmp_path / "shared")
@@ -116,8 +126,12 @@ def test_lightning_and_the_trainer_save_on_rank_0_alone(tmp_path):
     saved_by_trainer = state_of(others.hook)
     trainer.store_flos = lambda: None  # It is the one collective in the Trainer's own save.
     on_rank_0(trainer._save_checkpoint, trainer.model, None)
+    trainer.args.max_steps = 3
+    trainer.model.layers.register_forward_pre_hook(
+        lambda *_: assert_only_rank_0_has(others.hook, saved_by_trainer)
+    )
     trainer.train(True)
-    assert_only_rank_0_has(others.hook, saved_by_trainer)
+    assert others.hook.stats()["steps"] == 3
 
     module.on_train_start = lambda: assert_only_rank_0_has(callback.hook, saved)
     lightning_trainer(callback, max_epochs=2).fit(module, LOADER, ckpt_path=tmp_path / "last.ckpt")
@@ -241,6 +255,7 @@ def test_each_group_of_ranks_gets_its_own_state(tmp_path):
 def test_lightning_with_tensor_parallelism(tmp_path):
     import gradhook.lightning
     import lightning
+    from gradhook._rank_files import Folder
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
@@ -269,7 +284,12 @@ def test_lightning_with_tensor_parallelism(tmp_path):
         weights = [weight.to_local() for weight in module.parameters()]
         return trainer, (weights, state_of(callback.hook))
 
-    logged, (_, unbroken) = warnings(), fit(2)
+    logged, (trainer, unbroken) = warnings(), fit(2)
+    # The folder that the other adapters write, read by ranks that have no process group.
+    [hook] = [each.hook for each in trainer.callbacks if hasattr(each, "hook")]
+    Folder(tmp_path / "folder").write(hook.state_dict())
+    hook.load(tmp_path / "folder")
+    assert_same_state(hook, unbroken[1])
     for is_distributed in (True, False):
         path = tmp_path / str(is_distributed)
         fit(1, None, is_distributed)[0].save_checkpoint(path)

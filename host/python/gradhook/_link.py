@@ -67,7 +67,8 @@ class Timeout:
 
     def __init__(self, group: Any, seconds: float | None) -> None:
         is_configured = seconds is not None
-        kinds = [] if group is None or is_configured else group._device_types
+        # Ranks that have no process group of their own have no backend either.
+        kinds = [] if is_configured else getattr(group, "_device_types", [])
         options = [getattr(group._get_backend(kind), "options", None) for kind in kinds]
         self._options: list[Any] = [own for own in options if hasattr(own, "_timeout")]
         self._otherwise = (
