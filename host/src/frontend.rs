@@ -3,7 +3,6 @@
 //! ranks get it.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -125,11 +124,6 @@ pub fn swap(
 /// The reducer's config, with some options set.
 pub fn config_with(reducer: &Reducer, options: &[(String, crate::Value)]) -> Config {
     reducer.config_with(options.iter().map(|(name, value)| (&**name, value.clone())))
-}
-
-/// Saves to a folder that a framework has set aside for this model, whoever saved there before.
-pub fn save_over(reducer: &mut Reducer, folder: &Path) -> Result<()> {
-    reducer.save_over(folder)
 }
 
 /// Whether the hook keeps anything from step to step on this rank.

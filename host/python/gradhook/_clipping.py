@@ -13,7 +13,7 @@ from gradhook._hook import Hook
 def note_setting(hook: Hook, limit: float | None, cure: str) -> None:
     """Called on all ranks. While the trainer clips, a swap to such a hook is refused too."""
     is_on = limit is not None and 0 < limit < math.inf
-    hook._momentum.note_clipping(_conflict(cure) if is_on else None)
+    hook._momentum.rule_out(_conflict(cure) if is_on else None)
     hook._all_check("the start of training", hook._check_momentum)
 
 

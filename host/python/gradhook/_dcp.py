@@ -41,7 +41,7 @@ class DistributedState:
             return {_RANKS: _AllSaved({key: _Placeholder() for key in sorted(saved)})}
         if saved is None and self._saved_world_size is not None:
             return {_RANKS: {key: _Placeholder() for key in _keys(prefix, self._saved_world_size)}}
-        own = {f"{prefix}{place.rank}": (_state.take(self._hook._engine),)}
+        own = {f"{prefix}{place.rank}": (self._hook._take_state(),)}
         return {_RANKS: own if saved is None else _AllSaved(own)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 
 import torch
 
-from gradhook import _compare, _native, _preserve, _scalers
+from gradhook import _compare, _late_start, _native, _preserve, _rank_files, _scalers
 from gradhook._arguments import Path
 from gradhook._autograd import is_in_backward
 from gradhook._errors import UsageError
@@ -45,6 +45,10 @@ class Hook(Job):
     def set_value(self, name: str, value: SupportsFloat) -> None:
         super().set_value(name, value)
         self._values[name] = float(value)
+
+    def load(self, directory: Path) -> None:
+        if not _rank_files.load_if_there(self, directory):
+            super().load(directory)
 
     def compare(
         self,
@@ -156,6 +160,7 @@ class Hook(Job):
         """Ends the step, unless it has a ticket already."""
         with self._clock.running(until_side_stream_ends=True):
             self._in_order(lambda: self._workers.wait(ticket or self._engine.end_step(), lent))
+        _late_start.check(self)
         if self._probe is not None:
             if self._gpu is not None:
                 self._gpu.hand_back()

@@ -1,6 +1,5 @@
 """Notices a hook that starts at its step 0 in mid-run, as after a resume that left it out."""
 
-import gc
 import json
 import logging
 import weakref
@@ -8,6 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from gradhook._sample import local
+from gradhook._watch import live_optimizers
 
 if TYPE_CHECKING:
     from gradhook._job import Job
@@ -48,16 +50,14 @@ def has_stepped(optimizer: Any) -> bool:
         return bool(state["step"] > 1)
     tensors = [value for value in state.values() if torch.is_tensor(value)]
     # This rank's shard alone, so that no collective starts.
-    return any(getattr(tensor, "_local_tensor", tensor).any() for tensor in tensors)
+    return any(local(tensor).any() for tensor in tensors)
 
 
 def _optimizers_of(job: "Job") -> list[Any]:
     indices = job._model.indices
     if (given := job._momentum.optimizers()) or not indices:
         return given
-    # Few scripts pass `optimizer=`, and nothing else leads from a model to its optimizer.
-    everything = gc.get_objects()
-    alive = [each for each in everything if issubclass(type(each), torch.optim.Optimizer)]
+    alive = live_optimizers()
     return [
         each for each in alive if any(id(key) in indices for key in vars(each).get("state", ()))
     ]

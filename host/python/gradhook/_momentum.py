@@ -40,7 +40,7 @@ class MomentumGuard:
         self._indices = indices
         self._visible: set[int] = set()
         self._applies_momentum = False
-        self._clipping_cure: str | None = None
+        self._clipping: str | None = None
         self._warnings: set[str] = set()
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):
             raise UsageError(
@@ -50,7 +50,6 @@ class MomentumGuard:
     def adopt(self, applies_momentum: bool, visible: Collection[int]) -> None:
         """Takes note of a new hook, which sees the parameters with these indices."""
         self._visible, self._applies_momentum = set(visible), applies_momentum
-        self._check_clipping()
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         if not applies_momentum:
             if any(group.get(DECAY_ONLY) and group["momentum"] for group in groups):
@@ -68,6 +67,10 @@ class MomentumGuard:
                 "parameters that are excluded, or that a rule gives another hook, get no momentum "
                 "from the hook; put them in a group of torch.optim.SGD that has momentum"
             )
+
+    def follow(self, optimizer: Any) -> None:
+        """It takes the place of those that were given."""
+        self._optimizers = [optimizer]
 
     def optimizers(self) -> list[Any]:
         """Those of this model. One that has copies of the weights can't be told from another's."""
@@ -87,10 +90,9 @@ class MomentumGuard:
         seen = [group for group in groups if self._holds(group, seen=True)]
         return [group["lr"] for group in seen or groups if group.get("lr") is not None]
 
-    def note_clipping(self, cure: str) -> None:
-        """The trainer clips gradients, which `cure` turns off."""
-        self._clipping_cure = cure
-        self._check_clipping()
+    def rule_out(self, conflict: str | None) -> None:
+        """Takes why the trainer's clipping rules out a hook's momentum, if it clips."""
+        self._clipping = conflict
 
     def conflict(self) -> str | None:
         """Why the hook can't apply momentum now. Schedulers can change that."""
@@ -117,6 +119,8 @@ class MomentumGuard:
                         f"again with {setting}; {_ADVICE}"
                     )
                     yield self._indices_in(group), reason
+        if self._clipping:
+            yield None, self._clipping
 
     def check_residual(self, engine: _native.Engine) -> None:
         """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
@@ -132,14 +136,6 @@ class MomentumGuard:
         is_open = message not in self._warnings
         if is_open and engine.has_residual() and not json.loads(engine.claims())["small_residual"]:
             self.warn_once(message)
-
-    def _check_clipping(self) -> None:
-        if self._applies_momentum and self._clipping_cure:
-            self.warn_once(
-                "gradient clipping is on, and the hook applies momentum, so what is clipped is the "
-                "hook's update and not a gradient, which can shrink every step many times over; "
-                f"{self._clipping_cure}"
-            )
 
     def _is_own(self, group: Mapping[str, Any]) -> bool:
         return self._holds(group, seen=True) or self._holds(group, seen=False)

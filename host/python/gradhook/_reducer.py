@@ -10,7 +10,7 @@ from typing import Literal, overload
 import torch
 import torch.distributed as dist
 
-from gradhook import _arguments, _cuda
+from gradhook import _arguments, _cuda, _late_start
 from gradhook._arguments import Options, Path, Rules
 from gradhook._errors import Error, UsageError, attempt
 from gradhook._flat_watch import FlatWatch
@@ -156,6 +156,7 @@ class Reducer(Job):
     def _note_result(self, flat: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(flat)
         self._momentum.check_residual(self._engine)
+        _late_start.check(self)
         if isinstance(self._watch, FlatWatch):
             self._watch.note_result(flat, self._scaler)
 

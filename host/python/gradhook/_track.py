@@ -1,7 +1,6 @@
 """Finds out what becomes of the results for one optimizer's parameters. One stands for all."""
 
 import enum
-import gc
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import torch
 from gradhook import _native, _sample, _scalers
 from gradhook._autograd import backward_id, is_in_backward
 from gradhook._errors import UsageError
+from gradhook._watch import live_optimizers
 
 
 class Fate(enum.Enum):
@@ -131,8 +131,7 @@ class Track:
             return run.passes_through or bool(self._has_optimizer)
         if self._has_optimizer is None and run.savepoint is not None:
             # Only the first results of a loop that didn't name its optimizer cost this search.
-            found = (e for e in gc.get_objects() if issubclass(type(e), torch.optim.Optimizer))
-            self._has_optimizer = any(map(self.holds, found))
+            self._has_optimizer = any(map(self.holds, live_optimizers()))
         return bool(self._has_optimizer)
 
     def forget(self) -> None:

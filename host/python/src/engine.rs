@@ -269,10 +269,6 @@ impl Engine {
         self.outbox.call(py, || self.reducer.between_steps()?.save(folder))
     }
 
-    fn save_over(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.outbox.call(py, || frontend::save_over(&mut *self.reducer.between_steps()?, &folder))
-    }
-
     fn load(&self, py: Python, folder: PathBuf) -> PyResult<()> {
         self.outbox.call(py, || self.reducer.between_steps()?.load(folder))
     }

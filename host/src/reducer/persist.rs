@@ -71,24 +71,13 @@ impl Reducer {
     }
 
     pub(crate) fn save_with(&mut self, folder: &Path, extras: Extras) -> Result<()> {
-        self.write(Folder(folder), extras, true)
-    }
-
-    /// For a folder that a framework has set aside for this model, and writes over at will.
-    pub(crate) fn save_over(&mut self, folder: &Path) -> Result<()> {
-        self.write(Folder(folder), Extras::new(), false)
-    }
-
-    fn write(&mut self, folder: Folder, extras: Extras, spares_others: bool) -> Result<()> {
         const DOING: &str = "a save";
+        let folder = Folder(folder);
         self.check_whole()?;
         self.synchronize()?;
-        let claims = spares_others && self.world.rank == 0;
-        let claim = claims.then(|| folder.claim(&self.run)).transpose();
+        let claim = (self.world.rank == 0).then(|| folder.claim(&self.run)).transpose();
         let next = claim.as_ref().map_err(Error::clone).and_then(|_| {
-            if spares_others {
-                folder.check_saver(&self.run)?;
-            }
+            folder.check_saver(&self.run)?;
             Ok(folder.next_generation())
         });
         let generation = self.share(DOING, next)?.into_iter().max().unwrap_or(1);

@@ -68,6 +68,8 @@ impl Dispatcher {
             let slot = self.job.state.get(key.0, &key.1)?;
             // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
             let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
+            // The norm of a few elements varies by chance.
+            let times = times * (1.0 + 16.0 / slot.spec.len().max(1) as f64);
             let allowed = times * self.job.upkeep.steady_growth(slot.age) * slot.usual_norm;
             (!is_note && (norm > allowed || norm.is_nan())).then_some((key, Jump { norm, allowed }))
         });
