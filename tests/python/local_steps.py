@@ -1,7 +1,11 @@
 """What the tests of `LocalSGD` share: a model, its training, and DiLoCo written out by hand."""
 
+import io
+
+import gradhook
 import torch
 import torch.distributed as dist
+from gradhook._optimizer import LateShares, OuterSGD
 from models import batch
 from torch import nn
 
@@ -38,14 +42,33 @@ def mean(tensor, group=None):
     return total / dist.get_world_size(group)
 
 
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def start(hook="dense", options=None, model=None, **settings):
+    model = network() if model is None else model
+    optimizer = adamw(model)
+    return model, optimizer, gradhook.LocalSGD(model, optimizer, hook, options, **settings)
+
+
 class DiLoCo:
-    """With PyTorch's own SGD as the outer optimizer. A late result keeps the steps taken since."""
+    """With PyTorch's own SGD as the outer optimizer, for an inner one whose momentum is 0.9."""
 
     def __init__(self, model, every, lr=1.0, momentum=0.0, overlap=0, group=None, average=mean):
         self.model = model
         self.shared = [own.clone() for own in self.own]
+        self.starts = [own.clone() for own in self.own]
         self.outer = torch.optim.SGD(self.shared, lr, momentum, nesterov=momentum > 0)
         self.every, self.overlap, self.group, self.average = every, overlap, group, average
+        self.late = LateShares.of(every, overlap, OuterSGD(lr, momentum), 0.9)
         self.steps, self.due = 0, None
 
     @property
@@ -58,13 +81,21 @@ class DiLoCo:
         self.steps += 1
         self.apply_if_due()
         if self.steps % self.every == 0:
-            for shared, own in zip(self.shared, self.own, strict=True):
-                shared.grad = self.average(shared - own, self.group)
-            self.sent, self.due = [own.clone() for own in self.own], self.steps + self.overlap
+            for shared, start, own in zip(self.shared, self.starts, self.own, strict=True):
+                shared.grad = self.average(start - own, self.group)
+                start.copy_(own)
+            self.due = self.steps + self.overlap
             self.apply_if_due()
 
     def apply_if_due(self):
-        if self.steps == self.due:
-            self.outer.step()
-            for own, shared, sent in zip(self.own, self.shared, self.sent, strict=True):
-                own.copy_(shared + (own - sent))
+        if self.steps != self.due:
+            return
+        means = [shared - shared.grad for shared in self.shared]
+        self.outer.step()
+        for own, shared, start, mean in zip(self.own, self.shared, self.starts, means, strict=True):
+            shared.copy_(mean.lerp(shared, self.late.outer))
+            progress = own - start
+            start.copy_(
+                start.lerp(mean, self.late.pull) + (shared - mean) if self.overlap else shared
+            )
+            own.copy_(start + progress)

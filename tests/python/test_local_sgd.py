@@ -1,32 +1,29 @@
 import copy
-import io
+import functools
+import itertools
 
 import gradhook
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from local_steps import NESTEROV, DiLoCo, adamw, inner_step, mean, network, train
+from local_steps import (
+    NESTEROV,
+    DiLoCo,
+    adamw,
+    assert_identical,
+    inner_step,
+    mean,
+    network,
+    start,
+    through_a_file,
+    train,
+)
 from models import POWERSGD, batch
 from ranks import assert_same_on_all_ranks, gathered, on_ranks, warnings
 from torch import nn
-
-
-def start(hook="dense", options=None, model=None, **settings):
-    model = network() if model is None else model
-    optimizer = adamw(model)
-    return model, optimizer, gradhook.LocalSGD(model, optimizer, hook, options, **settings)
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 
 @on_ranks(3)
@@ -86,7 +83,9 @@ def test_buffers_get_their_exact_mean_whatever_the_hook_and_the_outer_step():
     for overlap in [0, 1]:
         model = network(has_norm=True)
         model.register_buffer("masks", masks.clone())
-        _, optimizer, sync = start("signsgd", model=model, every=2, overlap=overlap, **NESTEROV)
+        _, optimizer, sync = start(
+            "quantize", {"format": "sign"}, model=model, every=2, overlap=overlap, **NESTEROV
+        )
         train(model, optimizer, sync, range(3))
         inner_step(model, optimizer, 3)
         # A module may replace its buffer.
@@ -196,11 +195,13 @@ def test_a_round_that_is_not_finite_is_dropped_on_all_ranks():
     assert not torch.equal(model[0].weight, before["0.weight"])
 
 
+@pytest.mark.parametrize(
+    "hook, options, outer", [("powersgd", POWERSGD, {}), ("int8", {}, NESTEROV)]
+)
 @on_ranks(2)
-def test_a_checkpoint_of_any_step_resumes_bit_for_bit():
+def test_a_checkpoint_of_any_step_resumes_bit_for_bit(hook, options, outer):
     def begin(seed):
-        model = network(seed, has_norm=True)
-        return start("powersgd", POWERSGD, model, every=3, overlap=2, **NESTEROV)
+        return start(hook, options, network(seed, has_norm=True), every=3, overlap=2, **outer)
 
     unbroken = begin(0)
     train(*unbroken, range(13))
@@ -301,10 +302,8 @@ def test_a_hook_that_applies_momentum_refuses_outer_momentum():
 @pytest.mark.parametrize(
     "hook, options, settings, words",
     [
-        ("topk", None, NESTEROV, "outer momentum can make training diverge"),
-        ("powersgd", POWERSGD, NESTEROV, "outer momentum can make training diverge"),
         ("powersgd", None, {}, "1000 rounds, or 2000 steps"),
-        ("demo", None, {}, "not meant to have the size of the mean"),
+        ("demo", None, {"lr": 0.01}, None),
         ("topk", None, {}, None),
         ("bf16", None, NESTEROV, None),
         ("int8", None, NESTEROV, None),
@@ -323,12 +322,220 @@ def test_a_warm_up_that_comes_with_a_swap_gets_the_warning_too(caplog):
     assert caplog.text.count("1000 rounds, or 2000 steps") == 1
 
 
-@pytest.mark.parametrize("loads_own_state", [False, True])
-def test_weights_that_are_loaded_later_get_a_warning(loads_own_state, caplog):
-    saver, resumed = (start(model=network(has_norm=True), every=2) for _ in range(2))
+def test_a_hook_that_rescales_needs_an_outer_rate():
+    with pytest.raises(gradhook.ConfigError, match="set lr to suit it"):
+        start("demo", every=2)
+    run = start(every=2)
+    run[2].reducer.swap("demo")
+    with pytest.raises(gradhook.ConfigError, match="set lr to suit it"):
+        train(*run, range(2))
+
+
+@on_ranks(2)
+def test_outer_momentum_on_a_large_residual_is_refused_before_a_round_is_applied():
+    for hook, options, overlap in [("topk", {}, 0), ("powersgd", POWERSGD, 1), ("signsgd", {}, 0)]:
+        model, optimizer, sync = start(hook, options, every=2, overlap=overlap, **NESTEROV)
+        with pytest.raises(gradhook.ConfigError, match="leave out LocalSGD's momentum"):
+            train(model, optimizer, sync, range(3))
+        alone = network()
+        alone_optimizer = adamw(alone)
+        for step in range(2 + overlap):
+            inner_step(alone, alone_optimizer, step)
+        assert_identical(model.state_dict(), alone.state_dict())
+
+        # What int8 leaves to pay out is no reason to refuse the next hook.
+        for step, cure in [(4, "int8"), (8, "quantize")]:
+            sync.reducer.swap(cure, spread_over=3)
+            train(model, optimizer, sync, range(step, step + 4))
+        sync.synchronize()
+        assert_same_on_all_ranks(model.state_dict())
+        sync.reducer.swap(hook, options)
+        with pytest.raises(gradhook.ConfigError, match="leave out LocalSGD's momentum"):
+            train(model, optimizer, sync, range(3))
+
+
+@on_ranks(3)
+def test_placeholders_in_one_ranks_buffers_do_not_count():
+    rank, largest = dist.get_rank(), torch.finfo().max
+    for overlap in [0, 1]:
+        model = network()
+        model.register_buffer("lowest", torch.tensor([torch.inf, torch.inf, largest, 1.0]))
+        _, optimizer, sync = start("quantize", model=model, every=2, overlap=overlap)
+        if rank > 0:
+            model.lowest[[0, 2]] = 2.0 * rank
+        model.lowest[3] = -torch.inf if rank == 2 else 1.0
+        train(model, optimizer, sync, range(2 + overlap))
+        assert_identical(model.lowest, torch.tensor([3, torch.inf, 3, 1.0]))
+
+        # A first value that comes late in a round, or during its exchange, is not lost.
+        train(model, optimizer, sync, range(2 + overlap, 4))
+        model.lowest[1] = 7 if rank == 1 else torch.inf
+        train(model, optimizer, sync, [4])
+        sync.synchronize()
+        assert_identical(model.lowest, torch.tensor([3, 7, 3, 1.0]))
+
+        model.lowest.fill_(torch.inf)
+        train(model, optimizer, sync, range(5))
+        sync.synchronize()
+        assert model.lowest.isposinf().all()
+
+
+@on_ranks(3)
+def test_synchronize_waits_for_ranks_that_take_more_rounds():
+    for overlap, steps in itertools.product([0, 2, 3], [(0, 7, 11), (3, 6, 9), (4, 2, 5)]):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        sync = gradhook.LocalSGD(model, optimizer, "dense", every=3, overlap=overlap)
+        for turn in (1, 2):
+            for _ in range(steps[(dist.get_rank() + turn) % 3]):
+                model.weight.grad = -torch.ones(1, 1)
+                optimizer.step()
+                sync.step()
+            sync.synchronize()
+            assert_same_on_all_ranks(model.state_dict())
+            assert model.weight.item() == pytest.approx(turn * sum(steps) / 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@on_ranks(3)
+def test_progress_under_one_step_of_a_16_bit_weight_adds_up(dtype):
+    gap = torch.finfo(dtype).eps
+    for hook, overlap in itertools.product(["dense", "topk"], [0, 1]):
+        model = nn.Linear(8, 8, bias=False, dtype=dtype)
+        nn.init.constant_(model.weight, 1.25)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        options = {"compress_ratio": 0.25} if hook == "topk" else {}
+        sync = gradhook.LocalSGD(model, optimizer, hook, options, every=1, overlap=overlap)
+        # One rank in three moves by one step, and then none does for a long time.
+        for step in range(70):
+            moves = step < 31 and step % 3 == dist.get_rank()
+            model.weight.grad = torch.full_like(model.weight, -gap * moves)
+            optimizer.step()
+            sync.step()
+        sync.synchronize()
+        assert_identical(model.weight.detach(), torch.full_like(model.weight, 1.25 + 10 * gap))
+
+
+@on_ranks(2)
+def test_training_goes_on_after_one_bad_batch():
+    kinds = [adamw, sgd_with_momentum, lambda model: torch.optim.Adagrad(model.parameters(), 0.05)]
+    for make_optimizer, overlap, bad_step in itertools.product(kinds, [0, 2, 4], [4, 7]):
+        model = network(has_norm=True)
+        optimizer = make_optimizer(model)
+        sync = gradhook.LocalSGD(model, optimizer, "quantize", every=4, overlap=overlap)
+        for step in range(16):
+            if (dist.get_rank(), step) == (1, bad_step):
+                model(batch(step) * torch.inf).sum().backward()
+                optimizer.step()
+            train(model, optimizer, sync, [step])
+        sync.synchronize()
+        before = copy.deepcopy(model.state_dict())
+        train(model, optimizer, sync, range(4))
+        sync.synchronize()
+        assert all(each.isfinite().all() for each in model.state_dict().values())
+        assert not any(torch.equal(each, before[name]) for name, each in model.state_dict().items())
+
+
+def sgd_with_momentum(model):
+    return torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+
+@on_ranks(2)
+def test_rounds_that_keep_being_dropped_are_an_error_on_all_ranks():
+    for overlap in [0, 2]:
+        model, optimizer, sync = start(every=2, overlap=overlap)
+        if dist.get_rank() == 1:
+            model[0].weight.register_hook(lambda gradient: gradient * torch.nan)
+        with pytest.raises(gradhook.UsageError, match="in 5 of the last . rounds"):
+            train(model, optimizer, sync, range(30))
+        assert_identical(model.state_dict(), network().state_dict())
+
+
+@on_ranks(2)
+def test_a_model_that_ddp_also_averages_is_refused():
+    refused = functools.partial(pytest.raises, gradhook.UsageError, match="averages at every step")
+    wrapper = nn.parallel.DistributedDataParallel(nn.Sequential(network()))
+    for model in [wrapper.module, wrapper.module[0], replicate(network())]:
+        with refused():
+            start(model=model, every=2)
+    model = wrapper.module
+    del wrapper
+    train(*start(model=model, every=2), range(2))
+
+    for wrap in [nn.parallel.DistributedDataParallel, replicate]:
+        model, optimizer, sync = start(every=2)
+        other = nn.parallel.DistributedDataParallel(network())
+        train(model, optimizer, sync, range(3))
+        with refused():
+            train(wrap(nn.Sequential(model)), optimizer, sync, [3])
+        del other
+
+
+def checkpointed(model):
+    return nn.Sequential(*(checkpoint_wrapper(each) for each in model))
+
+
+def test_names_are_those_of_the_state_dict():
+    saver = start("topk", model=network(has_norm=True), every=2, exclude=["0.weight"])
     train(*saver, range(3))
-    resumed[0].load_state_dict(saver[0].state_dict())
-    if loads_own_state:
-        resumed[2].load_state_dict(saver[2].state_dict())
-    train(*resumed, range(3))
-    assert caplog.text.count("after LocalSGD was made") == (not loads_own_state)
+    model = torch.compile(checkpointed(network(1, has_norm=True)), backend="eager")
+    _, _, sync = start("topk", model=model, every=2, exclude=["0.weight"])
+    sync.load_state_dict(saver[2].state_dict())
+    state = sync.state_dict()
+    assert_identical(state["own"], saver[2].state_dict()["own"])
+    assert "3.weight/residual" in state["hook"] and "0.weight/residual" not in state["hook"]
+
+
+def test_a_tied_parameter_answers_to_all_its_names():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    model[1].weight = model[0].weight
+    _, optimizer, sync = start("topk", model=model, every=1, exclude=["1.weight"])
+    train(model, optimizer, sync, [0])
+    assert "0.weight/residual" not in sync.state_dict()["hook"]
+
+
+@on_ranks(2)
+def test_a_state_of_version_1_loads_whole(repository):
+    saved = torch.load(repository / f"tests/frozen/local-sgd-1/rank-{dist.get_rank()}.pt")
+
+    def renamed(part):
+        return {name.replace("_checkpoint_wrapped_module.", ""): part[name] for name in part}
+
+    for wrap in [checkpoint_wrapper, lambda block: block]:
+        block = wrap(nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5)))
+        model = nn.Sequential(block, nn.Linear(5, 1))
+        _, _, sync = start("int8", model=model, every=3, overlap=2, **NESTEROV)
+        sync.load_state_dict(saved)
+        state = sync.state_dict()
+        assert (state["steps_in_round"], sync.stats()["steps"]) == (1, 2)
+        for key in ("own", "shared", "velocity", "sent", "change"):
+            assert saved[key]
+            assert_identical(state[key], renamed(saved[key]))
+        residuals = renamed({key: each for key, each in saved["hook"].items() if "/" in key})
+        assert_identical({key: state["hook"][key] for key in residuals}, residuals)
+
+        # The exchange that was under way ends, and nothing passes for a load.
+        sync.step()
+        velocity = {
+            name: 0.9 * each + state["change"][name] for name, each in state["velocity"].items()
+        }
+        torch.testing.assert_close(sync.state_dict()["velocity"], velocity)
+        sync.synchronize()
+        assert_same_on_all_ranks(sync.state_dict()["own"])
+
+
+@on_ranks(2)
+def test_a_state_of_version_1_keeps_a_buffers_placeholders():
+    masks = torch.tensor([1.0, -torch.inf, torch.nan])
+    for steps in (2, 3):
+        model = network()
+        model.register_buffer("masks", masks.clone())
+        _, optimizer, sync = start(model=model, every=2, overlap=1)
+        train(model, optimizer, sync, range(steps))
+        state = sync.state_dict() | {"format": "gradhook.LocalSGD 1"}
+        state["shared"]["<buffer> masks"].nan_to_num_(0, 0, 0)
+        sync.load_state_dict(state)
+        for step in range(4):
+            train(model, optimizer, sync, [step])
+            assert_identical(model.masks, masks)

@@ -6,9 +6,11 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from local_steps import NESTEROV, DiLoCo, adamw, network, train
-from models import POWERSGD, batch
+import torch.distributed.checkpoint as dcp
+from local_steps import NESTEROV, DiLoCo, adamw, assert_identical, network, train
+from models import batch
 from ranks import assert_same_on_all_ranks, on_ranks
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -47,7 +49,7 @@ def test_shards_take_the_rounds_of_diloco_and_resume_bit_for_bit():
 
     def begin():
         run, group = sharded(mesh["shard"]), mesh["site"].get_group()
-        return *run, gradhook.LocalSGD(*run, "powersgd", POWERSGD, group=group, **settings)
+        return *run, gradhook.LocalSGD(*run, "int8", group=group, **settings)
 
     saver, resumed = begin(), begin()
     train(*saver, range(6))
@@ -69,3 +71,58 @@ def test_a_wrong_mesh_group_or_option_is_an_error_on_all_ranks():
     with pytest.raises(gradhook.ConfigError, match="no option `k`"):
         options = {"k": 1} if dist.get_rank() == 3 else {}
         gradhook.LocalSGD(*sharded(mesh["shard"]), "topk", options, every=2)
+
+
+@on_ranks(4)
+def test_loads_and_a_bad_batch_reach_every_shard(tmp_path):
+    mesh = two_sites()
+    site = mesh["site"].get_local_rank()
+    wanted = network(5).state_dict()
+    dcp.save(wanted, checkpoint_id=tmp_path)
+
+    def through_data(model):
+        for own, new in zip(
+            model.parameters(), sharded(mesh["shard"], 5)[0].parameters(), strict=True
+        ):
+            own.data.copy_(new.data)
+
+    def on_one_site(model):
+        if site == 1:
+            model.load_state_dict(sharded(mesh["shard"], 5)[0].state_dict())
+
+    def in_place(model):
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+
+    def assigned(model):
+        model.load_state_dict(sharded(mesh["shard"], 5)[0].state_dict(), assign=True)
+
+    model, optimizer = sharded(mesh["shard"])
+    sync = gradhook.LocalSGD(model, optimizer, "quantize", every=3, overlap=2, **NESTEROV)
+    for step in range(9 + 3 * site):
+        if (site, step) == (1, 1):
+            model(batch(0) * torch.nan).sum().backward()
+            optimizer.step()
+        train(model, optimizer, sync, [step])
+    sync.synchronize()
+    assert_same_on_all_ranks(whole_weights(model))
+    assert all(each["exp_avg"].to_local().isfinite().all() for each in optimizer.state.values())
+
+    for steps, load in [(4, through_data), (5, on_one_site), (3, in_place), (4, assigned)]:
+        train(model, optimizer, sync, range(steps))
+        load(model)
+        sync.synchronize()
+        assert_identical(whole_weights(model), dict(wanted))
+
+
+@on_ranks(4)
+def test_averaging_at_every_step_is_refused_only_across_the_same_ranks():
+    mesh = two_sites()
+    for group in [None, mesh["site"].get_group()]:
+        with pytest.raises(gradhook.UsageError, match="averages at every step"):
+            gradhook.LocalSGD(*sharded(mesh), "dense", every=2, group=group)
+
+    model = nn.parallel.DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
+    optimizer, group = adamw(model), mesh["site"].get_group()
+    sync = gradhook.LocalSGD(model.module, optimizer, "dense", every=2, group=group)
+    train(model, optimizer, sync, range(4))
+    assert_same_on_all_ranks(model.state_dict())

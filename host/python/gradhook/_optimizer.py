@@ -1,6 +1,6 @@
 """SGD for a hook that applies momentum, and for the rounds of `LocalSGD`."""
 
-import weakref
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from gradhook._errors import UsageError, attempt
+from gradhook._errors import UsageError
 
 # In each parameter group, where a framework's wrapper around the optimizer can't hide it.
 DECAY_ONLY = "momentum_on_decay_only"
+# At about 0.5, the swing at the worst curvature no longer dies out.
+_PULL_PER_DAMPING = 0.4
 
 
 class DGCSGD(torch.optim.Optimizer):
@@ -76,34 +78,34 @@ class OuterSGD:
         """What a reducer reads of its optimizer."""
         return [{"params": [], "lr": self.lr, "momentum": self.momentum}]
 
-    def step(
-        self, weight: torch.Tensor, change: torch.Tensor, velocity: torch.Tensor | None
-    ) -> None:
-        """Overwrites `change`. No product is fused with a sum, so all machines round alike."""
-        if velocity is not None:
-            velocity.mul_(self.momentum).add_(change)
-            change.add_(velocity.mul(self.momentum))
-        weight.sub_(change.mul_(self.lr))
+    def update(self, change: torch.Tensor, velocity: torch.Tensor | None) -> torch.Tensor:
+        """What to subtract. No product is fused with a sum, so all machines round alike."""
+        if velocity is None:
+            return change.mul(self.lr)
+        velocity.mul_(self.momentum).add_(change)
+        return velocity.mul(self.momentum).add_(change).mul_(self.lr)
 
 
-class BeforeFirstStep:
-    """Calls a method once, before any of the optimizers steps, and ignores its errors."""
+@dataclass(frozen=True)
+class LateShares:
+    """How much of a round's result can be taken, once training has gone on without it."""
 
-    def __init__(self, given: Any, method: Callable[[], None]) -> None:
-        self._method: weakref.WeakMethod[Callable[[], None]] | None = weakref.WeakMethod(method)
-        self._handles = [
-            optimizer.register_step_pre_hook(self._call)
-            for optimizer in (given if isinstance(given, list | tuple) else [given])
-            # A framework's wrapper around the optimizer may have no hooks.
-            if hasattr(optimizer, "_optimizer_step_pre_hooks")
-        ]
+    pull: float
+    """Of the way from what a rank sent to the ranks' mean. Later rounds make up the rest."""
+    outer: float
+    """Of what the outer step adds to that mean."""
 
-    def cancel(self) -> None:
-        """Not from within an optimizer's step, which is going through its hooks."""
-        while self._handles:
-            self._handles.pop().remove()
+    @classmethod
+    def of(cls, every: int, overlap: int, outer: OuterSGD, inner_momentum: float) -> "LateShares":
+        """Keeps a quadratic loss stable, at any curvature that the inner optimizer can take.
 
-    def _call(self, *_: object) -> None:
-        method, self._method = self._method and self._method(), None
-        if method:
-            attempt(method)
+        While it waits, a rank forgets its difference from the others, and with momentum swings past
+        them. The whole pull would then feed that swing, so it must be less than a round damps.
+        """
+        if not overlap:
+            return cls(1.0, 1.0)
+        lateness, swing_decay = overlap / every, math.sqrt(min(max(inner_momentum, 0.0), 0.999))
+        damped, left = 1 - swing_decay**every, swing_decay ** (every - overlap)
+        pull = min(1 - lateness / 2, _PULL_PER_DAMPING * damped / left if left else 1.0)
+        overshoots = outer.momentum > 0 or outer.lr > 1
+        return cls(pull, 1 / (1 + lateness) if overshoots else 1.0)

@@ -1,9 +1,12 @@
 """Exchanges among a group's ranks outside of a hook's steps, over Gloo whatever the backend."""
 
 import ctypes
+import functools
 import hashlib
 import json
+import operator
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,9 +22,11 @@ class Peers:
 
     def __init__(self, group: Any) -> None:
         self._link: _link.Link | None = None
+        self._threads: list[threading.Thread] = []
+        self.rank = 0 if group is None else group.rank()
         if group is not None and group.size() > 1:
             self._link = _link.connect(group, _link.Timeout(group, None))
-            weakref.finalize(self, _close, self._link, os.getpid())
+            weakref.finalize(self, _close, self._link, self._threads, os.getpid())
 
     def close(self) -> None:
         """A peer that is still waiting then gets an error."""
@@ -45,19 +50,47 @@ class Peers:
                 raise getattr(_errors, name, Error)(where + message) from cause
         return [each["result"] for each in reports]
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Overwrites it with that of the group's first rank."""
+    def start_union(self, flags: int) -> Callable[[], int]:
+        """Exchanges a byte in the background, and returns what waits for the OR of all ranks'.
+
+        Make no other call before that wait.
+        """
+        if (link := self._link) is None:
+            return lambda: flags
+        outcome: list[int | Exception] = []
+        thread = threading.Thread(
+            target=lambda: outcome.append(attempt(lambda: _union(link, flags))),
+            name="gradhook-flags",
+            daemon=True,
+        )
+        self._threads[:] = [thread]
+        thread.start()
+
+        def wait() -> int:
+            thread.join()
+            if isinstance(outcome[0], Exception):
+                raise outcome[0]
+            return outcome[0]
+
+        return wait
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        """Overwrites it with that of the group's rank `root`."""
         if self._link is not None:
             staged = copy_to_cpu(tensor)
-            self._link.broadcast(_memory(staged), 0)
-            if self._link.rank != 0:
+            self._link.broadcast(_memory(staged), root)
+            if self._link.rank != root:
                 tensor.copy_(staged)
 
     def average(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place. It is contiguous float32, in main memory."""
+        return tensor if self._link is None else self.sum(tensor.div_(self._link.world_size))
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, like `average`."""
         if self._link is not None:
             try:
-                self._link.all_reduce(_memory(tensor.div_(self._link.world_size)), "f32", False)
+                self._link.all_reduce(_memory(tensor), "f32", False)
             finally:
                 _link.keep_for_abandoned([self._link], tensor)
         return tensor
@@ -84,9 +117,22 @@ def digest(tensor: torch.Tensor) -> str:
     return hashlib.sha256(contents).hexdigest()[:32]
 
 
-def _close(link: _link.Link, process: int) -> None:
-    # A forked child has none of the threads that freeing the link would wait for.
-    link.disconnect() if os.getpid() == process else _link.leak(link)
+def _union(link: _link.Link, flags: int) -> int:
+    row = ctypes.c_uint8 * link.world_size
+    sent, received = row(*[flags] * link.world_size), row()
+    link.all_to_all(_memory(sent), _memory(received))
+    return functools.reduce(operator.or_, bytes(received))
+
+
+def _close(link: _link.Link, threads: list[threading.Thread], process: int) -> None:
+    if os.getpid() != process:
+        # A forked child has none of the threads that freeing the link would wait for.
+        return _link.leak(link)
+    link.interrupt()
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join()
+    link.disconnect()
 
 
 def _memory(holder: Any) -> _link.Memory:

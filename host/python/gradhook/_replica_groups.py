@@ -19,16 +19,17 @@ class Description(NamedTuple):
     shard: str
     forms: list[str]
     digests: dict[str, str]
+    inner_momentum: float
 
 
-def describe(replica: Replica, settings: dict[str, float]) -> Description:
+def describe(replica: Replica, settings: dict[str, float], inner_momentum: float) -> Description:
     tensors, exchanged = replica.all_tensors(), replica.weights()
     forms = [
         f"`{name}` as {tensor.dtype} {list(tensor.shape)}{'' if name in exchanged else ', fixed'}"
         for name, tensor in tensors.items()
     ]
     digests = {name: digest(tensor) for name, tensor in tensors.items()}
-    return Description(settings, replica.shard, forms, digests)
+    return Description(settings, replica.shard, forms, digests, inner_momentum)
 
 
 def partition(ranks: Sequence[Description], is_group_given: bool) -> list[list[int]]:
@@ -46,13 +47,15 @@ def partition(ranks: Sequence[Description], is_group_given: bool) -> list[list[i
     if len(groups) > 1 and is_group_given:
         raise UsageError(
             f"the group's ranks 0 and {groups[1][0]} hold different shards of the model; "
-            "give the group of the ranks that hold the same shard, or leave group= out"
+            "give the group of the ranks that hold the same shard, or leave group= out. A mesh "
+            "that replicates across them, as HSDP's does, averages at every step; give "
+            "fully_shard a mesh of one site's ranks"
         )
     for first, *others in groups:
         if not others and len(ranks) > 1:
             raise UsageError(
-                f"no other rank holds the same shard as rank {first}, so there is nothing to "
-                "average; give fully_shard a mesh of one site's ranks, such as mesh['shard']"
+                f"no other rank holds the same shard as rank {first}, or its mesh averages at every "
+                "step, as HSDP's does; give fully_shard a mesh of one site's ranks, such as mesh['shard']"
             )
         for rank in others:
             forms = itertools.zip_longest(

@@ -1,0 +1,87 @@
+"""Refuses a `LocalSGD` model that DDP also averages, across the same ranks and at every step."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch.distributed._composable.contract import _get_registry
+from torch.distributed._composable.replicate import replicate
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from gradhook._errors import UsageError
+
+_REFUSAL = (
+    "DistributedDataParallel, or replicate(), averages at every step, which LocalSGD is there to "
+    "avoid; train the bare model, shard it with fully_shard, or give DDP a group of one site's ranks"
+)
+
+_made_later: list[weakref.ref[DistributedDataParallel]] = []
+"""Every wrapper since the first `DDPGuard`. A module has no link to the one that is around it."""
+
+
+class DDPGuard:
+    def __init__(self, model: torch.nn.Module, replicas: dist.ProcessGroup | None) -> None:
+        self._model, self._ranks = model, _ranks_of(replicas)
+        _register_hook()
+        self._checked = len(_made_later)
+        if any(map(self._will_replicate, model.modules())):
+            raise UsageError(_REFUSAL)
+        self._refuse([weakref.ref(each) for each in _all_wrappers()])
+
+    def check(self) -> None:
+        """All ranks make a wrapper together, so all raise."""
+        if len(_made_later) > self._checked:
+            wrappers = _made_later[self._checked :]
+            self._refuse(wrappers)
+            self._checked += len(wrappers)
+
+    def _refuse(self, wrappers: list[weakref.ref[DistributedDataParallel]]) -> None:
+        if any(self._is_averaged_by(each()) for each in wrappers):
+            # One that has been dropped does no harm.
+            gc.collect()
+            if any(self._is_averaged_by(each()) for each in wrappers):
+                raise UsageError(_REFUSAL)
+
+    def _is_averaged_by(self, wrapper: DistributedDataParallel | None) -> bool:
+        if wrapper is None or not hasattr(wrapper, "reducer"):
+            return False
+        own = {id(each) for each in self._model.parameters() if each.requires_grad}
+        is_shared = not own.isdisjoint(map(id, wrapper._module_parameters))
+        return is_shared and self._ranks <= _ranks_of(wrapper.process_group)
+
+    def _will_replicate(self, module: torch.nn.Module) -> bool:
+        """`replicate()` makes its wrapper in the first forward pass, by default for all ranks."""
+        if "replicate" not in (_get_registry(module) or {}):
+            return False
+        state = replicate.state(module)
+        if not getattr(state, "_init_args", None):
+            return False
+        return all(state._init_kwargs.get(key) is None for key in ("process_group", "device_mesh"))
+
+
+def _all_wrappers() -> Iterable[DistributedDataParallel]:
+    # `isinstance` would call into proxies and lazy modules.
+    kinds = _subclasses(DistributedDataParallel)
+    return (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, kind.__subclasses__()))
+
+
+def _ranks_of(group: dist.ProcessGroup | None) -> set[int]:
+    """A group that was built by hand, or destroyed, has no global ranks."""
+    return set(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+
+
+@functools.cache
+def _register_hook() -> None:
+    def note(parent: torch.nn.Module, name: str, child: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            _made_later.append(weakref.ref(parent))
+
+    register_module_module_registration_hook(note)

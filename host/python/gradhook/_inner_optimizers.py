@@ -1,0 +1,143 @@
+"""The optimizers that train a `LocalSGD` model between its rounds.
+
+They are found as they step, since a framework may wrap the one that was given, and a trainer may
+make another after a load.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradhook._edits import EditDetector
+from gradhook._errors import UsageError
+
+# With more, as with one for each parameter, the weights are not sampled between their steps.
+_MOST_WATCHED = 4
+# For an optimizer that doesn't say.
+_USUAL_MOMENTUM = 0.9
+
+_listeners: list[weakref.ref["InnerOptimizers"]] = []
+_listeners_lock = threading.Lock()
+
+
+class InnerOptimizers:
+    """Tells `detector` of their steps."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], detector: EditDetector) -> None:
+        self._detector = detector
+        self._known: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._is_in_long_step = False
+        self.has_stepped = False
+        self.follow(parameters)
+        _listen(self)
+
+    def follow(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._parameters = {id(each): each for each in parameters}
+
+    def end_step(self) -> None:
+        if self._is_in_long_step:
+            self._is_in_long_step = False
+            self._detector.after_optimizer()
+
+    def reset_non_finite_state(self) -> None:
+        """Such a parameter's state starts anew. Otherwise it would spoil every later step."""
+        for optimizer in self._known:
+            for parameter, state in list(optimizer.state.items()):
+                if id(parameter) in self._parameters and not all(map(_is_finite, state.values())):
+                    _reset(optimizer, parameter)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._known:
+            if not any(id(each) in self._parameters for each in _parameters_of([optimizer])):
+                return
+            self._known.add(optimizer)
+        self.has_stepped = True
+        if not self._is_in_long_step:
+            self._detector.before_optimizer()
+            self._is_in_long_step = len(self._known) > _MOST_WATCHED
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._known and not self._is_in_long_step:
+            self._detector.after_optimizer()
+
+
+def check(given: object, trainable: Iterable[torch.Tensor]) -> None:
+    if not all(hasattr(optimizer, "param_groups") for optimizer in _listed(given)):
+        raise UsageError(
+            f"optimizer must be an optimizer or a list of them, not {type(given).__name__}"
+        )
+    # One that steps copies of the weights would undo each round.
+    if {*map(id, _parameters_of(_listed(given)))}.isdisjoint(map(id, trainable)):
+        raise UsageError(
+            "the optimizer has none of the model's trainable parameters; make it from "
+            "model.parameters(), after any call of fully_shard"
+        )
+
+
+def largest_momentum(given: object) -> float:
+    def momentum(group: dict[str, Any]) -> float:
+        values = (*(group.get("betas") or ())[:1], group.get("momentum"), group.get("beta1"))
+        return next((float(each) for each in values if each is not None), _USUAL_MOMENTUM)
+
+    return max(momentum(group) for each in _listed(given) for group in each.param_groups)
+
+
+def _listed(given: object) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _parameters_of(optimizers: Sequence[Any]) -> Iterable[torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return (parameter for group in groups for parameter in group["params"])
+
+
+def _is_finite(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_finite, value))
+    if not isinstance(value, torch.Tensor):
+        return not isinstance(value, float) or abs(value) < torch.inf
+    local = value.to_local() if isinstance(value, DTensor) else value
+    return bool(local.isfinite().all())
+
+
+def _reset(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> None:
+    # Its constructor makes its state, so its step may not make it again.
+    if isinstance(optimizer, torch.optim.Adagrad):
+        state = optimizer.state[parameter]
+        state["step"].zero_()
+        state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
+    else:
+        del optimizer.state[parameter]
+
+
+def _listen(listener: InnerOptimizers) -> None:
+    """The list is replaced, and the hooks stay, since another thread may be going through them."""
+    global _listeners
+    with _listeners_lock:
+        _register_hooks()
+        _listeners = [*(each for each in _listeners if each()), weakref.ref(listener)]
+
+
+@functools.cache
+def _register_hooks() -> None:
+    def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for reference in _listeners:
+            if listener := reference():
+                listener._before_step(optimizer)
+
+    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for reference in _listeners:
+            if listener := reference():
+                listener._after_step(optimizer)
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(before))
+    register_optimizer_step_post_hook(torch.compiler.disable(after))
