@@ -249,6 +249,7 @@ def test_a_wrong_checkpoint_is_refused_on_all_ranks_and_changes_nothing():
         (gathered(own)[0], "that of rank 0 with 2 replicas"),
         (of_another_model, "no tensor for `0.weight`"),
         (own | {"shared": None}, "has no 'shared'"),
+        (own | {"detector": {}}, "a part of the state is missing"),
         (states[4], "1 and 2 steps into a round"),
         (states[0], "step"),
     ]:

@@ -63,8 +63,8 @@ def test_rounds_match_the_cpu_and_offloading_leaves_nothing_on_the_gpu(standin, 
                 sync.load_state_dict(state)
         reference.synchronize()
         sync.synchronize()
-        # A sample of the weights passes through.
-        is_bare = gpu.peak - models_bytes < models_bytes / 10
+        # Samples of the weights pass through, and take 404 of the model's 4,760 bytes.
+        is_bare = gpu.peak < models_bytes + 512
         assert is_bare == offload == (sync.stats()["kernels"] == "cpu")
         assert_same_on_all_ranks(read(on_gpu))
         torch.testing.assert_close(read(on_gpu), read(mirror(on_cpu)))

@@ -68,8 +68,6 @@ class History:
             if not self.may_have_load or len(loaders) == 3:
                 assert_identical(self.model[0].weight.detach(), wanted["0.weight"])
         self.may_have_load = True
-        if load is LOADS[-1]:
-            self.step()
 
     def evaluate(self):
         own = copy.deepcopy(self.model.state_dict())

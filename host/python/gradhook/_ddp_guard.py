@@ -75,7 +75,9 @@ def _subclasses(kind: type) -> set[type]:
 
 def _ranks_of(group: dist.ProcessGroup | None) -> set[int]:
     """A group that was built by hand, or destroyed, has no global ranks."""
-    return set(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+    return (
+        set() if group is None else set(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
+    )
 
 
 @functools.cache

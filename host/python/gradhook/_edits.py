@@ -4,14 +4,13 @@ What an optimizer's step does is training. So is a write outside of it that cons
 as a clamp or a renormalization does, or that comes at every step. Any other write is an edit.
 """
 
-import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from gradhook._samples import Sample, Sampler
+from gradhook._samples import Sampler, Transfer
 
 # A write is a habit once this many steps in a row have had one, and may then grow by this factor.
 _HABIT_STEPS = 3
@@ -37,7 +36,7 @@ class EditDetector:
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._sampler = Sampler(parameters)
         self._lengths = torch.tensor(self._sampler.lengths, dtype=torch.int64, device="cpu")
-        self._unread: deque[tuple[Sample, Callable[[EditDetector, torch.Tensor], None]]] = deque()
+        self._unread: deque[tuple[Transfer, Callable[..., None], tuple[object, ...]]] = deque()
         self.restart(parameters)
 
     def restart(self, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -56,8 +55,11 @@ class EditDetector:
         """Since the last `synchronize()`, before which ranks may have taken different numbers."""
         self._observe(EditDetector._accept)
 
+    def follow(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._sampler.follow(parameters)
+
     def before_optimizer(self) -> None:
-        self._observe(functools.partial(EditDetector._judge, step=self.steps))
+        self._observe(EditDetector._judge, self.steps)
 
     def after_optimizer(self) -> None:
         is_first, self._has_optimizer_stepped = not self._has_optimizer_stepped, True
@@ -66,13 +68,12 @@ class EditDetector:
     def end_step(self) -> None:
         self.steps += 1
         if not self._has_optimizer_stepped:
-            self._observe(functools.partial(EditDetector._judge_as_step, step=self.steps))
+            self._observe(EditDetector._judge_as_step, self.steps)
         self._has_optimizer_stepped = False
 
-    def edits(self, parameters: Mapping[str, torch.Tensor], is_final: bool = False) -> Edits:
+    def edits(self, is_final: bool = False) -> Edits:
         """Those that no round has settled yet. If it `is_final`, even a slight one counts."""
-        self._sampler.follow(parameters)
-        self._observe(functools.partial(EditDetector._judge, step=self.steps, is_final=is_final))
+        self._observe(EditDetector._judge, self.steps, is_final)
         self._read(most_unread=0)
         return dict(self._edits)
 
@@ -98,6 +99,9 @@ class EditDetector:
             "has_optimizer_stepped": self._has_optimizer_stepped,
         }
 
+    def is_whole_state(self, state: object) -> bool:
+        return isinstance(state, Mapping) and state.keys() >= self.state_dict().keys()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._unread.clear()
         self._edits = {name: Edit(*edit) for name, edit in state["edits"].items()}
@@ -112,17 +116,21 @@ class EditDetector:
         else:
             self._observe(EditDetector._accept)
 
-    def _observe(self, use: Callable[["EditDetector", torch.Tensor], None]) -> None:
-        if (sample := self._sampler.take()) is not None:
-            self._unread.append((sample, use))
+    def _observe(self, use: Callable[..., None], *arguments: object) -> None:
+        """Calls `use` with a sample of the weights as they are now, once that has arrived."""
+        sample = self._sampler.take()
+        if isinstance(sample, Transfer):
+            self._unread.append((sample, use, arguments))
             self._read(_MOST_UNREAD)
+        elif sample is not None:
+            self._read(most_unread=0)
+            use(self, sample, *arguments)
 
     def _read(self, most_unread: int) -> None:
-        while self._unread and (
-            len(self._unread) > most_unread or self._unread[0][0].has_arrived()
-        ):
-            sample, use = self._unread.popleft()
-            use(self, sample.values())
+        unread = self._unread
+        while unread and (len(unread) > most_unread or unread[0][0].has_arrived()):
+            transfer, use, arguments = unread.popleft()
+            use(self, transfer.wait(), *arguments)
 
     def _accept(self, values: torch.Tensor) -> None:
         self._samples["latest"] = values
@@ -158,13 +166,16 @@ class EditDetector:
         old, self._samples["latest"] = self._samples["latest"], new
         if torch.equal(old, new):
             return
+        is_unexplained = self._beyond_a_clamp(old, new)
+        if is_unexplained is None:
+            return
         # A value that is no longer finite is damage, which a round undoes.
         changed = new.ne(old) & new.isfinite()
-        is_suspect = self._sum(changed & ~self._is_clamped(old, new)) > 0
+        is_suspect = self._sum(changed & is_unexplained) > 0
         if not is_suspect.any():
             return
         size = self._norm((new - old).nan_to_num(torch.inf).where(changed, 0))
-        has_shrunk = self._sum(changed & ~_is_between(new, old, torch.zeros_like(old))) == 0
+        has_shrunk = self._sum(changed & new.clamp(old.clamp(max=0), old.clamp(min=0)).ne(new)) == 0
         usual, occasional = self._allowances(old, has_shrunk)
         self._writes[-1] = self._writes[-1].maximum(size)
         is_edit = is_suspect & (size > usual)
@@ -178,13 +189,14 @@ class EditDetector:
                 if count:
                     self._edits[name] = max(edit, self._edits.get(name, edit))
 
-    def _is_clamped(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    def _beyond_a_clamp(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor | None:
         """A clamp takes an element back toward where it was before it left the bounds."""
-        result = torch.zeros_like(new, dtype=torch.bool)
+        low = high = old
         for key in ("before_step", "before_round"):
             if (earlier := self._samples.get(key)) is not None and not torch.equal(earlier, new):
-                result |= _is_between(new, old, earlier)
-        return result
+                low, high = low.minimum(earlier), high.maximum(earlier)
+        clamped = new.clamp(low, high)
+        return None if torch.equal(clamped, new) else clamped.ne(new)
 
     def _allowances(
         self, old: torch.Tensor, has_shrunk: torch.Tensor
@@ -212,7 +224,3 @@ class EditDetector:
     def _sum(self, values: torch.Tensor) -> torch.Tensor:
         """Over each tensor's elements."""
         return torch.segment_reduce(values.float(), "sum", lengths=self._lengths, unsafe=True)
-
-
-def _is_between(values: torch.Tensor, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    return values.clamp(one.minimum(other), one.maximum(other)) == values

@@ -7,7 +7,7 @@ make another after a load.
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from gradhook import _names
 from gradhook._edits import EditDetector
 from gradhook._errors import UsageError
 
@@ -32,16 +33,17 @@ _listeners_lock = threading.Lock()
 class InnerOptimizers:
     """Tells `detector` of their steps."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], detector: EditDetector) -> None:
-        self._detector = detector
+    def __init__(self, model: torch.nn.Module, detector: EditDetector) -> None:
+        self._model, self._detector = model, detector
         self._known: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._is_in_long_step = False
         self.has_stepped = False
-        self.follow(parameters)
+        self.look_again()
         _listen(self)
 
-    def follow(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._parameters = {id(each): each for each in parameters}
+    def look_again(self) -> None:
+        """Another model's optimizer may have been given this one's parameters since."""
+        self._foreign: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def end_step(self) -> None:
         if self._is_in_long_step:
@@ -50,20 +52,31 @@ class InnerOptimizers:
 
     def reset_non_finite_state(self) -> None:
         """Such a parameter's state starts anew. Otherwise it would spoil every later step."""
+        own = {*map(id, self._model.parameters())}
         for optimizer in self._known:
             for parameter, state in list(optimizer.state.items()):
-                if id(parameter) in self._parameters and not all(map(_is_finite, state.values())):
+                if id(parameter) in own and not all(map(_is_finite, state.values())):
                     _reset(optimizer, parameter)
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._known:
-            if not any(id(each) in self._parameters for each in _parameters_of([optimizer])):
-                return
-            self._known.add(optimizer)
+        if optimizer not in self._known and not self._adopt(optimizer):
+            return
         self.has_stepped = True
         if not self._is_in_long_step:
             self._detector.before_optimizer()
             self._is_in_long_step = len(self._known) > _MOST_WATCHED
+
+    def _adopt(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it trains the model, perhaps by way of parameters that a load has assigned."""
+        if optimizer in self._foreign:
+            return False
+        held = {*map(id, _parameters_of([optimizer]))}
+        named = _names.parameters(self._model)
+        own = {each.name: each.tensor for each in named if id(each.tensor) in held}
+        (self._known if own else self._foreign).add(optimizer)
+        if own:
+            self._detector.follow(own)
+        return bool(own)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer in self._known and not self._is_in_long_step:
@@ -129,15 +142,19 @@ def _listen(listener: InnerOptimizers) -> None:
 
 @functools.cache
 def _register_hooks() -> None:
-    def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    register_optimizer_step_pre_hook(_hook_for(InnerOptimizers._before_step))
+    register_optimizer_step_post_hook(_hook_for(InnerOptimizers._after_step))
+
+
+def _hook_for(method: Callable[[InnerOptimizers, Any], None]) -> Callable[..., None]:
+    def tell_all(optimizer: torch.optim.Optimizer) -> None:
         for reference in _listeners:
             if listener := reference():
-                listener._before_step(optimizer)
+                method(listener, optimizer)
 
-    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for reference in _listeners:
-            if listener := reference():
-                listener._after_step(optimizer)
+    uncompiled = torch.compiler.disable(tell_all)
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(before))
-    register_optimizer_step_post_hook(torch.compiler.disable(after))
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        (uncompiled if torch.compiler.is_compiling() else tell_all)(optimizer)
+
+    return hook

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -48,7 +48,8 @@ class LocalSGD:
     """Lets each rank train on its own, and averages the change of weights every `every` steps.
 
     Every rank makes one, for a plain or a `fully_shard` model, and calls `step()` after each step
-    of `optimizer`. Making it gives all ranks the first rank's weights.
+    of `optimizer`. Making it gives all ranks the first rank's weights. Weights that are loaded
+    later are exchanged exactly.
 
     `lr` and `momentum` are those of the outer step, with Nesterov momentum; by default a round
     gives the mean of the weights. With `overlap`, an exchange runs beside that many later steps.
@@ -138,7 +139,7 @@ class LocalSGD:
         late = LateShares.of(self._every, self._overlap, self._outer, inner_momentum)
         self._weights = SharedWeights(weights, self._outer, late, device)
         self._detector = EditDetector(self._replica.parameters())
-        self._optimizers = InnerOptimizers(self._replica.parameters().values(), self._detector)
+        self._optimizers = InnerOptimizers(model, self._detector)
         self._steps_in_round = 0
         self._exchange: Handle | None = None
         self._status = _Status(0)
@@ -222,7 +223,6 @@ class LocalSGD:
         self._steps_in_round = state["steps_in_round"]
         self._were_dropped.clear()
         self._optimizers.end_step()
-        self._optimizers.follow(self._replica.parameters().values())
         self._detector.restart(self._replica.parameters())
         if state["format"] == _FORMAT:
             self._status = _Status(state["status"])
@@ -238,13 +238,14 @@ class LocalSGD:
     def _find_edits(self, is_final: bool = False) -> Edits:
         """The tensors that something other than training has written to."""
         self._replica.refresh()
-        parameters, weights = self._replica.parameters(), self._replica.weights()
-        self._optimizers.follow(parameters.values())
+        self._detector.follow(self._replica.parameters())
+        self._optimizers.look_again()
+        weights = self._replica.weights()
         if self._has_progress():
             self._detector.note_partial(self._weights.with_changed_placeholders(weights))
         else:
             self._detector.note_partial(self._weights.changed(weights))
-        return self._detector.edits(parameters, is_final)
+        return self._detector.edits(is_final)
 
     def _start_status(self, own: _Status, edits: Edits | Exception) -> None:
         self._wait()
@@ -390,18 +391,15 @@ class LocalSGD:
                 "save the model, and start a new LocalSGD from those weights"
             )
         steps = state.get("steps_in_round")
-        parts = (
-            ["hook", "detector", "status", "has_stepped"]
-            if state["format"] == _FORMAT
-            else ["hook"]
-        )
-        if not isinstance(steps, int) or not all(
-            isinstance(state.get(key), Mapping | int) for key in parts
-        ):
+        is_whole = isinstance(steps, int) and isinstance(state.get("hook"), Mapping)
+        if state["format"] == _FORMAT:
+            is_whole &= state.keys() >= {"status", "has_stepped"}
+            is_whole &= self._detector.is_whole_state(state.get("detector"))
+        if not is_whole:
             raise CheckpointError("a part of the state is missing; load it as it was saved")
         self._replica.refresh()
         self._weights.check_state(state)
-        return steps
+        return cast(int, steps)
 
 
 def _check_schedule(every: object, overlap: object) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +11,17 @@ import torch
 _LARGEST_SAMPLE = 1 << 18
 
 
-class Sample(NamedTuple):
-    """In main memory, once its copies from a GPU have arrived."""
+class Transfer(NamedTuple):
+    """A sample on its way from a GPU to main memory."""
 
     parts: list[torch.Tensor]
-    copies: list[Any]
+    events: list[Any]
 
     def has_arrived(self) -> bool:
-        return all(event.query() for event in self.copies)
+        return all(event.query() for event in self.events)
 
-    def values(self) -> torch.Tensor:
-        for event in self.copies:
+    def wait(self) -> torch.Tensor:
+        for event in self.events:
             event.synchronize()
         return (self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)).float()
 
@@ -35,6 +35,7 @@ class Sampler:
         self._views = [_elements(_own_part(each)) for each in self._parameters.values()]
         self._addresses: list[int] = []
         self._by_device: list[list[torch.Tensor]] = []
+        self._is_sharded = any(_own_part(each) is not each for each in self._parameters.values())
         self.names = list(self._parameters)
         self.lengths = [view.numel() for view in self._views]
 
@@ -44,24 +45,28 @@ class Sampler:
             name: parameters.get(name, old) for name, old in self._parameters.items()
         }
 
-    def take(self) -> Sample | None:
+    def take(self) -> torch.Tensor | Transfer | None:
         """There is none while a weight's memory is freed, or a CUDA graph is being captured."""
-        tensors = [_own_part(each) for each in self._parameters.values()]
+        tensors: Collection[torch.Tensor] = self._parameters.values()
+        if self._is_sharded:
+            tensors = [_own_part(each) for each in tensors]
         if [each.data_ptr() for each in tensors] != self._addresses and not self._point_at(tensors):
             return None
-        sample = Sample([], [])
+        if len(self._by_device) == 1 and self._views[0].device.type == "cpu":
+            return torch.cat(self._views).float()
+        transfer = Transfer([], [])
         for views in self._by_device:
             device = views[0].device
             if device.type != "cuda":
-                sample.parts.append(torch.cat(views).cpu())
+                transfer.parts.append(torch.cat(views).cpu())
             elif torch.cuda.is_current_stream_capturing():
                 return None
             else:
-                sample.parts.append(torch.cat(views).to(torch.device("cpu"), non_blocking=True))
-                sample.copies.append(torch.cuda.current_stream(device).record_event())
-        return sample if sample.parts else None
+                transfer.parts.append(torch.cat(views).to(torch.device("cpu"), non_blocking=True))
+                transfer.events.append(torch.cuda.current_stream(device).record_event())
+        return transfer if transfer.parts else None
 
-    def _point_at(self, tensors: list[torch.Tensor]) -> bool:
+    def _point_at(self, tensors: Collection[torch.Tensor]) -> bool:
         self._addresses = []
         for at, tensor in enumerate(tensors):
             if tensor.numel() and not tensor.untyped_storage().nbytes():
