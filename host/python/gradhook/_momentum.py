@@ -124,9 +124,9 @@ class MomentumGuard:
 
     def check_residual(self, engine: _native.Engine) -> None:
         """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
-        if any(isinstance(each, OuterSGD) and each.momentum for each in self._optimizers):
-            message = _DIVERGENCE
-        elif any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
+        if any(isinstance(each, OuterSGD) for each in self._optimizers):
+            return  # LocalSGD refuses the pair.
+        if any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
             message = (
                 "the optimizer has momentum and a high rate, as the outer one of local SGD has. "
                 f"If this reducer averages changes of weights, and not gradients: {_DIVERGENCE}"
