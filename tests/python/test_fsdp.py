@@ -1,5 +1,7 @@
 """`fully_shard` on two replicas of two shards."""
 
+import os
+
 import gradhook
 import models
 import pytest
@@ -9,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from hsdp import HAS_2D_ROUTE, Net, backward, mesh, sharded, shards, whole
 from models import AT_ONCE, CONSERVING_DGC, POWERSGD, batch, unheld
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
     checkpoint_wrapper,
@@ -56,6 +59,34 @@ def test_mixed_precision_and_other_divisors():
                 module.set_force_sum_reduction_for_comms(True)
                 module.set_gradient_divide_factor(divisor)
         torch.testing.assert_close(backward(ours, 0, 64), backward(stock, 0, 64), rtol=0, atol=2e-7)
+
+
+@native
+@on_ranks(4)
+def test_gradients_are_reduced_in_the_dtype_that_fsdp2_reduces_in():
+    on, half, brain, full = mesh(), torch.float16, torch.bfloat16, torch.float32
+
+    def error(dtype, size, grad_dtypes, where=on, then=None, hook=None, **keywords):
+        torch.manual_seed(0)
+        inputs = (size * torch.rand(8, 4, 1, 64)).to(dtype)
+        model = torch.nn.Linear(64, 8, dtype=dtype)
+        model.weight.grad_dtype, model.bias.grad_dtype = grad_dtypes
+        fully_shard(model, mesh=where)
+        registered = hook and gradhook.register(model, hook, **keywords)
+        if then:
+            model.weight.grad_dtype = then
+        for part in range(8):
+            model.set_requires_gradient_sync(part == 7)
+            model(inputs[part, dist.get_rank()]).sum().backward()
+        assert not hook or registered.stats()["steps"] == (0 if then else 1)
+        exact = inputs.double().sum(0).mean(0).expand(8, 64)
+        return models.relative_error(model.weight.grad.full_tensor(), exact)
+
+    one_d = {"where": on["shard"], "replicate_group": on.get_group("replicate")}
+    for case in (brain, 1, (full, full)), (brain, 1, (full, brain)), (half, 2e4, (full, None)):
+        assert error(*case) < 1e-6
+        assert error(*case, hook="dense") < 1e-6 and error(*case, hook="dense", **one_d) < 1e-6
+    assert error(brain, 1, (brain, brain), then=full, hook="dense") < 1e-6
 
 
 @native
@@ -335,6 +366,9 @@ def test_refusals_and_warnings():
         assert_same_on_all_ranks(str(caught.value))
 
     refused(sharded(on["shard"]), gradhook.UsageError, r"no replicas.*\(replicate, shard\)")
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    words = r'init_device_mesh\("cpu", \(2, 2\), .* 2 x 80 GiB fit 7.16 billion.* has 8.09e-06'
+    refused(sharded(mesh(1)), gradhook.UsageError, words)
     refused(sharded(on), gradhook.UsageError, "between its replicas", between="ranks")
     refused(sharded(on), gradhook.UsageError, "replicas already", replicate_group=dist.group.WORLD)
     odd_one = sharded(tall if dist.get_rank() == 3 else on)
@@ -353,8 +387,9 @@ def test_refusals_and_warnings():
 
     model = Net()
     fully_shard(model.blocks, mesh=on)
+    refused(model, gradhook.UsageError, "doesn't manage 3 .*`first.weight`.*on the whole model")
+    replicate(model.first), replicate(model.sometimes)
     gradhook.register(model, "dense")
-    assert "doesn't manage 3 of the model's parameters" in logged()
     refused(model, gradhook.UsageError, "already has a custom all-reduce")
 
     ours, stock, _ = twins(on)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradhook import _fsdp_model, _names
+from gradhook import _fsdp_model, _names, _place, _splits
 from gradhook._errors import UsageError
 from gradhook._job import Model
 from gradhook._specs import GRADIENT_DTYPES, ParameterSpec
@@ -36,12 +36,31 @@ def describe(ddp: Any) -> Model:
             devices.add(parameter.device)
             if spec := _describe_parameter(name, parameter):
                 indices[id(parameter)] = len(parameters)
-                parameters.append(spec._replace(aliases=aliases))
+                part = _splits.in_words(splits(ddp, parameter) or [])
+                parameters.append(spec._replace(aliases=aliases, tensor_part=part))
     if len(devices) > 1:
         listed = " and ".join(sorted(map(str, devices)))
         raise UsageError(f"the model is on {listed}; give each rank's model one device")
     cap = min(ddp.bucket_bytes_cap, sys.maxsize)
     return Model(parameters, devices.pop() if devices else ddp.device, indices, cap)
+
+
+def splits(ddp: Any, parameter: torch.Tensor) -> list[_splits.Split] | None:
+    """None unless it was a DTensor, which PyTorch has made a plain tensor of for DDP."""
+    spec = getattr(parameter, "_st_info", None)
+    return None if spec is None else _splits.of(spec, _place.ranks_of(ddp.process_group))
+
+
+def put_back_split_parameters(ddp: Any) -> None:
+    """A forward pass leaves DTensors in their place, which are no parameters. The next does so again."""
+    split = [each for each in ddp._module_parameters if hasattr(each, "_st_info")]
+    by_memory = {(each.data_ptr(), each.shape): each for each in split}
+    for module in ddp.module.modules():
+        for name, value in list(vars(module).items()):
+            local = getattr(value, "_local_tensor", None) if torch.is_tensor(value) else None
+            if local is not None and (key := (local.data_ptr(), local.shape)) in by_memory:
+                delattr(module, name)
+                setattr(module, name, by_memory[key])
 
 
 @contextlib.contextmanager

@@ -13,12 +13,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gradhook import _fsdp_model, _native
+from gradhook import _fsdp_mesh, _fsdp_model, _muon, _native
 from gradhook._arguments import Path
 from gradhook._autograd import after_backward, is_in_backward
+from gradhook._copies import Copies, Declared, Held
 from gradhook._errors import HookError, OutOfMemoryError, UsageError, attempt
+from gradhook._fsdp_mesh import Mesh, Unit
+from gradhook._group_folders import GroupFolders
 from gradhook._hook import Hook
 from gradhook._job import Keywords, Model
+from gradhook._place import ranks_of
 from gradhook._specs import DTYPES, BucketSpec
 
 # The methods of FSDP2's state in which it reduces a backward pass's last units.
@@ -30,33 +34,36 @@ class _Bucket(NamedTuple):
 
     flat: torch.Tensor
     parts: list[torch.Tensor]
-    parameters: list[Any]
+    indices: list[int]
 
 
-class FsdpHook(Hook):
+class FsdpHook(GroupFolders):
     def __init__(
         self,
         model: torch.nn.Module,
         hook: Path | _native.Policy,
         keywords: Keywords,
         replicate_group: object,
+        declared: Declared,
         is_trial: bool = False,
     ) -> None:
         if not dist.is_initialized():
             raise UsageError("the model's process group has been destroyed; shard the model anew")
         self._module, self._replicate_group, self._is_trial = model, replicate_group, is_trial
-        self._is_one_d = replicate_group is not None
+        self._is_one_d, self._declared = replicate_group is not None, declared
         mesh = attempt(lambda: self._find_mesh(model, replicate_group))
         # A rank that knows no mesh can still tell the whole job why.
-        known = _fsdp_model.Mesh(dist.group.WORLD, None, dist.group.WORLD)
+        known = Mesh(dist.group.WORLD, None, dist.group.WORLD, [])
         self._mesh = known if isinstance(mesh, Exception) else mesh
 
         def describe() -> Model:
             if isinstance(mesh, Exception):
                 raise mesh
-            _fsdp_model.check_free(self._units, self._is_one_d)
-            described, parameters = _fsdp_model.describe(model, self._units, mesh)
-            self._places = {parameter: index for index, parameter in enumerate(parameters)}
+            described, self._shards = _fsdp_model.describe(model, self._replicated, mesh)
+            self._places = {shard.parameter: index for index, shard in enumerate(self._shards)}
+            self._copies = self._find_copies(described)
+            _fsdp_model.check_free(self._replicated, self._is_one_d)
+            _fsdp_model.check_all_averaged(model, self._units)
             return described
 
         super().__init__(describe, hook, keywords, self._mesh.everyone, self._mesh.replicas)
@@ -67,13 +74,31 @@ class FsdpHook(Hook):
         self._followed: dict[int, Any] = {}
         if self._is_one_d and not is_trial:
             self._copy_first_replicas_weights()
+        if not self._is_one_d and (warning := _muon.warning(self._momentum.optimizers())):
+            self._momentum.warn_once(warning)
         self._attach()
         self._watch_model()
         self._workers.start()
 
-    def _find_mesh(self, model: torch.nn.Module, replicate_group: object) -> _fsdp_model.Mesh:
+    def _find_mesh(self, model: torch.nn.Module, replicate_group: object) -> Mesh:
         self._units = _fsdp_model.units(model)
-        return _fsdp_model.mesh(self._units, replicate_group)
+        self._replicated = _fsdp_mesh.replicated(self._units, replicate_group)
+        return _fsdp_mesh.find(self._replicated, replicate_group)
+
+    def _find_copies(self, model: Model) -> Copies:
+        held = [
+            Held(
+                (spec.name, *spec.aliases),
+                shard.parameter.sharded_param._local_tensor,
+                shard.splits,
+                shard.data_parallel,
+            )
+            for spec, shard in zip(model.parameters, self._shards, strict=True)
+        ]
+        copies = Copies(held, self._declared, ranks_of(self._mesh.everyone))
+        if not self._is_trial:
+            copies.check_weights(model.device)
+        return copies
 
     def _attach(self) -> None:
         self._set_all_reduce(self._all_reduce)
@@ -117,18 +142,23 @@ class FsdpHook(Hook):
         with contextlib.ExitStack() as undo:
             self._leave_model()
             undo.callback(self._attach)
-            trial = FsdpHook(self._module, policy, keywords, self._replicate_group, is_trial=True)
+            layout = self._replicate_group, self._declared
+            trial = FsdpHook(self._module, policy, keywords, *layout, is_trial=True)
             undo.callback(trial._leave_model)
             yield trial
 
     def _set_all_reduce(self, call: Callable[..., None] | None) -> None:
-        for module, _, _ in self._units:
-            (module.set_all_reduce_hook if self._is_one_d else module.set_custom_all_reduce)(call)
+        """FSDP2's own setters refuse a module whose parameters are on several meshes."""
+        for _, _, group in self._replicated:
+            if self._is_one_d:
+                group._all_reduce_hook = call
+            else:
+                group._all_reduce_comm = call or _fsdp_model.default_all_reduce()
 
     @torch.no_grad()
     def _copy_first_replicas_weights(self) -> None:
         """On a 1-D mesh, PyTorch doesn't know that there are others."""
-        for unit in self._units:
+        for unit in self._replicated:
             for parameter in unit.parameters.fsdp_params:
                 shard = parameter.sharded_param.to_local()
                 sent = shard.to(self._model.device).contiguous()
@@ -136,7 +166,7 @@ class FsdpHook(Hook):
                 shard.copy_(sent)
 
     @torch.no_grad()
-    def _all_reduce(self, tensor: torch.Tensor, group: object = None, op: object = None) -> None:
+    def _all_reduce(self, tensor: torch.Tensor, group: Any = None, op: object = None) -> None:
         parameters, later_divisor = _ask_caller()
         if self._gpu is not None:
             # It is the reduce-scatter stream's memory. Before PyTorch 2.15, FSDP2 may free it as
@@ -144,24 +174,28 @@ class FsdpHook(Hook):
             tensor.record_stream(torch.cuda.current_stream(self._model.device))
             if self._defers is None:
                 self._gpu.order_with(_collective_streams(self._units))
-        replicas = self._mesh.replicas
+        replicas = group or self._mesh.replicas
         # With these, the hook sees gradients of the same size as under DDP.
         factor = (replicas.size() if op == dist.ReduceOp.SUM else 1) / later_divisor
-        if not all(parameter in self._places for parameter in parameters):
-            return self._average_exactly(tensor, factor * later_divisor)
+        indices = [self._places[each] for each in parameters if each in self._places]
+        dtype = DTYPES[self._model.parameters[indices[0]].dtype] if indices else tensor.dtype
+        if len(indices) < len(parameters) or torch.promote_types(tensor.dtype, dtype) != dtype:
+            return self._average_exactly(tensor, replicas, factor * later_divisor)
         if self._defers is None:
             self._defers = is_in_backward() and not self._reads_gradients_early()
             self._begin_step()
         if is_in_backward():
             self._add_results_after_backward()
-        indices = [self._places[parameter] for parameter in parameters]
-        specs = [self._model.parameters[index] for index in indices]
+        known = [self._shards[index] for index in indices]
         padded = tensor.split([each.padded_sharded_param_size.numel() for each in parameters])
-        shards = [
-            part.view(parameter.padded_sharded_param_size)[tuple(map(slice, spec.shape))]
-            for part, parameter, spec in zip(padded, parameters, specs, strict=True)
+        shares = shards = [
+            part.view(shard.parameter.padded_sharded_param_size)[shard.bounds]
+            for part, shard in zip(padded, known, strict=True)
         ]
-        bucket = _pack(shards, parameters, DTYPES[specs[0].dtype], factor)
+        if (twins := known[0].twins) is not None:
+            dist.all_reduce(tensor.div_(twins.size()), group=twins)
+            shares = [whole[shard.share] for whole, shard in zip(shards, known, strict=True)]
+        bucket = _pack(shares, indices, dtype, factor)
         # Replicas may leave out different parameters, so they agree on every group of buckets.
         spec = attempt(
             lambda: self._describe_bucket(bucket.flat, indices)._replace(may_be_skipped=True)
@@ -175,9 +209,8 @@ class FsdpHook(Hook):
             self._reduce_now(bucket.flat, spec, self._model.bucket_cap_bytes)
         if self._gpu is not None:
             self._gpu.hand_back()
-        self._spread_non_finite([bucket])
-        for shard, part in zip(shards, bucket.parts, strict=True):
-            torch.mul(part, later_divisor, out=shard)
+        for shard, result in zip(shards, self._results_of([bucket]).values(), strict=True):
+            torch.mul(result, later_divisor, out=shard)
 
     def _reads_gradients_early(self) -> bool:
         """Whether something takes a unit's gradients during backward."""
@@ -187,7 +220,7 @@ class FsdpHook(Hook):
                 each.offload_to_cpu or each.sharded_param._post_accumulate_grad_hooks
                 for each in group.fsdp_params
             )
-            for _, _, group in self._units
+            for _, _, group in self._replicated
         )
 
     def _submit(self, bucket: _Bucket, spec: BucketSpec | Exception) -> None:
@@ -251,12 +284,33 @@ class FsdpHook(Hook):
             current.wait_stream(self._stream)
             for bucket in buckets:
                 bucket.flat.record_stream(current)
+        # Reentrant checkpointing may reduce a unit several times in one pass.
+        for distinct in _without_repeats(buckets):
+            for index, result in self._results_of(distinct).items():
+                if result.numel():
+                    self._shards[index].parameter.sharded_param.grad.to_local().add_(result)
+
+    def _results_of(self, buckets: list[_Bucket]) -> dict[int, torch.Tensor]:
+        """Each parameter's whole shard, as all ranks that hold it have it."""
         self._spread_non_finite(buckets)
+        results: dict[int, torch.Tensor] = {}
         for bucket in buckets:
-            pairs = zip(bucket.parameters, bucket.parts, strict=True)
-            for parameter, part in pairs:
-                if part.numel():
-                    parameter.sharded_param.grad.to_local().add_(part)
+            results.update(zip(bucket.indices, self._join_shares(bucket), strict=True))
+        if self._copies:
+            self._copies.equalize(results, self._model.device)
+        return results
+
+    def _join_shares(self, bucket: _Bucket) -> list[torch.Tensor]:
+        shards = [self._shards[index] for index in bucket.indices]
+        if shards[0].twins is None:
+            return bucket.parts
+        shapes = [torch.Size(each.stop for each in shard.bounds) for shard in shards]
+        flat = bucket.flat.new_zeros(sum(shape.numel() for shape in shapes))
+        wholes = _views(flat, shapes)
+        for whole, shard, part in zip(wholes, shards, bucket.parts, strict=True):
+            whole[shard.share] = part
+        dist.all_reduce(flat, group=shards[0].twins)
+        return wholes
 
     def _spread_non_finite(self, buckets: list[_Bucket]) -> None:
         """So that all of a replica's ranks skip the step. A void result is NaN from its start."""
@@ -268,12 +322,12 @@ class FsdpHook(Hook):
         for bucket in buckets:
             bucket.flat[:1] += zero_or_nan
 
-    def _average_exactly(self, tensor: torch.Tensor, times: float) -> None:
+    def _average_exactly(self, tensor: torch.Tensor, replicas: Any, times: float) -> None:
         self._momentum.warn_once(
             "a unit is averaged without compression, since one of its parameters is not float32, "
-            "float16 or bfloat16, or was frozen at register; unfreeze parameters before that"
+            "float16 or bfloat16, or was frozen at register, or has had its dtype changed since; "
+            "unfreeze and convert parameters before that"
         )
-        replicas = self._mesh.replicas
         if self._gpu is not None and self._gpu.group_has_nccl:
             self._gpu.average(tensor, replicas).wait()
         else:
@@ -281,7 +335,7 @@ class FsdpHook(Hook):
         tensor.mul_(times)
 
 
-def _collective_streams(units: list[_fsdp_model.Unit]) -> set[torch.cuda.Stream]:
+def _collective_streams(units: list[Unit]) -> set[torch.cuda.Stream]:
     """Those that FSDP2 has made so far. It calls the hook on yet another."""
     contexts = {unit.state._comm_ctx for unit in units}
     names = ["all_gather_stream", "reduce_scatter_stream"]
@@ -302,11 +356,28 @@ def _ask_caller() -> tuple[list[Any], float]:
     return list(known["fsdp_params"]), known["postdivide_factor"] or 1
 
 
+def _without_repeats(buckets: list[_Bucket]) -> Iterator[list[_Bucket]]:
+    """Runs of them, in none of which a parameter comes twice."""
+    run: list[_Bucket] = []
+    seen: set[int] = set()
+    for bucket in buckets:
+        if not seen.isdisjoint(bucket.indices):
+            yield run
+            run, seen = [], set()
+        run.append(bucket)
+        seen.update(bucket.indices)
+    yield run
+
+
 def _pack(
-    shards: list[torch.Tensor], parameters: list[Any], dtype: torch.dtype, factor: float
+    shards: list[torch.Tensor], indices: list[int], dtype: torch.dtype, factor: float
 ) -> _Bucket:
-    sizes = [shard.numel() for shard in shards]
-    flat = torch.empty(sum(sizes), dtype=dtype, device=shards[0].device)
-    parts = [part.view(shard.shape) for part, shard in zip(flat.split(sizes), shards, strict=True)]
+    flat = torch.empty(sum(shard.numel() for shard in shards), dtype=dtype, device=shards[0].device)
+    parts = _views(flat, [shard.shape for shard in shards])
     torch._foreach_copy_(parts, shards)
-    return _Bucket(flat if factor == 1 else flat.mul_(factor), parts, parameters)
+    return _Bucket(flat if factor == 1 else flat.mul_(factor), parts, indices)
+
+
+def _views(flat: torch.Tensor, shapes: list[torch.Size]) -> list[torch.Tensor]:
+    parts = flat.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

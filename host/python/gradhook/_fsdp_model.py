@@ -3,17 +3,17 @@
 FSDP2 has no public way to a unit's parameters or mesh, so this reads its state.
 """
 
-import logging
-from typing import Any, NamedTuple
+import importlib
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from gradhook import _names
+from gradhook import _fsdp_shards, _names, _wrappers
 from gradhook._errors import UsageError
+from gradhook._fsdp_mesh import Mesh, Unit
+from gradhook._fsdp_shards import Shard
 from gradhook._job import Model
-from gradhook._place import Members
-from gradhook._specs import GRADIENT_DTYPES, LocationSpec, ParameterSpec
+from gradhook._specs import GRADIENT_DTYPES
 
 # DDP's default, for each shard.
 _BUCKET_BYTES = 25 << 20
@@ -22,33 +22,6 @@ _ONE_D = (
     'shard the model on the mesh\'s "shard" dimension alone, and pass '
     'replicate_group=mesh.get_group("replicate")'
 )
-
-
-class Unit(NamedTuple):
-    """A module that `fully_shard` was called on."""
-
-    module: Any
-    state: Any
-    parameters: Any
-    """FSDP2's parameter group."""
-
-
-class Mesh(NamedTuple):
-    everyone: Any
-    """A process group or `Members`."""
-    shards: Any
-    replicas: Any
-
-    def location(self) -> LocationSpec:
-        is_part = isinstance(self.everyone, Members)
-        ranks = self.everyone.ranks if is_part else range(self.everyone.size())
-        shards, replicas = (
-            [ranks.index(rank) for rank in dist.get_process_group_ranks(group)]
-            if group is not None
-            else [self.everyone.rank()]
-            for group in (self.shards, self.replicas)
-        )
-        return LocationSpec(mesh=(shards, replicas))
 
 
 def is_sharded(model: object) -> bool:
@@ -72,47 +45,10 @@ def units(model: torch.nn.Module) -> list[Unit]:
     for module, state in _states(model):
         # Older PyTorch has one, or None.
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        if len(groups) > 1:
-            raise UsageError(
-                f"the unit {type(module).__name__} has parameters on several meshes, and FSDP2 "
-                "takes no hook there; shard each unit on one mesh"
-            )
         found += [Unit(module, state, group) for group in groups if group is not None]
     if not found:
         raise UsageError("fully_shard manages none of the model's parameters; shard it first")
     return found
-
-
-def mesh(all_units: list[Unit], replicate_group: object) -> Mesh:
-    info = all_units[0].parameters.mesh_info
-    shards, replicas = _groups(info)
-    if any(_ranks(unit.parameters.mesh_info) != _ranks(info) for unit in all_units):
-        raise UsageError("the model's units are on different meshes; shard them all on one")
-    if replicate_group is not None:
-        if replicas is not None:
-            raise UsageError("the model's mesh has replicas already; leave replicate_group out")
-        if not isinstance(replicate_group, dist.ProcessGroup):
-            raise UsageError(
-                f"replicate_group must be a process group that this rank is in, not {replicate_group!r}"
-            )
-        replicas = replicate_group
-        ranks = [dist.get_process_group_ranks(group) for group in (shards, replicas)]
-        if len(set(ranks[0]) & set(ranks[1])) > 1:
-            raise UsageError(
-                f"replicate_group has the ranks {ranks[1]}, and the model is sharded over "
-                f"{ranks[0]}; give the ranks that have the same shard as this one"
-            )
-    if replicas is None or replicas.size() == 1:
-        raise UsageError(
-            "the model is sharded with no replicas, and a hook compresses what goes between "
-            "replicas; shard it on a 2-D (replicate, shard) mesh with a replica on each node"
-        )
-    if replicas.size() * (shards.size() if shards else 1) == dist.get_world_size():
-        return Mesh(dist.group.WORLD, shards, replicas)
-    rows: list[Any] = [info.mesh.mesh.flatten().tolist()] * replicas.size()
-    if replicate_group is not None:
-        dist.all_gather_object(rows, rows[0], group=replicas)
-    return Mesh(Members(list({rank for row in rows for rank in row})), shards, replicas)
 
 
 def check_free(all_units: list[Unit], is_one_d: bool) -> None:
@@ -132,33 +68,41 @@ def check_free(all_units: list[Unit], is_one_d: bool) -> None:
             raise UsageError("the model is on the meta device; register once it has its weights")
 
 
-def describe(model: torch.nn.Module, all_units: list[Unit], on: Mesh) -> tuple[Model, list[Any]]:
-    """Also returns FSDP2's object for each of the model's parameters."""
-    managed = {
-        id(tensor): (each, unit.state._mp_policy)
-        for unit in all_units
-        for each in unit.parameters.fsdp_params
-        for tensor in (each.sharded_param, getattr(each, "_unsharded_param", each.sharded_param))
-    }
-    specs, found, loose = [], [], []
-    for name, aliases, parameter in _names.parameters(model):
-        if not parameter.requires_grad:
-            continue
-        if id(parameter) not in managed:
-            loose.append(name)
-        elif spec := _describe_shard(name, *managed[id(parameter)], on):
-            specs.append(spec._replace(aliases=aliases))
-            found.append(managed[id(parameter)][0])
-    if loose:
-        logging.getLogger("gradhook").warning(
-            "fully_shard doesn't manage %d of the model's parameters, such as %r, so nothing "
-            "averages their gradients; call fully_shard on the whole model too",
-            len(loose),
-            loose[0],
+def default_all_reduce() -> Any:
+    """Only a PyTorch with `set_custom_all_reduce` has it."""
+    return importlib.import_module(
+        "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+    ).DefaultAllReduce()
+
+
+def check_all_averaged(model: torch.nn.Module, all_units: list[Unit]) -> None:
+    known = set(_by_tensor(all_units))
+    for module in filter(_wrappers.is_replicated, model.modules()):
+        known.update(map(id, module.parameters()))
+    named = _names.parameters(model)
+    if loose := [name for name, _, each in named if each.requires_grad and id(each) not in known]:
+        raise UsageError(
+            f"fully_shard doesn't manage {len(loose)} of the model's parameters, such as "
+            f"`{loose[0]}`, so their replicas would drift apart; call fully_shard on the whole "
+            "model last, with no ignored_params, or put their modules under replicate(), or freeze them"
         )
-    indices = {id(each.sharded_param): index for index, each in enumerate(found)}
-    cap = _BUCKET_BYTES * (on.shards.size() if on.shards else 1)
-    return Model(specs, all_units[0].parameters.device, indices, cap, on.location()), found
+
+
+def describe(model: torch.nn.Module, replicated: list[Unit], on: Mesh) -> tuple[Model, list[Shard]]:
+    """Also returns where each of the model's parameters is."""
+    managed = _by_tensor(replicated)
+    dtypes = {unit: _fsdp_shards.reduce_dtype(unit) for unit in replicated}
+    specs, shards = [], []
+    for name, aliases, tensor in _names.parameters(model):
+        if tensor.requires_grad and id(tensor) in managed:
+            parameter, unit = managed[id(tensor)]
+            if dtypes[unit] in GRADIENT_DTYPES:
+                spec, shard = _fsdp_shards.describe(name, parameter, unit, dtypes[unit], on)
+                specs.append(spec._replace(aliases=aliases))
+                shards.append(shard)
+    indices = {id(each.parameter.sharded_param): index for index, each in enumerate(shards)}
+    cap = _BUCKET_BYTES * len(on.replica_ranks)
+    return Model(specs, replicated[0].parameters.device, indices, cap, on.location()), shards
 
 
 def weights(model: torch.nn.Module, all_units: list[Unit]) -> list[torch.Tensor]:
@@ -180,27 +124,14 @@ def is_accumulating(all_units: list[Unit]) -> bool:
     )
 
 
-def _describe_shard(name: str, parameter: Any, policy: Any, on: Mesh) -> ParameterSpec | None:
-    # Unless the policy says, older PyTorch reduces in the dtype that it computes in.
-    computed = None if hasattr(type(parameter), "unsharded_grad_dtype") else policy.param_dtype
-    dtype = policy.reduce_dtype or computed or parameter.sharded_param.dtype
-    if dtype not in GRADIENT_DTYPES:
-        return None
-    axis, rank = parameter.fsdp_placement.dim, on.shards.rank() if on.shards else 0
-    whole = parameter._orig_size[axis]
-    start = min(rank * parameter.padded_sharded_param_size[axis], whole)
-    shape = list(parameter._orig_size)
-    shape[axis] = min(parameter.padded_sharded_param_size[axis], whole - start)
-    return ParameterSpec(name, tuple(shape), GRADIENT_DTYPES[dtype], None, (axis, start, whole))
-
-
-def _groups(info: Any) -> tuple[Any, Any]:
-    shards = getattr(info, "shard_process_group", None)
-    return shards, getattr(info, "replicate_process_group", None)
-
-
-def _ranks(info: Any) -> list[list[int] | None]:
-    return [group and dist.get_process_group_ranks(group) for group in _groups(info)]
+def _by_tensor(all_units: list[Unit]) -> dict[int, tuple[Any, Unit]]:
+    """FSDP2's object for a parameter, by the `id` of whichever tensor its module has now."""
+    return {
+        id(tensor): (each, unit)
+        for unit in all_units
+        for each in unit.parameters.fsdp_params
+        for tensor in (each.sharded_param, getattr(each, "_unsharded_param", each.sharded_param))
+    }
 
 
 def _class_names(model: object) -> set[str]:

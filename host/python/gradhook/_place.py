@@ -34,9 +34,32 @@ class Members:
     def get_group_store(self) -> Any:
         return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", store_of(dist.group.WORLD))
 
+    # Their timeout is the default group's.
+    @property
+    def _device_types(self) -> Any:
+        return dist.distributed_c10d._get_default_group()._device_types
+
+    def _get_backend(self, device: Any) -> Any:
+        return dist.distributed_c10d._get_default_group()._get_backend(device)
+
 
 def place_in(group: Any) -> Place:
     return Place() if group is None else Place(group.rank(), group.size(), _global_rank(group, 0))
+
+
+def ranks_of(group: Any) -> list[int]:
+    """Global ones. Without a group, this rank is alone."""
+    if isinstance(group, Members):
+        return group.ranks
+    return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
+
+
+def group_of(ranks: Sequence[int], like: Any) -> Any:
+    """Called on those ranks. A mesh has usually made their group already."""
+    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+        if list(members) == sorted(ranks) and dist.get_backend(group) == dist.get_backend(like):
+            return group
+    return dist.new_group(ranks, backend=dist.get_backend(like), use_local_synchronization=True)
 
 
 def locate(group: Any, ranks_per_node: object) -> LocationSpec:

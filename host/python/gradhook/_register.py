@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradhook import _fsdp_model
+from gradhook import _ddp_tensor_parallel, _fsdp_model, _wrappers
 from gradhook._arguments import Options, Path, Rules
+from gradhook._copies import Declared
 from gradhook._ddp import DdpHook
 from gradhook._errors import UsageError
 from gradhook._fsdp import FsdpHook
@@ -32,12 +33,14 @@ def register(
     replicate_group: dist.ProcessGroup | None = None,
     rules: Rules | None = None,
     measure_every: int | None = None,
+    tensor_group: dist.ProcessGroup | None = None,
+    copies: Sequence[str] | None = None,
 ) -> Hook:
     """Has a model average its gradients through a hook. Called on all of its ranks.
 
     Args:
-        model: A `DistributedDataParallel` model, or a `fully_shard` one on a (replicate, shard)
-            mesh. Either may be compiled.
+        model: A `DistributedDataParallel` or `replicate()` model, or a `fully_shard` one on a
+            (replicate, shard) mesh. It may be compiled, tensor-parallel, or set up by Fabric.
         hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
         options: The hook's options, over those of the config file.
         optimizer: Checked not to apply momentum that the hook has already applied. The hook can
@@ -58,11 +61,15 @@ def register(
             is a dict with `"match"`, a list of patterns, and with `"use"` or `"options"` or both.
         measure_every: Steps between the measurements that `layers()` gives. The default is 100,
             and 0 turns them off.
+        tensor_group: For layers that are split by hand, and not as DTensors, the ranks that hold
+            their other parts. It needs `copies`.
+        copies: Patterns for the plain tensors that each tensor-parallel rank holds whole, which are
+            kept equal. Among DTensors, the default is all of them.
     """
     keywords = Keywords(
         options,
         optimizer,
-        scaler,
+        _wrappers.scaler_of(model) if scaler is None else scaler,
         on_failure,
         exclude,
         seed,
@@ -72,14 +79,17 @@ def register(
         rules,
         measure_every,
     )
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, DistributedDataParallel) and replicate_group is None:
-        return DdpHook(model, hook, keywords)
-    if isinstance(model, DistributedDataParallel):
+    inner, declared = _wrappers.unwrap(model), Declared(tensor_group, copies)
+    if not isinstance(inner, DistributedDataParallel) and _fsdp_model.is_sharded(inner):
+        return FsdpHook(inner, hook, keywords, replicate_group, declared)
+    ddp = _wrappers.ddp_of_replicated(inner) if _wrappers.is_replicated(inner) else inner
+    if not isinstance(ddp, DistributedDataParallel):
+        raise UsageError(
+            "register needs a DistributedDataParallel or fully_shard model, and got "
+            f"{type(inner).__name__}; {_wrappers.advice(model, inner)}"
+        )
+    if replicate_group is not None:
         raise UsageError("replicate_group is for a fully_shard model; leave it out under DDP")
-    if _fsdp_model.is_sharded(model):
-        return FsdpHook(model, hook, keywords, replicate_group)
-    raise UsageError(
-        "register needs a DistributedDataParallel or fully_shard model, and got "
-        f"{type(model).__name__}; wrap the model first, or use gradhook.Reducer in a loop of your own"
-    )
+    if _ddp_tensor_parallel.applies_to(ddp, declared):
+        return _ddp_tensor_parallel.TensorParallelDdpHook(ddp, hook, keywords, declared)
+    return DdpHook(ddp, hook, keywords)
