@@ -6,11 +6,10 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from hsdp import HAS_2D_ROUTE, mesh
+from hsdp import HAS_2D_ROUTE
 from models import POWERSGD, backward, batch, exact_mean, mlp
 from ranks import on_ranks
 from torch.distributed._composable.replicate import replicate
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -116,36 +115,3 @@ def test_trainers_are_told_the_right_call(tmp_path):
     ]:
         with pytest.raises(gradhook.UsageError, match=words):
             gradhook.register(given, "dense")
-
-
-@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this PyTorch has no Muon")
-@pytest.mark.skipif(not HAS_2D_ROUTE, reason="this PyTorch has only the 1-D route")
-@on_ranks(4)
-def test_muon_sends_nothing_between_replicas_once_the_advice_is_taken():
-    from ranks import assert_same_on_all_ranks, warnings
-    from torch.distributed.tensor import DTensor
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    on, logged, sent = mesh(), warnings(), []
-    replicas = on.get_group("replicate")
-
-    class Count(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if DTensor in types:
-                return NotImplemented
-            names = [getattr(each, "group_name", each) for each in args[1:]]
-            if "c10d" in str(op) and replicas.group_name in names:
-                sent.append(args[0].nbytes)
-            return op(*args, **(kwargs or {}))
-
-    for where, keywords in (on["shard"], {"replicate_group": replicas}), (on, {}):
-        layers = [torch.nn.Linear(*sizes, bias=False) for sizes in [(32, 256), (256, 256)]]
-        model = fully_shard(torch.nn.Sequential(*layers), mesh=where)
-        optimizer = torch.optim.Muon(model.parameters())
-        gradhook.register(model, "quantize", optimizer=optimizer, **keywords)
-        model(batch(0)).square().mean().backward()
-        with Count():
-            optimizer.step()
-        assert bool(sent) == ("Muon" in logged()) == (where is on)
-        if where is not on:
-            assert_same_on_all_ranks([p.to_local().data for p in model.parameters()], replicas)

@@ -64,7 +64,7 @@ class Copies:
                 "copies is for a tensor-parallel model, and this one has no DTensor that says "
                 "which ranks hold them; pass tensor_group= too"
             )
-        self.place = [split.index for split, _ in self._holders.values() if split.leaves(job)]
+        self.place = [split.place for split, _ in self._holders.values() if split.leaves(job)]
         """Which of the model's hooks this is. Empty if it has only one."""
 
     @torch.no_grad()
@@ -86,26 +86,33 @@ class Copies:
         if unlike:
             raise UsageError(
                 f"`{self._plain[unlike[0]].names[0]}` is taken for a copy on each tensor-parallel "
-                "rank, but their weights differ; give those ranks the same weights before "
-                "register, or if you have split it by hand, name the real copies in copies=[...]"
+                "rank, but their weights differ; give those ranks the same weights first, "
+                "or if you have split it by hand, name the real copies in copies=[...]"
             )
 
     @torch.no_grad()
     def equalize(self, results: Mapping[int, torch.Tensor], device: torch.device) -> None:
-        """In place, on contiguous results by parameter. An overflow reaches all ranks too."""
+        """In place, on contiguous results by parameter. An overflow reaches all ranks too.
+
+        `device` is where the groups' collectives work, which need not be where the results are.
+        """
         present = [(index, results[index].view(-1)) for index in sorted(results)]
         # A void result is NaN from its start.
         starts = [part[:1] for _, part in present if part.numel()]
         for split, indices in self._holders.values():
             parts = [part for index, part in present if index in indices]
-            first = torch.cat(starts) if starts else torch.zeros(1, device=device)
-            mean = torch.cat([*parts, first.float().mul(0).sum(0, keepdim=True)])
+            first = (
+                torch.cat(starts)
+                if starts
+                else torch.zeros(1, device=parts[0].device if parts else device)
+            )
+            mean = torch.cat([*parts, first.float().mul(0).sum(0, keepdim=True)]).to(device)
             dist.all_reduce(mean.div_(len(split.ranks)), group=split.group)
             *means, zero_or_nan = mean.split([*map(len, parts), 1])
             if parts:
                 torch._foreach_copy_(parts, means)
             if starts:
-                starts[0].add_(zero_or_nan)
+                starts[0].add_(zero_or_nan.to(starts[0].device))
 
     def __bool__(self) -> bool:
         return bool(self._holders)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gradhook import _fsdp_mesh, _fsdp_model, _muon, _native
+from gradhook import _fsdp_mesh, _fsdp_model, _native
 from gradhook._arguments import Path
 from gradhook._autograd import after_backward, is_in_backward
 from gradhook._copies import Copies, Declared, Held
@@ -22,6 +22,7 @@ from gradhook._fsdp_mesh import Mesh, Unit
 from gradhook._group_folders import GroupFolders
 from gradhook._hook import Hook
 from gradhook._job import Keywords, Model
+from gradhook._muon import MuonWatch
 from gradhook._place import ranks_of
 from gradhook._specs import DTYPES, BucketSpec
 
@@ -74,8 +75,9 @@ class FsdpHook(GroupFolders):
         self._followed: dict[int, Any] = {}
         if self._is_one_d and not is_trial:
             self._copy_first_replicas_weights()
-        if not self._is_one_d and (warning := _muon.warning(self._momentum.optimizers())):
-            self._momentum.warn_once(warning)
+        if not self._is_one_d and not is_trial:
+            weights = [shard.parameter.sharded_param for shard in self._shards]
+            self._muon = MuonWatch(weights, self._mesh.replicas)
         self._attach()
         self._watch_model()
         self._workers.start()

@@ -76,7 +76,7 @@ def default_all_reduce() -> Any:
 
 
 def check_all_averaged(model: torch.nn.Module, all_units: list[Unit]) -> None:
-    known = set(_by_tensor(all_units))
+    known = set(by_tensor(all_units))
     for module in filter(_wrappers.is_replicated, model.modules()):
         known.update(map(id, module.parameters()))
     named = _names.parameters(model)
@@ -90,7 +90,7 @@ def check_all_averaged(model: torch.nn.Module, all_units: list[Unit]) -> None:
 
 def describe(model: torch.nn.Module, replicated: list[Unit], on: Mesh) -> tuple[Model, list[Shard]]:
     """Also returns where each of the model's parameters is."""
-    managed = _by_tensor(replicated)
+    managed = by_tensor(replicated)
     dtypes = {unit: _fsdp_shards.reduce_dtype(unit) for unit in replicated}
     specs, shards = [], []
     for name, aliases, tensor in _names.parameters(model):
@@ -124,7 +124,7 @@ def is_accumulating(all_units: list[Unit]) -> bool:
     )
 
 
-def _by_tensor(all_units: list[Unit]) -> dict[int, tuple[Any, Unit]]:
+def by_tensor(all_units: list[Unit]) -> dict[int, tuple[Any, Unit]]:
     """FSDP2's object for a parameter, by the `id` of whichever tensor its module has now."""
     return {
         id(tensor): (each, unit)

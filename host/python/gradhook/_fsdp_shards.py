@@ -36,8 +36,7 @@ def describe(
     offset, shape[axis] = _own_chunk(shape[axis], twins)
     share = (*[slice(None)] * axis, slice(offset, offset + shape[axis]))
 
-    # Older PyTorch has the second name.
-    whole = getattr(parameter, "_unsharded_dtensor_spec", getattr(parameter, "_tp_spec", None))
+    whole = spec_before_sharding(parameter)
     data_parallel = unit.ranks.union(ranks_of(on.replicas))
     splits = _splits.of(whole, data_parallel)
     cuts = {axis: (0, parameter._orig_size[axis])} | _among_experts(
@@ -49,11 +48,16 @@ def describe(
         name,
         tuple(shape),
         GRADIENT_DTYPES[dtype],
-        cuts=tuple((along, *cut) for along, cut in cuts.items()),
+        cuts=tuple((along, first, size) for along, (first, size) in cuts.items()),
         tensor_part=_splits.in_words([split for split in splits if split.leaves(job)]),
     )
     known = None if whole is None else splits
     return spec, Shard(parameter, bounds, twins, share, known, data_parallel)
+
+
+def spec_before_sharding(parameter: Any) -> Any:
+    """None unless `fully_shard` was given a DTensor. Older PyTorch has the second name."""
+    return getattr(parameter, "_unsharded_dtensor_spec", getattr(parameter, "_tp_spec", None))
 
 
 def reduce_dtype(unit: Unit) -> torch.dtype:

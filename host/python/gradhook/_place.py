@@ -56,7 +56,8 @@ def ranks_of(group: Any) -> list[int]:
 
 def group_of(ranks: Sequence[int], like: Any) -> Any:
     """Called on those ranks. A mesh has usually made their group already."""
-    for group, members in dist.distributed_c10d._world.pg_group_ranks.items():
+    known: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
+    for group, members in known.items():
         if list(members) == sorted(ranks) and dist.get_backend(group) == dist.get_backend(like):
             return group
     return dist.new_group(ranks, backend=dist.get_backend(like), use_local_synchronization=True)

@@ -12,7 +12,7 @@ class Split(NamedTuple):
     group: Any
     axis: int | None
     """None if the group's ranks hold copies."""
-    index: int
+    place: int
     ranks: frozenset[int]
 
     def leaves(self, job: Collection[int]) -> bool:
@@ -34,7 +34,7 @@ def of(spec: Any, data_parallel: Collection[int]) -> list[Split]:
 
 def in_words(splits: Sequence[Split]) -> str | None:
     parts = [
-        f"part {each.index + 1} of {len(each.ranks)} along axis {each.axis}"
+        f"part {each.place + 1} of {len(each.ranks)} along axis {each.axis}"
         for each in splits
         if each.axis is not None
     ]
@@ -45,7 +45,7 @@ def start_along(axis: int, whole: int, splits: Sequence[Split]) -> int:
     start = 0
     for split in splits:
         if split.axis == axis:
-            offset, whole = chunk(whole, len(split.ranks), split.index)
+            offset, whole = chunk(whole, len(split.ranks), split.place)
             start += offset
     return start
 
