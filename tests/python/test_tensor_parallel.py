@@ -133,7 +133,7 @@ def test_ddp_on_a_sub_group_and_replicate():
 
 
 def split_by_hand():
-    """The two halves of `up` and `down` are left to add up nowhere, which no test here needs."""
+    """Each tensor-parallel rank has its own `up` and `down`, as plain tensors."""
     on, model = mesh(replicate=2, tensor=2), Net()
     torch.manual_seed(on.get_local_rank("tensor"))
     model.up.reset_parameters(), model.down.reset_parameters()

@@ -67,7 +67,8 @@ def test_replicate_with_fsdp_trains_as_ddp_does():
 
 @on_ranks(2)
 def test_fabric_models_work_and_bring_their_scaler():
-    lightning = pytest.importorskip("lightning")
+    import lightning
+
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="0", MASTER_ADDR="127.0.0.1")
@@ -97,9 +98,10 @@ def test_fabric_models_work_and_bring_their_scaler():
 
 @on_ranks(1)
 def test_trainers_are_told_the_right_call(tmp_path):
-    lightning, accelerate, transformers = map(
-        pytest.importorskip, ["lightning", "accelerate", "transformers"]
-    )
+    import accelerate
+    import lightning
+    import transformers
+
     arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
 
     class Own(lightning.LightningModule):
