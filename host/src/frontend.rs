@@ -73,6 +73,12 @@ pub fn shard_of(parameter: Parameter, shard: Shard) -> Parameter {
     parameter.with_shard(shard)
 }
 
+/// Says which part of a tensor-parallel layer it is, so that no other part's state is loaded.
+pub fn tensor_part_of(mut parameter: Parameter, part: Option<String>) -> Parameter {
+    parameter.tensor_part = part;
+    parameter
+}
+
 /// Where the config has gradients compressed, if it says.
 pub fn configured_between(config: &Config) -> Option<Between> {
     config.between

@@ -16,7 +16,16 @@ pub struct Parameter {
     strides: Vec<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard: Option<Shard>,
+    /// How the shard is cut along other axes too, as an expert's may be.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_cuts: Vec<Shard>,
+    /// Which part of a tensor-parallel layer it is, in words. Other jobs have the rest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tensor_part: Option<String>,
 }
+
+/// Experts are cut by expert parallelism, tensor parallelism and FSDP.
+pub const MOST_CUT_AXES: usize = 3;
 
 /// Where a rank's part lies in a parameter that is cut along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -39,6 +48,8 @@ impl Parameter {
             dtype,
             strides: row_major(shape),
             shard: None,
+            other_cuts: Vec::new(),
+            tensor_part: None,
         }
     }
 
@@ -88,8 +99,17 @@ impl Parameter {
         move |parameter| parameter.names().any(|name| pattern.matches(&without_wrappers(name)))
     }
 
-    pub(crate) fn with_shard(self, shard: Shard) -> Self {
-        Self { shard: Some(shard), ..self }
+    /// Each call cuts another axis.
+    pub(crate) fn with_shard(mut self, shard: Shard) -> Self {
+        match self.shard {
+            None => self.shard = Some(shard),
+            Some(_) => self.other_cuts.push(shard),
+        }
+        self
+    }
+
+    pub(crate) fn cuts(&self) -> impl Iterator<Item = &Shard> {
+        self.shard.iter().chain(&self.other_cuts)
     }
 
     pub(crate) fn shard(&self) -> Option<Shard> {
@@ -111,7 +131,7 @@ impl Parameter {
 
     fn whole_sizes(&self) -> impl Iterator<Item = usize> {
         self.shape.iter().enumerate().map(|(axis, &size)| {
-            self.shard.filter(|shard| shard.axis == axis).map_or(size, |shard| shard.whole_size)
+            self.cuts().find(|cut| cut.axis == axis).map_or(size, |cut| cut.whole_size)
         })
     }
 
@@ -178,6 +198,11 @@ impl Parameter {
         }
         if crate::plan::element_count(&self.whole_shape()).is_err() {
             return refuse(format!("has the shape {:?}, which is too large", self.shape));
+        }
+        if self.cuts().count() > MOST_CUT_AXES {
+            return refuse(format!(
+                "is split along over {MOST_CUT_AXES} axes; shard it along fewer"
+            ));
         }
         let is_dense = self.strides.len() == self.shape.len() && {
             let expected = row_major(&self.memory_shape());

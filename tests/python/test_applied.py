@@ -6,6 +6,7 @@ import math
 
 import emulated_gpu
 import gradhook
+import layouts
 import pytest
 import ranks
 import torch
@@ -100,6 +101,23 @@ def discard_in_every_way(standin, layout):
     ]:
         assert_same_run(gan(layout, "topk", **keywords), clean)
     assert_same_run(gan(layout, "topk", "late", steps=23), gan(layout, "topk", None, steps=23))
+
+
+@on_ranks(4)
+def test_nor_with_tensor_or_expert_parallelism():
+    def train(name, discards):
+        layout = layouts.ALL[name]()
+        optimizer = torch.optim.SGD(layout.weights.values(), 0.2, foreach=False)
+        layout.register("topk")
+        for step in range(4):
+            layout.backward(step)
+            optimizer.step()
+            if discards:
+                layout.backward(100 + step)
+        return [layouts.local(each).detach() for each in layout.weights.values()]
+
+    for name in ["ddp_tensor", "hsdp_1d_tensor", "experts_1d"]:
+        torch.testing.assert_close(train(name, True), train(name, False), rtol=0, atol=0)
 
 
 @on_ranks(2)

@@ -11,7 +11,7 @@ from layouts import local
 from models import AT_ONCE
 from ranks import run
 
-EVENTS = ["step", "clip", "overflow", "discard", "swap", "save", "load"]
+EVENTS = ["step", "clip", "overflow", "discard", "throw away", "swap", "save", "load", "lose"]
 # Each has state. The first two tie parameters together.
 HOOKS = ["powersgd-batched", "powersgd-adaptive", "powersgd", "topk", "powersgd-quantized"]
 
@@ -33,6 +33,13 @@ def live(name, seed, folder):
             hook.save(folder)
         elif event == "load":
             hook.load(folder)
+        elif event == "lose":
+            hook.save(folder)
+            lost = draw.randrange(2)
+            for file in folder.rglob(f"*-rank-{lost}.safetensors") if dist.get_rank() == 0 else ():
+                file.unlink()
+            dist.barrier()
+            hook.load(folder)
         is_odd_one = draw.randrange(dist.get_world_size()) == dist.get_rank()
         factor = {"overflow": torch.inf, "discard": 1e4, "clip": 100.0}.get(event, 1.0)
         # Tensor-parallel ranks share their loss.
@@ -47,7 +54,7 @@ def live(name, seed, folder):
                 weight.grad.mul_(min(1.0, 0.1 / float(square.sqrt())))
         if event == "discard":
             hook.discard_step()
-        elif is_finite:
+        elif is_finite and event != "throw away":
             optimizer.step()
         layout.assert_equal_where_held_twice(layout.weights)
     assert all(not local(now).equal(then) for now, then in zip(weights, start, strict=True))

@@ -156,8 +156,9 @@ class DdpHook(Hook):
             after_backward(self._note_result)
 
     def _note_result(self) -> None:
+        ddp: Any = self._root()
         # A rank that has joined sees no gradients, and would take nothing back.
-        self._note_results(may_take_back=not self._root()._join_config.enable, may_feed_back=True)
+        self._note_results(may_take_back=not ddp._join_config.enable, may_feed_back=True)
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse

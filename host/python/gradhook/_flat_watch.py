@@ -38,7 +38,7 @@ class FlatWatch(Watch):
             self._sample.note_applied(gradient, optimizer)
 
     def settle(self, engine: _native.Engine) -> None:
-        factor = self._sample and self._sample.take_factor()
+        factor = self._sample.take_factor() if self._sample else None
         if factor is not None and not math.isnan(factor):
             engine.note_clipping(factor)
 

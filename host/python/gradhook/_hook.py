@@ -75,7 +75,7 @@ class Hook(Job):
 
     def _watch_model(self) -> None:
         """From now on, the state follows what the trainer does with each result."""
-        self._watch = ModelWatch(self._root(), self._weights(), self._momentum, self._indices)
+        self._watch = ModelWatch(self._weights(), self._momentum, self._indices)
         weakref.finalize(self, self._watch.close)
 
     def _note_results(self, may_take_back: bool = True, may_feed_back: bool = False) -> None:

@@ -11,8 +11,17 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradhook import _arguments, _dcp, _inner_optimizers, _replica_groups, _round_reducer, _settle
+from gradhook import (
+    _arguments,
+    _dcp,
+    _inner_optimizers,
+    _local_copies,
+    _replica_groups,
+    _round_reducer,
+    _settle,
+)
 from gradhook._arguments import Options, Path, Rules
+from gradhook._copies import Declared
 from gradhook._ddp_guard import DDPGuard
 from gradhook._edits import EditDetector, Edits
 from gradhook._errors import CheckpointError, ConfigError, MismatchError, UsageError, attempt
@@ -81,6 +90,8 @@ class LocalSGD:
         ranks_per_node: int | None = None,
         rules: Rules | None = None,
         measure_every: int | None = None,
+        tensor_group: dist.ProcessGroup | None = None,
+        copies: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(group, dist.ProcessGroup | None):
             raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
@@ -135,6 +146,15 @@ class LocalSGD:
         tensors = self._replica.all_tensors()
         for name in _replica_groups.unequal_tensors(ranks, self._replica.shard):
             self._peers.broadcast(tensors[name])
+        self._trained = [name for name in weights if not is_buffer(name)]
+        self._model_device = next(iter(weights.values())).device
+
+        def find_copies() -> None:
+            declared = Declared(tensor_group, copies)
+            self._copies = _local_copies.find(model, self._trained, declared, replicas)
+            self._copies.check_weights(self._model_device)
+
+        self._all_ranks.gather(find_copies)
         inner_momentum = max(each.inner_momentum for each in ranks)
         late = LateShares.of(self._every, self._overlap, self._outer, inner_momentum)
         self._weights = SharedWeights(weights, self._outer, late, device)
@@ -217,8 +237,7 @@ class LocalSGD:
                 f"the ranks' states are {min(steps)} and {max(steps)} steps into a round; "
                 "load one whole checkpoint"
             )
-        hook_state = _round_reducer.with_current_names(state["hook"], state["shared"])
-        self._all_ranks.gather(lambda: self.reducer.load_state_dict(hook_state))
+        self._all_ranks.gather(lambda: self.reducer.load_state_dict(state["hook"]))
         self._weights.load_state_dict(self._weights.check_state(state), self._replica.weights())
         self._steps_in_round = state["steps_in_round"]
         self._were_dropped.clear()
@@ -292,6 +311,10 @@ class LocalSGD:
         if any(edits[name].is_load for name in waiting):
             waiting |= {name for name in weights if is_buffer(name)}
         trained = {name: each for name, each in weights.items() if name not in waiting}
+        if self._copies:
+            changes = self._weights.changes()
+            by_index = dict(enumerate(changes[name] for name in self._trained))
+            self._copies.equalize(by_index, self._model_device)
         is_finite = self._weights.is_change_finite()
         if is_finite:
             self._weights.end_round({name: trained[name] for name in trained.keys() - sources})

@@ -26,7 +26,6 @@ _MOST_ELEMENTS_TO_COPY = 1 << 26
 class ModelWatch(Watch):
     def __init__(
         self,
-        model: torch.nn.Module,
         weights: Sequence[torch.Tensor],
         momentum: MomentumGuard,
         indices: Mapping[int, int],
@@ -43,8 +42,11 @@ class ModelWatch(Watch):
         """Whether the trainer has thrown away a pass of each kind, while they have had copies."""
         self.may_take_back = True
         self.passes_through = False
-        self._handle = model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True)
+        self._handles: list[torch.utils.hooks.RemovableHandle] = []
         listen(self)
+
+    def follow_inputs(self, model: torch.nn.Module) -> None:
+        self._handles.append(model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True))
 
     def begin_step(self, engine: _native.Engine) -> None:
         self.settle(engine)
@@ -116,7 +118,8 @@ class ModelWatch(Watch):
 
     def close(self) -> None:
         super().close()
-        self._handle.remove()
+        for handle in self._handles:
+            handle.remove()
         for track in self._tracks:
             track.close()
 
@@ -163,8 +166,9 @@ class _InputCheck:
 def _needs_gradient(given: object) -> bool:
     if isinstance(given, torch.Tensor):
         return given.requires_grad
-    parts = given.values() if isinstance(given, dict) else given
-    return isinstance(given, dict | list | tuple) and any(map(_needs_gradient, parts))  # type: ignore[call-overload]
+    if isinstance(given, dict):
+        return any(map(_needs_gradient, given.values()))
+    return isinstance(given, list | tuple) and any(map(_needs_gradient, given))
 
 
 def _held(optimizer: Any, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -45,7 +45,7 @@ def register(
         options: The hook's options, over those of the config file.
         optimizer: Checked not to apply momentum that the hook has already applied. The hook can
             read its learning rate.
-        scaler: With it, the hook sees gradients without the loss scale.
+        scaler: Needed only if the loss is scaled without its `scale` method.
         on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
         exclude: Patterns for names of parameters to average exactly, unseen by the hook.
         seed: Seeds the hook's random numbers. The same on all ranks.
@@ -80,6 +80,19 @@ def register(
         measure_every,
     )
     inner, declared = _wrappers.unwrap(model), Declared(tensor_group, copies)
+    registered = _hook_for(model, inner, hook, keywords, replicate_group, declared)
+    registered._watch.follow_inputs(inner)
+    return registered
+
+
+def _hook_for(
+    model: object,
+    inner: torch.nn.Module,
+    hook: Path,
+    keywords: Keywords,
+    replicate_group: object,
+    declared: Declared,
+) -> Hook:
     if not isinstance(inner, DistributedDataParallel) and _fsdp_model.is_sharded(inner):
         return FsdpHook(inner, hook, keywords, replicate_group, declared)
     ddp = _wrappers.ddp_of_replicated(inner) if _wrappers.is_replicated(inner) else inner

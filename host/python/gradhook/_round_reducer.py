@@ -9,7 +9,6 @@ from gradhook._errors import ConfigError
 from gradhook._job import Model
 from gradhook._optimizer import OuterSGD
 from gradhook._reducer import Reducer
-from gradhook._replica import current_name
 from gradhook._specs import ParameterSpec
 
 # A warm-up of more rounds than this was probably meant as steps.
@@ -23,6 +22,8 @@ RESIDUAL_REFUSAL = (
 
 
 class RoundReducer(Reducer):
+    _reduces_gradients = False
+
     def __init__(
         self,
         *arguments: Any,
@@ -76,14 +77,3 @@ class RoundReducer(Reducer):
             if is_named and key in state and state[key].is_floating_point():
                 state[key].zero_()
         self.load_state_dict(state)
-
-
-def with_current_names(state: Any, saved_names: Collection[str]) -> Any:
-    """A hook's state, whose keys and header have the names that were saved."""
-    for old in sorted(saved_names, key=len, reverse=True):
-        if (new := current_name(old)) != old:
-            state = {
-                key.replace(old, new): value.replace(old, new) if isinstance(value, str) else value
-                for key, value in state.items()
-            }
-    return state

@@ -30,7 +30,7 @@ _events = _Events()
 _wrappers: set[object] = set()
 
 
-def follow(kind: type = GradScaler) -> None:
+def follow(kind: type[GradScaler] = GradScaler) -> None:
     """It may be called again, for classes that have been imported since."""
     for name, wrap in [("scale", _marking), ("unscale_", _offering), ("step", _offering)]:
         if name in vars(kind) and vars(kind)[name] not in _wrappers:

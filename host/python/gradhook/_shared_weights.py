@@ -50,6 +50,11 @@ class SharedWeights:
         self.change = flat
         return flat
 
+    def changes(self) -> Tensors:
+        """Each tensor's part of `change`."""
+        assert self.change is not None
+        return self._split(self.change)
+
     def is_change_finite(self) -> bool:
         """`isfinite` alone would make masks of the whole size."""
         assert self.change is not None

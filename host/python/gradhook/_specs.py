@@ -40,8 +40,10 @@ class ParameterSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...] | None = None
-    shard: tuple[int, int, int] | None = None
-    """The axis that it is cut along, its start there, and the whole parameter's size."""
+    cuts: tuple[tuple[int, int, int], ...] = ()
+    """Each axis that a shard is cut along, its start there, and the whole parameter's size."""
+    tensor_part: str | None = None
+    """Which part of a tensor-parallel layer that whole is."""
     aliases: tuple[str, ...] = ()
 
 

@@ -56,7 +56,7 @@ class Track:
         self.is_fed_back = False
         """Backward has added to a result with the hook's momentum, which has then gone in again."""
         self._ids = {id(weight) for weight in weights}
-        self._has_optimizer = has_optimizer or None
+        self._has_optimizer: bool | None = has_optimizer or None
         usable = [each for each in weights if _sample.local(each).numel() and not each.is_complex()]
         self._candidates = sorted(usable, key=lambda each: _sample.cost(each.numel()))
         self._result: _Result | None = None
@@ -116,7 +116,7 @@ class Track:
 
     def take_factor(self) -> float | None:
         """By which the last result was clipped."""
-        factor = self._applied and self._applied.take_factor()
+        factor = self._applied.take_factor() if self._applied else None
         if factor is not None and math.isnan(factor):
             self._candidates.append(self._candidates.pop(0))
             return None
@@ -124,7 +124,7 @@ class Track:
 
     def throws_away(self, run: Run) -> bool:
         """Whether a result that is zeroed is gone. Some loops keep copies, and add those up."""
-        is_alone = self._applied and self._applied.was_applied_alone()
+        is_alone = self._applied.was_applied_alone() if self._applied else None
         if is_alone is not None and (self._has_optimizer or not is_alone):
             return is_alone
         if self.is_trained:

@@ -20,6 +20,9 @@ _listeners: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 class Watch:
     """This one sees nothing, for results that are not the trainer's gradients."""
 
+    def follow_inputs(self, model: torch.nn.Module) -> None:
+        """The trainer calls this module to run the model."""
+
     def begin_step(self, engine: _native.Engine) -> None:
         self.settle(engine)
 

@@ -73,7 +73,8 @@ struct ParameterSpec {
     shape: Vec<usize>,
     dtype: String,
     strides: Option<Vec<usize>>,
-    shard: Option<(usize, usize, usize)>,
+    cuts: Vec<(usize, usize, usize)>,
+    tensor_part: Option<String>,
     aliases: Vec<String>,
 }
 
@@ -81,7 +82,8 @@ impl ParameterSpec {
     fn to_parameter(&self) -> Result<Parameter> {
         let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?)
             .with_aliases(&self.aliases);
-        if let Some((axis, start, whole_size)) = self.shard {
+        parameter = frontend::tensor_part_of(parameter, self.tensor_part.clone());
+        for &(axis, start, whole_size) in &self.cuts {
             parameter = frontend::shard_of(parameter, Shard { axis, start, whole_size });
         }
         Ok(match &self.strides {

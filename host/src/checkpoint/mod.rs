@@ -69,6 +69,9 @@ pub struct Header {
     pub(crate) part: Option<Part>,
     /// Each one's logical shape, with all of its shards.
     pub parameters: BTreeMap<String, Vec<usize>>,
+    /// For those that tensor parallelism splits, which part of the layer that is.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tensor_parts: BTreeMap<String, String>,
     pub slots: BTreeMap<String, SlotInfo>,
     /// For parameters whose bucket has state, the digest of that bucket's layout.
     pub layouts: BTreeMap<String, u64>,

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Parameter;
 use crate::job::Job;
+use crate::parameter::MOST_CUT_AXES;
 use crate::topology::Inside;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,7 +23,13 @@ pub struct Part {
 #[serde(rename_all = "snake_case")]
 pub enum Region {
     Whole,
-    Slice { axis: usize, start: usize, len: usize },
+    Slice {
+        axis: usize,
+        start: usize,
+        len: usize,
+    },
+    /// The axis, start and length of each of several slices.
+    Block([Option<[usize; 3]>; MOST_CUT_AXES]),
 }
 
 impl Part {
@@ -48,11 +55,13 @@ impl Part {
 impl Region {
     fn of(parameter: &Parameter) -> Self {
         let len = |axis: usize| parameter.shape()[axis];
-        match parameter.shard() {
-            Some(shard) if len(shard.axis) < shard.whole_size => {
-                Self::Slice { axis: shard.axis, start: shard.start, len: len(shard.axis) }
-            }
-            _ => Self::Whole,
+        let cuts = parameter.cuts().filter(|cut| len(cut.axis) < cut.whole_size);
+        let mut slices = Vec::from_iter(cuts.map(|cut| [cut.axis, cut.start, len(cut.axis)]));
+        slices.sort_unstable();
+        match slices[..] {
+            [] => Self::Whole,
+            [[axis, start, len]] => Self::Slice { axis, start, len },
+            _ => Self::Block(std::array::from_fn(|at| slices.get(at).copied())),
         }
     }
 
@@ -60,6 +69,9 @@ impl Region {
     pub fn bounds(self, shape: &[usize]) -> Vec<Range<usize>> {
         let along = |(this, &size)| match self {
             Self::Slice { axis, start, len } if axis == this => start..start.saturating_add(len),
+            Self::Block(slices) => (slices.into_iter().flatten())
+                .find(|&[axis, ..]| axis == this)
+                .map_or(0..size, |[_, start, len]| start..start.saturating_add(len)),
             _ => 0..size,
         };
         shape.iter().enumerate().map(along).collect()

@@ -17,7 +17,8 @@ impl Snapshot {
         let digests = new_digests(&self.header, model, &rename);
         let redigest = |digest: u64| digests.get(&digest).copied().unwrap_or(digest);
 
-        let Header { hook, part, parameters, slots, layouts, .. } = &mut self.header;
+        let Header { hook, part, parameters, tensor_parts, slots, layouts, .. } = &mut self.header;
+        rename_keys(tensor_parts, &rename);
         rename_keys(parameters, &rename);
         rename_keys(layouts, &rename);
         layouts.values_mut().for_each(|digest| *digest = redigest(*digest));

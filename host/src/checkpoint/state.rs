@@ -82,6 +82,9 @@ impl Snapshot {
             rank: job.topology.rank,
             world_size: job.topology.world_size(),
             parameters: job.parameters.iter().map(|p| (p.name().into(), p.whole_shape())).collect(),
+            tensor_parts: (job.parameters.iter())
+                .filter_map(|p| Some((p.name().into(), p.tensor_part.clone()?)))
+                .collect(),
             slots,
             layouts: with_state
                 .map(|(&index, &digest)| (job.parameters[index].name().into(), digest))
@@ -231,6 +234,14 @@ impl Header {
         }
         for parameter in model {
             let (name, shape) = (parameter.name(), &parameter.whole_shape());
+            if let Some(saved) = self.tensor_parts.get(name)
+                && parameter.tensor_part.as_ref() != Some(saved)
+            {
+                let own = parameter.tensor_part.as_deref().unwrap_or("the whole");
+                return Err(refusal(format!(
+                    "the checkpoint has {saved} of `{name}`, and this rank has {own}; give each tensor-parallel rank the state that it saved, or go on without the hook's state"
+                )));
+            }
             match self.parameters.get(name) {
                 None => return refuse(format!("it has no parameter `{name}`")),
                 Some(saved) if saved != shape => {
