@@ -3,7 +3,6 @@
 //! ranks get it.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use crate::limits::Limit;
 pub use crate::message::{Message, Pattern};
 pub use crate::parameter::Shard;
 pub use crate::reducer::{ForDevice, Locked, Pipeline, Prelude, RestOfStep, prefers_nodes};
+pub use crate::step::Savepoint;
 pub use crate::transport::{DeviceLink, Direct};
 use crate::{
     Between, Bucket, Config, DType, Error, NcclTransport, Parameter, Reducer, Result, Settings,
@@ -73,6 +73,12 @@ pub fn shard_of(parameter: Parameter, shard: Shard) -> Parameter {
     parameter.with_shard(shard)
 }
 
+/// Says which part of a tensor-parallel layer it is, so that no other part's state is loaded.
+pub fn tensor_part_of(mut parameter: Parameter, part: Option<String>) -> Parameter {
+    parameter.tensor_part = part;
+    parameter
+}
+
 /// Where the config has gradients compressed, if it says.
 pub fn configured_between(config: &Config) -> Option<Between> {
     config.between
@@ -126,14 +132,20 @@ pub fn config_with(reducer: &Reducer, options: &[(String, crate::Value)]) -> Con
     reducer.config_with(options.iter().map(|(name, value)| (&**name, value.clone())))
 }
 
-/// Saves to a folder that a framework has set aside for this model, whoever saved there before.
-pub fn save_over(reducer: &mut Reducer, folder: &Path) -> Result<()> {
-    reducer.save_over(folder)
-}
-
 /// Whether the hook keeps anything from step to step on this rank.
 pub fn has_state(reducer: &Reducer) -> bool {
     reducer.has_state()
+}
+
+/// A copy of this rank's state in main memory, between steps.
+pub fn savepoint(reducer: &mut Reducer) -> Result<Savepoint> {
+    reducer.savepoint()
+}
+
+/// Undoes the steps since, or `only` what they did to some parameters' state. It waits for no other
+/// rank, and all must do it before their next step. No swap or load may have come between.
+pub fn roll_back(reducer: &mut Reducer, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
+    reducer.roll_back(to, only)
 }
 
 /// Whether this rank holds a residual, which a hook makes in its first compressed step.

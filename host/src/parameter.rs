@@ -1,15 +1,31 @@
+use wildmatch::WildMatch;
+
 use crate::{DType, Error, Result, text};
+
+/// The levels that `torch.compile` and activation checkpointing add to `named_parameters()`.
+const WRAPPERS: [&str; 2] = ["_orig_mod", "_checkpoint_wrapped_module"];
 
 /// A model parameter whose gradient is averaged.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Parameter {
     name: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    aliases: Vec<String>,
     shape: Vec<usize>,
     dtype: DType,
     strides: Vec<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shard: Option<Shard>,
+    /// How the shard is cut along other axes too, as an expert's may be.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_cuts: Vec<Shard>,
+    /// Which part of a tensor-parallel layer it is, in words. Other jobs have the rest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tensor_part: Option<String>,
 }
+
+/// Experts are cut by expert parallelism, tensor parallelism and FSDP.
+pub const MOST_CUT_AXES: usize = 3;
 
 /// Where a rank's part lies in a parameter that is cut along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -27,10 +43,13 @@ impl Parameter {
     pub fn new(name: impl Into<String>, shape: &[usize], dtype: DType) -> Self {
         Self {
             name: name.into(),
+            aliases: Vec::new(),
             shape: shape.to_vec(),
             dtype,
             strides: row_major(shape),
             shard: None,
+            other_cuts: Vec::new(),
+            tensor_part: None,
         }
     }
 
@@ -38,6 +57,12 @@ impl Parameter {
     /// must leave no gaps.
     pub fn with_strides(self, strides: &[usize]) -> Self {
         Self { strides: strides.to_vec(), ..self }
+    }
+
+    /// Gives a tied parameter its other names. Exclusions, rules and checkpoints may use any of
+    /// them, and hooks and reports have the first.
+    pub fn with_aliases(self, aliases: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { aliases: aliases.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Its name in the model.
@@ -60,8 +85,31 @@ impl Parameter {
         self.shape.iter().product()
     }
 
-    pub(crate) fn with_shard(self, shard: Shard) -> Self {
-        Self { shard: Some(shard), ..self }
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+
+    pub(crate) fn is_called(&self, name: &str) -> bool {
+        self.names().any(|own| own == name)
+    }
+
+    /// A test of whether any of a parameter's names fits the pattern, wrappers' levels aside.
+    pub(crate) fn matcher(pattern: &str) -> impl Fn(&Self) -> bool + use<> {
+        let pattern = WildMatch::new(&without_wrappers(pattern));
+        move |parameter| parameter.names().any(|name| pattern.matches(&without_wrappers(name)))
+    }
+
+    /// Each call cuts another axis.
+    pub(crate) fn with_shard(mut self, shard: Shard) -> Self {
+        match self.shard {
+            None => self.shard = Some(shard),
+            Some(_) => self.other_cuts.push(shard),
+        }
+        self
+    }
+
+    pub(crate) fn cuts(&self) -> impl Iterator<Item = &Shard> {
+        self.shard.iter().chain(&self.other_cuts)
     }
 
     pub(crate) fn shard(&self) -> Option<Shard> {
@@ -83,7 +131,7 @@ impl Parameter {
 
     fn whole_sizes(&self) -> impl Iterator<Item = usize> {
         self.shape.iter().enumerate().map(|(axis, &size)| {
-            self.shard.filter(|shard| shard.axis == axis).map_or(size, |shard| shard.whole_size)
+            self.cuts().find(|cut| cut.axis == axis).map_or(size, |cut| cut.whole_size)
         })
     }
 
@@ -151,6 +199,11 @@ impl Parameter {
         if crate::plan::element_count(&self.whole_shape()).is_err() {
             return refuse(format!("has the shape {:?}, which is too large", self.shape));
         }
+        if self.cuts().count() > MOST_CUT_AXES {
+            return refuse(format!(
+                "is split along over {MOST_CUT_AXES} axes; shard it along fewer"
+            ));
+        }
         let is_dense = self.strides.len() == self.shape.len() && {
             let expected = row_major(&self.memory_shape());
             let fits = |(axis, stride)| self.shape[axis] == 1 || self.strides[axis] == stride;
@@ -164,6 +217,10 @@ impl Parameter {
         }
         Ok(())
     }
+}
+
+pub(crate) fn without_wrappers(name: &str) -> String {
+    Vec::from_iter(name.split('.').filter(|level| !WRAPPERS.contains(level))).join(".")
 }
 
 fn row_major(shape: &[usize]) -> Vec<usize> {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradhook import _native
-from gradhook._errors import UsageError
+from gradhook._errors import ConfigError, UsageError
 from gradhook._optimizer import DECAY_ONLY, OuterSGD
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
@@ -35,12 +35,13 @@ class MomentumGuard:
         """`indices` gives the model's parameters by `id`. Without it, every group counts."""
         listed = given if isinstance(given, Sequence) else [given]
         self._optimizers: list[Any] = [each for each in listed if each is not None]
+        self._found: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that have stepped the model's parameters, given or not."""
         self._indices = indices
         self._visible: set[int] = set()
         self._applies_momentum = False
-        self._clipping_cure: str | None = None
+        self._clipping: str | None = None
         self._warnings: set[str] = set()
-        self._result: tuple[weakref.ref[torch.Tensor], tuple[int, int] | None] | None = None
         if not all(hasattr(optimizer, "param_groups") for optimizer in self._optimizers):
             raise UsageError(
                 f"optimizer must be an optimizer or a list of them, not {type(given).__name__}"
@@ -49,7 +50,6 @@ class MomentumGuard:
     def adopt(self, applies_momentum: bool, visible: Collection[int]) -> None:
         """Takes note of a new hook, which sees the parameters with these indices."""
         self._visible, self._applies_momentum = set(visible), applies_momentum
-        self._check_clipping()
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         if not applies_momentum:
             if any(group.get(DECAY_ONLY) and group["momentum"] for group in groups):
@@ -57,7 +57,7 @@ class MomentumGuard:
                     "neither this hook nor DGCSGD applies momentum to the gradient; "
                     "use torch.optim.SGD"
                 )
-        elif not groups:
+        elif not groups and self._indices is None:
             self.warn_once(
                 f"the hook applies momentum, so the optimizer must not: {_ADVICE}. "
                 "Pass optimizer= to have this checked."
@@ -68,10 +68,21 @@ class MomentumGuard:
                 "from the hook; put them in a group of torch.optim.SGD that has momentum"
             )
 
+    def follow(self, optimizer: Any) -> None:
+        """It takes the place of those that were given."""
+        self._optimizers = [optimizer]
+
     def optimizers(self) -> list[Any]:
         """Those of this model. One that has copies of the weights can't be told from another's."""
         own = [each for each in self._optimizers if any(map(self._is_own, each.param_groups))]
         return own or self._optimizers
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """It is about to step some of the model's parameters."""
+        if optimizer not in self._found:
+            self._found.add(optimizer)
+            if self._applies_momentum and (conflict := self.conflict()):
+                raise ConfigError(conflict)
 
     def learning_rates(self) -> list[object]:
         """Those of the groups with parameters that the hook sees, or else of all groups."""
@@ -79,23 +90,9 @@ class MomentumGuard:
         seen = [group for group in groups if self._holds(group, seen=True)]
         return [group["lr"] for group in seen or groups if group.get("lr") is not None]
 
-    def note_clipping(self, cure: str) -> None:
-        """The trainer clips gradients, which `cure` turns off."""
-        self._clipping_cure = cure
-        self._check_clipping()
-
-    def note_result(self, parameter: torch.Tensor) -> None:
-        """Call it once DDP has written the parameter's gradient."""
-        self._result = (weakref.ref(parameter), stamp(parameter))
-
-    def note_backward(self) -> None:
-        """Call it before backward adds to that gradient."""
-        result, self._result = self._result, None
-        if result and result[1] and stamp(result[0]()) == result[1]:
-            self.warn_once(
-                "backward is adding to gradients that already hold the hook's momentum, which "
-                "makes training diverge; call zero_grad, and accumulate under no_sync"
-            )
+    def rule_out(self, conflict: str | None) -> None:
+        """Takes why the trainer's clipping rules out a hook's momentum, if it clips."""
+        self._clipping = conflict
 
     def conflict(self) -> str | None:
         """Why the hook can't apply momentum now. Schedulers can change that."""
@@ -105,7 +102,8 @@ class MomentumGuard:
         return None
 
     def conflicts(self) -> Iterator[Conflict]:
-        for optimizer in self._optimizers:
+        others = [each for each in self._found if each not in self._optimizers]
+        for optimizer in self._optimizers + others:
             if isinstance(optimizer, OuterSGD) and optimizer.momentum:
                 reason = (
                     "the hook applies momentum, and LocalSGD would apply it again with "
@@ -121,12 +119,14 @@ class MomentumGuard:
                         f"again with {setting}; {_ADVICE}"
                     )
                     yield self._indices_in(group), reason
+        if self._clipping:
+            yield None, self._clipping
 
     def check_residual(self, engine: _native.Engine) -> None:
         """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
-        if any(isinstance(each, OuterSGD) and each.momentum for each in self._optimizers):
-            message = _DIVERGENCE
-        elif any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
+        if any(isinstance(each, OuterSGD) for each in self._optimizers):
+            return  # LocalSGD refuses the pair.
+        if any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
             message = (
                 "the optimizer has momentum and a high rate, as the outer one of local SGD has. "
                 f"If this reducer averages changes of weights, and not gradients: {_DIVERGENCE}"
@@ -136,14 +136,6 @@ class MomentumGuard:
         is_open = message not in self._warnings
         if is_open and engine.has_residual() and not json.loads(engine.claims())["small_residual"]:
             self.warn_once(message)
-
-    def _check_clipping(self) -> None:
-        if self._applies_momentum and self._clipping_cure:
-            self.warn_once(
-                "gradient clipping is on, and the hook applies momentum, so what is clipped is the "
-                "hook's update and not a gradient, which can shrink every step many times over; "
-                f"{self._clipping_cure}"
-            )
 
     def _is_own(self, group: Mapping[str, Any]) -> bool:
         return self._holds(group, seen=True) or self._holds(group, seen=False)
@@ -162,12 +154,6 @@ class MomentumGuard:
         if message not in self._warnings:
             self._warnings.add(message)
             logging.getLogger("gradhook").warning("%s", message)
-
-
-def stamp(parameter: torch.Tensor | None) -> tuple[int, int] | None:
-    """It changes when the gradient is replaced or written to."""
-    gradient = None if parameter is None else parameter.grad
-    return None if gradient is None else (id(gradient), gradient._version)
 
 
 def _may_be_outer(group: Mapping[str, Any]) -> bool:

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::Snapshot;
 use crate::Parameter;
 use crate::job::Job;
+use crate::parameter::MOST_CUT_AXES;
 use crate::topology::Inside;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,7 +23,13 @@ pub struct Part {
 #[serde(rename_all = "snake_case")]
 pub enum Region {
     Whole,
-    Slice { axis: usize, start: usize, len: usize },
+    Slice {
+        axis: usize,
+        start: usize,
+        len: usize,
+    },
+    /// The axis, start and length of each of several slices.
+    Block([Option<[usize; 3]>; MOST_CUT_AXES]),
 }
 
 impl Part {
@@ -36,43 +43,25 @@ impl Part {
         })
     }
 
+    pub fn digest(&self) -> u64 {
+        xxh3_64(&serde_json::to_vec(self).unwrap_or_default())
+    }
+
     pub fn region(part: Option<&Self>, parameter: &str) -> Option<Region> {
         part.map_or(Some(Region::Whole), |part| part.regions.get(parameter).copied())
-    }
-}
-
-/// The ranks that pass their saved states round.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Pool {
-    /// Each node takes the mean of its own ranks, which keeps the mean of all and leaves the slow
-    /// links idle.
-    Node,
-    World,
-}
-
-impl Snapshot {
-    /// Whose states this rank needs, if as many ranks saved in other nodes or under another
-    /// `between`. Shards are never passed round.
-    pub(crate) fn pool_for(&self, job: &Job) -> Option<Pool> {
-        match (&self.header.part, job.topology.inside) {
-            _ if self.header.part == Part::of(job) => None,
-            (None, Inside::Host) => Some(Pool::Node),
-            (Some(part), Inside::Nothing | Inside::Host) => {
-                part.regions.values().all(|&own| own == Region::Whole).then_some(Pool::World)
-            }
-            _ => None,
-        }
     }
 }
 
 impl Region {
     fn of(parameter: &Parameter) -> Self {
         let len = |axis: usize| parameter.shape()[axis];
-        match parameter.shard() {
-            Some(shard) if len(shard.axis) < shard.whole_size => {
-                Self::Slice { axis: shard.axis, start: shard.start, len: len(shard.axis) }
-            }
-            _ => Self::Whole,
+        let cuts = parameter.cuts().filter(|cut| len(cut.axis) < cut.whole_size);
+        let mut slices = Vec::from_iter(cuts.map(|cut| [cut.axis, cut.start, len(cut.axis)]));
+        slices.sort_unstable();
+        match slices[..] {
+            [] => Self::Whole,
+            [[axis, start, len]] => Self::Slice { axis, start, len },
+            _ => Self::Block(std::array::from_fn(|at| slices.get(at).copied())),
         }
     }
 
@@ -80,6 +69,9 @@ impl Region {
     pub fn bounds(self, shape: &[usize]) -> Vec<Range<usize>> {
         let along = |(this, &size)| match self {
             Self::Slice { axis, start, len } if axis == this => start..start.saturating_add(len),
+            Self::Block(slices) => (slices.into_iter().flatten())
+                .find(|&[axis, ..]| axis == this)
+                .map_or(0..size, |[_, start, len]| start..start.saturating_add(len)),
             _ => 0..size,
         };
         shape.iter().enumerate().map(along).collect()

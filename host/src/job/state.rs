@@ -75,6 +75,15 @@ pub enum Heir {
 
 pub type Key = (Owner, String);
 
+/// The memory of a slot whose contents are elsewhere.
+pub struct Absent;
+
+impl Memory for Absent {
+    fn address(&self) -> usize {
+        0
+    }
+}
+
 impl SlotSpec {
     pub fn len(&self) -> usize {
         self.shape.iter().product()
@@ -106,6 +115,17 @@ impl Slot {
             age: 0,
             claim: None,
         })
+    }
+
+    /// The same slot in other memory.
+    pub fn in_memory(&self, memory: Box<dyn Memory>) -> Self {
+        Self { spec: self.spec.clone(), memory, claim: None, ..*self }
+    }
+
+    /// Takes all but the memory from a slot of the same form.
+    pub fn become_like(&mut self, other: &Self) {
+        let memory = std::mem::replace(&mut self.memory, Box::new(Absent));
+        *self = other.in_memory(memory);
     }
 
     pub fn address(&self) -> usize {
@@ -246,10 +266,8 @@ impl State {
         &self,
         mut duplicate: impl FnMut(&Slot) -> Result<Box<dyn Memory>>,
     ) -> Result<Self> {
-        let mut copy = |(key, slot): (&Key, &Slot)| {
-            let (spec, memory) = (slot.spec.clone(), duplicate(slot)?);
-            Ok((key.clone(), Slot { spec, memory, claim: None, ..*slot }))
-        };
+        let mut copy =
+            |(key, slot): (&Key, &Slot)| Ok((key.clone(), slot.in_memory(duplicate(slot)?)));
         Ok(Self {
             slots: self.slots().map(&mut copy).collect::<Result<_>>()?,
             payouts: self.payouts.iter().map(copy).collect::<Result<_>>()?,

@@ -17,6 +17,7 @@ mod schedule;
 mod spread;
 mod stages;
 mod subset;
+pub mod terms;
 #[cfg(test)]
 mod tests;
 mod transient;

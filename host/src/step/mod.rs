@@ -10,8 +10,10 @@ mod node_traffic;
 mod open;
 mod payout;
 mod residuals;
+mod rollback;
 mod script;
 mod spikes;
+mod suspicion;
 
 use std::sync::Arc;
 
@@ -20,6 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub use capture::TraceCapture;
 pub use group::{Gate, Group};
 pub use node::Node;
+pub use rollback::Savepoint;
 pub use script::Lookahead;
 
 use crate::agreement::Position;

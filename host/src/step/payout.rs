@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use super::Dispatcher;
 use crate::agreement::Position;
 use crate::backend::LossScale;
-use crate::executor::Lane;
 use crate::job::state::{Key, Owner, PAYOUT, RESIDUAL, Role, Slot};
 use crate::limits::Meter;
-use crate::plan::{Binary, Buffer, Formula, Kind, Recorder, Reduction, Token, Unary, View};
+use crate::plan::terms::{apply, attach, constant, load, reduce};
+use crate::plan::{Binary, Buffer, Kind, Recorder, Reduction, Token, Unary, View};
 use crate::{DType, Result};
 
 /// A share's norm, in norms of the result that it joins. Clipping leaves this much room.
@@ -123,7 +123,7 @@ impl Dispatcher {
             let [sum, earlier] = buffers.map(|buffer| attach(&mut recorder, buffer));
             recorder.assign(sum.clone(), apply(Binary::Add, load(&sum), load(&earlier)))?;
             // SAFETY: the slots are the job's own and idle, and the earlier one outlasts the wait.
-            unsafe { run(lane, recorder, LossScale::Value(1.0)) }?;
+            unsafe { lane.launch_alone(&mut recorder, LossScale::Value(1.0)) }?;
             lane.wait()?;
         }
         let Some(mut slot) = state.remove(&(owner, RESIDUAL.into())) else { return Ok(()) };
@@ -159,7 +159,7 @@ impl Dispatcher {
                 payout.age = payout.age.saturating_add(1);
             }
             // SAFETY: the bucket is live and has run, and a payout is dropped only after a wait.
-            unsafe { run(self.group.begin()?, recorder, loss_scale) }?;
+            unsafe { self.group.begin()?.launch_alone(&mut recorder, loss_scale) }?;
             self.review(due, loss_scale)?;
         }
         Ok(())
@@ -194,7 +194,8 @@ impl Dispatcher {
             }
         }
         // SAFETY: the buckets are live and have run, and the verdict is the lane's own.
-        unsafe { run(self.group.begin()?, recorder, LossScale::Value(1.0)) }.map(|()| verdict)
+        unsafe { self.group.begin()?.launch_alone(&mut recorder, LossScale::Value(1.0)) }
+            .map(|_| verdict)
     }
 
     /// Notes the usual results, and ends the payouts of which nothing is left.
@@ -228,7 +229,7 @@ fn record_share(
     let [left, result] = [payout.buffer(), result].map(|buffer| attach(recorder, buffer));
     let mut fraction = constant(1.0 / payout.shares_left.max(1) as f64);
     if !payout.has_equal_shares {
-        let norm = |view| [load(view), vec![Token::Reduce(Reduction::Norm, None)]].concat();
+        let norm = |view| reduce(Reduction::Norm, load(view));
         let usual = apply(Binary::Min, norm(&result), constant(LARGEST_RESULT * payout.usual_norm));
         let room = apply(Binary::Multiply, usual, constant(LARGEST_SHARE));
         let fits = load(&recorder.evaluate(apply(Binary::Divide, room, norm(&left)))?);
@@ -240,37 +241,4 @@ fn record_share(
     let share = || apply(Binary::Multiply, load(&left), load(&fraction));
     recorder.assign(result.clone(), apply(Binary::Add, load(&result), share()))?;
     recorder.assign(left.clone(), apply(Binary::Subtract, load(&left), share()))
-}
-
-/// As scratch memory, which no non-finite value has the host overwrite.
-fn attach(recorder: &mut Recorder, buffer: Buffer) -> View {
-    let id = recorder.attach(buffer.of_kind(Kind::Scratch));
-    recorder.buffers.whole(id)
-}
-
-fn load(view: &View) -> Formula {
-    vec![Token::Tensor(view.clone())]
-}
-
-fn constant(value: f64) -> Formula {
-    vec![Token::Constant(value)]
-}
-
-fn apply(op: Binary, left: Formula, right: Formula) -> Formula {
-    [left, right, vec![Token::Binary(op)]].concat()
-}
-
-/// Starts the recorder's ops, and doesn't wait for the device.
-///
-/// # Safety
-///
-/// Its buffers and the scale must be live, and used by nothing else, until the ops have run.
-unsafe fn run(lane: &mut Lane, mut recorder: Recorder, loss_scale: LossScale) -> Result<()> {
-    // SAFETY: the caller vouches for the buffers and the scale.
-    unsafe {
-        let mut placement = lane.begin(0, loss_scale)?;
-        let recorded = recorder.take_partial();
-        let mut task = lane.plan(recorded, &mut recorder.buffers, false, &mut placement)?;
-        lane.compute(&mut task)
-    }
 }

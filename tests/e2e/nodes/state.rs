@@ -1,4 +1,4 @@
-use gradhook::{Between, Bucket, Reducer, bucket_ranges};
+use gradhook::{Between, Bucket, Reducer, bucket_ranges, frontend};
 
 use super::{in_nodes, mean_residual};
 use crate::support::*;
@@ -11,7 +11,7 @@ fn a_rank_has_little_more_than_its_share_of_the_state() {
             let mut flat = vec![0f32; model[range.clone()].iter().map(Parameter::numel).sum()];
             reducer.reduce(Bucket::new(&Vec::from_iter(range), &mut flat)).unwrap();
         }
-        let (_, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        let (_, tensors) = frontend::take_apart(reducer.snapshot().unwrap());
         tensors.values().map(|tensor| tensor.bytes.len() as f64).sum::<f64>()
     };
     let whole = Group::new(&builtin("powersgd"), &model, 1).each(state_bytes)[0];
@@ -74,4 +74,85 @@ fn a_swap_that_fails_on_one_rank_or_would_change_the_levels_leaves_the_old_hook(
     let swaps = group.each(|_, reducer| reducer.swap(&builtin("dense").between(Between::Ranks)));
     assert_mentions(same_error(swaps), &["compresses between nodes, which a swap can't change"]);
     assert!(group.seeded_step(0).contains(&0.0));
+}
+
+#[test]
+fn a_lone_node_pays_out_the_mean_of_as_many_ranks_under_the_same_hook() {
+    for hook in ["powersgd", "powersgd-quantized", "topk"] {
+        for (nodes, each) in [(4, 1), (2, 2)] {
+            let mut saved = in_nodes(&builtin(hook), &model(MIXED), nodes, each);
+            saved.seeded_step(0);
+            let owed = mean_residual(&mut saved, nodes);
+            let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+            let mut lone = in_nodes(&builtin(hook), &model(MIXED), 1, 4);
+            lone.each(|rank, reducer| reducer.restore(&states[rank..=rank]).unwrap());
+            let (zeros, mut paid) = (scaled(&lone.gradients(0), 0.0), vec![0.0; owed.len()]);
+            for step in 0.. {
+                add(&mut paid, &lone.step(&zeros));
+                if lone.state("p0", "residual").is_none() {
+                    break;
+                }
+                assert!(step < 1000, "{hook}: the residual is never paid out");
+            }
+            assert_close(&paid, &owed, 1e-5, hook);
+        }
+    }
+}
+
+#[test]
+fn a_lone_node_compares_its_results_after_a_load() {
+    let mut saved = Group::new(&builtin("topk"), &model(MIXED), 2);
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    let mut lone = in_nodes(&builtin("topk"), &model(MIXED), 1, 2);
+    // Each rank has a copy of all states, and the copies differ.
+    lone.each(|rank, reducer| {
+        let (header, mut tensors) = frontend::take_apart(states[0].clone());
+        tensors.get_mut("p0/residual").unwrap().bytes[..4]
+            .copy_from_slice(&(rank as f32).to_le_bytes());
+        let first = frontend::put_together(&header, tensors).unwrap();
+        reducer.restore(&[first, states[1].clone()]).unwrap();
+    });
+    let error = same_error(lone.try_step(&lone.gradients(1)).0);
+    assert_mentions(error, &["gave rank 0 another result than rank 1 at step 1"]);
+}
+
+#[test]
+fn shared_state_is_lost_only_with_all_ranks_that_had_its_share() {
+    let config = builtin("powersgd").option("use_error_feedback", false);
+    let mut saved = in_nodes(&config, &model(MIXED), 2, 2);
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    for (left, warnings) in [(&states[1..3], 0), (&states[..1], 1)] {
+        let mut group = in_nodes(&config, &model(MIXED), 2, 2);
+        group.each(|_, reducer| reducer.restore(left).unwrap());
+        assert_eq!(group.logged(3, Level::Warning).len(), warnings);
+        group.seeded_step(1);
+    }
+}
+
+#[test]
+fn a_lost_rank_gets_its_shares_common_state_from_a_peer_if_one_is_left() {
+    let start = || in_nodes(&builtin("powersgd-quantized"), &model(MIXED), 2, 2);
+    let mut saved = start();
+    saved.seeded_step(0);
+    let states = saved.each(|_, reducer| reducer.snapshot().unwrap());
+    let qs =
+        |group: &mut Group| group.each(|_, rank| ["p0", "p5"].map(|name| rank.state(name, "q")));
+    for (survivors, has_all_shares) in [([2, 3], true), ([0, 2], false)] {
+        let mut group = start();
+        group.each(|rank, reducer| {
+            reducer.restore(&states[rank..rank + usize::from(survivors.contains(&rank))]).unwrap()
+        });
+        let (mut expected_qs, mut expected) = (qs(&mut saved), saved.residuals());
+        for rank in (0..4).filter(|rank| !survivors.contains(rank)) {
+            expected[rank].fill(0.0);
+            if !has_all_shares {
+                expected_qs[rank] = [None, None];
+            }
+        }
+        assert!(qs(&mut group) == expected_qs && group.residuals() == expected);
+        (1..4).for_each(|step| drop(group.seeded_step(step)));
+        assert!(group.ranks.iter().all(|rank| rank.stats().steps == 4));
+    }
 }
