@@ -21,12 +21,22 @@ fn spike(group: &Group) -> Vec<Vec<f32>> {
 
 /// The largest state of the two matrices that lie in different buckets, on any rank.
 fn largest_state(group: &mut Group) -> f64 {
+    largest_states(group).into_iter().fold(0.0, f64::max)
+}
+
+/// The spike was on rank 1, and rank 0 keeps what it had.
+fn has_lost_the_spike(group: &mut Group) -> bool {
+    let largest = largest_states(group);
+    largest[1] < 2.0 && largest[0] < 100.0
+}
+
+fn largest_states(group: &mut Group) -> Vec<f64> {
     let slots = ["p0", "p5"].into_iter().flat_map(|name| [(name, "residual"), (name, "momentum")]);
     let of_rank = |_, reducer: &mut gradhook::Reducer| {
         let values = slots.clone().filter_map(|(name, slot)| reducer.state(name, slot)).flatten();
         values.fold(0.0, |largest: f64, value| largest.max(value.abs()))
     };
-    group.each(of_rank).into_iter().fold(0.0, f64::max)
+    group.each(of_rank)
 }
 
 #[track_caller]
@@ -76,7 +86,7 @@ fn a_snapshot_straight_after_a_spike_resumes_as_the_job_goes_on() {
     let snapshots = group.each(|_, reducer| reducer.snapshot().unwrap());
     resumed.each(|_, reducer| reducer.restore(&snapshots).unwrap());
     assert_eq!(resumed.seeded_step(0), group.seeded_step(0));
-    assert!(largest_state(&mut resumed) < 2.0);
+    assert!(has_lost_the_spike(&mut resumed));
 }
 
 /// As on GPUs, where one rank's may have finished the last step and another's not.
@@ -97,7 +107,10 @@ fn if_only_one_rank_knows_of_a_spike_in_time_all_clear_it_a_step_later() {
         group.seeded_step(0);
         assert!(largest_state(&mut group) > 100.0, "{hook}");
         group.seeded_step(1);
-        assert!(largest_state(&mut group) < 2.0, "{hook}");
+        // `dgc`'s residual keeps what it had before the spike, on rank 1 too.
+        let largest = largest_states(&mut group);
+        assert!(has_lost_the_spike(&mut group) || hook == "dgc", "{hook}: {largest:?}");
+        assert!(largest.iter().all(|&each| each < 100.0), "{hook}: {largest:?}");
     }
 }
 
@@ -204,20 +217,22 @@ fn distance(a: &[f64], b: &[f64]) -> f64 {
 
 #[test]
 fn a_skipped_spike_spares_other_ranks_residuals_and_what_momentum_sets_apart() {
-    for (hook, sound_ranks) in [("topk", 0..1), ("dgc", 0..2)] {
-        let mut group = after(40, hook);
+    for hook in ["topk", "dgc"] {
+        let config = builtin(hook).option("compress_ratio", 0.01);
+        let [mut group, mut twin] = [(); 2].map(|()| Group::new(&config, &model(MIXED), RANKS));
+        (0..40).for_each(|step| drop([&mut group, &mut twin].map(|it| it.seeded_step(step))));
         let residuals =
             |group: &mut Group| group.each(|_, reducer| reducer.state("p0", "residual").unwrap());
         let before = residuals(&mut group);
         group.step(&spike(&group));
         group.each(|_, reducer| reducer.discard_step().unwrap());
-        let after = residuals(&mut group);
-        for rank in sound_ranks {
-            // A usual step changes it by as much.
-            let change = distance(&after[rank], &before[rank]);
-            assert!(change < 0.6, "{hook}, rank {rank}: {change}");
-        }
-        assert!(largest_state(&mut group) < 100.0, "{hook}");
+        twin.seeded_step(99);
+        let (after, unspiked) = (residuals(&mut group), residuals(&mut twin));
+        assert_eq!(after[0], unspiked[0], "{hook}");
+        // Clearing it would give 1.
+        let change = distance(&after[1], &before[1]);
+        assert!(change < 0.2 || hook == "topk", "{hook}: {change}");
+        assert!(largest_state(&mut group) <= largest_state(&mut twin) * 2.0, "{hook}");
     }
 }
 

@@ -133,6 +133,24 @@ def test_a_checkpoint_or_a_swap_after_the_generators_pass_lacks_it(tmp_path):
 
 
 @on_ranks(2)
+def test_a_discarded_pass_takes_no_share_of_a_payout():
+    def train(discards):
+        model, optimizer, hook = prepare("ddp", "topk")
+        for step in range(8):
+            if step == 4:
+                hook.swap("int8")
+            optimizer.zero_grad()
+            loss(model, step).backward()
+            optimizer.step()
+            if discards:
+                loss(model, 100 + step, True).backward()
+        assert "0.weight/<payout>" in hook.state_dict()
+        return model, hook
+
+    assert_same_run(train(True), train(False))
+
+
+@on_ranks(2)
 def test_one_optimizer_may_apply_the_pass_that_another_throws_away():
     def train(reaches_critic):
         model = DDP(nn.Sequential(mlp(1), mlp(2)), find_unused_parameters=True)

@@ -28,7 +28,7 @@ def live(name, seed, folder):
     for step, event in enumerate(history):
         if event == "swap":
             chosen = draw.choice([*hooks, "quantize"])
-            hook.swap(chosen, AT_ONCE[chosen], spread_over=draw.choice([1, 3]))
+            hook.swap(chosen, AT_ONCE[chosen], spread_over=draw.choice([None, 1, 3]))
         elif event == "save":
             hook.save(folder)
         elif event == "load":

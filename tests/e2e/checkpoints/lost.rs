@@ -246,7 +246,7 @@ fn so_are_those_that_the_host_adds_a_residual_to() {
     group.each(|_, reducer| reducer.swap(&config).unwrap());
     group.each(|rank, reducer| {
         let (header, mut tensors) = frontend::take_apart(reducer.snapshot().unwrap());
-        tensors.get_mut("p0/residual").unwrap().bytes[..4]
+        tensors.get_mut("p0/<payout>").unwrap().bytes[..4]
             .copy_from_slice(&(rank as f32).to_le_bytes());
         reducer.restore(&[frontend::put_together(&header, tensors).unwrap()]).unwrap();
     });

@@ -84,13 +84,17 @@ impl Cluster {
 
     /// Each rank's term of the whole model's mean residual.
     pub fn residual_terms(&mut self) -> Vec<Vec<f64>> {
+        self.terms_of(&["residual", "<payout>"])
+    }
+
+    pub fn terms_of(&mut self, slots: &[&str]) -> Vec<Vec<f64>> {
         let copies = match self.layout {
             Layout::Nodes { nodes: nodes @ 2.., .. } => nodes,
             _ => self.shards[0].0.ranks.len(),
         };
         let mut terms = Vec::new();
         for (group, places) in &mut self.shards {
-            for residual in group.residuals() {
+            for residual in group.sums_of(slots) {
                 let mut term = vec![0.0; span(SHAPES.len() - 1).end];
                 places
                     .iter()

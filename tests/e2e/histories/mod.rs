@@ -30,13 +30,23 @@ struct Saved {
     layout: Layout,
     is_linear: bool,
     owed: Vec<f64>,
-    /// See [`Cluster::residual_terms`].
+    /// See [`Cluster::residual_terms`]. These are of what hooks hold.
     terms: Vec<Vec<f64>>,
+    payouts: Vec<Vec<f64>>,
 }
 
 impl Saved {
     /// What is still owed at one element without the `lost` ranks' files, if a job `holds` this.
     fn owed_without(&self, lost: &[usize], at: usize, holds: f64) -> f64 {
+        // All ranks that have an element have the same payout for it.
+        let payouts = || self.payouts.iter().map(|term| term[at]);
+        let survives = payouts().enumerate().any(|(rank, it)| it != 0.0 && !lost.contains(&rank));
+        let payout: f64 = payouts().sum();
+        let kept = if survives { payout } else { 0.0 };
+        kept + self.residual_without(lost, at, self.owed[at] - payout, holds - kept)
+    }
+
+    fn residual_without(&self, lost: &[usize], at: usize, whole: f64, holds: f64) -> f64 {
         let terms = self.terms.iter().map(|term| term[at]).enumerate();
         let (gone, left): (Vec<_>, Vec<_>) =
             terms.filter(|&(_, term)| term != 0.0).partition(|(rank, _)| lost.contains(rank));
@@ -44,8 +54,8 @@ impl Saved {
         let has_copy = left
             .first()
             .is_some_and(|&(_, first)| gone.iter().chain(&left).all(|&(_, term)| term == first));
-        if gone.is_empty() || (has_copy && (holds - self.owed[at]).abs() < TOLERANCE) {
-            self.owed[at]
+        if gone.is_empty() || (has_copy && (holds - whole).abs() < TOLERANCE) {
+            whole
         } else if self.is_linear {
             0.0
         } else {
@@ -61,12 +71,11 @@ impl History {
         total
     }
 
-    fn parameters_with_a_residual(&mut self) -> Vec<usize> {
-        let terms = self.cluster.residual_terms();
-        let has_one = |&index: &usize| {
-            terms.iter().flat_map(|own| &own[span(index)]).any(|value| value.abs() > 1e-4)
-        };
-        (0..SHAPES.len()).filter(has_one).collect()
+    /// For each rank and parameter, whether it has one.
+    fn residual_holders(&mut self) -> Vec<bool> {
+        let terms = self.cluster.terms_of(&["residual"]);
+        let parts = terms.iter().flat_map(|own| (0..SHAPES.len()).map(|index| &own[span(index)]));
+        parts.map(|part| part.iter().any(|value| value.abs() > 1e-4)).collect()
     }
 
     fn step(&mut self) {
@@ -87,14 +96,13 @@ impl History {
         if overflows {
             *victim.choose_mut(&mut self.random).unwrap() = f32::INFINITY;
         }
-        let holders = self.parameters_with_a_residual();
+        let holders = self.residual_holders();
         self.cluster.step(&inputs);
         self.owed = self.mean_residual();
         // A routine overflow must cost no more than that, whenever the host learns of it. A residual
         // that has nothing but this step and rounding in it may go.
-        let is_routine = factor == 1.0
-            && self.has_applied_a_step
-            && holders == self.parameters_with_a_residual();
+        let is_routine =
+            factor == 1.0 && self.has_applied_a_step && holders == self.residual_holders();
         if !is_routine || self.random.random() {
             self.cluster.each(|_, reducer| match overflows {
                 true => reducer.synchronize().unwrap(),
@@ -131,7 +139,8 @@ impl History {
             layout: self.cluster.layout,
             is_linear: LINEAR.contains(&self.hook),
             owed: self.owed.clone(),
-            terms: self.cluster.residual_terms(),
+            terms: self.cluster.terms_of(&["residual"]),
+            payouts: self.cluster.terms_of(&["<payout>"]),
         });
     }
 

@@ -89,7 +89,7 @@ fn a_lone_node_pays_out_the_mean_of_as_many_ranks_under_the_same_hook() {
             let (zeros, mut paid) = (scaled(&lone.gradients(0), 0.0), vec![0.0; owed.len()]);
             for step in 0.. {
                 add(&mut paid, &lone.step(&zeros));
-                if lone.state("p0", "residual").is_none() {
+                if lone.residuals().iter().flatten().all(|&value| value == 0.0) {
                     break;
                 }
                 assert!(step < 1000, "{hook}: the residual is never paid out");

@@ -177,12 +177,15 @@ impl Group {
 
     /// For each rank, the whole model's residual and what the host has yet to pay out, with zeros where there is none.
     pub fn residuals(&mut self) -> Vec<Vec<f64>> {
+        self.sums_of(&["residual", "<payout>"])
+    }
+
+    pub fn sums_of(&mut self, slots: &[&str]) -> Vec<Vec<f64>> {
         let of_rank = |reducer: &mut Reducer| {
             let of = |parameter: &Parameter| {
                 let mut owed = vec![0.0; parameter.numel()];
-                let slots =
-                    ["residual", "<payout>"].map(|slot| reducer.state(parameter.name(), slot));
-                slots.iter().flatten().for_each(|slot| super::add(&mut owed, slot));
+                let slots = slots.iter().filter_map(|slot| reducer.state(parameter.name(), slot));
+                slots.for_each(|slot| super::add(&mut owed, &slot));
                 owed
             };
             self.parameters.iter().flat_map(of).collect()
