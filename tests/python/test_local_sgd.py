@@ -473,6 +473,16 @@ def test_a_model_that_ddp_also_averages_is_refused():
         del other
 
 
+@on_ranks(2)
+def test_ddp_within_the_only_site_is_not_refused():
+    alone, _ = dist.new_subgroups(1)
+    for wrap in [nn.parallel.DistributedDataParallel, replicate]:
+        wrapper = wrap(model := network())
+        _, optimizer, sync = start(model=model, every=2, group=alone)
+        train(wrapper, optimizer, sync, range(3))
+        assert sync.stats()["steps"] == 1
+
+
 def checkpointed(model):
     return nn.Sequential(*(checkpoint_wrapper(each) for each in model))
 

@@ -26,9 +26,10 @@ _made_later: list[weakref.ref[DistributedDataParallel]] = []
 class DDPGuard:
     def __init__(self, model: torch.nn.Module, replicas: dist.ProcessGroup | None) -> None:
         self._model, self._ranks = model, _ranks_of(replicas)
+        self._has_peers = replicas is not None and replicas.size() > 1
         _register_hook()
         self._checked = len(_made_later)
-        if any(map(self._will_replicate, model.modules())):
+        if self._has_peers and any(map(self._will_replicate, model.modules())):
             raise UsageError(_REFUSAL)
         self._refuse([weakref.ref(each) for each in _all_wrappers()])
 
@@ -51,7 +52,7 @@ class DDPGuard:
             return False
         own = {id(each) for each in self._model.parameters() if each.requires_grad}
         is_shared = not own.isdisjoint(map(id, wrapper._module_parameters))
-        return is_shared and self._ranks <= _ranks_of(wrapper.process_group)
+        return self._has_peers and is_shared and self._ranks <= _ranks_of(wrapper.process_group)
 
     def _will_replicate(self, module: torch.nn.Module) -> bool:
         """`replicate()` makes its wrapper in the first forward pass, by default for all ranks."""
