@@ -281,3 +281,32 @@ def test_a_compiled_optimizer_step_is_training():
         compiled()
         sync.step()
     assert 0 < model[0].weight.ne(network()[0].weight).float().mean() < 0.15
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Like timm's, it doesn't call the base's constructor, so PyTorch runs no hooks for its step."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.steps = inner, inner.param_groups, 0
+        self.slow = {own: own.detach().clone() for own in self.param_groups[0]["params"]}
+
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        for own, slow in self.slow.items() if self.steps % 5 == 0 else ():
+            own.data.copy_(slow.lerp_(own.data, 0.5))
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+@pytest.mark.parametrize("schedules_first", [True, False])
+def test_what_a_wrapper_writes_in_its_step_is_training(schedules_first):
+    model = network()
+    optimizer = Lookahead(adamw(model))
+    schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 1)] if schedules_first else []
+    sync = gradhook.LocalSGD(model, optimizer, "topk", {"compress_ratio": 0.1}, every=6)
+    schedules.append(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    train(model, optimizer, sync, range(6))
+    assert 0 < model[0].weight.ne(network()[0].weight).float().mean() < 0.15
+    assert optimizer.steps == 6 and optimizer._opt_called

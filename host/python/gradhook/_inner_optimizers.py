@@ -6,6 +6,7 @@ make another after a load.
 
 import functools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -33,13 +34,16 @@ _listeners_lock = threading.Lock()
 class InnerOptimizers:
     """Tells `detector` of their steps."""
 
-    def __init__(self, model: torch.nn.Module, detector: EditDetector) -> None:
+    def __init__(self, model: torch.nn.Module, given: object, detector: EditDetector) -> None:
         self._model, self._detector = model, detector
         self._known: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._is_in_long_step = False
         self.has_stepped = False
         self.look_again()
         _listen(self)
+        for optimizer in _listed(given):
+            if isinstance(optimizer, torch.optim.Optimizer) and not _runs_hooks(optimizer):
+                _report_steps(optimizer)
 
     def look_again(self) -> None:
         """Another model's optimizer may have been given this one's parameters since."""
@@ -53,7 +57,8 @@ class InnerOptimizers:
     def reset_non_finite_state(self) -> None:
         """Such a parameter's state starts anew. Otherwise it would spoil every later step."""
         own = {*map(id, self._model.parameters())}
-        for optimizer in self._known:
+        # A wrapper's state is that of the optimizer inside it.
+        for optimizer in filter(_runs_hooks, self._known):
             for parameter, state in list(optimizer.state.items()):
                 if id(parameter) in own and not all(map(_is_finite, state.values())):
                     _reset(optimizer, parameter)
@@ -130,6 +135,30 @@ def _reset(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> None:
         state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
     else:
         del optimizer.state[parameter]
+
+
+def _runs_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper that skips the base's constructor doesn't."""
+    return getattr(type(optimizer).step, "hooked", False)
+
+
+def _report_steps(optimizer: torch.optim.Optimizer) -> None:
+    """What a wrapper such as Lookahead writes in its step would otherwise pass for a load."""
+    if getattr(optimizer.step, "reports_to_gradhook", False):
+        return
+    of_scheduler, own = vars(optimizer).get("step"), type(optimizer).step
+    before, after = map(_hook_for, (InnerOptimizers._before_step, InnerOptimizers._after_step))
+
+    @functools.wraps(of_scheduler or own)
+    def step(self: torch.optim.Optimizer, *arguments: Any, **keywords: Any) -> Any:
+        before(self)
+        result = (of_scheduler or types.MethodType(own, self))(*arguments, **keywords)
+        after(self)
+        return result
+
+    vars(step)["reports_to_gradhook"] = True
+    # A scheduler that is made later needs a bound method.
+    vars(optimizer)["step"] = types.MethodType(step, optimizer)
 
 
 def _listen(listener: InnerOptimizers) -> None:

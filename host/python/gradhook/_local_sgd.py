@@ -159,7 +159,7 @@ class LocalSGD:
         late = LateShares.of(self._every, self._overlap, self._outer, inner_momentum)
         self._weights = SharedWeights(weights, self._outer, late, device)
         self._detector = EditDetector(self._replica.parameters())
-        self._optimizers = InnerOptimizers(model, self._detector)
+        self._optimizers = InnerOptimizers(model, optimizer, self._detector)
         self._steps_in_round = 0
         self._exchange: Handle | None = None
         self._status = _Status(0)
