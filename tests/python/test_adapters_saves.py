@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import gradhook
 import pytest
@@ -304,3 +305,24 @@ def test_lightning_with_tensor_parallelism(tmp_path):
     assert fit(2, old)[1][1]["gradhook"] == unbroken[1]["gradhook"]
     assert ("no gradhook state of this group" in logged()) == bool(dist.get_rank() % 2)
     assert "another group" not in logged()
+
+
+@on_ranks(2)
+def test_lightning_writes_at_most_twice_for_a_rank_that_is_always_late(tmp_path):
+    import gradhook.lightning
+    import lightning
+    from gradhook import _meeting
+
+    saves = []
+
+    class Slow(lightning.Callback):
+        def on_save_checkpoint(self, *_):
+            saves.append(time.sleep(dist.get_rank()))
+            assert len(saves) <= 2
+
+    _meeting.PATIENCE_SECONDS = 0.1
+    callback = gradhook.lightning.Callback(HOOK)
+    trainer = lightning_trainer(Slow(), callback, max_epochs=1, enable_checkpointing=False)
+    trainer.fit(lightning_module(), LOADER)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert len(torch.load(tmp_path / "last.ckpt")["gradhook"]) == 2

@@ -23,9 +23,12 @@ class GatheredStates:
         self._hook, self._meetings = hook, _meeting.Meetings(dist.group.WORLD)
         self._timeout = _link.Timeout(hook._peers, hook._policy.timeout_seconds)
         self._has_missed_ranks = False
+        self._is_second_try = False
+        """All ranks are known to come, so none gives up on the others."""
 
     def gather(self, step: int, is_emergency: bool) -> list[State]:
         """On rank 0, the states of all ranks, or only its own if some don't save in time."""
+        is_second_try, self._is_second_try = self._is_second_try, False
         state = attempt(self._hook.state_dict)
         own = [] if isinstance(state, Exception) else [state]
         if isinstance(state, Exception):
@@ -34,9 +37,9 @@ class GatheredStates:
             if is_emergency and not isinstance(state, UsageError):
                 return []
         patience = self._timeout.now().total_seconds()
-        if is_emergency or not own:
+        if is_emergency or not (own or is_second_try):
             patience = min(patience, _EMERGENCY_PATIENCE_SECONDS)
-        elif dist.get_rank() == 0:
+        elif dist.get_rank() == 0 and not is_second_try:
             patience = _meeting.PATIENCE_SECONDS
         try:
             if self._meetings.attend(patience, step):
@@ -45,8 +48,8 @@ class GatheredStates:
         except RuntimeError as error:
             log.warning("the checkpoint goes without the other ranks' residuals: %s", error)
             return own
-        self._has_missed_ranks = not is_emergency
-        if is_emergency:
+        self._has_missed_ranks = not (is_emergency or is_second_try)
+        if not self._has_missed_ranks:
             _warn_of_absent_ranks()
         return own
 
@@ -55,6 +58,7 @@ class GatheredStates:
         has_missed_ranks, self._has_missed_ranks = self._has_missed_ranks, False
         if has_missed_ranks and self._meetings.have_all_come():
             self._meetings.adjourn()
+            self._is_second_try = True
             return True
         if has_missed_ranks:
             _warn_of_absent_ranks()

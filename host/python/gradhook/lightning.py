@@ -117,7 +117,7 @@ class Callback(LightningCallback):
 
     def _save(self, save: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         save(*arguments, **keywords)
-        while self._states is not None and self._states.were_ranks_late():
+        if self._states is not None and self._states.were_ranks_late():
             save(*arguments, **keywords)
 
     def _clip(
