@@ -1,5 +1,6 @@
 """What the adapters make of checkpoints that some ranks, several groups or earlier releases saved."""
 
+import gc
 import os
 import shutil
 import time
@@ -326,3 +327,23 @@ def test_lightning_writes_at_most_twice_for_a_rank_that_is_always_late(tmp_path)
     trainer.fit(lightning_module(), LOADER)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert len(torch.load(tmp_path / "last.ckpt")["gradhook"]) == 2
+
+
+@on_ranks(2)
+def test_accelerate_loads_on_one_process_once_the_wrapper_is_gone(tmp_path):
+    from gradhook import _meeting
+    from gradhook.accelerate import register
+
+    accelerator, model, train = accelerate_job()
+    register(accelerator, model, HOOK)
+    best = {name.removeprefix("module."): each for name, each in train(0).items()}
+    save(accelerator, tmp_path)
+    train(1)
+    model, train = accelerator.unwrap_model(model), None
+    gc.collect()
+    _meeting.PATIENCE_SECONDS = 0
+    if dist.get_rank() == 0:
+        accelerator.load_state(tmp_path)
+        assert_equal(model.state_dict(), best)
+    dist.barrier()
+    accelerator.load_state(tmp_path)

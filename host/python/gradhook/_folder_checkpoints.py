@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook import _meeting, _saved_states
-from gradhook._errors import MismatchError, TransportError
+from gradhook._errors import MismatchError, TransportError, UsageError
 from gradhook._hook import Hook
 from gradhook._peers import Peers
 from gradhook._rank_files import Folder
@@ -28,7 +28,8 @@ class _Postponed(NamedTuple):
     """Those that the trainer had set by then."""
     loads: int
     """How often the hook had loaded by then."""
-    trigger: torch.utils.hooks.RemovableHandle
+    trigger: torch.utils.hooks.RemovableHandle | None
+    """There is none once DDP's wrapper has been freed, since no step can follow."""
 
 
 class FolderCheckpoints:
@@ -63,7 +64,9 @@ class FolderCheckpoints:
             if torch.is_grad_enabled():
                 self._load_before_step()
 
-        trigger = hook._root().register_forward_pre_hook(before_forward, prepend=True)
+        trigger = None
+        with contextlib.suppress(UsageError):
+            trigger = hook._root().register_forward_pre_hook(before_forward, prepend=True)
         loads = header(hook.state_dict())["saver"]["loads"]
         self._postponed = _Postponed(request, dict(hook._values), loads, trigger)
 
@@ -130,6 +133,6 @@ class FolderCheckpoints:
             return peers.gather(work)
 
     def _cancel(self) -> None:
-        if self._postponed is not None:
+        if self._postponed is not None and self._postponed.trigger is not None:
             self._postponed.trigger.remove()
         self._postponed = None
