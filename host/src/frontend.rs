@@ -148,9 +148,9 @@ pub fn roll_back(reducer: &mut Reducer, to: &Savepoint, only: Option<&[usize]>) 
     reducer.roll_back(to, only)
 }
 
-/// Whether this rank holds a residual, which a hook makes in its first compressed step.
-pub fn has_residual(reducer: &Reducer) -> bool {
-    reducer.has_residual()
+/// Whether a hook keeps a residual on this rank, and doesn't claim that it is small.
+pub fn has_large_residual(reducer: &Reducer) -> bool {
+    reducer.has_large_residual()
 }
 
 /// Whether the hook has asked for one of the trainer's values.

@@ -354,6 +354,11 @@ def test_outer_momentum_on_a_large_residual_is_refused_before_a_round_is_applied
         with pytest.raises(gradhook.ConfigError, match="leave out LocalSGD's momentum"):
             train(model, optimizer, sync, range(3))
 
+    rules = [{"match": ["*bias"], "use": "int8"}]
+    model, optimizer, sync = start("quantize", {}, every=2, rules=rules, **NESTEROV)
+    train(model, optimizer, sync, range(4))
+    assert any(key.endswith("/residual") for key in sync.reducer.state_dict())
+
 
 @on_ranks(3)
 def test_placeholders_in_one_ranks_buffers_do_not_count():

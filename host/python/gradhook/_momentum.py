@@ -1,6 +1,5 @@
 """Keeps an optimizer's momentum, and clipping, from hooks that they don't go with."""
 
-import json
 import logging
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -133,8 +132,7 @@ class MomentumGuard:
             )
         else:
             return
-        is_open = message not in self._warnings
-        if is_open and engine.has_residual() and not json.loads(engine.claims())["small_residual"]:
+        if message not in self._warnings and engine.has_large_residual():
             self.warn_once(message)
 
     def _is_own(self, group: Mapping[str, Any]) -> bool:

@@ -60,12 +60,7 @@ class RoundReducer(Reducer):
 
     def _has_residual_under_momentum(self) -> bool:
         """A hook makes its residual only when it needs it. One from a swap is on its way out."""
-        if not self._outer.momentum or not self._engine.has_residual():
-            return False
-        if json.loads(self._engine.claims())["small_residual"]:
-            return False
-        slots = json.loads(_state.take(self._engine)["gradhook"])["slots"].values()
-        return any(slot["role"] == "residual" and not slot["inherited"] for slot in slots)
+        return bool(self._outer.momentum) and self._engine.has_large_residual()
 
     def _forget(self, names: Collection[str]) -> None:
         """On all ranks. Zeroes these parameters' state, from which any hook can go on."""

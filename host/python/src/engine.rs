@@ -202,8 +202,8 @@ impl Engine {
         self.outbox.call(py, || Ok(frontend::has_state(&*self.reducer.lock()?)))
     }
 
-    fn has_residual(&self, py: Python) -> PyResult<bool> {
-        self.outbox.call(py, || Ok(frontend::has_residual(&*self.reducer.lock()?)))
+    fn has_large_residual(&self, py: Python) -> PyResult<bool> {
+        self.outbox.call(py, || Ok(frontend::has_large_residual(&*self.reducer.lock()?)))
     }
 
     /// As JSON.

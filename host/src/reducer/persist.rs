@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::Reducer;
 use crate::checkpoint::{Folder, Generation, Run, Tensor};
+use crate::job::state::Role;
 use crate::step::Dispatcher;
 use crate::{Error, Parameter, Result, Snapshot, Stats, Transport};
 
@@ -39,8 +40,12 @@ impl Reducer {
         !self.dispatcher.job.state.is_empty()
     }
 
-    pub(crate) fn has_residual(&self) -> bool {
-        self.dispatcher.job.state.slots().any(|((_, name), _)| name == crate::job::state::RESIDUAL)
+    pub(crate) fn has_large_residual(&self) -> bool {
+        let Dispatcher { job, router, .. } = &self.dispatcher;
+        job.state.slots().any(|(_, slot)| {
+            let is_small = router.hooks.routes[slot.route].guest.claims.small_residual;
+            slot.spec.role == Role::Residual && !slot.is_inherited && !is_small
+        })
     }
 
     pub(crate) fn reads_values(&self) -> bool {
