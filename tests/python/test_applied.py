@@ -335,3 +335,21 @@ def test_a_loop_with_no_optimizer_can_tell_of_its_clipping():
     for bad in [2, -1, math.nan, "none", None]:
         with pytest.raises(gradhook.UsageError, match="from 0 to 1"):
             reducer.note_clipping(bad)
+
+
+def take_steps(model, optimizer, steps, set_to_none=True, passes=1):
+    for step in range(steps):
+        optimizer.zero_grad(set_to_none)
+        for _ in range(passes):
+            (model(batch(step)) - 1).square().mean().backward()
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_layers_may_be_frozen_in_mid_run_and_keep_their_gradients():
+    model = DDP(nn.Sequential(mlp(1), mlp(2)), find_unused_parameters=True)
+    optimizer, hook = torch.optim.SGD(model.parameters(), 0.05), gradhook.register(model, "topk")
+    take_steps(model, optimizer, 2, set_to_none=False)
+    model.module[0].requires_grad_(False)
+    take_steps(model, optimizer, 6, set_to_none=False)
+    assert hook.stats()["steps"] == 8

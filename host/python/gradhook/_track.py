@@ -162,7 +162,8 @@ class Track:
 
 
 def _has_dense_gradient(weight: torch.Tensor) -> bool:
-    return weight.grad is not None and not weight.grad.is_sparse
+    """What a frozen weight still has is no result."""
+    return weight.requires_grad and weight.grad is not None and not weight.grad.is_sparse
 
 
 def _is_zeroed(weight: torch.Tensor, version: int) -> bool:
