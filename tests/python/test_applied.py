@@ -353,3 +353,12 @@ def test_layers_may_be_frozen_in_mid_run_and_keep_their_gradients():
     model.module[0].requires_grad_(False)
     take_steps(model, optimizer, 6, set_to_none=False)
     assert hook.stats()["steps"] == 8
+
+
+@on_ranks(2)
+def test_a_result_of_zeros_is_not_taken_for_one_that_was_zeroed():
+    model = nn.Sequential(mlp(1), mlp(2))
+    nn.init.zeros_(list(model.parameters())[-2])
+    model, optimizer, hook = prepare("views", "topk", model=model)
+    take_steps(model, optimizer, 3, passes=4)
+    assert hook.stats()["steps"] == 12

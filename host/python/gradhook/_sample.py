@@ -37,6 +37,9 @@ class Sample:
         self._products: torch.Tensor | None = None
         self._copied: torch.cuda.Event | None = None
 
+    def is_zero(self) -> bool:
+        return not self._given.any()
+
     def note_applied(self, gradient: torch.Tensor, optimizer: Any = None) -> None:
         """Nothing here waits for a GPU."""
         applied = head(gradient)

@@ -46,6 +46,16 @@ class _Result:
         then = self.weights_then
         return then is not None and not torch.equal(then, _sample.head(self.weight))
 
+    def is_zeroed(self) -> bool:
+        if (gradient := self.weight.grad) is None:
+            return True
+        own = _sample.local(gradient)
+        if gradient._version == self.versions[1] or own.any():
+            return False
+        # Views of a bucket share a version, so a result of zeros shows nothing. But a shard of
+        # zeros must come to the same verdict as the other shards.
+        return own is not gradient or self.sample is None or not self.sample.is_zero()
+
 
 class Track:
     def __init__(self, weights: Sequence[torch.Tensor], has_optimizer: bool) -> None:
@@ -98,7 +108,7 @@ class Track:
         self._looked_in = backward_id()
         if (result := self._result) and result.weight._version != result.versions[0]:
             self._end_by_hand(result)
-        elif result and _is_zeroed(result.weight, result.versions[1]):
+        elif result and result.is_zeroed():
             self._end_unused(result)
         elif result and self.run and self.run.savepoint and result.has_moved():
             self._end_by_hand(result)
@@ -164,8 +174,3 @@ class Track:
 def _has_dense_gradient(weight: torch.Tensor) -> bool:
     """What a frozen weight still has is no result."""
     return weight.requires_grad and weight.grad is not None and not weight.grad.is_sparse
-
-
-def _is_zeroed(weight: torch.Tensor, version: int) -> bool:
-    gradient = weight.grad
-    return gradient is None or (gradient._version != version and not _sample.local(gradient).any())
