@@ -362,3 +362,14 @@ def test_a_result_of_zeros_is_not_taken_for_one_that_was_zeroed():
     model, optimizer, hook = prepare("views", "topk", model=model)
     take_steps(model, optimizer, 3, passes=4)
     assert hook.stats()["steps"] == 12
+
+
+@on_ranks(2)
+def test_an_optimizer_that_is_done_with_does_not_rule_out_a_hooks_momentum():
+    model, plain, hook = prepare("ddp", "topk", is_told=False)
+    adam = torch.optim.Adam(model.parameters())
+    take_steps(model, adam, 2)
+    hook.swap("dgc")
+    take_steps(model, plain, 2)
+    with pytest.raises(gradhook.ConfigError, match="Adam would apply it again"):
+        take_steps(model, adam, 1)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,8 +34,6 @@ class MomentumGuard:
         """`indices` gives the model's parameters by `id`. Without it, every group counts."""
         listed = given if isinstance(given, Sequence) else [given]
         self._optimizers: list[Any] = [each for each in listed if each is not None]
-        self._found: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Those that have stepped the model's parameters, given or not."""
         self._indices = indices
         self._visible: set[int] = set()
         self._applies_momentum = False
@@ -79,10 +76,8 @@ class MomentumGuard:
 
     def note_optimizer(self, optimizer: Any) -> None:
         """It is about to step some of the model's parameters."""
-        if optimizer not in self._found:
-            self._found.add(optimizer)
-            if self._applies_momentum and (conflict := self.conflict()):
-                raise ConfigError(conflict)
+        if self._applies_momentum and (conflict := self.conflict(optimizer)):
+            raise ConfigError(conflict)
 
     def learning_rates(self) -> list[object]:
         """Those of the groups with parameters that the hook sees, or else of all groups."""
@@ -94,16 +89,16 @@ class MomentumGuard:
         """Takes why the trainer's clipping rules out a hook's momentum, if it clips."""
         self._clipping = conflict
 
-    def conflict(self) -> str | None:
+    def conflict(self, *others: Any) -> str | None:
         """Why the hook can't apply momentum now. Schedulers can change that."""
-        for indices, reason in self.conflicts():
+        for indices, reason in self.conflicts(*others):
             if indices is None or not self._visible.isdisjoint(indices):
                 return reason
         return None
 
-    def conflicts(self) -> Iterator[Conflict]:
-        others = [each for each in self._found if each not in self._optimizers]
-        for optimizer in self._optimizers + others:
+    def conflicts(self, *others: Any) -> Iterator[Conflict]:
+        """An optimizer that was not given counts only as it steps, since it may be done with."""
+        for optimizer in [*self._optimizers, *others]:
             if isinstance(optimizer, OuterSGD) and optimizer.momentum:
                 reason = (
                     "the hook applies momentum, and LocalSGD would apply it again with "
