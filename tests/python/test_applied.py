@@ -373,3 +373,13 @@ def test_an_optimizer_that_is_done_with_does_not_rule_out_a_hooks_momentum():
     take_steps(model, plain, 2)
     with pytest.raises(gradhook.ConfigError, match="Adam would apply it again"):
         take_steps(model, adam, 1)
+
+
+@on_ranks(2)
+def test_a_step_that_takes_the_model_gets_the_model():
+    class TakesModel(torch.optim.SGD):
+        def step(self, given):
+            assert given is model
+
+    model, _, _ = prepare("ddp", "topk", is_told=False)
+    TakesModel(model.parameters(), 0.05).step(model)

@@ -78,8 +78,9 @@ def _before_step(
         return None
     if callable(keywords.get("closure")):
         return arguments, {**keywords, "closure": _then_tell(keywords["closure"], optimizer)}
-    if len(arguments) == 2 and callable(arguments[1]):
-        return (arguments[0], _then_tell(arguments[1], optimizer)), keywords
+    given = arguments[1] if len(arguments) == 2 else None
+    if callable(given) and not isinstance(given, torch.nn.Module):
+        return (arguments[0], _then_tell(given, optimizer)), keywords
     _tell(optimizer)
     return None
 
