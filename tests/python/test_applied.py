@@ -383,3 +383,12 @@ def test_a_step_that_takes_the_model_gets_the_model():
 
     model, _, _ = prepare("ddp", "topk", is_told=False)
     TakesModel(model.parameters(), 0.05).step(model)
+
+
+@on_ranks(2)
+def test_gradients_that_no_optimizer_uses_need_no_zeroing_under_a_hooks_momentum():
+    model, _, _ = prepare("ddp", "dgc", is_told=False, model=nn.Sequential(mlp(1), mlp(2)))
+    optimizer = torch.optim.SGD(model.module[1].parameters(), 0.05)
+    take_steps(model, optimizer, 4)
+    with pytest.raises(gradhook.UsageError, match="no_sync"):
+        take_steps(model, optimizer, 1, passes=2)

@@ -3,7 +3,7 @@
 import enum
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,8 +77,7 @@ class Track:
         self._hook: tuple[torch.Tensor, Any] | None = None
 
     def holds(self, optimizer: Any) -> bool:
-        groups = getattr(optimizer, "param_groups", ())
-        return any(id(each) in self._ids for group in groups for each in group["params"])
+        return not self._ids.isdisjoint(_ids_in(optimizer))
 
     def note_result(self, scaler: Any, is_sampled: bool, has_momentum: bool) -> None:
         weight = next(filter(_has_dense_gradient, self._candidates), None)
@@ -95,6 +94,10 @@ class Track:
 
     def note_step(self, optimizer: Any) -> None:
         if result := self._result:
+            if self.is_fed_back and id(result.weight) not in (held := set(_ids_in(optimizer))):
+                # A gradient that no optimizer uses need not be zeroed.
+                self._candidates.sort(key=lambda each: id(each) not in held)
+                self.is_fed_back, self._momentum = False, None
             self.refuse_feedback()
             if result.sample is not None and result.weight.grad is not None:
                 result.sample.note_applied(result.weight.grad, optimizer)
@@ -169,6 +172,11 @@ class Track:
             self._end(Fate.SKIPPED)
         else:
             self._end(Fate.DROPPED)
+
+
+def _ids_in(optimizer: Any) -> Iterator[int]:
+    groups = getattr(optimizer, "param_groups", ())
+    return (id(each) for group in groups for each in group["params"])
 
 
 def _has_dense_gradient(weight: torch.Tensor) -> bool:
