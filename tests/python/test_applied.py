@@ -392,3 +392,15 @@ def test_gradients_that_no_optimizer_uses_need_no_zeroing_under_a_hooks_momentum
     take_steps(model, optimizer, 4)
     with pytest.raises(gradhook.UsageError, match="no_sync"):
         take_steps(model, optimizer, 1, passes=2)
+
+
+@on_ranks(2)
+def test_a_rank_may_join_at_once_after_a_discarded_pass():
+    model, optimizer, hook = prepare("ddp", "topk")
+    take_steps(model, optimizer, 1)
+    loss(model, 100, True).backward()
+    with model.join():
+        take_steps(model, optimizer, 2 * dist.get_rank())
+    take_steps(model, optimizer, 2)
+    assert hook.stats()["steps"] == 6
+    assert_same_on_all_ranks(weights(model))

@@ -20,6 +20,7 @@ from gradhook._autograd import after_backward, is_in_backward
 from gradhook._errors import UsageError, attempt
 from gradhook._hook import Hook
 from gradhook._job import Keywords
+from gradhook._model_watch import ModelWatch
 from gradhook._specs import GRADIENT_DTYPES, BucketSpec
 
 
@@ -107,6 +108,9 @@ class DdpHook(Hook):
         if ddp.process_group is not self._group:
             raise UsageError("the model's process group has changed; wrap and register it anew")
         if not self._pending:
+            if isinstance(self._watch, ModelWatch):
+                # A rank that has joined sees no gradients, and would take nothing back.
+                self._watch.may_take_back = not ddp._join_config.enable
             self._begin_step()
         used = None
         if self._used is not None:
@@ -156,9 +160,7 @@ class DdpHook(Hook):
             after_backward(self._note_result)
 
     def _note_result(self) -> None:
-        ddp: Any = self._root()
-        # A rank that has joined sees no gradients, and would take nothing back.
-        self._note_results(may_take_back=not ddp._join_config.enable, may_feed_back=True)
+        self._note_results(may_feed_back=True)
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse

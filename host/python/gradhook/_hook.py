@@ -78,10 +78,9 @@ class Hook(Job):
         self._watch = ModelWatch(self._weights(), self._momentum, self._indices)
         weakref.finalize(self, self._watch.close)
 
-    def _note_results(self, may_take_back: bool = True, may_feed_back: bool = False) -> None:
+    def _note_results(self, may_feed_back: bool = False) -> None:
         """Call it once the results are in the parameters' gradients."""
         if isinstance(self._watch, ModelWatch):
-            self._watch.may_take_back = may_take_back
             has_momentum = may_feed_back and self._applies_momentum
             self._watch.note_results(self._scaler, self._engine.has_state(), has_momentum)
 
