@@ -404,3 +404,17 @@ def test_a_rank_may_join_at_once_after_a_discarded_pass():
     take_steps(model, optimizer, 2)
     assert hook.stats()["steps"] == 6
     assert_same_on_all_ranks(weights(model))
+
+
+@on_ranks(2)
+def test_one_rank_may_swap_weights_out_and_in_after_a_discarded_pass():
+    model, optimizer, hook = prepare("ddp", "topk")
+    average = copy.deepcopy(model.state_dict())
+    for step in range(4):
+        take_steps(model, optimizer, 1)
+        loss(model, 100 + step, True).backward()
+        if dist.get_rank() == 0:
+            for state in [average, copy.deepcopy(model.state_dict())]:
+                model.load_state_dict(state)
+    take_steps(model, optimizer, 1)
+    assert hook.stats()["steps"] == 5

@@ -73,6 +73,8 @@ class Track:
         self._applied: _sample.Sample | None = None
         self._momentum: weakref.ref[torch.Tensor] | None = None
         """The gradient that such a result is in, until a backward pass finds it zeroed."""
+        self._has_seen_step = False
+        """Since the last write that left the weight as it was."""
         self._looked_in = -1
         self._hook: tuple[torch.Tensor, Any] | None = None
 
@@ -101,7 +103,7 @@ class Track:
             self.refuse_feedback()
             if result.sample is not None and result.weight.grad is not None:
                 result.sample.note_applied(result.weight.grad, optimizer)
-            self._has_optimizer = True
+            self._has_optimizer = self._has_seen_step = True
             self._end(Fate.APPLIED)
 
     def look(self) -> None:
@@ -109,7 +111,7 @@ class Track:
         if is_in_backward() and self._looked_in == backward_id():
             return
         self._looked_in = backward_id()
-        if (result := self._result) and result.weight._version != result.versions[0]:
+        if (result := self._result) and self._was_written(result):
             self._end_by_hand(result)
         elif result and result.is_zeroed():
             self._end_unused(result)
@@ -154,6 +156,21 @@ class Track:
     def close(self) -> None:
         if self._hook is not None:
             self._hook[1].remove()
+
+    def _was_written(self, result: _Result) -> bool:
+        """Weights that one rank has swapped out and back in must not change its verdict.
+
+        Once is enough for that. A compiled step, too, may leave a weight or a shard as it was.
+        """
+        weight = result.weight
+        if weight._version == result.versions[0]:
+            return False
+        is_copied = self.run is not None and self.run.savepoint is not None
+        is_whole = _sample.local(weight) is weight
+        if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
+            return True
+        self._has_seen_step, result.versions = False, (weight._version, result.versions[1])
+        return False
 
     def _end(self, fate: Fate) -> None:
         result, self._result, self.fate = self._result, None, fate
