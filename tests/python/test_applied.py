@@ -353,3 +353,86 @@ def test_a_loop_with_no_optimizer_can_tell_of_its_clipping():
     for bad in [2, -1, math.nan, "none", None]:
         with pytest.raises(gradhook.UsageError, match="from 0 to 1"):
             reducer.note_clipping(bad)
+
+
+def take_steps(model, optimizer, steps, set_to_none=True, passes=1):
+    for step in range(steps):
+        optimizer.zero_grad(set_to_none)
+        for _ in range(passes):
+            (model(batch(step)) - 1).square().mean().backward()
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_layers_may_be_frozen_in_mid_run_and_keep_their_gradients():
+    model = DDP(nn.Sequential(mlp(1), mlp(2)), find_unused_parameters=True)
+    optimizer, hook = torch.optim.SGD(model.parameters(), 0.05), gradhook.register(model, "topk")
+    take_steps(model, optimizer, 2, set_to_none=False)
+    model.module[0].requires_grad_(False)
+    take_steps(model, optimizer, 6, set_to_none=False)
+    assert hook.stats()["steps"] == 8
+
+
+@on_ranks(2)
+def test_a_result_of_zeros_is_not_taken_for_one_that_was_zeroed():
+    model = nn.Sequential(mlp(1), mlp(2))
+    nn.init.zeros_(list(model.parameters())[-2])
+    model, optimizer, hook = prepare("views", "topk", model=model)
+    take_steps(model, optimizer, 3, passes=4)
+    assert hook.stats()["steps"] == 12
+
+
+@on_ranks(2)
+def test_an_optimizer_that_is_done_with_does_not_rule_out_a_hooks_momentum():
+    model, plain, hook = prepare("ddp", "topk", is_told=False)
+    adam = torch.optim.Adam(model.parameters())
+    take_steps(model, adam, 2)
+    hook.swap("dgc")
+    take_steps(model, plain, 2)
+    with pytest.raises(gradhook.ConfigError, match="Adam would apply it again"):
+        take_steps(model, adam, 1)
+
+
+@on_ranks(2)
+def test_a_step_that_takes_the_model_gets_the_model():
+    class TakesModel(torch.optim.SGD):
+        def step(self, given):
+            assert given is model
+
+    model, _, _ = prepare("ddp", "topk", is_told=False)
+    TakesModel(model.parameters(), 0.05).step(model)
+
+
+@on_ranks(2)
+def test_gradients_that_no_optimizer_uses_need_no_zeroing_under_a_hooks_momentum():
+    model, _, _ = prepare("ddp", "dgc", is_told=False, model=nn.Sequential(mlp(1), mlp(2)))
+    optimizer = torch.optim.SGD(model.module[1].parameters(), 0.05)
+    take_steps(model, optimizer, 4)
+    with pytest.raises(gradhook.UsageError, match="no_sync"):
+        take_steps(model, optimizer, 1, passes=2)
+
+
+@on_ranks(2)
+def test_a_rank_may_join_at_once_after_a_discarded_pass():
+    model, optimizer, hook = prepare("ddp", "topk")
+    take_steps(model, optimizer, 1)
+    loss(model, 100, True).backward()
+    with model.join():
+        take_steps(model, optimizer, 2 * dist.get_rank())
+    take_steps(model, optimizer, 2)
+    assert hook.stats()["steps"] == 6
+    assert_same_on_all_ranks(weights(model))
+
+
+@on_ranks(2)
+def test_one_rank_may_swap_weights_out_and_in_after_a_discarded_pass():
+    model, optimizer, hook = prepare("ddp", "topk")
+    average = copy.deepcopy(model.state_dict())
+    for step in range(4):
+        take_steps(model, optimizer, 1)
+        loss(model, 100 + step, True).backward()
+        if dist.get_rank() == 0:
+            for state in [average, copy.deepcopy(model.state_dict())]:
+                model.load_state_dict(state)
+    take_steps(model, optimizer, 1)
+    assert hook.stats()["steps"] == 5

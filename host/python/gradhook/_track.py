@@ -3,7 +3,7 @@
 import enum
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,16 @@ class _Result:
         then = self.weights_then
         return then is not None and not torch.equal(then, _sample.head(self.weight))
 
+    def is_zeroed(self) -> bool:
+        if (gradient := self.weight.grad) is None:
+            return True
+        own = _sample.local(gradient)
+        if gradient._version == self.versions[1] or own.any():
+            return False
+        # Views of a bucket share a version, so a result of zeros shows nothing. But a shard of
+        # zeros must come to the same verdict as the other shards.
+        return own is not gradient or self.sample is None or not self.sample.is_zero()
+
 
 class Track:
     def __init__(self, weights: Sequence[torch.Tensor], has_optimizer: bool) -> None:
@@ -63,12 +73,13 @@ class Track:
         self._applied: _sample.Sample | None = None
         self._momentum: weakref.ref[torch.Tensor] | None = None
         """The gradient that such a result is in, until a backward pass finds it zeroed."""
+        self._has_seen_step = False
+        """Since the last write that left the weight as it was."""
         self._looked_in = -1
         self._hook: tuple[torch.Tensor, Any] | None = None
 
     def holds(self, optimizer: Any) -> bool:
-        groups = getattr(optimizer, "param_groups", ())
-        return any(id(each) in self._ids for group in groups for each in group["params"])
+        return not self._ids.isdisjoint(_ids_in(optimizer))
 
     def note_result(self, scaler: Any, is_sampled: bool, has_momentum: bool) -> None:
         weight = next(filter(_has_dense_gradient, self._candidates), None)
@@ -85,10 +96,14 @@ class Track:
 
     def note_step(self, optimizer: Any) -> None:
         if result := self._result:
+            if self.is_fed_back and id(result.weight) not in (held := set(_ids_in(optimizer))):
+                # A gradient that no optimizer uses need not be zeroed.
+                self._candidates.sort(key=lambda each: id(each) not in held)
+                self.is_fed_back, self._momentum = False, None
             self.refuse_feedback()
             if result.sample is not None and result.weight.grad is not None:
                 result.sample.note_applied(result.weight.grad, optimizer)
-            self._has_optimizer = True
+            self._has_optimizer = self._has_seen_step = True
             self._end(Fate.APPLIED)
 
     def look(self) -> None:
@@ -96,9 +111,9 @@ class Track:
         if is_in_backward() and self._looked_in == backward_id():
             return
         self._looked_in = backward_id()
-        if (result := self._result) and result.weight._version != result.versions[0]:
+        if (result := self._result) and self._was_written(result):
             self._end_by_hand(result)
-        elif result and _is_zeroed(result.weight, result.versions[1]):
+        elif result and result.is_zeroed():
             self._end_unused(result)
         elif result and self.run and self.run.savepoint and result.has_moved():
             self._end_by_hand(result)
@@ -142,6 +157,21 @@ class Track:
         if self._hook is not None:
             self._hook[1].remove()
 
+    def _was_written(self, result: _Result) -> bool:
+        """Weights that one rank has swapped out and back in must not change its verdict.
+
+        Once is enough for that. A compiled step, too, may leave a weight or a shard as it was.
+        """
+        weight = result.weight
+        if weight._version == result.versions[0]:
+            return False
+        is_copied = self.run is not None and self.run.savepoint is not None
+        is_whole = _sample.local(weight) is weight
+        if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
+            return True
+        self._has_seen_step, result.versions = False, (weight._version, result.versions[1])
+        return False
+
     def _end(self, fate: Fate) -> None:
         result, self._result, self.fate = self._result, None, fate
         if result and fate is Fate.APPLIED:
@@ -161,10 +191,11 @@ class Track:
             self._end(Fate.DROPPED)
 
 
+def _ids_in(optimizer: Any) -> Iterator[int]:
+    groups = getattr(optimizer, "param_groups", ())
+    return (id(each) for group in groups for each in group["params"])
+
+
 def _has_dense_gradient(weight: torch.Tensor) -> bool:
-    return weight.grad is not None and not weight.grad.is_sparse
-
-
-def _is_zeroed(weight: torch.Tensor, version: int) -> bool:
-    gradient = weight.grad
-    return gradient is None or (gradient._version != version and not _sample.local(gradient).any())
+    """What a frozen weight still has is no result."""
+    return weight.requires_grad and weight.grad is not None and not weight.grad.is_sparse
