@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import math
 
 import emulated_gpu
@@ -234,6 +235,38 @@ def test_each_model_gets_its_own_scale_or_none():
         return [weights(model) for model, _, _ in jobs]
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_scale_that_cannot_be_found_is_refused_unless_it_is_passed():
+    def train(is_passed):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+        scaler.scale(torch.ones(()))
+        model, optimizer, _ = prepare("ddp", "topk", scaler=scaler if is_passed else None)
+        for step in range(2):
+            optimizer.zero_grad()
+            (loss(model, step) * scaler.get_scale()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    train(True)
+    with pytest.raises(gradhook.UsageError, match="pass scaler="):
+        train(False)
+
+
+@on_ranks(2)
+def test_a_fallback_in_a_discarded_pass_stands(test_hooks):
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    options = {"fault": "trap", "rank": 1, "step": 1, "gain": 2}
+    hook = gradhook.register(model, test_hooks / "misbehaving.wasm", options, on_failure="dense")
+    for step in range(2):
+        optimizer.zero_grad()
+        loss(model, step).backward()
+        optimizer.step()
+        loss(model, 100 + step, True).backward()
+    # Only the second discarded pass is taken back.
+    assert json.loads(hook.state_dict()["gradhook"])["step"] == 3
 
 
 def reduce_gradients(reducer, model):

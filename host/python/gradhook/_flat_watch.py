@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradhook import _native, _sample, _scalers
+from gradhook import _gradient_sample, _native, _scalers
 from gradhook._specs import ParameterSpec
 from gradhook._watch import Watch, listen
 
@@ -16,17 +16,17 @@ class FlatWatch(Watch):
         """Without `optimizers`, any may be the one."""
         sizes = [math.prod(parameter.shape) for parameter in parameters]
         # It is the first of its shape, and so is the optimizer's parameter that it is for.
-        at = min(range(len(sizes)), key=lambda at: _sample.cost(sizes[at]), default=0)
+        at = min(range(len(sizes)), key=lambda at: _gradient_sample.cost(sizes[at]), default=0)
         self._shape = parameters[at].shape if parameters else None
         self._span = slice(sum(sizes[:at]), sum(sizes[: at + 1]))
         self._optimizers = [_scalers.innermost(each) for each in optimizers]
         self._expects_steps = bool(optimizers)
-        self._sample: _sample.Sample | None = None
+        self._sample: _gradient_sample.Sample | None = None
         listen(self)
 
     def note_result(self, flat: torch.Tensor, scaler: Any) -> None:
         if self._expects_steps:
-            self._sample = _sample.Sample(flat.view(-1)[self._span], scaler)
+            self._sample = _gradient_sample.Sample(flat.view(-1)[self._span], scaler)
 
     def note_step(self, optimizer: Any) -> None:
         self._expects_steps = True

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import types
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsFloat
 
@@ -76,7 +75,6 @@ class Hook(Job):
     def _watch_model(self) -> None:
         """From now on, the state follows what the trainer does with each result."""
         self._watch = ModelWatch(self._weights(), self._momentum, self._indices)
-        weakref.finalize(self, self._watch.close)
 
     def _note_results(self, may_feed_back: bool = False) -> None:
         """Call it once the results are in the parameters' gradients."""

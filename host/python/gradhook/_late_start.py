@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradhook._sample import local
+from gradhook._gradient_sample import local
 from gradhook._watch import live_optimizers
 
 if TYPE_CHECKING:

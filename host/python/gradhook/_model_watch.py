@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from gradhook import _native, _scalers
+from gradhook._errors import UsageError
 from gradhook._momentum import MomentumGuard
 from gradhook._track import Fate, Run, Track
 from gradhook._watch import Watch, listen
@@ -42,13 +43,16 @@ class ModelWatch(Watch):
         """Whether the trainer has thrown away a pass of each kind, while they have had copies."""
         self.may_take_back = True
         self.passes_through = False
-        self._handles: list[torch.utils.hooks.RemovableHandle] = []
+        self._unscaled_at: int | None = None
+        """When the state last took gradients for which no scaler was found."""
         listen(self)
 
     def follow_inputs(self, model: torch.nn.Module) -> None:
-        self._handles.append(model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True))
+        handle = model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True)
+        weakref.finalize(self, handle.remove)
 
     def begin_step(self, engine: _native.Engine) -> None:
+        self._refuse_hidden_scale()
         self.settle(engine)
         kind, self.passes_through = self.passes_through, False
         if not (idle := [track for track in self._tracks if track.run is None]):
@@ -61,6 +65,7 @@ class ModelWatch(Watch):
             track.run = run
 
     def note_results(self, scaler: Any, has_state: bool, has_momentum: bool) -> None:
+        self._unscaled_at = _scalers.now() if has_state and scaler is None else None
         for track in self._tracks:
             is_copied = track.run is not None and track.run.savepoint is not None
             track.note_result(scaler, has_state or is_copied, has_momentum)
@@ -118,10 +123,17 @@ class ModelWatch(Watch):
 
     def close(self) -> None:
         super().close()
-        for handle in self._handles:
-            handle.remove()
         for track in self._tracks:
             track.close()
+
+    def _refuse_hidden_scale(self) -> None:
+        offered = [] if self._unscaled_at is None else _scalers.offered_since(self._unscaled_at)
+        if any(track.holds(optimizer) for optimizer in offered for track in self._tracks):
+            raise UsageError(
+                "a GradScaler unscales this model's gradients, but backward did not start from its "
+                "scale(loss), so the hook's state would be wrong once the scale changes; pass "
+                "scaler= to register"
+            )
 
     def _undo(self, engine: _native.Engine, dropped: list[Track]) -> bool:
         for track in dropped:

@@ -1,6 +1,7 @@
 """Finds out what becomes of the results for one optimizer's parameters. One stands for all."""
 
 import enum
+import functools
 import math
 import weakref
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gradhook import _native, _sample, _scalers
+from gradhook import _gradient_sample, _native, _scalers
 from gradhook._autograd import backward_id, is_in_backward
 from gradhook._errors import UsageError
 from gradhook._watch import live_optimizers
@@ -37,19 +38,19 @@ class _Result:
         assert weight.grad is not None
         self.weight, self.gradient = weight, weight.grad
         self.versions = weight._version, weight.grad._version
-        self.sample = _sample.Sample(weight.grad, scaler) if is_sampled else None
-        self.weights_then = _sample.head(weight) if is_sampled else None
+        self.sample = _gradient_sample.Sample(weight.grad, scaler) if is_sampled else None
+        self.weights_then = _gradient_sample.head(weight) if is_sampled else None
         self.time = _scalers.now()
 
     def has_moved(self) -> bool:
         """Writes to `.data`, and some fused kernels, leave the weight's version as it is."""
         then = self.weights_then
-        return then is not None and not torch.equal(then, _sample.head(self.weight))
+        return then is not None and not torch.equal(then, _gradient_sample.head(self.weight))
 
     def is_zeroed(self) -> bool:
         if (gradient := self.weight.grad) is None:
             return True
-        own = _sample.local(gradient)
+        own = _gradient_sample.local(gradient)
         if gradient._version == self.versions[1] or own.any():
             return False
         # Views of a bucket share a version, so a result of zeros shows nothing. But a shard of
@@ -67,10 +68,14 @@ class Track:
         """Backward has added to a result with the hook's momentum, which has then gone in again."""
         self._ids = {id(weight) for weight in weights}
         self._has_optimizer: bool | None = has_optimizer or None
-        usable = [each for each in weights if _sample.local(each).numel() and not each.is_complex()]
-        self._candidates = sorted(usable, key=lambda each: _sample.cost(each.numel()))
+        usable = [
+            each
+            for each in weights
+            if _gradient_sample.local(each).numel() and not each.is_complex()
+        ]
+        self._candidates = sorted(usable, key=lambda each: _gradient_sample.cost(each.numel()))
         self._result: _Result | None = None
-        self._applied: _sample.Sample | None = None
+        self._applied: _gradient_sample.Sample | None = None
         self._momentum: weakref.ref[torch.Tensor] | None = None
         """The gradient that such a result is in, until a backward pass finds it zeroed."""
         self._has_seen_step = False
@@ -92,7 +97,8 @@ class Track:
             self.run = None
         elif self._hook is None or self._hook[0] is not weight:
             self.close()
-            self._hook = weight, weight.register_hook(lambda _: self.look())
+            handle = weight.register_hook(functools.partial(_look, weakref.ref(self)))
+            self._hook = weight, weakref.finalize(self, handle.remove)
 
     def note_step(self, optimizer: Any) -> None:
         if result := self._result:
@@ -155,7 +161,7 @@ class Track:
 
     def close(self) -> None:
         if self._hook is not None:
-            self._hook[1].remove()
+            self._hook[1]()
 
     def _was_written(self, result: _Result) -> bool:
         """Weights that one rank has swapped out and back in must not change its verdict.
@@ -166,7 +172,7 @@ class Track:
         if weight._version == result.versions[0]:
             return False
         is_copied = self.run is not None and self.run.savepoint is not None
-        is_whole = _sample.local(weight) is weight
+        is_whole = _gradient_sample.local(weight) is weight
         if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
             return True
         self._has_seen_step, result.versions = False, (weight._version, result.versions[1])
@@ -189,6 +195,11 @@ class Track:
             self._end(Fate.SKIPPED)
         else:
             self._end(Fate.DROPPED)
+
+
+def _look(track: "weakref.ref[Track]", _: object) -> None:
+    if (live := track()) is not None:
+        live.look()
 
 
 def _ids_in(optimizer: Any) -> Iterator[int]:

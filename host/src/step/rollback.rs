@@ -15,6 +15,7 @@ pub struct Savepoint {
     step: u64,
     upkeep: Upkeep,
     is_suspect: bool,
+    working_hooks: usize,
 }
 
 impl Dispatcher {
@@ -40,6 +41,7 @@ impl Dispatcher {
             step: self.job.steps.next(),
             upkeep: self.job.upkeep,
             is_suspect,
+            working_hooks: self.router.hooks.working().count(),
         })
     }
 
@@ -47,6 +49,10 @@ impl Dispatcher {
     /// and so do the recordings that have their addresses.
     pub fn roll_back(&mut self, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
         self.come_to_rest()?;
+        if self.router.hooks.working().count() != to.working_hooks {
+            // A hook has fallen back since, and its residual is being paid out.
+            return Ok(());
+        }
         let owners = only.map(|all| BTreeSet::from_iter(all.iter().copied().map(Owner::Parameter)));
         let goes_back = |key: &Key| owners.as_ref().is_none_or(|owners| owners.contains(&key.0));
         let (state, backend) = (&mut self.job.state, &mut self.group.lane()?.backend);
