@@ -44,7 +44,7 @@ class EditDetector:
         self._sampler.follow(parameters)
         self._unread.clear()
         self._edits: Edits = {}
-        self._weight_samples: dict[str, torch.Tensor] = {}
+        self._samples: dict[str, torch.Tensor] = {}
         """The `latest`, and those from `before_step`, `after_step` and `before_round`."""
         self._no_writes = torch.zeros(len(self._lengths), dtype=torch.float32, device="cpu")
         self._writes = [self._no_writes] * (_HABIT_STEPS + 1)
@@ -92,7 +92,7 @@ class EditDetector:
         return {
             "layout": dict(zip(self._sampler.names, self._sampler.lengths, strict=True)),
             "edits": {name: tuple(edit) for name, edit in self._edits.items()},
-            "samples": {key: values.clone() for key, values in self._weight_samples.items()},
+            "samples": {key: values.clone() for key, values in self._samples.items()},
             "writes": torch.stack(self._writes),
             "steps": self.steps,
             "steps_since_round": self._steps_since_round,
@@ -111,9 +111,7 @@ class EditDetector:
         if [*state["layout"].items()] == [
             *zip(self._sampler.names, self._sampler.lengths, strict=True)
         ]:
-            self._weight_samples = {
-                key: values.cpu().clone() for key, values in state["samples"].items()
-            }
+            self._samples = {key: values.cpu().clone() for key, values in state["samples"].items()}
             self._writes = list(state["writes"].cpu().clone())
         else:
             self._observe(EditDetector._accept)
@@ -135,28 +133,28 @@ class EditDetector:
             use(self, transfer.wait(), *arguments)
 
     def _accept(self, values: torch.Tensor) -> None:
-        self._weight_samples["latest"] = values
+        self._samples["latest"] = values
 
     def _accept_step(self, values: torch.Tensor) -> None:
-        self._weight_samples["before_step"] = self._weight_samples["latest"]
+        self._samples["before_step"] = self._samples["latest"]
         self._extend_step(values)
         self._next_step()
 
     def _extend_step(self, values: torch.Tensor) -> None:
-        self._weight_samples["latest"] = self._weight_samples["after_step"] = values
+        self._samples["latest"] = self._samples["after_step"] = values
 
     def _accept_round(self, values: torch.Tensor) -> None:
         # `synchronize()` may write twice with no step between.
-        if self._steps_since_round or "before_round" not in self._weight_samples:
-            self._weight_samples["before_round"] = self._weight_samples["latest"]
-        self._weight_samples["latest"], self._steps_since_round = values, 0
+        if self._steps_since_round or "before_round" not in self._samples:
+            self._samples["before_round"] = self._samples["latest"]
+        self._samples["latest"], self._steps_since_round = values, 0
 
     def _next_step(self) -> None:
         self._writes = [*self._writes[1:], self._no_writes]
         self._steps_since_round += 1
         # By now, a constraint has met what the round wrote.
         if self._steps_since_round > 1:
-            self._weight_samples.pop("before_round", None)
+            self._samples.pop("before_round", None)
 
     def _judge_as_step(self, values: torch.Tensor, step: int) -> None:
         """A scaler has skipped this step, or the trainer has written the weights by hand."""
@@ -165,7 +163,7 @@ class EditDetector:
             self._next_step()
 
     def _judge(self, new: torch.Tensor, step: int, is_final: bool = False) -> None:
-        old, self._weight_samples["latest"] = self._weight_samples["latest"], new
+        old, self._samples["latest"] = self._samples["latest"], new
         if torch.equal(old, new):
             return
         is_unexplained = self._beyond_a_clamp(old, new)
@@ -195,9 +193,7 @@ class EditDetector:
         """A clamp takes an element back toward where it was before it left the bounds."""
         low = high = old
         for key in ("before_step", "before_round"):
-            if (earlier := self._weight_samples.get(key)) is not None and not torch.equal(
-                earlier, new
-            ):
+            if (earlier := self._samples.get(key)) is not None and not torch.equal(earlier, new):
                 low, high = low.minimum(earlier), high.maximum(earlier)
         clamped = new.clamp(low, high)
         return None if torch.equal(clamped, new) else clamped.ne(new)
@@ -206,7 +202,7 @@ class EditDetector:
         self, old: torch.Tensor, has_shrunk: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """For each tensor, the largest write that is training: as it recurs, and out of the blue."""
-        samples, past = self._weight_samples, torch.stack(self._writes[:-1])
+        samples, past = self._samples, torch.stack(self._writes[:-1])
         by_step, by_round = self._no_writes, self._no_writes
         if "before_step" in samples:
             by_step = self._norm(samples["after_step"] - samples["before_step"]).nan_to_num(0, 0)
