@@ -47,8 +47,10 @@ def entrants(model: str) -> list[Entrant]:
     for rank in [32, 128, 4]:
         options = {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2}
         found += [Entrant(owner, "powersgd", options) for owner in ["gradhook", "PyTorch"]]
-    others = ["powersgd-quantized", "int8", "topk", "dgc"]
-    return found + [Entrant("gradhook", hook, {}) for hook in others]
+    others = ["powersgd-quantized", "int8", "topk"]
+    found += [Entrant("gradhook", hook, {}) for hook in others]
+    # AdamW has the momentum.
+    return [*found, Entrant("gradhook", "dgc", {"momentum": 0})]
 
 
 def train(config: Config, device: torch.device, entrant: Entrant) -> tuple[str, float, float]:

@@ -1,6 +1,7 @@
 """What a release has stored must open whole in every later one."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -81,7 +82,11 @@ def test_a_checkpoint_whose_names_have_a_wrappers_level(is_wrapped, repository, 
         # It has these only if the residuals and both buckets' Q have been kept.
         found = list(backward(model, 2).values())
         torch.testing.assert_close(found, [expected[str(at)] for at in range(6)])
-        assert hook.stats()["steps"] == 3 and not logged()
+        assert hook.stats()["steps"] == 3
+        # Nothing was dropped, and no pattern has lost its match.
+        assert re.fullmatch(
+            "the checkpoint is resumed with another build[^;]*; [^;]* swap", logged()
+        )
 
     del model, hook
     copy = shutil.copytree(folder, tmp_path / str(dist.get_rank()))
