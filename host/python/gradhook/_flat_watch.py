@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from gradhook import _gradient_sample, _native, _scalers
+from gradhook import _gradient_sample, _native
+from gradhook._inside import innermost, parameters_of
 from gradhook._specs import ParameterSpec
 from gradhook._watch import Watch, listen
 
@@ -19,7 +20,7 @@ class FlatWatch(Watch):
         at = min(range(len(sizes)), key=lambda at: _gradient_sample.cost(sizes[at]), default=0)
         self._shape = parameters[at].shape if parameters else None
         self._span = slice(sum(sizes[:at]), sum(sizes[: at + 1]))
-        self._optimizers = [_scalers.innermost(each) for each in optimizers]
+        self._optimizers = [innermost(each) for each in optimizers]
         self._expects_steps = bool(optimizers)
         self._sample: _gradient_sample.Sample | None = None
         listen(self)
@@ -32,7 +33,7 @@ class FlatWatch(Watch):
         self._expects_steps = True
         if self._sample is None or (self._optimizers and optimizer not in self._optimizers):
             return
-        held = (each for group in optimizer.param_groups for each in group["params"])
+        held = parameters_of(optimizer)
         gradient = next((each.grad for each in held if each.shape == self._shape), None)
         if gradient is not None and not gradient.is_sparse and not gradient.is_complex():
             self._sample.note_applied(gradient, optimizer)

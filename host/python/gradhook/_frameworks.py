@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradhook import _late_start
+from gradhook import _late_start, _wrappers
 from gradhook._arguments import Path
 from gradhook._errors import CheckpointError, attempt
 from gradhook._hook import Hook
@@ -18,7 +18,7 @@ def register_unless_alone(
     model: torch.nn.Module, world_size: int, hook: Path, keywords: dict[str, Any]
 ) -> Hook | None:
     """With one process, frameworks don't use DDP, and the same script should still run."""
-    inner = getattr(model, "_orig_mod", model)
+    inner = _wrappers.unwrap(model)
     if world_size == 1 and not isinstance(inner, torch.nn.parallel.DistributedDataParallel):
         log.warning("this job has one process and no DDP, so the hook is not used")
         return None

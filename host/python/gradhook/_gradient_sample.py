@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from gradhook._inside import local
+
 # Enough that the sparsest result has some that aren't 0.
 _MOST_ELEMENTS = 1 << 16
 # Enough that another tensor doesn't look alike by chance.
@@ -16,11 +18,6 @@ _LEAST_LIKENESS = 0.25
 def cost(elements: int) -> tuple[bool, int]:
     """Orders tensors by how well they serve as a sample."""
     return (False, elements) if elements >= _FEWEST_ELEMENTS else (True, -elements)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def head(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,9 +39,10 @@ class Sample:
 
     def note_applied(self, gradient: torch.Tensor, optimizer: Any = None) -> None:
         """Nothing here waits for a GPU."""
+        if self._pair is not None:
+            return
         applied = head(gradient)
-        is_comparable = (applied.shape, applied.device) == (self._given.shape, self._given.device)
-        if self._pair is not None or not is_comparable:
+        if (applied.shape, applied.device) != (self._given.shape, self._given.device):
             return
         if applied.is_cuda and torch.cuda.is_current_stream_capturing():
             return

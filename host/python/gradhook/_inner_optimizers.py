@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -21,6 +20,7 @@ from torch.optim.optimizer import (
 from gradhook import _names
 from gradhook._edits import EditDetector
 from gradhook._errors import UsageError
+from gradhook._inside import local, parameters_of
 
 # With more, as with one for each parameter, the weights are not sampled between their steps.
 _MOST_WATCHED = 4
@@ -75,7 +75,7 @@ class InnerOptimizers:
         """Whether it trains the model, perhaps by way of parameters that a load has assigned."""
         if optimizer in self._foreign:
             return False
-        held = {*map(id, _parameters_of([optimizer]))}
+        held = {*map(id, parameters_of(optimizer))}
         named = _names.parameters(self._model)
         own = {each.name: each.tensor for each in named if id(each.tensor) in held}
         (self._known if own else self._foreign).add(optimizer)
@@ -94,7 +94,7 @@ def check(given: object, trainable: Iterable[torch.Tensor]) -> None:
             f"optimizer must be an optimizer or a list of them, not {type(given).__name__}"
         )
     # One that steps copies of the weights would undo each round.
-    if {*map(id, _parameters_of(_listed(given)))}.isdisjoint(map(id, trainable)):
+    if {*map(id, parameters_of(*_listed(given)))}.isdisjoint(map(id, trainable)):
         raise UsageError(
             "the optimizer has none of the model's trainable parameters; make it from "
             "model.parameters(), after any call of fully_shard"
@@ -113,18 +113,12 @@ def _listed(given: object) -> Sequence[Any]:
     return given if isinstance(given, list | tuple) else [given]
 
 
-def _parameters_of(optimizers: Sequence[Any]) -> Iterable[torch.Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return (parameter for group in groups for parameter in group["params"])
-
-
 def _is_finite(value: object) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_finite, value))
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, float) or abs(value) < torch.inf
-    local = value.to_local() if isinstance(value, DTensor) else value
-    return bool(local.isfinite().all())
+    return bool(local(value).isfinite().all())
 
 
 def _reset(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> None:

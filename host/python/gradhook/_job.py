@@ -219,9 +219,8 @@ class Job:
             policy = with_rules(rules)
             if given.rules and not policy.has_rules:
                 policy = with_rules(given.rules)
-            return policy, None if spread_over is None else _arguments.count(
-                "spread_over", spread_over
-            )
+            steps = None if spread_over is None else _arguments.count("spread_over", spread_over)
+            return policy, steps
 
         request = attempt(prepare)
         self._watch.conclude(self._engine)

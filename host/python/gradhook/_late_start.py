@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradhook._gradient_sample import local
-from gradhook._watch import live_optimizers
+from gradhook._inside import live_optimizers, local
 
 if TYPE_CHECKING:
     from gradhook._job import Job

@@ -7,6 +7,7 @@ import torch
 
 from gradhook import _fsdp_model, _fsdp_shards, _names, _splits
 from gradhook._copies import Copies, Declared, Held
+from gradhook._inside import local
 from gradhook._place import ranks_of
 
 
@@ -22,9 +23,7 @@ def find(model: torch.nn.Module, names: Sequence[str], declared: Declared, repli
             parameter, unit = managed[id(tensor)]
             spec, shards = _fsdp_shards.spec_before_sharding(parameter), unit.ranks
         splits = None if spec is None else _splits.of(spec, shards)
-        held.append(
-            Held((name, *aliases), getattr(tensor, "_local_tensor", tensor), splits, shards)
-        )
+        held.append(Held((name, *aliases), local(tensor), splits, shards))
     # PyTorch has no global ranks for a group that was made by hand.
     is_split = declared.tensor_group is not None or any(each.splits for each in held)
     return Copies(held, declared, ranks_of(replicas) if is_split else [])

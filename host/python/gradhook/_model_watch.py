@@ -13,6 +13,7 @@ import torch
 
 from gradhook import _native, _scalers
 from gradhook._errors import UsageError
+from gradhook._inside import innermost, parameters_of
 from gradhook._momentum import MomentumGuard
 from gradhook._track import Fate, Run, Track
 from gradhook._watch import Watch, listen
@@ -33,7 +34,7 @@ class ModelWatch(Watch):
     ) -> None:
         trained = [weight for weight in weights if weight.requires_grad]
         # Each optimizer may apply a pass that another throws away.
-        shares = [_held(_scalers.innermost(each), trained) for each in momentum.optimizers()]
+        shares = [_held(innermost(each), trained) for each in momentum.optimizers()]
         self._tracks = [Track(share, has_optimizer=True) for share in shares if share]
         self._tracks = self._tracks or [Track(trained, has_optimizer=False)]
         self._indices, self._momentum = indices, momentum
@@ -184,5 +185,5 @@ def _needs_gradient(given: object) -> bool:
 
 
 def _held(optimizer: Any, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    ids = set(map(id, parameters_of(optimizer)))
     return [weight for weight in weights if id(weight) in ids]

@@ -8,6 +8,7 @@ import torch
 
 from gradhook import _native
 from gradhook._errors import ConfigError, UsageError
+from gradhook._inside import innermost
 from gradhook._optimizer import DECAY_ONLY, OuterSGD
 
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
@@ -22,6 +23,8 @@ _ADVICE = (
 # take the latter, have rates near 1, and few others come close.
 _LOWEST_OUTER_RATE = 0.3
 _DIVERGENCE = (
+    "the optimizer has momentum and a high rate, as the outer one of local SGD has. "
+    "If this reducer averages changes of weights, and not gradients: "
     "the hook keeps a residual, which delays part of each round's change, and outer momentum can "
     "make training diverge on such delays; set the outer momentum to 0, or use a hook without a "
     "residual, such as quantize"
@@ -106,8 +109,7 @@ class MomentumGuard:
                 yield None, reason
             for group in optimizer.param_groups:
                 if setting := _momentum_of(group):
-                    # Accelerate and Lightning wrap the user's optimizer.
-                    name = type(getattr(optimizer, "optimizer", optimizer)).__name__
+                    name = type(innermost(optimizer)).__name__
                     reason = (
                         f"the hook applies momentum, and the optimizer {name} would apply it "
                         f"again with {setting}; {_ADVICE}"
@@ -118,17 +120,10 @@ class MomentumGuard:
 
     def check_residual(self, engine: _native.Engine) -> None:
         """Call it after a reducer's step, since a hook makes its residual only when it needs it."""
-        if any(isinstance(each, OuterSGD) for each in self._optimizers):
-            return  # LocalSGD refuses the pair.
-        if any(_may_be_outer(group) for each in self._optimizers for group in each.param_groups):
-            message = (
-                "the optimizer has momentum and a high rate, as the outer one of local SGD has. "
-                f"If this reducer averages changes of weights, and not gradients: {_DIVERGENCE}"
-            )
-        else:
-            return
-        if message not in self._warnings and engine.has_large_residual():
-            self.warn_once(message)
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        is_open = _DIVERGENCE not in self._warnings and any(map(_may_be_outer, groups))
+        if is_open and engine.has_large_residual():
+            self.warn_once(_DIVERGENCE)
 
     def _is_own(self, group: Mapping[str, Any]) -> bool:
         return self._holds(group, seen=True) or self._holds(group, seen=False)

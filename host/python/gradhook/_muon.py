@@ -7,12 +7,13 @@ replicas that sends many times what a hook does. So Muon gets the same memory on
 import functools
 import logging
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gradhook._inside import parameters_of
 from gradhook._place import ranks_of
 from gradhook._watch import Watch, listen
 
@@ -37,7 +38,7 @@ class MuonWatch(Watch):
         self._met.add(optimizer)
         if not any("muon" in kind.__name__.lower() for kind in type(optimizer).__mro__):
             return
-        held = [each for group in optimizer.param_groups for each in group["params"]]
+        held: Iterable[Any] = parameters_of(optimizer)
         meshes = {each.device_mesh for each in held if id(each) in self._weights}
         kept = {mesh: _inside_replica(mesh, self._peers) for mesh in meshes}
         # A subclass may use what `_init_group` gives it in other ways.

@@ -155,9 +155,9 @@ class Reducer(Job):
 
     def _note_result(self, flat: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(flat)
-        self._momentum.check_residual(self._engine)
-        _late_start.check(self)
         if isinstance(self._watch, FlatWatch):
+            self._momentum.check_residual(self._engine)
+            _late_start.check(self)
             self._watch.note_result(flat, self._scaler)
 
     def _find_scaler(self) -> torch.amp.GradScaler | None:

@@ -13,6 +13,7 @@ import torch
 from torch.amp import GradScaler
 
 from gradhook._autograd import after_backward
+from gradhook._inside import innermost
 
 
 class _Events:
@@ -62,13 +63,6 @@ def of_last_backward(optimizers: Sequence[Any]) -> GradScaler | None:
     has_updated = not scaler._per_optimizer_states
     are_others = bool(optimizers) and not any(innermost(each) in offered for each in optimizers)
     return scaler if are_others and not has_updated else None
-
-
-def innermost(optimizer: Any) -> Any:
-    """Accelerate's and Lightning's wrappers also take calls that make no step."""
-    while (inner := getattr(optimizer, "optimizer", None)) is not None:
-        optimizer = inner
-    return optimizer
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from gradhook import _gradient_sample, _native, _scalers
 from gradhook._autograd import backward_id, is_in_backward
 from gradhook._errors import UsageError
-from gradhook._watch import live_optimizers
+from gradhook._inside import live_optimizers, local, parameters_of
 
 
 class Fate(enum.Enum):
@@ -50,7 +50,7 @@ class _Result:
     def is_zeroed(self) -> bool:
         if (gradient := self.weight.grad) is None:
             return True
-        own = _gradient_sample.local(gradient)
+        own = local(gradient)
         if gradient._version == self.versions[1] or own.any():
             return False
         # Views of a bucket share a version, so a result of zeros shows nothing. But a shard of
@@ -68,11 +68,7 @@ class Track:
         """Backward has added to a result with the hook's momentum, which has then gone in again."""
         self._ids = {id(weight) for weight in weights}
         self._has_optimizer: bool | None = has_optimizer or None
-        usable = [
-            each
-            for each in weights
-            if _gradient_sample.local(each).numel() and not each.is_complex()
-        ]
+        usable = [each for each in weights if local(each).numel() and not each.is_complex()]
         self._candidates = sorted(usable, key=lambda each: _gradient_sample.cost(each.numel()))
         self._result: _Result | None = None
         self._applied: _gradient_sample.Sample | None = None
@@ -84,7 +80,7 @@ class Track:
         self._hook: tuple[torch.Tensor, Any] | None = None
 
     def holds(self, optimizer: Any) -> bool:
-        return not self._ids.isdisjoint(_ids_in(optimizer))
+        return not self._ids.isdisjoint(map(id, parameters_of(optimizer)))
 
     def note_result(self, scaler: Any, is_sampled: bool, has_momentum: bool) -> None:
         weight = next(filter(_has_dense_gradient, self._candidates), None)
@@ -102,7 +98,9 @@ class Track:
 
     def note_step(self, optimizer: Any) -> None:
         if result := self._result:
-            if self.is_fed_back and id(result.weight) not in (held := set(_ids_in(optimizer))):
+            if self.is_fed_back and id(result.weight) not in (
+                held := set(map(id, parameters_of(optimizer)))
+            ):
                 # A gradient that no optimizer uses need not be zeroed.
                 self._candidates.sort(key=lambda each: id(each) not in held)
                 self.is_fed_back, self._momentum = False, None
@@ -172,7 +170,7 @@ class Track:
         if weight._version == result.versions[0]:
             return False
         is_copied = self.run is not None and self.run.savepoint is not None
-        is_whole = _gradient_sample.local(weight) is weight
+        is_whole = local(weight) is weight
         if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
             return True
         self._has_seen_step, result.versions = False, (weight._version, result.versions[1])
@@ -200,11 +198,6 @@ class Track:
 def _look(track: "weakref.ref[Track]", _: object) -> None:
     if (live := track()) is not None:
         live.look()
-
-
-def _ids_in(optimizer: Any) -> Iterator[int]:
-    groups = getattr(optimizer, "param_groups", ())
-    return (id(each) for group in groups for each in group["params"])
 
 
 def _has_dense_gradient(weight: torch.Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -51,11 +50,6 @@ class Watch:
 
     def close(self) -> None:
         _listeners.discard(self)
-
-
-def live_optimizers() -> list[Any]:
-    """Nothing else leads from a model to an optimizer that has not stepped. It is slow."""
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
 
 
 def listen(watch: Watch) -> None:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradhook._inside import local
+
 # Of one tensor. The largest vocabularies still have an element of each row in it.
 _LARGEST_SAMPLE = 1 << 18
 
@@ -31,11 +33,11 @@ class Sampler:
 
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._parameters = {name: each for name, each in parameters.items() if _can_sample(each)}
-        self._shapes = [_own_part(each).shape for each in self._parameters.values()]
-        self._views = [_elements(_own_part(each)) for each in self._parameters.values()]
+        self._shapes = [local(each).shape for each in self._parameters.values()]
+        self._views = [_elements(local(each)) for each in self._parameters.values()]
         self._addresses: list[int] = []
         self._by_device: list[list[torch.Tensor]] = []
-        self._is_sharded = any(_own_part(each) is not each for each in self._parameters.values())
+        self._is_sharded = any(local(each) is not each for each in self._parameters.values())
         self.names = list(self._parameters)
         self.lengths = [view.numel() for view in self._views]
 
@@ -49,7 +51,7 @@ class Sampler:
         """There is none while a weight's memory is freed, or a CUDA graph is being captured."""
         tensors: Collection[torch.Tensor] = self._parameters.values()
         if self._is_sharded:
-            tensors = [_own_part(each) for each in tensors]
+            tensors = [local(each) for each in tensors]
         if [each.data_ptr() for each in tensors] != self._addresses and not self._point_at(tensors):
             return None
         if len(self._by_device) == 1 and self._views[0].device.type == "cpu":
@@ -82,14 +84,9 @@ class Sampler:
         return True
 
 
-def _own_part(parameter: torch.Tensor) -> torch.Tensor:
-    """`DTensor.to_local` would cost more than the sample."""
-    return getattr(parameter, "_local_tensor", parameter)
-
-
 def _can_sample(parameter: torch.Tensor) -> bool:
     """A frozen weight may be packed, or wrapped by a library that quantizes it."""
-    part = _own_part(parameter)
+    part = local(parameter)
     is_plain = part.is_floating_point() and part.element_size() > 1
     return part.numel() > 0 and (parameter.requires_grad or (is_plain and part.data_ptr() != 0))
 

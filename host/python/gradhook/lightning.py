@@ -12,6 +12,7 @@ from gradhook import _clipping, _figures, _frameworks, _saved_states
 from gradhook._arguments import Path
 from gradhook._gathered_states import GatheredStates
 from gradhook._hook import Hook
+from gradhook._inside import parameters_of
 
 __all__ = ["Callback"]
 
@@ -129,7 +130,7 @@ class Callback(LightningCallback):
         **named: Any,
     ) -> None:
         if self.hook is not None and self._is_training and clip_val > 0:
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            weights = parameters_of(optimizer)
             _clipping.check_call(self.hook, weights, clip_val, "don't call clip_gradients")
         clip(optimizer, clip_val, *rest, **named)
 

@@ -88,8 +88,7 @@ impl Snapshot {
     }
 
     /// What a peer whose own state is lost starts from: this, with zeros for the residual. Other
-    /// per-rank state is copied, since a hook may rely on its being alike on all ranks, as DGC does
-    /// for the momentum of the tensors that it sends whole.
+    /// per-rank state is copied, since a hook may rely on its being alike on all ranks.
     pub(crate) fn for_peer(mut self) -> Self {
         for (key, _) in self.header.slots.iter().filter(|(_, info)| info.is_own_residual()) {
             self.tensors.get_mut(key).into_iter().for_each(|tensor| tensor.bytes.fill(0));
