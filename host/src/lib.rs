@@ -33,6 +33,8 @@ mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+#[doc(hidden)]
+pub mod deviation;
 mod dtype;
 mod error;
 mod executor;

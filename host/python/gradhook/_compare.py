@@ -1,4 +1,4 @@
-"""`hook.compare`: each entrant in turn takes the job's place on the model, as a hook of its own."""
+"""`hook.compare`: each candidate in turn takes the job's place on the model, as a hook of its own."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from gradhook._probe import Probe
 if TYPE_CHECKING:
     from gradhook._hook import Hook
 
-Entrant = Path | tuple[Path, Options | None]
+Candidate = Path | tuple[Path, Options | None]
 
 # DDP rebuilds its buckets, and the host keeps its plans, within this many steps.
 _FEWEST_STEPS = 3
@@ -31,12 +31,12 @@ _ONLY_BACKWARD = "have it run only a forward and a backward pass"
 def compare(
     job: "Hook",
     run_backward: Callable[[], object],
-    hooks: Sequence[Entrant],
+    hooks: Sequence[Candidate],
     steps: int,
     report: Path | None,
 ) -> list[dict[str, Any]]:
     is_first = job._place.rank == 0
-    entrants: list[_native.Entrant] = []
+    candidates: list[_native.Candidate] = []
     page: _native.Report | None = None
 
     def prepare() -> str:
@@ -51,11 +51,11 @@ def compare(
                 f"steps must be at least {_FEWEST_STEPS}, since a hook takes that many to warm up"
             )
         job._check_between_steps()
-        entrants.extend(_enter(job, hooks))
+        candidates.extend(_enter(job, hooks))
         if report is not None and is_first:
             page = _native.Report(_arguments.path("the report", report))
             stack.callback(page.close)
-        return f"{', '.join(entrant.label for entrant in entrants)} for {steps} steps"
+        return f"{', '.join(candidate.label for candidate in candidates)} for {steps} steps"
 
     # Over links of its own, so that the job's statistics and order of collectives stay as they are.
     with contextlib.ExitStack() as stack:
@@ -66,7 +66,7 @@ def compare(
             replicas = stack.enter_context(contextlib.closing(Peers(job._peers)))
         stack.callback(register_optimizer_step_pre_hook(_refuse_step).remove)
         trials = _Trials(job, run_backward, steps, everyone, replicas)
-        measured = [(entrant, json.dumps(trials.run(entrant))) for entrant in entrants]
+        measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
         names = [parameter.name for parameter in job._model.parameters]
         comparison = _native.Comparison(measured, names, steps)
         if is_first:
@@ -76,21 +76,23 @@ def compare(
     return rows
 
 
-def _enter(job: "Hook", hooks: Sequence[Entrant]) -> list[_native.Entrant]:
+def _enter(job: "Hook", hooks: Sequence[Candidate]) -> list[_native.Candidate]:
     """The baseline, and then each of the others once."""
     if not isinstance(hooks, Sequence) or isinstance(hooks, str | bytes):
         raise UsageError(f'hooks must be a list such as ["int8", "powersgd"], and is {hooks!r}')
     between = "nodes" if job._is_split or job._model.mesh else "ranks"
     is_chosen = job._chosen_between is not None or job._model.mesh is not None
-    entrants: dict[str, _native.Entrant] = {}
-    for given in [_native.Entrant.BASELINE, *hooks]:
+    candidates: dict[str, _native.Candidate] = {}
+    for given in [_native.Candidate.BASELINE, *hooks]:
         hook, options = (
             given if isinstance(given, tuple | list) and len(given) == 2 else (given, {})
         )
         hook = _arguments.path("a hook that is not a (hook, options) pair", hook)
-        entrant = _native.Entrant(hook, _arguments.pairs(options), job._policy, between, is_chosen)
-        entrants.setdefault(entrant.label, entrant)
-    return list(entrants.values())
+        candidate = _native.Candidate(
+            hook, _arguments.pairs(options), job._policy, between, is_chosen
+        )
+        candidates.setdefault(candidate.label, candidate)
+    return list(candidates.values())
 
 
 def _check_same(requests: list[str]) -> None:
@@ -120,11 +122,11 @@ class _Trials:
         self._job, self._run_backward, self._steps = job, run_backward, steps
         self._everyone, self._replicas = everyone, replicas
 
-    def run(self, entrant: _native.Entrant) -> list[Any]:
+    def run(self, candidate: _native.Candidate) -> list[Any]:
         """Each rank's measurement."""
         with _warnings() as warnings, contextlib.ExitStack() as stack:
             try:
-                trial = stack.enter_context(self._job._lend_model(entrant.policy))
+                trial = stack.enter_context(self._job._lend_model(candidate.policy))
                 if trial._is_split and self._job._chosen_between is None:
                     warnings[_BETWEEN_NODES] = None
                 own = {"squares": self._measure_error(trial)} | self._time(trial)
@@ -134,14 +136,14 @@ class _Trials:
             # Before the trial's links close, since a peer may still be using them.
             return self._everyone.gather(lambda: own | {"warnings": list(warnings)})
 
-    def _measure_error(self, trial: "Hook") -> list[dict[str, float] | None]:
+    def _measure_error(self, trial: "Hook") -> object:
         """These steps also warm the trial up."""
         trial._probe = probe = Probe(trial._model.parameters)
         for _ in range(self._steps):
             self._step(trial)
             probe.measure(self._replicas)
         trial._probe = None
-        return probe.squares
+        return probe.squares()
 
     def _time(self, trial: "Hook") -> dict[str, Any]:
         before = _totals(trial)

@@ -52,7 +52,7 @@ class Hook(Job):
     def compare(
         self,
         run_backward: Callable[[], object],
-        hooks: Sequence[_compare.Entrant],
+        hooks: Sequence[_compare.Candidate],
         *,
         steps: int = 5,
         report: Path | None = None,

@@ -3,11 +3,13 @@
 It works on copies in main memory, since a GPU has none to spare, and after backward has ended.
 """
 
+import json
 import math
 from collections.abc import Sequence
 
 import torch
 
+from gradhook import _native
 from gradhook._peers import Peers, copy_to_cpu
 from gradhook._specs import ParameterSpec
 
@@ -17,8 +19,7 @@ class Probe:
         self._sizes = [math.prod(parameter.shape) for parameter in parameters]
         self._under_way: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
         self._reduced: list[tuple[list[int], torch.Tensor, torch.Tensor]] = []
-        self.squares: list[dict[str, float] | None] = [None] * len(parameters)
-        """For each parameter, the squared norms of its errors and of its exact means."""
+        self._meter = _native.ErrorMeter(len(parameters))
 
     def note_bucket(self, parameters: list[int], gradients: torch.Tensor) -> None:
         """Call it before the bucket is reduced in place."""
@@ -34,16 +35,10 @@ class Probe:
             indices, own, result = self._reduced.pop(0)
             exact, sizes = peers.average(own.float()), [self._sizes[index] for index in indices]
             for index, mean, part in zip(
-                indices, exact.split(sizes), result.split(sizes), strict=True
+                indices, exact.split(sizes), result.float().split(sizes), strict=True
             ):
-                self._add(index, {"error": _square(part - mean), "exact": _square(mean)})
+                self._meter.add(index, part.data_ptr(), mean.data_ptr(), mean.numel())
 
-    def _add(self, index: int, squares: dict[str, float]) -> None:
-        # A trainer skips a step that has overflowed.
-        if all(map(math.isfinite, squares.values())):
-            total = self.squares[index] or {}
-            self.squares[index] = {key: total.get(key, 0) + squares[key] for key in squares}
-
-
-def _square(values: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) ** 2
+    def squares(self) -> object:
+        """What `_native.Comparison` takes as this rank's errors."""
+        return json.loads(self._meter.squares())

@@ -5,16 +5,17 @@ use std::sync::{Mutex, PoisonError};
 
 use gradhook::Error;
 use gradhook::cli::live::{self, PageFile};
+use gradhook::deviation::SquaredNorms;
 use pyo3::prelude::*;
 
 use crate::errors;
 use crate::policy::{self, Policy};
 
 #[pyclass(frozen, module = "gradhook._native")]
-pub struct Entrant(live::Entrant);
+pub struct Candidate(live::Entrant);
 
 #[pymethods]
-impl Entrant {
+impl Candidate {
     #[classattr]
     const BASELINE: &str = live::BASELINE;
 
@@ -27,10 +28,10 @@ impl Entrant {
         between: &str,
         is_chosen: bool,
     ) -> PyResult<Self> {
-        let entrant = policy::values(options).and_then(|options| {
+        let candidate = policy::values(options).and_then(|options| {
             py.detach(|| live::Entrant::new(&hook, &options, &job.0, between.parse()?, is_chosen))
         });
-        entrant.map(Self).map_err(|error| errors::to_python(py, error))
+        candidate.map(Self).map_err(|error| errors::to_python(py, error))
     }
 
     #[getter]
@@ -44,21 +45,51 @@ impl Entrant {
     }
 }
 
+/// Each parameter's error, summed over the steps in which its result was finite.
+#[pyclass(module = "gradhook._native")]
+pub struct ErrorMeter(Vec<Option<SquaredNorms>>);
+
+#[pymethods]
+impl ErrorMeter {
+    #[new]
+    fn new(parameters: usize) -> Self {
+        Self(vec![None; parameters])
+    }
+
+    /// Takes the addresses of a parameter's result and exact mean, as `len` floats each.
+    fn add(&mut self, parameter: usize, result: usize, exact: usize, len: usize) {
+        let floats = |address: usize| match len {
+            0 => &[],
+            // SAFETY: the package holds both as contiguous float32 tensors in main memory.
+            _ => unsafe { std::slice::from_raw_parts(address as *const f32, len) },
+        };
+        let norms = SquaredNorms::between(floats(result), floats(exact));
+        if norms.is_finite() {
+            *self.0[parameter].get_or_insert_default() += norms;
+        }
+    }
+
+    /// As JSON.
+    fn squares(&self) -> String {
+        serde_json::to_string(&self.0).unwrap_or_default()
+    }
+}
+
 #[pyclass(frozen, module = "gradhook._native")]
 pub struct Comparison(live::Comparison);
 
 #[pymethods]
 impl Comparison {
-    /// Takes each entrant with the list of all ranks' measurements, as JSON.
+    /// Takes each candidate with the list of all ranks' measurements, as JSON.
     #[new]
     fn new(
         py: Python,
-        trials: Vec<(Bound<Entrant>, String)>,
+        trials: Vec<(Bound<Candidate>, String)>,
         parameters: Vec<String>,
         steps: u64,
     ) -> PyResult<Self> {
         let trials: serde_json::Result<Vec<_>> = (trials.iter())
-            .map(|(entrant, ranks)| Ok((&entrant.get().0, serde_json::from_str(ranks)?)))
+            .map(|(candidate, ranks)| Ok((&candidate.get().0, serde_json::from_str(ranks)?)))
             .collect();
         let trials = trials.map_err(|error| errors::to_python(py, Error::Usage(error.to_string())));
         Ok(Self(live::Comparison::new(&trials?, &parameters, steps)))

@@ -24,8 +24,9 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<compare::Candidate>()?;
     module.add_class::<compare::Comparison>()?;
-    module.add_class::<compare::Entrant>()?;
+    module.add_class::<compare::ErrorMeter>()?;
     module.add_class::<compare::Report>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<engine::Savepoint>()?;

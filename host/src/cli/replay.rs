@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::checkpoints::Checkpoints;
 use super::curve::Curve;
-use super::deviation::{Deviation, Gauge};
 use super::flat::Flat;
+use super::gauge::{Deviation, Gauge};
 use super::ranks::{Finished, Launch, Rank};
 use super::workload::MAX_RANKS;
 use crate::trace::Trace;

@@ -1,6 +1,6 @@
 //! What a hook says about itself. All of its text is made printable here.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::options::Kind;
 use super::wit::{policy, types};
@@ -26,7 +26,7 @@ pub struct OptionSpec {
 }
 
 /// What a hook promises under its options.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Claims {
     /// Its output already holds momentum, so the optimizer must not add its own.

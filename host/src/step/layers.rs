@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Arrival, Dispatcher};
 use crate::agreement::Position;
 use crate::backend::LossScale;
+use crate::deviation::{SquaredNorms, why_no_error};
 use crate::executor::sketch_len;
 use crate::job::state::{RESIDUAL, Slot};
 use crate::{Layer, Result};
@@ -18,8 +19,7 @@ const RANDOM_KEY: u64 = 0x736b_6574_6368;
 /// Figures that add up over a parameter's shards. Norms are squared.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Measure {
-    mean: f64,
-    error: f64,
+    norms: SquaredNorms,
     residual: f64,
     dense_bytes: f64,
     sent_bytes: f64,
@@ -33,8 +33,7 @@ pub fn add_measures(total: &mut Measures, more: &Measures) {
     for (&index, more) in more {
         let sum = total.entry(index).or_insert(Some(Measure::default()));
         *sum = sum.zip(*more).map(|(a, b)| Measure {
-            mean: a.mean + b.mean,
-            error: a.error + b.error,
+            norms: a.norms + b.norms,
             residual: a.residual + b.residual,
             dense_bytes: a.dense_bytes + b.dense_bytes,
             sent_bytes: a.sent_bytes + b.sent_bytes,
@@ -89,19 +88,16 @@ impl Dispatcher {
             results.iter().map(|result| means.by_ref().take(result.len()).collect()).collect()
         });
         let bytes = BTreeMap::from_iter(self.arrivals.iter().flat_map(|each| each.bytes.iter()));
-        let square = |numbers: &[f64]| numbers.iter().map(|number| number * number).sum::<f64>();
         for (at, index) in parameters.into_iter().enumerate() {
             let (parameter, bytes) = (&self.job.parameters[index], bytes.get(&index));
-            let errors = results[at].iter().zip(&means[0][at]).map(|(result, mean)| result - mean);
             let measure = Measure {
-                mean: square(&means[0][at]),
-                error: square(&Vec::from_iter(errors)),
-                residual: square(&means[1][at]),
+                norms: SquaredNorms::between(&results[at], &means[0][at]),
+                residual: means[1][at].iter().map(|number| number * number).sum(),
                 dense_bytes: (parameter.numel() * parameter.dtype().size()) as f64,
                 sent_bytes: bytes.map_or(0.0, |bytes| bytes.sent),
                 link_bytes: bytes.map_or(0.0, |bytes| bytes.link),
             };
-            let is_finite = (measure.mean + measure.error + measure.residual).is_finite();
+            let is_finite = measure.norms.is_finite() && measure.residual.is_finite();
             self.measures.insert(index, is_finite.then_some(measure));
         }
         Ok(())
@@ -112,26 +108,22 @@ impl Dispatcher {
     pub(super) fn publish_layers(&mut self) {
         for (index, measure) in std::mem::take(&mut self.measures) {
             // The host may not have been told that a parameter was unused.
-            let is_news =
-                |measure: &Measure| measure.mean > 0.0 || !self.job.layers.contains_key(&index);
+            let is_news = |measure: &Measure| {
+                measure.norms.exact > 0.0 || !self.job.layers.contains_key(&index)
+            };
             let Some(measure) = measure.filter(is_news) else { continue };
             let route = self.router.hooks.route_of(&self.job, index);
             let claims = route.map(|route| route.guest.claims).unwrap_or_default();
-            let note = if claims.applies_momentum {
-                Some("the hook applies momentum, so its result is not meant to be the mean")
-            } else if claims.rescales {
-                Some("the hook rescales, so its result is not meant to be the mean")
-            } else {
-                (measure.mean == 0.0).then_some("the exact mean was zero")
-            };
-            let relative = |square: f64| (square / measure.mean).sqrt();
+            let norms = measure.norms;
+            let note =
+                why_no_error(claims).or((norms.exact == 0.0).then_some("the exact mean was zero"));
             let layer = Layer {
                 name: self.job.parameters[index].name().into(),
                 hook: route.map_or("dense", |route| route.name()).into(),
                 step: self.job.step(),
-                error: note.is_none().then(|| relative(measure.error)),
-                residual: (measure.mean > 0.0 && measure.residual > 0.0)
-                    .then(|| relative(measure.residual)),
+                error: note.is_none().then(|| norms.relative()),
+                residual: (norms.exact > 0.0 && measure.residual > 0.0)
+                    .then(|| SquaredNorms { error: measure.residual, ..norms }.relative()),
                 dense_bytes: measure.dense_bytes as u64,
                 sent_bytes: measure.sent_bytes.round() as u64,
                 link_bytes: measure.link_bytes.round() as u64,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::Parameter;
-use crate::cli::deviation::Gauge;
+use crate::cli::gauge::Gauge;
 
 /// Every rank's gradient before it is reduced, for rank 0 to find the exact mean.
 ///

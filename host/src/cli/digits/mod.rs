@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::checkpoints::Checkpoints;
 use super::curve::Curve;
-use super::deviation::{Deviation, Gauge};
+use super::gauge::{Deviation, Gauge};
 use super::ranks::{Finished, Launch, Rank};
 use crate::{Bucket, Parameter, Result, bucket_ranges, random};
 use data::{Digits, Image};

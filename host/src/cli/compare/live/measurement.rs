@@ -1,9 +1,12 @@
 //! What each rank has measured of an entrant, and the figures that come of them all.
 
+use std::ops::Add;
+
 use serde::{Deserialize, Serialize};
 
-use crate::Seconds;
-use crate::cli::deviation::{Squares, as_map};
+use crate::cli::gauge::as_map;
+use crate::deviation::{SquaredNorms, why_no_error};
+use crate::{Claims, Seconds};
 
 type ByParameter = Vec<(String, f64)>;
 
@@ -15,18 +18,12 @@ pub struct Measurement {
     pub(super) warnings: Vec<String>,
     claims: Claims,
     /// For each parameter, summed over the steps in which it had a finite result.
-    squares: Vec<Option<Squares>>,
+    squares: Vec<Option<SquaredNorms>>,
     /// Of each timed step.
     seconds: Vec<f64>,
     /// Statistics from around the timed steps.
     before: Totals,
     after: Totals,
-}
-
-#[derive(Default, Deserialize)]
-struct Claims {
-    applies_momentum: bool,
-    rescales: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -61,7 +58,7 @@ pub struct Figures {
     #[serde(skip)]
     pub stages: Vec<(&'static str, f64)>,
     #[serde(skip)]
-    pub why_no_error: Option<&'static str>,
+    pub why_no_error: Option<String>,
 }
 
 impl Figures {
@@ -83,7 +80,7 @@ impl Figures {
         let stages = stages
             .map(|(at, (name, _))| (name, per_step(&|totals| totals.seconds.by_stage()[at].1)));
         let errors = errors(ranks, parameters);
-        let why_no_error = errors.as_ref().err().copied();
+        let why_no_error = errors.as_ref().err().cloned();
         let (error, error_by_parameter) = errors.ok().unzip();
         Ok(Self {
             error,
@@ -126,29 +123,19 @@ fn shortest_median_longest(seconds: &[f64]) -> Option<[f64; 3]> {
 }
 
 /// The whole model's and each parameter's, or why there are none. A parameter's shards add up.
-fn errors(
-    ranks: &[Measurement],
-    parameters: &[String],
-) -> Result<(f64, ByParameter), &'static str> {
-    if ranks.iter().any(|rank| rank.claims.applies_momentum) {
-        return Err(
-            "it has no error, since it applies momentum and its output is not meant to be the mean; the optimizer would have to go without momentum",
-        );
+fn errors(ranks: &[Measurement], parameters: &[String]) -> Result<(f64, ByParameter), String> {
+    for Measurement { claims, .. } in ranks {
+        if let Some(reason) = why_no_error(*claims) {
+            let caveat = claims
+                .applies_momentum
+                .then_some("; the optimizer would have to go without momentum");
+            return Err(format!("it has no error: {reason}{}", caveat.unwrap_or_default()));
+        }
     }
-    if ranks.iter().any(|rank| rank.claims.rescales) {
-        return Err("it has no error, since its output is not meant to have the mean's size");
-    }
-    let of_parameter = |at| sum(ranks.iter().filter_map(|rank| *rank.squares.get(at)?));
-    let squares: Vec<Option<Squares>> = (0..parameters.len()).map(of_parameter).collect();
-    let whole = sum(squares.iter().flatten().copied())
+    let of_parameter = |at| ranks.iter().filter_map(|rank| *rank.squares.get(at)?).reduce(Add::add);
+    let squares: Vec<Option<SquaredNorms>> = (0..parameters.len()).map(of_parameter).collect();
+    let whole = (squares.iter().flatten().copied().reduce(Add::add))
         .ok_or("it has no error, since no result was finite; with a loss scale, lower that")?;
-    let relative = squares.iter().map(|squares| squares.map_or(f64::NAN, Squares::relative));
+    let relative = squares.iter().map(|squares| squares.map_or(f64::NAN, SquaredNorms::relative));
     Ok((whole.relative(), parameters.iter().cloned().zip(relative).collect()))
-}
-
-fn sum(parts: impl Iterator<Item = Squares>) -> Option<Squares> {
-    parts.reduce(|mut total, part| {
-        total.merge(part);
-        total
-    })
 }

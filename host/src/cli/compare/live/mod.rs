@@ -116,7 +116,7 @@ impl Row {
         let (hook, outcome) = (&entrant.hook, Figures::new(ranks, parameters));
         let warnings = ranks.iter().take(1).flat_map(|first| &first.warnings);
         let mut notes: Vec<_> = entrant.trial_options_note().into_iter().collect();
-        notes.extend(outcome.iter().flat_map(|figures| figures.why_no_error).map(String::from));
+        notes.extend(outcome.iter().flat_map(|figures| figures.why_no_error.clone()));
         notes.extend(warnings.map(|warning| text::printable(warning)));
         Self {
             hook: entrant.label.clone(),

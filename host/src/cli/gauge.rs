@@ -1,8 +1,9 @@
-//! How far a hook's outputs are from the exact mean over ranks.
+//! Follows a hook's error over a run, in which every rank's inputs are at hand.
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 
 use crate::Parameter;
+use crate::deviation::SquaredNorms;
 
 /// Errors are norms, as a share of the exact mean's norm.
 #[derive(Serialize)]
@@ -23,35 +24,13 @@ pub fn as_map<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S
     serializer.collect_map(pairs.iter().map(|(name, error)| (name, error)))
 }
 
-/// Squared norms of an error, and of the exact values.
-#[derive(Clone, Copy, Default, Deserialize)]
-pub struct Squares {
-    error: f64,
-    exact: f64,
-}
-
-impl Squares {
-    fn add(&mut self, error: f64, exact: f64) {
-        self.merge(Self { error: error * error, exact: exact * exact });
-    }
-
-    pub fn merge(&mut self, other: Self) {
-        self.error += other.error;
-        self.exact += other.exact;
-    }
-
-    pub fn relative(self) -> f64 {
-        if self.error == 0.0 { 0.0 } else { (self.error / self.exact).sqrt() }
-    }
-}
-
 pub struct Gauge<'a> {
     parameters: &'a [Parameter],
     by_step: Vec<Option<f64>>,
-    by_parameter: Vec<Squares>,
+    by_parameter: Vec<SquaredNorms>,
     /// For each element, its errors and its exact values summed over steps.
     sums: Vec<Vec<[f32; 2]>>,
-    of_sums: Squares,
+    of_sums: SquaredNorms,
 }
 
 impl<'a> Gauge<'a> {
@@ -59,9 +38,9 @@ impl<'a> Gauge<'a> {
         Self {
             parameters,
             by_step: Vec::new(),
-            by_parameter: vec![Squares::default(); parameters.len()],
+            by_parameter: vec![SquaredNorms::default(); parameters.len()],
             sums: vec![Vec::new(); parameters.len()],
-            of_sums: Squares::default(),
+            of_sums: SquaredNorms::default(),
         }
     }
 
@@ -78,7 +57,7 @@ impl<'a> Gauge<'a> {
         if !self.parameters.iter().zip(outputs).all(is_finite) {
             return self.by_step.push(None);
         }
-        let (mut of_step, mut of_sums) = (Squares::default(), Squares::default());
+        let (mut of_step, mut of_sums) = (SquaredNorms::default(), SquaredNorms::default());
         for (index, parameter) in self.parameters.iter().enumerate() {
             let mut totals = vec![0.0; parameter.numel()];
             for rank in 0..ranks {
@@ -86,17 +65,17 @@ impl<'a> Gauge<'a> {
                 totals.iter_mut().zip(values).for_each(|(total, value)| *total += f64::from(value));
             }
             self.sums[index].resize(totals.len(), [0.0; 2]);
-            let mut of_parameter = Squares::default();
+            let mut of_parameter = SquaredNorms::default();
             let output = parameter.dtype().decode(outputs[index]);
             for ((output, total), sums) in output.zip(totals).zip(&mut self.sums[index]) {
                 let exact = total / ranks as f64;
                 let error = f64::from(output) - exact;
-                of_parameter.add(error, exact);
+                of_parameter += SquaredNorms::new(error, exact);
                 *sums = [sums[0] + error as f32, sums[1] + exact as f32];
-                of_sums.add(sums[0].into(), sums[1].into());
+                of_sums += SquaredNorms::new(sums[0].into(), sums[1].into());
             }
-            self.by_parameter[index].merge(of_parameter);
-            of_step.merge(of_parameter);
+            self.by_parameter[index] += of_parameter;
+            of_step += of_parameter;
         }
         self.of_sums = of_sums;
         self.by_step.push(Some(of_step.relative()));
@@ -108,8 +87,7 @@ impl<'a> Gauge<'a> {
     }
 
     pub fn finish(self) -> Deviation {
-        let mut total = Squares::default();
-        self.by_parameter.iter().for_each(|&squares| total.merge(squares));
+        let total = self.by_parameter.iter().fold(SquaredNorms::default(), |sum, &own| sum + own);
         let named = |(parameter, &squares): (&Parameter, _)| {
             (parameter.name().to_owned(), self.measured(squares))
         };
@@ -122,7 +100,7 @@ impl<'a> Gauge<'a> {
         }
     }
 
-    fn measured(&self, squares: Squares) -> f64 {
+    fn measured(&self, squares: SquaredNorms) -> f64 {
         if self.by_step.iter().any(Option::is_some) { squares.relative() } else { f64::NAN }
     }
 }
