@@ -9,7 +9,7 @@ use safetensors::SafeTensors;
 use safetensors::tensor::{Metadata, TensorInfo};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::{Header, Snapshot, Tensor, parse_stamped, refusal};
+use super::{CheckpointHeader, Snapshot, Tensor, parse_stamped, refusal};
 use crate::{DType, Result, files};
 
 const HEADER_KEY: &str = "gradhook";
@@ -63,7 +63,7 @@ fn parse(bytes: &[u8]) -> Result<Snapshot, String> {
     let (_, index) = SafeTensors::read_metadata(bytes).map_err(cut_short)?;
     let entry =
         |key| index.metadata().as_ref().and_then(|all| all.get(key)).map_or("", String::as_str);
-    let header: Header = parse_stamped(entry(HEADER_KEY))?;
+    let header: CheckpointHeader = parse_stamped(entry(HEADER_KEY))?;
 
     let mut snapshot = Snapshot { header, tensors: BTreeMap::new(), extras: BTreeMap::new() };
     for (name, view) in SafeTensors::deserialize(bytes).map_err(cut_short)?.iter() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Header, SavedOwner, SlotInfo, Snapshot};
+use super::{CheckpointHeader, SavedOwner, SlotInfo, Snapshot};
 use crate::job::state::Role;
 
 impl SlotInfo {
@@ -16,7 +16,7 @@ impl SlotInfo {
     }
 }
 
-impl Header {
+impl CheckpointHeader {
     pub fn has_per_rank_state(&self) -> bool {
         self.slots.values().any(|info| !info.is_replicated())
     }

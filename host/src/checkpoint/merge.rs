@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::part::{Part, Region};
 use super::state::take_tensor;
-use super::{Header, SavedOwner, SlotInfo, Snapshot, Tensor, mixed_origins, refusal};
+use super::{CheckpointHeader, SavedOwner, SlotInfo, Snapshot, Tensor, mixed_origins, refusal};
 use crate::job::Job;
 use crate::{DType, Result};
 
@@ -24,7 +24,7 @@ pub fn merge(
     let first = snapshots.next().ok_or_else(|| refusal("there is no state to load"))??;
     let (slots, layouts, part) = (BTreeMap::new(), BTreeMap::new(), Part::of(job));
     let mut merge = Merge {
-        header: Header { slots, layouts, part, ..first.header.clone() },
+        header: CheckpointHeader { slots, layouts, part, ..first.header.clone() },
         ranks,
         whole_replicas,
         slots: BTreeMap::new(),
@@ -39,7 +39,7 @@ pub fn merge(
 }
 
 struct Merge<'a> {
-    header: Header,
+    header: CheckpointHeader,
     ranks: &'a BTreeSet<usize>,
     whole_replicas: usize,
     slots: BTreeMap<String, (SlotInfo, Content)>,

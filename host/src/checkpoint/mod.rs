@@ -32,13 +32,13 @@ use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
 const FORMAT: &str = "gradhook-checkpoint";
-/// It adds [`Header::part`] and [`Identity::rules`]. A checkpoint that has neither is still written as version 1.
+/// It adds [`CheckpointHeader::part`] and [`Identity::rules`]. A checkpoint that has neither is still written as version 1.
 const VERSION: u64 = 2;
 
 /// A copy of one rank's state, from [`Reducer::snapshot`](crate::Reducer::snapshot).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
-    pub(crate) header: Header,
+    pub(crate) header: CheckpointHeader,
     /// By `<owner>/<slot>`.
     pub(crate) tensors: BTreeMap<String, Tensor>,
     /// The caller's own, such as weights, which are saved in the same atomic step.
@@ -57,7 +57,7 @@ pub struct Tensor {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Header {
+pub struct CheckpointHeader {
     pub format: String,
     pub version: u64,
     pub hook: Identity,

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Header, SavedOwner, Snapshot};
+use super::{CheckpointHeader, SavedOwner, Snapshot};
 use crate::job::bucket::layout_digest;
 use crate::parameter::without_wrappers;
 use crate::{DType, Parameter};
@@ -17,7 +17,8 @@ impl Snapshot {
         let digests = new_digests(&self.header, model, &rename);
         let redigest = |digest: u64| digests.get(&digest).copied().unwrap_or(digest);
 
-        let Header { hook, part, parameters, tensor_parts, slots, layouts, .. } = &mut self.header;
+        let CheckpointHeader { hook, part, parameters, tensor_parts, slots, layouts, .. } =
+            &mut self.header;
         rename_keys(tensor_parts, &rename);
         rename_keys(parameters, &rename);
         rename_keys(layouts, &rename);
@@ -46,7 +47,7 @@ impl Snapshot {
 type Rename<'a> = &'a dyn Fn(&String) -> String;
 
 /// By saved name. None if all are as they were, or if two would become one.
-fn new_names(saved: &Header, model: &[Parameter]) -> Option<HashMap<String, String>> {
+fn new_names(saved: &CheckpointHeader, model: &[Parameter]) -> Option<HashMap<String, String>> {
     if model.iter().all(|parameter| saved.parameters.contains_key(parameter.name())) {
         return None;
     }
@@ -64,7 +65,7 @@ fn new_names(saved: &Header, model: &[Parameter]) -> Option<HashMap<String, Stri
 }
 
 /// Rules and layouts go by digests of names, as [`Scope`](crate::job::scope::Scope) makes them.
-fn new_digests(saved: &Header, model: &[Parameter], rename: Rename) -> HashMap<u64, u64> {
+fn new_digests(saved: &CheckpointHeader, model: &[Parameter], rename: Rename) -> HashMap<u64, u64> {
     let old_and_new =
         |names: &[String]| (digest(names.iter().cloned()), digest(names.iter().map(rename)));
     let rules = Vec::from_iter(saved.hook.rules.iter().map(|rule| old_and_new(&rule.parameters)));

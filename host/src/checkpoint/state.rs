@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::part::Part;
 use super::{
-    FORMAT, Header, Identity, SavedOwner, Saver, SlotInfo, Snapshot, Tensor, VERSION, refusal,
+    CheckpointHeader, FORMAT, Identity, SavedOwner, Saver, SlotInfo, Snapshot, Tensor, VERSION,
+    refusal,
 };
 use crate::backend::Backend;
 use crate::job::Job;
@@ -72,7 +73,7 @@ impl Snapshot {
         };
         let with_state = job.state.layouts.iter().filter(|(_, digest)| layouts.contains(digest));
         let part = Part::of(job);
-        let header = Header {
+        let header = CheckpointHeader {
             format: FORMAT.into(),
             version: if part.is_some() || !hook.rules.is_empty() { VERSION } else { 1 },
             part,
@@ -197,7 +198,7 @@ impl SlotInfo {
     }
 }
 
-impl Header {
+impl CheckpointHeader {
     pub fn origin(&self) -> Origin {
         (self.saver, self.step, self.world_size, self.hook.clone(), self.pace)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Header, Snapshot, Tensor};
+use super::{CheckpointHeader, Snapshot, Tensor};
 use crate::transport::SharedTransport;
 use crate::{DType, Error, Result};
 
@@ -10,7 +10,7 @@ use crate::{DType, Error, Result};
 const LARGEST_DESCRIPTION: u64 = 1 << 28;
 
 /// A snapshot's header, and each tensor's key, dtype, shape and size in bytes.
-type Description = (Header, Vec<(String, DType, Vec<usize>, usize)>);
+type Description = (CheckpointHeader, Vec<(String, DType, Vec<usize>, usize)>);
 
 /// Gives all ranks what `read` gives on the `root`. The outer error is the link's.
 pub fn pass_on(

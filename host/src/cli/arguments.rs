@@ -10,9 +10,9 @@ use crate::Config;
 #[command(
     after_help = "Exit status: 0 success, 1 the run or the check failed, 2 bad usage, config or hook file."
 )]
-pub struct Arguments {
+pub struct CommandLine {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: Subcommand,
 
     /// Print one JSON object on standard output
     #[arg(long, global = true)]
@@ -20,7 +20,7 @@ pub struct Arguments {
 }
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum Subcommand {
     /// Train the built-in digits model through a hook, or replay recorded gradients
     Run(RunArguments),
     /// Run the same workload under several hooks, and estimate when each pays off
@@ -53,7 +53,7 @@ pub struct RunArguments {
     pub hook: Option<PathBuf>,
 
     #[command(flatten)]
-    pub options: Options,
+    pub options: OptionFlags,
 
     #[command(flatten)]
     pub workload: WorkloadArguments,
@@ -74,7 +74,7 @@ pub struct CheckArguments {
     pub hook: PathBuf,
 
     #[command(flatten)]
-    pub options: Options,
+    pub options: OptionFlags,
 
     /// Where tensors live [default: cpu]
     #[arg(long, value_parser = ["cpu", "cuda"])]
@@ -101,20 +101,20 @@ pub struct CompareArguments {
     pub latency_ms: f64,
 
     #[command(flatten)]
-    pub options: Options,
+    pub options: OptionFlags,
 
     #[command(flatten)]
     pub workload: WorkloadArguments,
 }
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct OptionFlags {
     /// Set a hook's option; `gradhook inspect H` lists them
     #[arg(short = 'o', long = "option", value_name = "KEY=VALUE", value_parser = key_and_value)]
     pub pairs: Vec<(String, String)>,
 }
 
-impl Options {
+impl OptionFlags {
     pub fn apply_to(&self, config: Config) -> Config {
         self.pairs.iter().fold(config, |config, (name, value)| config.option(name, value.as_str()))
     }

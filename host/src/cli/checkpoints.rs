@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::inspect::Inspection;
 use super::ranks::Rank;
-use crate::checkpoint::{Folder, Header, Tensor};
+use crate::checkpoint::{CheckpointHeader, Folder, Tensor};
 use crate::{DType, Error, Result, Snapshot, text};
 
 const SEED: &str = "seed";
@@ -86,7 +86,7 @@ impl Resumed {
         Ok(Self { folder: path.into(), snapshot })
     }
 
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &CheckpointHeader {
         &self.snapshot.header
     }
 
@@ -118,7 +118,7 @@ impl Resumed {
 
     /// What differs from the run that saved.
     pub fn changes(&self, hook: &Inspection, ranks: usize) -> Vec<String> {
-        let Header { hook: saved, world_size, .. } = self.header();
+        let CheckpointHeader { hook: saved, world_size, .. } = self.header();
         let mut changes = Vec::new();
         if saved.sha256 == hook.sha256 {
             for option in &hook.description.options {

@@ -24,7 +24,7 @@ use std::ffi::OsString;
 use clap::Parser;
 
 use crate::Error;
-use arguments::{Arguments, Command};
+use arguments::{CommandLine, Subcommand};
 pub use compare::live;
 
 const SUCCESS: u8 = 0;
@@ -36,7 +36,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let _mode = crate::float_mode::standard();
     spare_address_space();
     let arguments: Vec<OsString> = arguments.into_iter().collect();
-    let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
+    let CommandLine { command, json } = match CommandLine::try_parse_from(&arguments) {
         Ok(arguments) => arguments,
         Err(error) => {
             // Nothing more can be done if the terminal is gone.
@@ -65,17 +65,17 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
-fn execute(command: Command, json: bool) -> anyhow::Result<u8> {
+fn execute(command: Subcommand, json: bool) -> anyhow::Result<u8> {
     // Found later, a mistyped level would be blamed on the hook.
     crate::backend::cpu::Level::best()?;
     let status = |succeeded| if succeeded { SUCCESS } else { FAILED };
     match command {
-        Command::Run(arguments) => run::run(&arguments, json).map(status),
-        Command::Compare(arguments) => compare::compare(&arguments, json).map(status),
-        Command::Check(arguments) => check::check(&arguments, json),
-        Command::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
-        Command::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
-        Command::Doctor => doctor::doctor(json).map(|()| SUCCESS),
+        Subcommand::Run(arguments) => run::run(&arguments, json).map(status),
+        Subcommand::Compare(arguments) => compare::compare(&arguments, json).map(status),
+        Subcommand::Check(arguments) => check::check(&arguments, json),
+        Subcommand::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
+        Subcommand::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
+        Subcommand::Doctor => doctor::doctor(json).map(|()| SUCCESS),
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::output::{print, table};
-use crate::checkpoint::{Folder, Header, Identity};
+use crate::checkpoint::{CheckpointHeader, Folder, Identity};
 use crate::trace::Trace;
 use crate::{Parameter, Result, text};
 
@@ -45,7 +45,7 @@ pub fn checkpoint(path: &Path, json: bool) -> anyhow::Result<()> {
     let folder = Folder(path);
     let saved = folder.current()?;
     let mut state_bytes = BTreeMap::new();
-    let mut read = |rank| -> Result<Header> {
+    let mut read = |rank| -> Result<CheckpointHeader> {
         let snapshot = folder.read(saved, rank)?;
         for (key, slot) in &snapshot.header.slots {
             let bytes = snapshot.tensors.get(key).map_or(0, |tensor| tensor.bytes.len() as u64);
@@ -56,7 +56,7 @@ pub fn checkpoint(path: &Path, json: bool) -> anyhow::Result<()> {
     let first = read(0)?;
     (1..saved.world_size).try_for_each(|rank| read(rank).map(drop))?;
     let replicas = first.replicas();
-    let Header { version, hook, step, epoch, world_size: ranks, parameters, .. } = first;
+    let CheckpointHeader { version, hook, step, epoch, world_size: ranks, parameters, .. } = first;
     let found = Checkpoint { version, hook, step, epoch, ranks, replicas, parameters, state_bytes };
     print(&found, json, Checkpoint::render)
 }

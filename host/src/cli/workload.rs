@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::arguments::WorkloadArguments;
 use super::checkpoints::Checkpoints;
 use super::curve::Curve;
-use super::digits::{self, Measure, Sgd, Trained};
+use super::digits::{self, Sgd, Tracking, Trained};
 use super::gauge::Deviation;
 use super::inspect::{Inspection, as_flags};
 use super::ranks::{Finished, Launch};
@@ -104,7 +104,7 @@ impl Workload {
         &self,
         launch: &Launch,
         hook: &Inspection,
-        measure: Measure,
+        measure: Tracking,
     ) -> Result<Finished<Outcome>> {
         Ok(match &self.trace {
             Some(trace) => replay::replay(launch, trace, &self.checkpoints)?.map(Outcome::Replayed),

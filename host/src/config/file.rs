@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::section::{Document, Entry, Section};
+use super::section::{ConfigEntry, Document, Section};
 use super::{Between, Config, OnFailure, Rule, Source, Value, has_extension};
 use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
@@ -95,7 +95,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
     config.between = hook.read("between", |entry| {
         entry.choice(&[("ranks", Between::Ranks), ("nodes", Between::Nodes)])
     })?;
-    config.exclude = hook.read("exclude", Entry::texts)?.unwrap_or_default();
+    config.exclude = hook.read("exclude", ConfigEntry::texts)?.unwrap_or_default();
     let check_every = hook.read("check_every", |entry| entry.whole(0..=u64::MAX))?;
     config.check_every = check_every.unwrap_or(config.check_every);
     let measure_every = hook.read("measure_every", |entry| entry.whole(0..=u64::MAX))?;
@@ -109,13 +109,13 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
     }
     config.run = run_section(&run, folder)?;
     for (table, section) in [("hook", hook), ("hook.options", options), ("run", run)] {
-        section.note_places(table, &mut config.places);
+        section.note_locations(table, &mut config.locations);
     }
     Ok(config)
 }
 
 fn options_section(options: &Section) -> Result<BTreeMap<String, Value>> {
-    let option = |entry: Entry| {
+    let option = |entry: ConfigEntry| {
         // The usual slip is to add one of these at the end of the file.
         match home_of(entry.name).filter(|_| HOOK_KEYS.contains(&entry.name)) {
             Some(fix) => Err(entry.error(&format!("is in the wrong table; {fix}"))),
@@ -140,7 +140,7 @@ fn limits_section(section: &Section) -> Result<Limits> {
     Ok(limits)
 }
 
-fn rule_section(start: &Entry, section: &Section, folder: &Path) -> Result<Rule> {
+fn rule_section(start: &ConfigEntry, section: &Section, folder: &Path) -> Result<Rule> {
     section.allow_only(&RULE_KEYS, |key| {
         home_of(key).or_else(|| {
             let fix = text::suggest(key, RULE_KEYS);
@@ -151,7 +151,8 @@ fn rule_section(start: &Entry, section: &Section, folder: &Path) -> Result<Rule>
     if let Some(timeout) = limits.get(Limit::TimeoutSeconds.key()) {
         return Err(timeout.error("is the whole job's; move it under [limits]"));
     }
-    let patterns = section.read("match", Entry::texts)?.filter(|patterns| !patterns.is_empty());
+    let patterns =
+        section.read("match", ConfigEntry::texts)?.filter(|patterns| !patterns.is_empty());
     let no_patterns = || start.error("has no patterns; add a line such as match = [\"*embed*\"]");
     let mut rule = Rule {
         patterns: patterns.ok_or_else(no_patterns)?,
@@ -161,8 +162,8 @@ fn rule_section(start: &Entry, section: &Section, folder: &Path) -> Result<Rule>
         limits: limits_section(&limits)?,
         ..Rule::default()
     };
-    section.note_places("hook", &mut rule.places);
-    options.note_places("hook.options", &mut rule.places);
+    section.note_locations("hook", &mut rule.locations);
+    options.note_locations("hook.options", &mut rule.locations);
     Ok(rule)
 }
 
@@ -186,7 +187,7 @@ fn run_section(run: &Section, folder: &Path) -> Result<RunSection> {
     })
 }
 
-fn source(entry: &Entry, folder: &Path) -> Result<Source> {
+fn source(entry: &ConfigEntry, folder: &Path) -> Result<Source> {
     let given = entry.text()?;
     if given.is_empty() || has_extension(Path::new(&given), "toml") {
         return Err(entry.wrong("a built-in hook's name or the path of a .wasm file"));
@@ -194,7 +195,7 @@ fn source(entry: &Entry, folder: &Path) -> Result<Source> {
     Ok(Source::new(Path::new(&given), folder))
 }
 
-fn sha256(entry: &Entry) -> Result<String> {
+fn sha256(entry: &ConfigEntry) -> Result<String> {
     let digest = entry.text()?.to_lowercase();
     let digest = digest.trim_start_matches("sha256:");
     if digest.len() != 64 || !digest.bytes().all(|byte| byte.is_ascii_hexdigit()) {

@@ -16,7 +16,7 @@ pub use value::Value;
 
 use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
-use section::Places;
+use section::KeyLocations;
 
 /// At 1 Gbit/s this takes 34 ms, which is about a round trip between far sites.
 const HOLD_BYTES: usize = 4 << 20;
@@ -40,7 +40,7 @@ pub struct Config {
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
     /// Of the keys whose value is still the file's.
-    places: Places,
+    locations: KeyLocations,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -82,7 +82,7 @@ impl Config {
 
     /// Sets one of the hook's options. The hook checks it when it is loaded.
     pub fn option(mut self, name: &str, value: impl Into<Value>) -> Self {
-        self.places.remove(&option_key(name));
+        self.locations.remove(&option_key(name));
         self.options.insert(name.into(), value.into());
         self
     }
@@ -96,14 +96,14 @@ impl Config {
 
     /// Sets what happens when the hook fails.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
-        self.places.remove("hook.on_failure");
+        self.locations.remove("hook.on_failure");
         Self { on_failure, ..self }
     }
 
     /// Sets where gradients are compressed, for as long as the reducer lasts. Nodes are given by
     /// [`Settings::ranks_per_node`](crate::Settings::ranks_per_node).
     pub fn between(mut self, between: Between) -> Self {
-        self.places.remove("hook.between");
+        self.locations.remove("hook.between");
         Self { between: Some(between), ..self }
     }
 
@@ -139,7 +139,7 @@ impl Config {
     }
 
     fn is_from_file(&self) -> bool {
-        !self.places.is_empty()
+        !self.locations.is_empty()
     }
 
     /// Runs another hook under this config's rules, exclusions, limits and run. The options and the
@@ -147,8 +147,8 @@ impl Config {
     pub(crate) fn with_hook_of(mut self, mut other: Self) -> Self {
         if other.is_from_file() {
             let is_of_run = |key: &str| key.starts_with("run.");
-            other.places.retain(|key, _| !is_of_run(key));
-            other.places.extend(self.places.into_iter().filter(|(key, _)| is_of_run(key)));
+            other.locations.retain(|key, _| !is_of_run(key));
+            other.locations.extend(self.locations.into_iter().filter(|(key, _)| is_of_run(key)));
             return Self { run: self.run, ..other };
         }
         if other.source != self.source {
@@ -168,7 +168,7 @@ impl Config {
 
     /// Forgets the hook's options and its pin.
     fn without_options(mut self) -> Self {
-        self.places.retain(|key, _| {
+        self.locations.retain(|key, _| {
             !["hook.options.", "hook.use", "hook.sha256"].iter().any(|own| key.starts_with(own))
         });
         Self { sha256: None, options: BTreeMap::new(), ..self }
@@ -188,15 +188,15 @@ impl Config {
             options: BTreeMap::new(),
             limits: Limits::default(),
             run: RunSection::default(),
-            places: BTreeMap::new(),
+            locations: BTreeMap::new(),
         }
     }
 
     /// The start of a message about a key: "gradhook.toml:3: hook.use: ", if a file set it.
     pub(crate) fn cite(&self, key: &str) -> String {
-        self.places
+        self.locations
             .get(key)
-            .map(|place| format!("{}: {}: ", place.line, text::printable(&place.key)))
+            .map(|location| format!("{}: {}: ", location.line, text::printable(&location.key)))
             .unwrap_or_default()
     }
 
@@ -206,8 +206,8 @@ impl Config {
 
     /// For messages that name the option themselves.
     pub(crate) fn cite_option(&self, name: &str) -> String {
-        let place = self.places.get(&option_key(name));
-        place.map(|place| format!("{}: ", place.line)).unwrap_or_default()
+        let location = self.locations.get(&option_key(name));
+        location.map(|location| format!("{}: ", location.line)).unwrap_or_default()
     }
 }
 

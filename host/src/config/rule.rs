@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::section::Places;
+use super::section::KeyLocations;
 use super::{Config, Source, Value};
 use crate::limits::Limits;
 
@@ -16,7 +16,7 @@ pub struct Rule {
     pub(super) options: BTreeMap<String, Value>,
     pub(super) limits: Limits,
     /// Under the keys that `[hook]` has for the same things.
-    pub(super) places: Places,
+    pub(super) locations: KeyLocations,
 }
 
 impl Rule {
@@ -54,7 +54,7 @@ impl Config {
             }
             config.sha256 = rule.sha256.clone().or(config.sha256);
             config.options.extend(rule.options.clone());
-            config.places.extend(rule.places.clone());
+            config.locations.extend(rule.locations.clone());
             config.limits.overlay(&rule.limits);
             config
         })

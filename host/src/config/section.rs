@@ -22,21 +22,21 @@ impl Document<'_> {
         1 + self.newlines.partition_point(|&newline| newline < span.start)
     }
 
-    fn place(&self, span: &Range<usize>) -> String {
+    fn location(&self, span: &Range<usize>) -> String {
         format!("{}:{}", self.name, self.line_of(span))
     }
 }
 
 /// Where a file sets a key.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct KeyLocation {
     /// With the file's name.
     pub line: String,
     pub key: String,
 }
 
 /// By dotted key.
-pub type Places = BTreeMap<String, Place>;
+pub type KeyLocations = BTreeMap<String, KeyLocation>;
 
 pub struct Section<'a> {
     document: Document<'a>,
@@ -46,7 +46,7 @@ pub struct Section<'a> {
 }
 
 /// A key that the file sets.
-pub struct Entry<'a> {
+pub struct ConfigEntry<'a> {
     document: Document<'a>,
     pub name: &'a str,
     key: String,
@@ -58,14 +58,19 @@ impl<'a> Section<'a> {
         Self { document, prefix: String::new(), table: Some(table) }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Entry<'a>> {
+    pub fn entries(&self) -> impl Iterator<Item = ConfigEntry<'a>> {
         self.table.into_iter().flatten().map(|(name, value)| {
             let name: &str = name.get_ref();
-            Entry { document: self.document, name, key: format!("{}{name}", self.prefix), value }
+            ConfigEntry {
+                document: self.document,
+                name,
+                key: format!("{}{name}", self.prefix),
+                value,
+            }
         })
     }
 
-    pub fn get(&self, name: &str) -> Option<Entry<'a>> {
+    pub fn get(&self, name: &str) -> Option<ConfigEntry<'a>> {
         self.entries().find(|entry| entry.name == name)
     }
 
@@ -73,7 +78,7 @@ impl<'a> Section<'a> {
     pub fn read<T>(
         &self,
         name: &str,
-        read: impl FnOnce(&Entry<'a>) -> Result<T>,
+        read: impl FnOnce(&ConfigEntry<'a>) -> Result<T>,
     ) -> Result<Option<T>> {
         self.get(name).as_ref().map(read).transpose()
     }
@@ -88,7 +93,7 @@ impl<'a> Section<'a> {
     }
 
     /// The tables that each start with the line `[[name]]`.
-    pub fn sections(&self, name: &str) -> Result<Vec<(Entry<'a>, Self)>> {
+    pub fn sections(&self, name: &str) -> Result<Vec<(ConfigEntry<'a>, Self)>> {
         let Some(list) = self.get(name) else { return Ok(Vec::new()) };
         let refusal = || {
             list.error(&format!("must be a list of tables; start each with the line [[{name}]]"))
@@ -96,7 +101,7 @@ impl<'a> Section<'a> {
         let section = |value: &'a Spanned<DeValue<'a>>| {
             let table = Some(value.get_ref().as_table().ok_or_else(refusal)?);
             let (document, prefix) = (self.document, format!("{}.", list.key));
-            let entry = Entry { document, name: list.name, key: list.key.clone(), value };
+            let entry = ConfigEntry { document, name: list.name, key: list.key.clone(), value };
             Ok((entry, Self { document, prefix, table }))
         };
         list.value.get_ref().as_array().ok_or_else(refusal)?.iter().map(section).collect()
@@ -119,19 +124,19 @@ impl<'a> Section<'a> {
     }
 
     /// Files its keys as those of the table `table`.
-    pub fn note_places(&self, table: &str, places: &mut Places) {
-        for Entry { name, key, value, .. } in self.entries() {
-            let line = self.document.place(&value.span());
-            places.insert(format!("{table}.{name}"), Place { line, key });
+    pub fn note_locations(&self, table: &str, locations: &mut KeyLocations) {
+        for ConfigEntry { name, key, value, .. } in self.entries() {
+            let line = self.document.location(&value.span());
+            locations.insert(format!("{table}.{name}"), KeyLocation { line, key });
         }
     }
 }
 
-impl Entry<'_> {
+impl ConfigEntry<'_> {
     pub fn error(&self, problem: &str) -> Error {
         Error::Config(text::printable(&format!(
             "{}: `{}` {problem}",
-            self.document.place(&self.value.span()),
+            self.document.location(&self.value.span()),
             self.key
         )))
     }

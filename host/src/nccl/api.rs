@@ -34,7 +34,7 @@ impl UniqueId {
 
 /// `ncclConfig_t` as of 2.14. Later versions give the fields after `size` bytes their defaults.
 #[repr(C)]
-pub struct Config {
+pub struct NcclConfig {
     size: usize,
     magic: c_uint,
     version: c_int,
@@ -43,8 +43,8 @@ pub struct Config {
     unset: c_int,
 }
 
-pub const NON_BLOCKING: Config = Config {
-    size: size_of::<Config>(),
+pub const NON_BLOCKING: NcclConfig = NcclConfig {
+    size: size_of::<NcclConfig>(),
     magic: 0xcafe_beef,
     version: 2_14_00,
     blocking: 0,
@@ -70,7 +70,7 @@ macro_rules! api {
 
 api! {
     get_unique_id = "ncclGetUniqueId"(*mut UniqueId) -> Code;
-    init_rank = "ncclCommInitRankConfig"(*mut Pointer, c_int, UniqueId, c_int, *const Config) -> Code;
+    init_rank = "ncclCommInitRankConfig"(*mut Pointer, c_int, UniqueId, c_int, *const NcclConfig) -> Code;
     async_error = "ncclCommGetAsyncError"(Pointer, *mut Code) -> Code;
     finalize = "ncclCommFinalize"(Pointer) -> Code;
     destroy = "ncclCommDestroy"(Pointer) -> Code;

@@ -9,19 +9,19 @@ use crate::message::{Message, Pattern};
 use crate::transport::DeviceLink;
 use crate::{DType, Result};
 
-pub struct Link {
+pub struct NcclLink {
     _watchdog: Watchdog,
     pub communicator: Arc<Communicator>,
 }
 
-impl Link {
+impl NcclLink {
     pub fn new(communicator: Communicator) -> Result<Self> {
         let communicator = Arc::new(communicator);
         Ok(Self { _watchdog: Watchdog::start(communicator.clone())?, communicator })
     }
 }
 
-impl DeviceLink for Link {
+impl DeviceLink for NcclLink {
     unsafe fn enqueue(&mut self, message: &Message, stream: usize) -> Result<()> {
         let Communicator { api, size, .. } = *self.communicator;
         if message.send_bytes == 0 {

@@ -16,7 +16,7 @@ use crate::transport::{DeviceLink, Transport};
 use crate::{DType, Error, Operator, Result};
 use api::{Api, UniqueId};
 use communicator::Communicator;
-use link::Link;
+use link::NcclLink;
 
 pub use api::nccl_version;
 
@@ -25,7 +25,7 @@ pub use api::nccl_version;
 /// Agreement takes the other transport, so it never waits behind a GPU's queue. A collective that
 /// outlasts the timeout is aborted even if nothing waits for it, and every later call fails.
 pub struct NcclTransport {
-    link: Link,
+    link: NcclLink,
     host: Box<dyn Transport>,
     gpu: usize,
     timeout: Arc<Mutex<Duration>>,
@@ -56,7 +56,7 @@ impl NcclTransport {
 
         let joined = UniqueId::parse(&id)
             .and_then(|id| Communicator::join(api, context, id, rank, size, timeout.clone()))
-            .and_then(Link::new);
+            .and_then(NcclLink::new);
         share(&mut *host, joined.as_ref().map(drop).map_err(Error::clone))??;
         Ok(Self { link: joined?, host, gpu, timeout })
     }

@@ -21,14 +21,14 @@ pub struct Arguments {
 
 /// A position among the addresses of a plan's bindings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Slot(pub usize);
+pub struct AddressIndex(pub usize);
 
 /// What a plan knows of the memory behind a view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operand {
     /// For the address of the view's first element. Views in one pass that start at the same
     /// address have the same slot.
-    pub slot: Slot,
+    pub slot: AddressIndex,
     /// A power of two that divides that address, up to [`VECTOR_BYTES`].
     pub alignment: u8,
     pub dtype: DType,
@@ -71,7 +71,7 @@ impl Arguments {
 }
 
 impl Bindings {
-    pub fn address(&self, slot: Slot) -> usize {
+    pub fn address(&self, slot: AddressIndex) -> usize {
         self.addresses[slot.0]
     }
 
@@ -109,9 +109,9 @@ impl Binder {
         self.recent.clear();
     }
 
-    pub(super) fn slot(&mut self, address: usize) -> Slot {
+    pub(super) fn slot(&mut self, address: usize) -> AddressIndex {
         self.bindings.addresses.push(address);
-        Slot(self.bindings.addresses.len() - 1)
+        AddressIndex(self.bindings.addresses.len() - 1)
     }
 
     pub fn bind(&mut self, view: &mut View, buffers: &Buffers) {

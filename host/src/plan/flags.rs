@@ -1,7 +1,9 @@
 //! The rule for non-finite values: what raises a flag, how the flags reach all ranks on the back
 //! of the bucket's last message, and what they then do to memory.
 
-use super::{Binary, Binder, Buffer, Buffers, Expr, Kind, Op, Reduction, Shape, Slot, Unary, View};
+use super::{
+    AddressIndex, Binary, Binder, Buffer, Buffers, Expr, Kind, Op, Reduction, Shape, Unary, View,
+};
 use crate::message::Pattern;
 use crate::{DType, Result};
 
@@ -91,7 +93,7 @@ pub fn overflow_bits(dtype: DType) -> u32 {
 /// Floats to fill with a byte at the end of a bucket, if any of some flags is raised.
 #[derive(Clone, Copy, Debug, Hash)]
 pub struct Overwrite {
-    pub slot: Slot,
+    pub slot: AddressIndex,
     pub bytes: usize,
     /// A bit for each flag.
     pub flags: u8,

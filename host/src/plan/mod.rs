@@ -23,7 +23,7 @@ mod tests;
 mod transient;
 mod view;
 
-pub use bindings::{Arguments, Binder, Bindings, Operands, Slot, VECTOR_BYTES};
+pub use bindings::{AddressIndex, Arguments, Binder, Bindings, Operands, VECTOR_BYTES};
 pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use expr::{Binary, Expr, Term, Unary};
 pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};

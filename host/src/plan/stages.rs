@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Binder, Bindings, Buffers, Collective, Op, Operands, Overwrite, Pass, Slot, flags};
+use super::{
+    AddressIndex, Binder, Bindings, Buffers, Collective, Op, Operands, Overwrite, Pass, flags,
+};
 use crate::message::Message;
 
 /// A message as a plan has it.
-pub type Exchange = Message<Slot>;
+pub type Exchange = Message<AddressIndex>;
 
 #[derive(Clone, Debug, Hash)]
 pub enum Stage {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Reducer;
 use crate::checkpoint::{
-    self, Folder, Header, Held, Holdings, Origin, Part, Selected, mixed_origins, pass_on,
+    self, CheckpointHeader, Folder, Held, Holdings, Origin, Part, Selected, mixed_origins, pass_on,
 };
 use crate::topology::Inside;
 use crate::transport::SharedTransport;
@@ -281,7 +281,7 @@ impl Reducer {
         self.hand_over_loaded_residuals(&header.hook, header.is_linear == Some(true))
     }
 
-    fn report_changes(&self, saved: &Header) {
+    fn report_changes(&self, saved: &CheckpointHeader) {
         let warn = |message: &str| (self.settings.logger)(Level::Warning, message);
         let changes = self.dispatcher.router.hooks.identity.changes_from(&saved.hook);
         if !changes.is_empty() {

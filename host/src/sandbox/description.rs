@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::options::Kind;
+use super::options::OptionKind;
 use super::wit::{policy, types};
 use crate::text::printable;
 use crate::{Result, Value};
@@ -20,7 +20,7 @@ pub struct Description {
 pub struct OptionSpec {
     pub name: String,
     #[serde(rename = "type")]
-    pub kind: Kind,
+    pub kind: OptionKind,
     pub default: Option<Value>,
     pub help: String,
 }
@@ -55,7 +55,7 @@ impl Description {
         let spec = |spec: policy::OptionSpec| {
             Ok(OptionSpec {
                 name: printable(&spec.name),
-                kind: Kind::from_code(spec.kind)?,
+                kind: OptionKind::from_code(spec.kind)?,
                 default: spec.default.map(from_wit),
                 help: printable(&spec.help),
             })

@@ -6,7 +6,7 @@ use super::Description;
 use crate::{Config, Error, Result, Value, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum OptionKind {
     Boolean,
     Integer,
     Number,
@@ -15,7 +15,7 @@ pub enum Kind {
     NumberOrNumbers,
 }
 
-impl Kind {
+impl OptionKind {
     pub fn from_code(code: u32) -> Result<Self> {
         let all = [
             Self::Boolean,
@@ -50,7 +50,7 @@ impl Kind {
     }
 }
 
-impl serde::Serialize for Kind {
+impl serde::Serialize for OptionKind {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(self.name())
     }

@@ -29,7 +29,7 @@ pub struct Trace {
     gradients: Vec<Range<usize>>,
 }
 
-type Key<'a> = (usize, usize, &'a str);
+type TensorName<'a> = (usize, usize, &'a str);
 
 impl Trace {
     pub fn open(path: &Path) -> Result<Self> {
@@ -69,8 +69,9 @@ impl Trace {
             .map(|(name, &info)| Ok((parse_key(name)?, info)))
             .collect::<Result<BTreeMap<_, _>, String>>()?;
         let parameters = parameters(&tensors, &metadata)?;
-        let count =
-            |of: fn(&Key) -> usize| tensors.keys().map(of).max().unwrap_or(0).saturating_add(1);
+        let count = |of: fn(&TensorName) -> usize| {
+            tensors.keys().map(of).max().unwrap_or(0).saturating_add(1)
+        };
         let (steps, ranks) = (count(|key| key.0), count(|key| key.1));
 
         let mut gradients = Vec::new();
@@ -104,7 +105,7 @@ fn check_version(metadata: &HashMap<String, String>) -> Result<(), String> {
     }
 }
 
-fn parse_key(name: &str) -> Result<Key<'_>, String> {
+fn parse_key(name: &str) -> Result<TensorName<'_>, String> {
     let mut parts = name.splitn(3, '/');
     let mut number = || parts.next()?.parse().ok();
     let key = (|| Some((number()?, number()?)))().zip(parts.next());
@@ -123,7 +124,7 @@ fn dtype_of(info: &TensorInfo, key: &str) -> Result<DType, String> {
 
 /// In the order that the metadata gives, and else by name.
 fn parameters(
-    tensors: &BTreeMap<Key, &TensorInfo>,
+    tensors: &BTreeMap<TensorName, &TensorInfo>,
     metadata: &HashMap<String, String>,
 ) -> Result<Vec<Parameter>, String> {
     let aliases = metadata.get("aliases").map_or("{}", String::as_str);

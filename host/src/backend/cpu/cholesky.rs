@@ -20,7 +20,7 @@ const HEIGHT: usize = 4;
 const WIDTH: usize = 2 * DOUBLES;
 
 /// One matrix of a batch, and the memory to work on it.
-struct Job<'a> {
+struct Factorization<'a> {
     core: &'a Core,
     target: &'a Tensor,
     start: usize,
@@ -54,7 +54,7 @@ pub unsafe fn try_orthonormalize(
     gram.write_bytes(0, 2 * square + room);
     let (inverse, band) = (gram.add(square), gram.add(2 * square));
     let (results, narrow) = (band.add(room), band.add(2 * room).cast());
-    let job = Job {
+    let factorization = Factorization {
         core,
         target,
         start,
@@ -68,7 +68,7 @@ pub unsafe fn try_orthonormalize(
         results,
         narrow,
     };
-    factor_and_divide(core.level, &job, epsilon)
+    factor_and_divide(core.level, &factorization, epsilon)
 }
 
 /// `HEIGHT` rows of `a` times `WIDE` vectors' columns of `b`. Each result sums its terms in order,
@@ -92,7 +92,7 @@ unsafe fn block<L: Lanes, const WIDE: usize>(
     sums
 }
 
-impl Job<'_> {
+impl Factorization<'_> {
     /// Returns how many rows there are from `top` on, up to a band.
     #[inline(always)]
     unsafe fn load_band(&self, top: usize) -> usize {
@@ -204,11 +204,11 @@ impl Job<'_> {
 }
 
 kernel! {
-    unsafe fn factor_and_divide<L>(job: &Job, epsilon: f64) -> bool {
-        if L::REGISTERS >= 32 && job.columns > DOUBLES {
-            job.run::<L, 2>(epsilon)
+    unsafe fn factor_and_divide<L>(factorization: &Factorization, epsilon: f64) -> bool {
+        if L::REGISTERS >= 32 && factorization.columns > DOUBLES {
+            factorization.run::<L, 2>(epsilon)
         } else {
-            job.run::<L, 1>(epsilon)
+            factorization.run::<L, 1>(epsilon)
         }
     }
 }

@@ -9,7 +9,7 @@ use super::linear::{copy_around_cache, is_worth_bypassing};
 use super::lookahead::Lookahead;
 use super::memory::Workspace;
 use super::random::Random;
-use super::registers::{self, Job, Sink};
+use super::registers::{self, Evaluation, Sink};
 use super::scalar::Real;
 use super::scales::SPAN;
 use super::simd::{LANES, LINE};
@@ -348,14 +348,15 @@ impl Evaluator {
             let count = (count - done).min(most).min(reach);
             let (start, product, sink) =
                 (start + done, product.wrapping_add(done), sink.after(done));
-            let job = Job { code, instructions, core, space, product, start, count, sink };
+            let evaluation =
+                Evaluation { code, instructions, core, space, product, start, count, sink };
             let is_decoded =
                 decoding.as_ref().zip(sink.as_floats()).is_some_and(|(decoding, values)| {
                     let values = (values, sink.is_watched());
                     decoding.try_run((core, &mut self.lookahead), (start, count), values)
                 });
             if !is_decoded {
-                registers::run(core.level, &job, &mut self.lookahead);
+                registers::run(core.level, &evaluation, &mut self.lookahead);
             }
             done += count;
         }

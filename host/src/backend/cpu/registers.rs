@@ -19,7 +19,7 @@ use crate::plan::{Binary, Flag, Unary, overflow_bits};
 /// From one instruction's tile to the next. A whole page would put them all in the same cache sets.
 const TILE_STRIDE: usize = TILE + 4 * LANES;
 /// The room of a slot for each position that an instruction can have, in f32.
-const SLOTS: usize = (u8::MAX as usize + 1) * size_of::<Slot>() / size_of::<f32>();
+const SLOTS: usize = (u8::MAX as usize + 1) * size_of::<ResultSlot>() / size_of::<f32>();
 
 /// A loop over the vectors of a block. The compiler unrolls a plain one too late to keep the block
 /// in registers.
@@ -35,10 +35,10 @@ macro_rules! unrolled {
     }};
 }
 
-/// Where an instruction's result is during a run. Pointers are to where the job's first element
+/// Where an instruction's result is during a run. Pointers are to where the evaluation's first element
 /// would be, if the run went back that far.
 #[derive(Clone, Copy)]
-struct Slot {
+struct ResultSlot {
     values: *const f32,
     /// The elements before they are widened.
     stored: *const u8,
@@ -89,7 +89,7 @@ impl Sink {
 }
 
 /// One call's work.
-pub struct Job<'a> {
+pub struct Evaluation<'a> {
     pub code: &'a Code,
     pub instructions: &'a [Instruction],
     pub core: &'a Core,
@@ -106,10 +106,10 @@ pub fn working_space(instructions: &[Instruction]) -> usize {
     SLOTS + instructions.len() * TILE_STRIDE
 }
 
-impl Job<'_> {
+impl Evaluation<'_> {
     #[inline(always)]
-    unsafe fn slot(&self, at: u8) -> *mut Slot {
-        self.space.cast::<Slot>().add(at.into())
+    unsafe fn slot(&self, at: u8) -> *mut ResultSlot {
+        self.space.cast::<ResultSlot>().add(at.into())
     }
 
     #[inline(always)]
@@ -117,7 +117,7 @@ impl Job<'_> {
         self.space.add(SLOTS + usize::from(at) * TILE_STRIDE)
     }
 
-    /// For the code's `row`th run, of which the job's part starts after `done` of its elements.
+    /// For the code's `row`th run, of which the evaluation's part starts after `done` of its elements.
     #[inline(always)]
     unsafe fn set_up(&self, setups: &[(u8, Setup)], row: usize, done: usize) {
         for &(at, setup) in setups {
@@ -151,8 +151,8 @@ impl Job<'_> {
 
 /// Which elements a block holds.
 #[derive(Clone, Copy)]
-struct Place {
-    /// How many of the job's come before it.
+struct BlockExtent {
+    /// How many of the evaluation's come before it.
     offset: usize,
     /// In each vector. Only a block of one vector may have fewer than 16.
     lanes: usize,
@@ -168,10 +168,10 @@ fn prefetch_block<S, const N: usize>(first: *const S) {
 }
 
 #[inline(always)]
-unsafe fn source<S, const N: usize>(elements: *const S, place: Place) -> *const S {
-    let first = elements.wrapping_add(place.offset);
+unsafe fn source<S, const N: usize>(elements: *const S, extent: BlockExtent) -> *const S {
+    let first = elements.wrapping_add(extent.offset);
     // Bytes are cheap to ask for, and the lookahead misses those that a sum along columns reads.
-    if place.prefetches || size_of::<S>() == 1 {
+    if extent.prefetches || size_of::<S>() == 1 {
         prefetch_block::<S, N>(first);
     }
     first
@@ -180,23 +180,27 @@ unsafe fn source<S, const N: usize>(elements: *const S, place: Place) -> *const 
 #[inline(always)]
 unsafe fn widen<L: Lanes, S: Stored, const N: usize>(
     block: &mut [L; N],
-    slot: *const Slot,
-    place: Place,
+    slot: *const ResultSlot,
+    extent: BlockExtent,
 ) {
-    let first = source::<S, N>((*slot).stored.cast(), place);
+    let first = source::<S, N>((*slot).stored.cast(), extent);
     unrolled!(i in N {
-        block[i] = S::load(first.add(i * LANES), place.lanes);
+        block[i] = S::load(first.add(i * LANES), extent.lanes);
     });
 }
 
 #[inline(always)]
-unsafe fn narrow<L: Lanes, S: Stored, const N: usize>(block: &[L; N], sink: Sink, place: Place) {
-    let first = sink.pointer.cast::<S>().add(place.offset);
-    if place.prefetches {
+unsafe fn narrow<L: Lanes, S: Stored, const N: usize>(
+    block: &[L; N],
+    sink: Sink,
+    extent: BlockExtent,
+) {
+    let first = sink.pointer.cast::<S>().add(extent.offset);
+    if extent.prefetches {
         prefetch_block::<S, N>(first);
     }
     unrolled!(i in N {
-        S::store(block[i], first.add(i * LANES), place.lanes);
+        S::store(block[i], first.add(i * LANES), extent.lanes);
     });
 }
 
@@ -212,7 +216,11 @@ unsafe fn reaches<L: Lanes, const N: usize>(block: &[L; N], lanes: usize, bits: 
 }
 
 #[inline(always)]
-unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: Place) {
+unsafe fn run_block<L: Lanes, const N: usize>(
+    evaluation: &Evaluation,
+    steps: &[Step],
+    extent: BlockExtent,
+) {
     let mut block = [L::splat(0.0); N];
 
     // Replaces each vector `$x` by `$result`, with a loop for each kind of each other operand.
@@ -235,12 +243,12 @@ unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: 
         (@[$i:ident] $x:ident, $name:ident = $value:ident $(, $names:ident = $values:ident)*
             => $result:expr) => {
             if $value.is_scalar {
-                let $name = L::splat((*job.slot($value.at)).scalar);
+                let $name = L::splat((*evaluation.slot($value.at)).scalar);
                 update!(@[$i] $x $(, $names = $values)* => $result)
             } else {
-                let first = source::<f32, N>((*job.slot($value.at)).values, place);
+                let first = source::<f32, N>((*evaluation.slot($value.at)).values, extent);
                 update!(@[$i] $x $(, $names = $values)* => {
-                    let $name: L = f32::load(first.add($i * LANES), place.lanes);
+                    let $name: L = f32::load(first.add($i * LANES), extent.lanes);
                     $result
                 })
             }
@@ -251,34 +259,34 @@ unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: 
         match step {
             Step::Load(value) => update!(_x, y = value => y),
             Step::Widen(at, dtype) => match dtype {
-                DType::F16 => widen::<L, f16, N>(&mut block, job.slot(at), place),
-                DType::BF16 => widen::<L, bf16, N>(&mut block, job.slot(at), place),
-                DType::I8 => widen::<L, i8, N>(&mut block, job.slot(at), place),
-                DType::U8 => widen::<L, u8, N>(&mut block, job.slot(at), place),
-                DType::F8E4M3 => widen::<L, E4M3, N>(&mut block, job.slot(at), place),
-                DType::F8E5M2 => widen::<L, E5M2, N>(&mut block, job.slot(at), place),
-                _ => widen::<L, f32, N>(&mut block, job.slot(at), place),
+                DType::F16 => widen::<L, f16, N>(&mut block, evaluation.slot(at), extent),
+                DType::BF16 => widen::<L, bf16, N>(&mut block, evaluation.slot(at), extent),
+                DType::I8 => widen::<L, i8, N>(&mut block, evaluation.slot(at), extent),
+                DType::U8 => widen::<L, u8, N>(&mut block, evaluation.slot(at), extent),
+                DType::F8E4M3 => widen::<L, E4M3, N>(&mut block, evaluation.slot(at), extent),
+                DType::F8E5M2 => widen::<L, E5M2, N>(&mut block, evaluation.slot(at), extent),
+                _ => widen::<L, f32, N>(&mut block, evaluation.slot(at), extent),
             },
             Step::Times(factor) => update!(x => x.times(factor)),
             Step::Clean => {
                 let limit = overflow_bits(DType::F32);
-                if reaches(&block, place.lanes, limit) {
-                    job.core.raise(Flag::BadInput);
+                if reaches(&block, extent.lanes, limit) {
+                    evaluation.core.raise(Flag::BadInput);
                     update!(x => x.zero_from(limit));
                 }
             }
             Step::Spill(at) => {
-                let tile = job.tile(at);
-                (*job.slot(at)).values = tile.wrapping_sub(place.offset);
+                let tile = evaluation.tile(at);
+                (*evaluation.slot(at)).values = tile.wrapping_sub(extent.offset);
                 unrolled!(i in N {
                     block[i].store(tile.add(i * LANES));
                 });
             }
             Step::Unary(op) => each_op!(Unary op => update!(x => x.unary(op))),
             Step::Left(Binary::Divide, Value { at, is_scalar: true })
-                if has_exact_reciprocal((*job.slot(at)).scalar) =>
+                if has_exact_reciprocal((*evaluation.slot(at)).scalar) =>
             {
-                let factor = (*job.slot(at)).scalar.recip();
+                let factor = (*evaluation.slot(at)).scalar.recip();
                 update!(x => x.times(factor));
             }
             Step::Left(op, value) => {
@@ -293,66 +301,66 @@ unsafe fn run_block<L: Lanes, const N: usize>(job: &Job, steps: &[Step], place: 
         }
     }
 
-    let sink = job.sink;
+    let sink = evaluation.sink;
     if sink.scale != 1.0 {
         update!(x => x.times(sink.scale));
     }
     if let Some(flag) = sink.on_overflow
-        && reaches(&block, place.lanes, overflow_bits(sink.dtype))
+        && reaches(&block, extent.lanes, overflow_bits(sink.dtype))
     {
-        job.core.raise(flag);
+        evaluation.core.raise(flag);
     }
     match sink.dtype {
-        DType::F16 => narrow::<L, f16, N>(&block, sink, place),
-        DType::BF16 => narrow::<L, bf16, N>(&block, sink, place),
-        DType::I8 => narrow::<L, i8, N>(&block, sink, place),
-        DType::U8 => narrow::<L, u8, N>(&block, sink, place),
-        DType::F8E4M3 => narrow::<L, E4M3, N>(&block, sink, place),
-        DType::F8E5M2 => narrow::<L, E5M2, N>(&block, sink, place),
-        _ => narrow::<L, f32, N>(&block, sink, place),
+        DType::F16 => narrow::<L, f16, N>(&block, sink, extent),
+        DType::BF16 => narrow::<L, bf16, N>(&block, sink, extent),
+        DType::I8 => narrow::<L, i8, N>(&block, sink, extent),
+        DType::U8 => narrow::<L, u8, N>(&block, sink, extent),
+        DType::F8E4M3 => narrow::<L, E4M3, N>(&block, sink, extent),
+        DType::F8E5M2 => narrow::<L, E5M2, N>(&block, sink, extent),
+        _ => narrow::<L, f32, N>(&block, sink, extent),
     }
 }
 
 /// Takes whole blocks of `N` vectors, up to `end`.
 #[inline(always)]
 unsafe fn run_blocks<L: Lanes, const N: usize>(
-    job: &Job,
+    evaluation: &Evaluation,
     lookahead: &mut Lookahead,
-    place: &mut Place,
+    extent: &mut BlockExtent,
     end: usize,
 ) {
-    let steps = &job.code.steps[..];
-    while end - place.offset >= N * LANES {
-        if place.offset % INTERVAL < N * LANES {
+    let steps = &evaluation.code.steps[..];
+    while end - extent.offset >= N * LANES {
+        if extent.offset % INTERVAL < N * LANES {
             lookahead.advance();
         }
-        run_block::<L, N>(job, steps, Place { lanes: LANES, ..*place });
-        place.offset += N * LANES;
+        run_block::<L, N>(evaluation, steps, BlockExtent { lanes: LANES, ..*extent });
+        extent.offset += N * LANES;
     }
 }
 
 kernel! {
-    pub unsafe fn run<L>(job: &Job, lookahead: &mut Lookahead) {
-        let Code { once, each_run, steps, run, .. } = job.code;
+    pub unsafe fn run<L>(evaluation: &Evaluation, lookahead: &mut Lookahead) {
+        let Code { once, each_run, steps, run, .. } = evaluation.code;
         let (mut row, mut end) = match *run {
-            usize::MAX => (0, job.count),
-            run => (job.start / run, job.count.min(run - job.start % run)),
+            usize::MAX => (0, evaluation.count),
+            run => (evaluation.start / run, evaluation.count.min(run - evaluation.start % run)),
         };
-        let mut place = Place { offset: 0, lanes: LANES, prefetches: lookahead.is_idle() };
-        job.set_up(once, row, 0);
-        while place.offset < job.count {
-            job.set_up(each_run, row, place.offset);
+        let mut extent = BlockExtent { offset: 0, lanes: LANES, prefetches: lookahead.is_idle() };
+        evaluation.set_up(once, row, 0);
+        while extent.offset < evaluation.count {
+            evaluation.set_up(each_run, row, extent.offset);
             if L::REGISTERS >= 32 {
-                run_blocks::<L, 16>(job, lookahead, &mut place, end);
+                run_blocks::<L, 16>(evaluation, lookahead, &mut extent, end);
             }
-            run_blocks::<L, 8>(job, lookahead, &mut place, end);
-            run_blocks::<L, 4>(job, lookahead, &mut place, end);
-            while place.offset < end {
-                place.lanes = LANES.min(end - place.offset);
-                run_block::<L, 1>(job, steps, place);
-                place.offset += place.lanes;
+            run_blocks::<L, 8>(evaluation, lookahead, &mut extent, end);
+            run_blocks::<L, 4>(evaluation, lookahead, &mut extent, end);
+            while extent.offset < end {
+                extent.lanes = LANES.min(end - extent.offset);
+                run_block::<L, 1>(evaluation, steps, extent);
+                extent.offset += extent.lanes;
             }
-            (row, end) = (row + 1, job.count.min(end.saturating_add(*run)));
+            (row, end) = (row + 1, evaluation.count.min(end.saturating_add(*run)));
         }
     }
 }

@@ -8,14 +8,14 @@ use bytemuck::NoUninit;
 use super::kernel::Kernel;
 use super::lower::Matrices;
 use super::owners::Owners;
-use crate::plan::{Bindings, Slot};
+use crate::plan::{AddressIndex, Bindings};
 
-/// A word of a table that gets its value when the table is bound.
+/// A relocation: a word of a table that gets its value when the table is bound.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, NoUninit)]
 #[repr(transparent)]
-pub struct Link(u64);
+pub struct Reloc(u64);
 
-impl Link {
+impl Reloc {
     const KIND_BITS: u32 = 3;
     const PLAIN: u64 = 0;
     const CONSTANT: u64 = 1;
@@ -48,7 +48,7 @@ impl Link {
         Self::new(Self::RANDOM_STREAM, position)
     }
 
-    pub fn operand(slot: Slot) -> Self {
+    pub fn operand(slot: AddressIndex) -> Self {
         Self::new(Self::OPERAND, slot.0)
     }
 
@@ -73,7 +73,7 @@ impl Link {
             (Self::CONSTANT, _) => self.0 - Self::CONSTANT,
             (Self::NUMBER, position) => bindings.arguments.numbers[position].to_bits(),
             (Self::RANDOM_STREAM, position) => bindings.arguments.random_streams[position],
-            (Self::OPERAND, slot) => bindings.address(Slot(slot)) as u64,
+            (Self::OPERAND, slot) => bindings.address(AddressIndex(slot)) as u64,
             (Self::TABLE, offset) => (bases.tables + offset) as u64,
             (Self::WORKSPACE, offset) => (bases.workspace + offset) as u64,
             (Self::ZEROS, offset) => (bases.zeros + offset) as u64,
@@ -91,26 +91,26 @@ pub struct Bases {
 }
 
 /// Something that can go in a table.
-pub trait Linked: NoUninit {
-    /// Appends the offsets of its links, if it lies at `at`.
-    fn find_links(_at: usize, _links: &mut Vec<usize>) {}
+pub trait Relocatable: NoUninit {
+    /// Appends the offsets of its relocs, if it lies at `at`.
+    fn find_relocs(_at: usize, _relocs: &mut Vec<usize>) {}
 }
 
-impl Linked for Link {
-    fn find_links(at: usize, links: &mut Vec<usize>) {
-        links.push(at);
+impl Relocatable for Reloc {
+    fn find_relocs(at: usize, relocs: &mut Vec<usize>) {
+        relocs.push(at);
     }
 }
 
-impl<T: Linked + bytemuck::Pod, const N: usize> Linked for [T; N] where [T; N]: NoUninit {}
+impl<T: Relocatable + bytemuck::Pod, const N: usize> Relocatable for [T; N] where [T; N]: NoUninit {}
 
-macro_rules! without_links {
-    ($($type:ty),*) => { $(impl $crate::backend::cuda::code::Linked for $type {})* };
+macro_rules! without_relocs {
+    ($($type:ty),*) => { $(impl $crate::backend::cuda::code::Relocatable for $type {})* };
 }
-without_links!(bool, u8, u32, u64, i64, usize, f64);
+without_relocs!(bool, u8, u32, u64, i64, usize, f64);
 
 /// Defines the twin of a kernel's struct.
-macro_rules! linked {
+macro_rules! relocatable {
     (
         $(#[$attribute:meta])*
         $visibility:vis struct $name:ident {
@@ -124,14 +124,14 @@ macro_rules! linked {
             $($(#[$doc])* $field_visibility $field: $type,)*
         }
 
-        impl $crate::backend::cuda::code::Linked for $name {
-            fn find_links(at: usize, links: &mut Vec<usize>) {
-                $(<$type>::find_links(at + std::mem::offset_of!(Self, $field), links);)*
+        impl $crate::backend::cuda::code::Relocatable for $name {
+            fn find_relocs(at: usize, relocs: &mut Vec<usize>) {
+                $(<$type>::find_relocs(at + std::mem::offset_of!(Self, $field), relocs);)*
             }
         }
     };
 }
-pub(super) use {linked, without_links};
+pub(super) use {relocatable, without_relocs};
 
 /// Each kernel takes a table of jobs, and gives each job a run of blocks.
 #[derive(Clone, Copy, Debug)]
@@ -159,8 +159,8 @@ pub struct Code {
     /// It keeps nothing in the working memory across that.
     pub stops: Vec<(usize, Vec<Matrices>)>,
     pub tables: Vec<u8>,
-    /// The offsets of the tables' links.
-    pub links: Vec<usize>,
+    /// The offsets of the tables' relocs.
+    pub relocs: Vec<usize>,
     /// Where in the tables each run of the arguments' numbers goes.
     pub uploads: Vec<(usize, Range<usize>)>,
     pub owners: Owners,
@@ -203,9 +203,10 @@ impl Code {
     /// Fills `bound`, which is as long as the tables, with what goes to the device.
     pub fn bind(&self, bases: Bases, bindings: &Bindings, bound: &mut [u8]) {
         bound.copy_from_slice(&self.tables);
-        for &at in &self.links {
-            let link = Link(bytemuck::pod_read_unaligned(&self.tables[at..][..size_of::<Link>()]));
-            let value = link.resolve(bases, bindings).to_ne_bytes();
+        for &at in &self.relocs {
+            let reloc =
+                Reloc(bytemuck::pod_read_unaligned(&self.tables[at..][..size_of::<Reloc>()]));
+            let value = reloc.resolve(bases, bindings).to_ne_bytes();
             bound[at..][..value.len()].copy_from_slice(&value);
         }
         for (at, positions) in &self.uploads {

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::driver::{Context, Function};
-use super::generate::{Key, MOST_OPERANDS, MOST_STATEMENTS, Needed, render};
+use super::generate::{KernelKey, MOST_OPERANDS, MOST_STATEMENTS, Needed, render};
 use super::nvrtc::Nvrtc;
 use crate::{Error, Result, text};
 
@@ -33,7 +33,7 @@ pub struct Compiler {
     insists: bool,
     /// Until the next hook.
     has_given_up: bool,
-    hooks_kernels: HashMap<Key, Function, Xxh3DefaultBuilder>,
+    hooks_kernels: HashMap<KernelKey, Function, Xxh3DefaultBuilder>,
     hooks_statements: usize,
     warning: Option<String>,
 }
@@ -103,7 +103,7 @@ impl Compiler {
             }
             self.warning = Some(format!("some {}", slower(&cause)));
         }
-        let new: Vec<&Key> =
+        let new: Vec<&KernelKey> =
             keys.iter().filter(|key| !self.hooks_kernels.contains_key(key)).collect();
         let statements =
             self.hooks_statements + new.iter().map(|key| key.statements.len()).sum::<usize>();
@@ -133,9 +133,9 @@ impl Compiler {
         Ok(None)
     }
 
-    fn load(&mut self, nvrtc: &Nvrtc, keys: &[&Key]) -> Result<()> {
+    fn load(&mut self, nvrtc: &Nvrtc, keys: &[&KernelKey]) -> Result<()> {
         let (context, capability) = (self.context, self.context.capability());
-        let compile = |key: &Key| {
+        let compile = |key: &KernelKey| {
             let (name, source) = render(key);
             Ok((name, nvrtc.compile(&source, capability)?))
         };
@@ -161,8 +161,8 @@ impl Compiler {
     }
 }
 
-fn cached(key: &Key, capability: [i32; 2]) -> Arc<Cached> {
-    type Cache = HashMap<(Key, [i32; 2]), Arc<Cached>>;
+fn cached(key: &KernelKey, capability: [i32; 2]) -> Arc<Cached> {
+    type Cache = HashMap<(KernelKey, [i32; 2]), Arc<Cached>>;
     static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(Mutex::default);
     let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
     cache.entry((key.clone(), capability)).or_default().clone()

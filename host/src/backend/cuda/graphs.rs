@@ -14,7 +14,7 @@ const STALE_AFTER: u64 = 1024;
 
 /// All that a segment's nodes depend on, besides its code.
 #[derive(Clone, Default, PartialEq)]
-pub struct Key {
+pub struct GraphKey {
     pub tables: usize,
     /// The segment, and any that run in lockstep with it: each one's id, and its status words.
     pub members: SmallVec<[(u64, usize); 1]>,
@@ -24,7 +24,7 @@ pub struct Key {
 }
 
 struct Entry {
-    key: Key,
+    key: GraphKey,
     runs: u32,
     last_run: u64,
     graph: Option<Graph>,
@@ -41,7 +41,7 @@ impl Graphs {
     /// Counts a run. If it should be a graph's, returns where that is kept. A host that
     /// `is_far_ahead` of the device has time to make one at once, and launches one by one would soon
     /// fill the stream's queue.
-    pub fn for_run(&mut self, key: Key, is_far_ahead: bool) -> Option<&mut Option<Graph>> {
+    pub fn for_run(&mut self, key: GraphKey, is_far_ahead: bool) -> Option<&mut Option<Graph>> {
         self.runs += 1;
         let now = self.runs;
         if !self.entries.iter().any(|entry| entry.key == key) {
@@ -62,8 +62,8 @@ mod tests {
 
     use super::*;
 
-    fn key(members: &[(u64, usize)]) -> Key {
-        Key { members: members.into(), ..Key::default() }
+    fn key(members: &[(u64, usize)]) -> GraphKey {
+        GraphKey { members: members.into(), ..GraphKey::default() }
     }
 
     /// How many of these buckets get a graph.
@@ -75,7 +75,8 @@ mod tests {
     fn the_third_run_at_the_same_addresses_gets_a_graph() {
         let mut graphs = Graphs::default();
         let first = || key(&[(0, 0)]);
-        let moved = [Key { tables: 1, ..first() }, key(&[(0, 1)]), Key { zeros: 1, ..first() }];
+        let moved =
+            [GraphKey { tables: 1, ..first() }, key(&[(0, 1)]), GraphKey { zeros: 1, ..first() }];
         let groups = [key(&[(0, 0), (1, 1)]), key(&[(0, 0), (2, 1)])];
         for key in [first()].into_iter().chain(moved).chain(groups) {
             let has_graph = [(); 4].map(|()| graphs.for_run(key.clone(), false).is_some());
@@ -85,8 +86,8 @@ mod tests {
 
     #[test]
     fn a_host_that_is_far_ahead_gives_the_first_run_a_graph() {
-        assert!(Graphs::default().for_run(Key::default(), false).is_none());
-        assert!(Graphs::default().for_run(Key::default(), true).is_some());
+        assert!(Graphs::default().for_run(GraphKey::default(), false).is_none());
+        assert!(Graphs::default().for_run(GraphKey::default(), true).is_some());
     }
 
     #[test]

@@ -144,7 +144,7 @@ impl Cuda {
         let (tables, workspace) = (self.tables.address(), self.workspace.address());
         let zeros = self.zeros.address();
         let ids = members.iter().zip(bindings).map(|(member, its)| (member.id, its.control));
-        let key = graphs::Key { tables, members: ids.collect(), zeros: self.zeros.id };
+        let key = graphs::GraphKey { tables, members: ids.collect(), zeros: self.zeros.id };
         let mut graphs = members[0].graphs.lock().unwrap_or_else(PoisonError::into_inner);
         let kept = graphs.for_run(key, self.uploads.is_far_ahead());
         // This is decided before any graph holds an address. Without memory, they are sent.

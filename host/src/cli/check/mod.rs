@@ -3,7 +3,7 @@
 mod report;
 mod residual;
 mod scale;
-mod script;
+mod scenario;
 mod trial;
 mod usage;
 mod verdicts;
@@ -14,29 +14,29 @@ use anyhow::Context;
 
 use super::arguments::CheckArguments;
 use super::checkpoints::Checkpoints;
-use super::digits::{self, Measure, Sgd};
+use super::digits::{self, Sgd, Tracking};
 use super::inspect::Inspection;
 use super::output::{print, short, tell};
 use super::ranks::Launch;
 use super::workload::{self, DEFAULT_RANKS, DEFAULT_STEPS};
 use super::{BAD_INPUT, FAILED, SUCCESS};
 use crate::{Config, DType, Error, OnFailure, Result};
-use report::{Check, Figures, Report, Status};
-use script::{Scene, Script};
-use trial::{Checkpoint, Takes, Trial};
+use report::{Check, CheckReport, Status, TrainingFigures};
+use scenario::{GradientKind, Scenario};
+use trial::{Checkpoint, StepRecords, Trial};
 
 const MOST_RANKS: usize = 4;
 const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 const DEFAULT_LR: f64 = 0.2;
 const WANTED_ACCURACY: f64 = 0.9;
-/// Every script has to wait this many steps for a hook to start compressing.
+/// Every scenario has to wait this many steps for a hook to start compressing.
 const LONGEST_WARM_UP: u64 = 50;
 
 /// Returns the exit status.
 pub fn check(arguments: &CheckArguments, json: bool) -> anyhow::Result<u8> {
     let given = Config::new(&arguments.hook)?;
     let device = workload::device(arguments.device.as_deref(), &given.run)?;
-    let mut report = Report { hook: given.source.to_string(), ..Report::default() };
+    let mut report = CheckReport { hook: given.source.to_string(), ..CheckReport::default() };
     let status_of_failure = match configure(given, arguments, &mut report.notes) {
         Ok((config, hook)) => {
             let folder =
@@ -51,7 +51,7 @@ pub fn check(arguments: &CheckArguments, json: bool) -> anyhow::Result<u8> {
         Err(error) => return Err(error.into()),
     };
     report.conclude();
-    print(&report, json, Report::render)?;
+    print(&report, json, CheckReport::render)?;
     report.notes.iter().for_each(|note| tell("note", note));
     report.error.iter().for_each(|error| tell("error", error));
     Ok(if report.passed { SUCCESS } else { status_of_failure })
@@ -98,7 +98,7 @@ fn configure(
 struct Examination<'a> {
     hook: &'a Inspection,
     trial: Trial<'a>,
-    report: &'a mut Report,
+    report: &'a mut CheckReport,
 }
 
 impl<'a> Examination<'a> {
@@ -106,7 +106,7 @@ impl<'a> Examination<'a> {
         config: &'a Config,
         hook: &'a Inspection,
         device: &'a str,
-        report: &'a mut Report,
+        report: &'a mut CheckReport,
     ) -> Self {
         (report.hook, report.sha256) = (hook.description.name.clone(), Some(hook.sha256.clone()));
         report.options = hook.settings.clone();
@@ -144,11 +144,11 @@ impl<'a> Examination<'a> {
         let warm_up = self.hook.claims.first_compressed_step as usize;
         for ranks in 1..=MOST_RANKS {
             for dtype in DTYPES {
-                let script = Script::new(ranks, dtype, warm_up);
-                let takes = self.trial.play(&script, Checkpoint::None)?;
-                self.judge(&script, &takes, &scratch.join(format!("{ranks}-{dtype}")));
+                let scenario = Scenario::new(ranks, dtype, warm_up);
+                let records = self.trial.run(&scenario, Checkpoint::None)?;
+                self.judge(&scenario, &records, &scratch.join(format!("{ranks}-{dtype}")));
                 if (ranks, dtype) == (MOST_RANKS, DType::F32) {
-                    self.sway(script, &takes)?;
+                    self.sway(scenario, &records)?;
                 }
             }
         }
@@ -177,18 +177,19 @@ impl<'a> Examination<'a> {
         Ok(())
     }
 
-    fn judge(&mut self, script: &Script, takes: &Takes, folder: &Path) {
+    fn judge(&mut self, scenario: &Scenario, records: &StepRecords, folder: &Path) {
         let checks = &mut self.report.checks;
-        checks.fail_on(Check::Finiteness, verdicts::stay_finite(script, takes));
-        checks.fail_on(Check::Agreement, verdicts::agree(script, takes));
+        checks.fail_on(Check::Finiteness, verdicts::stay_finite(scenario, records));
+        checks.fail_on(Check::Agreement, verdicts::agree(scenario, records));
         if self.hook.claims.conserves {
-            checks.fail_on(Check::Conservation, verdicts::conserve(script, takes));
-        } else if script.dtype == DType::F32 {
-            checks.fail_on(Check::Conservation, residual::lasts(script, takes, self.hook.claims));
+            checks.fail_on(Check::Conservation, verdicts::conserve(scenario, records));
+        } else if scenario.dtype == DType::F32 {
+            checks
+                .fail_on(Check::Conservation, residual::lasts(scenario, records, self.hook.claims));
         }
         let same_again = |checkpoint, complain: fn(String) -> String| {
-            let again = self.trial.play(script, checkpoint)?;
-            verdicts::difference(script, takes, &again).map(complain).map_or(Ok(()), Err)
+            let again = self.trial.run(scenario, checkpoint)?;
+            verdicts::difference(scenario, records, &again).map(complain).map_or(Ok(()), Err)
         };
         let repeated =
             same_again(Checkpoint::Save(folder), |place| format!("a second run differs {place}"));
@@ -202,11 +203,11 @@ impl<'a> Examination<'a> {
     }
 
     /// A hook that hands out one rank's gradient agrees and trains, and wastes the other ranks.
-    fn sway(&mut self, mut script: Script, takes: &Takes) -> Result<(), String> {
-        for rank in 0..script.ranks {
-            script.negated = Some(rank);
-            let swayed = self.trial.play(&script, Checkpoint::None)?;
-            let verdict = verdicts::respond(&script, takes, &swayed, rank);
+    fn sway(&mut self, mut scenario: Scenario, records: &StepRecords) -> Result<(), String> {
+        for rank in 0..scenario.ranks {
+            scenario.negated = Some(rank);
+            let swayed = self.trial.run(&scenario, Checkpoint::None)?;
+            let verdict = verdicts::respond(&scenario, records, &swayed, rank);
             self.report.checks.fail_on(Check::Averaging, verdict);
         }
         Ok(())
@@ -219,11 +220,11 @@ impl<'a> Examination<'a> {
         if claims.rescales || claims.conserves {
             return Ok(());
         }
-        for scene in [Scene::Spike, Scene::Flat] {
-            let alone = self.trial.play(&Script::steady(1, scene, warm_up), Checkpoint::None)?;
-            let script = Script::steady(MOST_RANKS, scene, warm_up);
-            let takes = self.trial.play(&script, Checkpoint::None)?;
-            let verdict = scale::keeps_scale(&script, &takes, &alone, claims.applies_momentum);
+        for kind in [GradientKind::Spike, GradientKind::Flat] {
+            let alone = self.trial.run(&Scenario::steady(1, kind, warm_up), Checkpoint::None)?;
+            let scenario = Scenario::steady(MOST_RANKS, kind, warm_up);
+            let records = self.trial.run(&scenario, Checkpoint::None)?;
+            let verdict = scale::keeps_scale(&scenario, &records, &alone, claims.applies_momentum);
             self.report.checks.fail_on(Check::Averaging, verdict);
         }
         Ok(())
@@ -233,7 +234,7 @@ impl<'a> Examination<'a> {
         let Trial { launch, lr, peaks } = &self.trial;
         let checks = &mut self.report.checks;
         let sgd = Sgd { lr: *lr, momentum: 0.0 };
-        let finished = match digits::train(launch, sgd, Measure::Error, &Checkpoints::default()) {
+        let finished = match digits::train(launch, sgd, Tracking::Error, &Checkpoints::default()) {
             Ok(finished) => finished,
             Err(error) => return checks.note(Check::Training, Status::Fail, error.to_string()),
         };
@@ -255,7 +256,7 @@ impl<'a> Examination<'a> {
         );
         checks.note(Check::Training, status, reason);
         self.report.notes.extend(finished.warnings);
-        self.report.figures = finished.result.deviation.map(|deviation| Figures {
+        self.report.figures = finished.result.deviation.map(|deviation| TrainingFigures {
             accuracy,
             lr: *lr,
             compression: finished.stats.link_compression(DEFAULT_RANKS as usize),
@@ -278,12 +279,12 @@ impl<'a> Examination<'a> {
             if self.report.checks.failed().contains(&"agreement") { 1 } else { MOST_RANKS };
         let warm_up = self.hook.claims.first_compressed_step as usize;
         let played = (1..=most_ranks).try_for_each(|ranks| {
-            trial.play(&Script::new(ranks, DType::F32, warm_up), Checkpoint::None).map(drop)
+            trial.run(&Scenario::new(ranks, DType::F32, warm_up), Checkpoint::None).map(drop)
         });
         let trained = played.and_then(|()| {
             let (launch, sgd) =
                 (Launch { ranks: 1, ..trial.launch }, Sgd { lr: trial.lr, momentum: 0.0 });
-            let finished = digits::train(&launch, sgd, Measure::Nothing, &Checkpoints::default());
+            let finished = digits::train(&launch, sgd, Tracking::Nothing, &Checkpoints::default());
             finished.map(drop).map_err(|error| format!("in training, {error}"))
         });
         self.report.checks.fail_on(Check::Promise, trained);
@@ -303,12 +304,12 @@ mod tests {
     #[test]
     fn a_first_run_that_cannot_be_repeated_fails() {
         let config = Config::new("dense").unwrap();
-        let (hook, mut report) = (Inspection::new(&config).unwrap(), Report::default());
+        let (hook, mut report) = (Inspection::new(&config).unwrap(), CheckReport::default());
         let mut examination = Examination::new(&config, &hook, "cpu", &mut report);
-        let script = Script::new(1, DType::F32, 0);
-        let mut takes = examination.trial.play(&script, Checkpoint::None).unwrap();
-        takes[0][3].outputs[0][0] ^= 1;
-        examination.judge(&script, &takes, tempfile::tempdir().unwrap().path());
+        let scenario = Scenario::new(1, DType::F32, 0);
+        let mut records = examination.trial.run(&scenario, Checkpoint::None).unwrap();
+        records[0][3].outputs[0][0] ^= 1;
+        examination.judge(&scenario, &records, tempfile::tempdir().unwrap().path());
         assert_eq!(report.checks.failed(), ["repeatability"]);
     }
 }

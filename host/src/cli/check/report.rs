@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::usage::Peak;
+use super::usage::PeakUsage;
 use crate::cli::inspect::as_flags;
 use crate::cli::output::{figure, table};
 use crate::{Value, text};
@@ -57,9 +57,9 @@ pub struct Finding {
 /// Checks start as skipped, and the first failure of each stands.
 #[derive(Serialize)]
 #[serde(transparent)]
-pub struct Findings([Finding; Check::ALL.len()]);
+pub struct CheckResults([Finding; Check::ALL.len()]);
 
-impl Default for Findings {
+impl Default for CheckResults {
     fn default() -> Self {
         let reason = "an earlier check failed";
         Self(Check::ALL.map(|(_, name)| Finding {
@@ -70,7 +70,7 @@ impl Default for Findings {
     }
 }
 
-impl Findings {
+impl CheckResults {
     pub fn note(&mut self, check: Check, status: Status, reason: impl Into<String>) {
         let finding = &mut self.0[check as usize];
         if finding.status != Status::Fail {
@@ -92,7 +92,7 @@ impl Findings {
 
 /// From training the digits.
 #[derive(Serialize)]
-pub struct Figures {
+pub struct TrainingFigures {
     pub accuracy: f64,
     pub lr: f64,
     /// Dense bytes for each byte sent.
@@ -102,21 +102,21 @@ pub struct Figures {
 }
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct CheckReport {
     pub hook: String,
     pub sha256: Option<String>,
     pub options: BTreeMap<String, Value>,
     pub passed: bool,
-    pub checks: Findings,
+    pub checks: CheckResults,
     #[serde(flatten)]
-    pub figures: Option<Figures>,
-    pub usage: Vec<Peak>,
+    pub figures: Option<TrainingFigures>,
+    pub usage: Vec<PeakUsage>,
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
 
-impl Report {
+impl CheckReport {
     pub fn conclude(&mut self) {
         let failed = self.checks.failed();
         self.passed = failed.is_empty();
@@ -130,7 +130,9 @@ impl Report {
             let status = ["pass", "FAIL", "skip"][*status as usize];
             [status.into(), (*name).into(), reason.replace('\n', "; ")]
         })));
-        if let Some(Figures { compression, relative_error, cumulative_error, .. }) = self.figures {
+        if let Some(TrainingFigures { compression, relative_error, cumulative_error, .. }) =
+            self.figures
+        {
             let ratio = match compression.is_finite() {
                 true => {
                     format!(
@@ -148,7 +150,8 @@ impl Report {
         }
         if !self.usage.is_empty() {
             let headings = ["limit", "peak", "allowed", "share"].map(String::from);
-            sections.push(table([headings].into_iter().chain(self.usage.iter().map(Peak::cells))));
+            sections
+                .push(table([headings].into_iter().chain(self.usage.iter().map(PeakUsage::cells))));
         }
         if self.passed {
             sections.push(format!("{} passes.", self.hook));

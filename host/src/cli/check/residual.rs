@@ -1,9 +1,9 @@
 //! Finds a residual that is wiped, in a hook that doesn't claim to conserve. It may let the
 //! residual decay, or add momentum to it, but what it holds must reach the next step.
 
-use super::script::{Scene, Script};
-use super::trial::{Take, Takes};
-use super::verdicts::{Verdict, dot, is_finite, name};
+use super::scenario::{GradientKind, Scenario};
+use super::trial::{StepRecord, StepRecords};
+use super::verdicts::{CheckOutcome, dot, is_finite, name};
 use crate::Claims;
 
 /// In a smaller tensor, sums can cancel by chance.
@@ -15,30 +15,30 @@ const GONE: f64 = 0.05;
 /// An output has left something out if it misses this share of what was due, at its best scale.
 const MISSED: f64 = 0.3;
 
-/// `script` is in f32.
-pub fn lasts(script: &Script, takes: &Takes, claims: Claims) -> Verdict {
-    let first_ordinary = script.scenes.iter().position(|&scene| scene == Scene::Ordinary);
+/// `scenario` is in f32.
+pub fn lasts(scenario: &Scenario, records: &StepRecords, claims: Claims) -> CheckOutcome {
+    let first_ordinary = scenario.kinds.iter().position(|&kind| kind == GradientKind::Ordinary);
     let is_telling = |&step: &usize| {
-        let finite = takes[0][step - 1..=step].iter().all(|take| is_finite(script, take));
-        finite && script.scenes[step] != Scene::Tiny
+        let finite = records[0][step - 1..=step].iter().all(|record| is_finite(scenario, record));
+        finite && scenario.kinds[step] != GradientKind::Tiny
     };
-    for step in (1..script.scenes.len()).filter(is_telling) {
+    for step in (1..scenario.kinds.len()).filter(is_telling) {
         // Until the first gradients of any size, momentum has nothing to turn the output with.
         let follows_input =
             !claims.rescales && (!claims.applies_momentum || Some(step) == first_ordinary);
         let is_wiped = |&index: &usize| {
             let has_residual =
-                |rank: &Vec<Take>| rank[step].residuals[index].len() >= FEWEST_ELEMENTS;
-            takes.iter().any(has_residual) && {
-                let flow = Flow::new(script, takes, step, index);
+                |rank: &Vec<StepRecord>| rank[step].residuals[index].len() >= FEWEST_ELEMENTS;
+            records.iter().any(has_residual) && {
+                let flow = Flow::new(scenario, records, step, index);
                 flow.forgets() || follows_input && flow.keeps_nothing()
             }
         };
-        if let Some(index) = (0..script.parameters.len()).find(is_wiped) {
+        if let Some(index) = (0..scenario.parameters.len()).find(is_wiped) {
             return Err(format!(
                 "the residual is wiped for {} {}; add to it what is not sent, or if this is meant, use a slot of another name",
-                name(script, index),
-                script.place(step)
+                name(scenario, index),
+                scenario.place(step)
             ));
         }
     }
@@ -54,18 +54,18 @@ struct Flow {
 }
 
 impl Flow {
-    fn new(script: &Script, takes: &Takes, step: usize, index: usize) -> Self {
-        let scale = f64::from(script.scenes[step].loss_scale().unwrap_or(1.0));
+    fn new(scenario: &Scenario, records: &StepRecords, step: usize, index: usize) -> Self {
+        let scale = f64::from(scenario.kinds[step].loss_scale().unwrap_or(1.0));
         let unscaled = |bytes: &[u8]| -> Vec<f64> {
-            script.dtype.decode(bytes).map(|value| f64::from(value) / scale).collect()
+            scenario.dtype.decode(bytes).map(|value| f64::from(value) / scale).collect()
         };
-        let mean = |of: &dyn Fn(&[Take]) -> Vec<f64>| {
-            let zeros = vec![0.0; script.parameters[index].numel()];
-            takes.iter().fold(zeros, |sum, rank| plus(sum, 1.0 / takes.len() as f64, &of(rank)))
+        let mean = |of: &dyn Fn(&[StepRecord]) -> Vec<f64>| {
+            let zeros = vec![0.0; scenario.parameters[index].numel()];
+            records.iter().fold(zeros, |sum, rank| plus(sum, 1.0 / records.len() as f64, &of(rank)))
         };
         Self {
             input: mean(&|rank| unscaled(&rank[step].inputs[index])),
-            output: unscaled(&takes[0][step].outputs[index]),
+            output: unscaled(&records[0][step].outputs[index]),
             before: mean(&|rank| rank[step - 1].residuals[index].clone()),
             after: mean(&|rank| rank[step].residuals[index].clone()),
         }

@@ -8,9 +8,9 @@
 
 use std::ops::Range;
 
-use super::script::{Scene, Script};
-use super::trial::{Take, Takes};
-use super::verdicts::{Verdict, dot, name};
+use super::scenario::{GradientKind, Scenario};
+use super::trial::{StepRecord, StepRecords};
+use super::verdicts::{CheckOutcome, dot, name};
 use crate::cli::output::short;
 
 /// A scale this far from 1 is wrong.
@@ -27,14 +27,15 @@ struct Products {
 }
 
 impl Products {
-    fn new(script: &Script, takes: &Takes, parameters: Range<usize>) -> Self {
+    fn new(scenario: &Scenario, records: &StepRecords, parameters: Range<usize>) -> Self {
         let values = |tensors: &[Vec<u8>]| -> Vec<f64> {
             let tensors = tensors[parameters.clone()].iter();
-            tensors.flat_map(|bytes| script.dtype.decode(bytes)).map(f64::from).collect()
+            tensors.flat_map(|bytes| scenario.dtype.decode(bytes)).map(f64::from).collect()
         };
-        let steady = takes[0].iter().filter(|take| script.scenes[take.step] != Scene::Zero);
-        let products = |take: &Take| {
-            let (o, g) = (values(&take.outputs), values(&take.inputs));
+        let steady =
+            records[0].iter().filter(|record| scenario.kinds[record.step] != GradientKind::Zero);
+        let products = |record: &StepRecord| {
+            let (o, g) = (values(&record.outputs), values(&record.inputs));
             (dot(&o, &g), dot(&g, &g), dot(&o, &o))
         };
         let (og, gg, oo) = steady.map(products).collect();
@@ -58,12 +59,17 @@ impl Products {
     }
 }
 
-/// `script` is a steady one on several ranks, and `alone` is from the same on one.
-pub fn keeps_scale(script: &Script, takes: &Takes, alone: &Takes, has_momentum: bool) -> Verdict {
+/// `scenario` is a steady one on several ranks, and `alone` is from the same on one.
+pub fn keeps_scale(
+    scenario: &Scenario,
+    records: &StepRecords,
+    alone: &StepRecords,
+    has_momentum: bool,
+) -> CheckOutcome {
     let both = |parameters: Range<usize>| {
-        [takes, alone].map(|takes| Products::new(script, takes, parameters.clone()))
+        [records, alone].map(|records| Products::new(scenario, records, parameters.clone()))
     };
-    let (case, count) = (script.case(), script.parameters.len());
+    let (case, count) = (scenario.case(), scenario.parameters.len());
     let [of_all, of_one] = both(0..count);
     if has_momentum {
         // Momentum has a gain of its own, which doesn't depend on the number of ranks.
@@ -88,7 +94,7 @@ pub fn keeps_scale(script: &Script, takes: &Takes, alone: &Takes, has_momentum: 
             Some(factor) => Err(format!(
                 "the result is {} times the mean for {} {case}; {FIX}",
                 short(factor),
-                name(script, index)
+                name(scenario, index)
             )),
             None => Ok(()),
         }

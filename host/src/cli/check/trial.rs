@@ -1,19 +1,19 @@
-//! Plays a script through a hook, and records what comes back.
+//! Runs a scenario through a hook, and records what comes back.
 
 use std::ops::Range;
 use std::path::Path;
 
-use super::script::Script;
+use super::scenario::Scenario;
 use super::usage::Peaks;
 use crate::cli::flat::Flat;
 use crate::cli::ranks::{Launch, Rank};
 use crate::{Parameter, Result};
 
-/// So that a schedule by epoch moves within a script.
+/// So that a schedule by epoch moves within a scenario.
 const STEPS_PER_EPOCH: usize = 4;
 
 /// One step on one rank. Each list goes by parameter.
-pub struct Take {
+pub struct StepRecord {
     pub step: usize,
     pub inputs: Vec<Vec<u8>>,
     pub outputs: Vec<Vec<u8>>,
@@ -22,14 +22,14 @@ pub struct Take {
 }
 
 /// By rank, then by step.
-pub type Takes = Vec<Vec<Take>>;
+pub type StepRecords = Vec<Vec<StepRecord>>;
 
 #[derive(Clone, Copy)]
 pub enum Checkpoint<'a> {
     None,
-    /// Saves at the script's cut, and goes on.
+    /// Saves at the scenario's cut, and goes on.
     Save(&'a Path),
-    /// Starts at the script's cut.
+    /// Starts at the scenario's cut.
     Load(&'a Path),
 }
 
@@ -41,56 +41,65 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// The error says where in the script the hook failed.
-    pub fn play(&self, script: &Script, checkpoint: Checkpoint) -> Result<Takes, String> {
-        let launch = Launch { ranks: script.ranks, ..self.launch.clone() };
-        let outcome = launch.each(&script.parameters, |rank| {
-            let takes = self.play_on(rank, script, checkpoint);
+    /// The error says where in the scenario the hook failed.
+    pub fn run(&self, scenario: &Scenario, checkpoint: Checkpoint) -> Result<StepRecords, String> {
+        let launch = Launch { ranks: scenario.ranks, ..self.launch.clone() };
+        let outcome = launch.each(&scenario.parameters, |rank| {
+            let records = self.run_on(rank, scenario, checkpoint);
             self.peaks.add(rank.reducer.usage());
-            takes
+            records
         });
-        outcome.map(|(takes, _)| takes).map_err(|error| format!("{}, {error}", script.case()))
+        outcome.map(|(records, _)| records).map_err(|error| format!("{}, {error}", scenario.case()))
     }
 
-    fn play_on(
+    fn run_on(
         &self,
         rank: &mut Rank,
-        script: &Script,
+        scenario: &Scenario,
         checkpoint: Checkpoint,
-    ) -> Result<Vec<Take>> {
+    ) -> Result<Vec<StepRecord>> {
         rank.reducer.set_value("lr", self.lr);
-        let steps = |rank: &mut Rank, steps: Range<usize>| -> Result<Vec<Take>> {
-            steps.map(|step| take(rank, script, step)).collect()
+        let steps = |rank: &mut Rank, steps: Range<usize>| -> Result<Vec<StepRecord>> {
+            steps.map(|step| run_step(rank, scenario, step)).collect()
         };
-        let mut takes = match checkpoint {
+        let mut records = match checkpoint {
             Checkpoint::Load(folder) => rank.reducer.load(folder).map(|()| Vec::new())?,
-            _ => steps(rank, 0..script.cut())?,
+            _ => steps(rank, 0..scenario.cut())?,
         };
         if let Checkpoint::Save(folder) = checkpoint {
             rank.reducer.save(folder)?;
         }
-        takes.extend(steps(rank, script.cut()..script.scenes.len())?);
-        Ok(takes)
+        records.extend(steps(rank, scenario.cut()..scenario.kinds.len())?);
+        Ok(records)
     }
 }
 
-fn take(Rank { number, reducer, .. }: &mut Rank, script: &Script, step: usize) -> Result<Take> {
-    let (scene, inputs) = (script.scenes[step], script.gradients(step, *number));
-    let flat = |parameters: &&[usize]| Flat::new(&script.parameters, parameters.to_vec());
-    let mut buckets: Vec<Flat> = script.layout(step).iter().map(flat).collect();
+fn run_step(
+    Rank { number, reducer, .. }: &mut Rank,
+    scenario: &Scenario,
+    step: usize,
+) -> Result<StepRecord> {
+    let (kind, inputs) = (scenario.kinds[step], scenario.gradients(step, *number));
+    let flat = |parameters: &&[usize]| Flat::new(&scenario.parameters, parameters.to_vec());
+    let mut buckets: Vec<Flat> = scenario.layout(step).iter().map(flat).collect();
     reducer.set_epoch((step / STEPS_PER_EPOCH) as u64);
     let filled = buckets.iter_mut().map(|flat| flat.fill(|index| &inputs[index]));
-    let outcome = reducer.reduce_all(filled.map(|bucket| match scene.loss_scale() {
+    let outcome = reducer.reduce_all(filled.map(|bucket| match kind.loss_scale() {
         Some(scale) => bucket.with_loss_scale(scale),
         None => bucket,
     }));
-    outcome.map_err(|error| error.reworded(|cause| format!("with {}, {cause}", scene.words())))?;
-    if scene.is_poisoned() {
+    outcome.map_err(|error| error.reworded(|cause| format!("with {}, {cause}", kind.words())))?;
+    if kind.is_poisoned() {
         // The host may clear state after such a step, and the residual is taken after that.
         reducer.synchronize()?;
     }
     let outputs = Flat::by_parameter(&buckets).into_iter().map(Vec::from).collect();
     let residual =
         |parameter: &Parameter| reducer.state(parameter.name(), "residual").unwrap_or_default();
-    Ok(Take { step, inputs, outputs, residuals: script.parameters.iter().map(residual).collect() })
+    Ok(StepRecord {
+        step,
+        inputs,
+        outputs,
+        residuals: scenario.parameters.iter().map(residual).collect(),
+    })
 }

@@ -12,7 +12,7 @@ use crate::text;
 pub struct Peaks(Mutex<Usage>);
 
 #[derive(Serialize)]
-pub struct Peak {
+pub struct PeakUsage {
     limit: &'static str,
     used: f64,
     allowed: f64,
@@ -25,8 +25,8 @@ impl Peaks {
         }
     }
 
-    pub fn finish(&self) -> Vec<Peak> {
-        let named = |(limit, limits::Peak { used, allowed })| Peak {
+    pub fn finish(&self) -> Vec<PeakUsage> {
+        let named = |(limit, limits::Peak { used, allowed })| PeakUsage {
             limit: Limit::key(limit),
             used,
             allowed,
@@ -43,7 +43,7 @@ fn measured(usage: &Usage) -> impl Iterator<Item = (Limit, limits::Peak)> {
     Limit::ALL.into_iter().filter_map(|limit| Some((limit, usage.peak(limit)?)))
 }
 
-impl Peak {
+impl PeakUsage {
     pub fn cells(&self) -> [String; 4] {
         let amount = |amount: f64| match self.limit {
             key if key.contains("bytes") => text::bytes(amount),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::cli::arguments::{CompareArguments, Options, key_and_value};
+use crate::cli::arguments::{CompareArguments, OptionFlags, key_and_value};
 use crate::cli::inspect::{Inspection, as_flags};
 use crate::cli::workload::Workload;
 use crate::config::RunSection;
@@ -21,7 +21,7 @@ pub struct Entrant {
 }
 
 /// Loads the hooks, after the baselines that are not among them.
-pub fn enter(hooks: &[PathBuf], options: &Options) -> Result<Vec<Entrant>> {
+pub fn enter(hooks: &[PathBuf], options: &OptionFlags) -> Result<Vec<Entrant>> {
     let mut paths: Vec<&Path> = BASELINES.map(Path::new).into();
     paths.retain(|baseline| !hooks.iter().any(|hook| hook == baseline));
     for hook in hooks {
@@ -48,7 +48,7 @@ impl Entrant {
     /// would make it look like `dense`, gets its trial options. `adapt` has its say before that.
     pub fn new(
         given: &Path,
-        options: &Options,
+        options: &OptionFlags,
         adapt: impl FnOnce(Config) -> Result<Config>,
     ) -> Result<Self> {
         let (path, own) = split_options(given);
@@ -62,7 +62,7 @@ impl Entrant {
         }
         let is_known = |name: &str| as_given.description.options.iter().any(|own| own.name == name);
         let pairs = options.pairs.iter().filter(|(name, _)| is_known(name)).cloned().collect();
-        let config = own.apply_to(Options { pairs }.apply_to(config));
+        let config = own.apply_to(OptionFlags { pairs }.apply_to(config));
         Ok(Self {
             label: text::printable(&given.to_string_lossy()),
             hook: Inspection::new(&config)?,
@@ -107,7 +107,7 @@ impl Entrant {
 }
 
 /// Takes `H:KEY=VALUE:KEY=VALUE` apart, unless a file has that very name.
-fn split_options(given: &Path) -> (&Path, Options) {
+fn split_options(given: &Path) -> (&Path, OptionFlags) {
     let (mut path, mut pairs) = (given, Vec::new());
     while let Some((rest, last)) = path.to_str().and_then(|text| text.rsplit_once(':'))
         && let Ok(pair) = key_and_value(last)
@@ -116,7 +116,7 @@ fn split_options(given: &Path) -> (&Path, Options) {
         pairs.insert(0, pair);
         path = Path::new(rest);
     }
-    (path, Options { pairs })
+    (path, OptionFlags { pairs })
 }
 
 /// What the configs' `[run]` tables say of the workload. Each keeps its own `lr` and `momentum`.

@@ -14,11 +14,11 @@ use serde::Serialize;
 
 use super::arguments::CompareArguments;
 use super::curve::Curve;
-use super::digits::Measure;
+use super::digits::Tracking;
 use super::inspect::as_flags;
 use super::output::{print, tell};
 use super::ranks::{Launch, cores};
-use super::run::Report;
+use super::run::RunReport;
 use super::workload::Workload;
 use crate::{Error, Result, text};
 use cost::{Advantage, Cost, Links};
@@ -64,7 +64,7 @@ enum Ending {
 #[derive(Serialize)]
 struct Measured {
     #[serde(flatten)]
-    report: Report,
+    report: RunReport,
     /// In bytes on the links of the ranks that ran.
     compression: f64,
     per_step: Cost,
@@ -121,10 +121,10 @@ impl Measured {
         let (Entrant { config, hook, .. }, world_size) = (entrant, links.world_size);
         let run = |mirrored| {
             let launch = Launch { mirrored, quiet: true, ..workload.launch(config) };
-            workload.run(&launch, hook, Measure::ErrorAndLoss)
+            workload.run(&launch, hook, Tracking::ErrorAndLoss)
         };
         let started = Instant::now();
-        let mut report = Report::new(hook, workload, run(None)?, started.elapsed());
+        let mut report = RunReport::new(hook, workload, run(None)?, started.elapsed());
         report.notes.extend(entrant.notes(workload));
 
         // Only the hook knows how its messages and its work change with the number of ranks.

@@ -32,7 +32,7 @@ pub struct Sgd {
 
 /// What a run measures while it trains. Each takes longer than the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Measure {
+pub enum Tracking {
     Nothing,
     Error,
     ErrorAndLoss,
@@ -68,7 +68,7 @@ fn generator(seed: u64, purpose: Purpose, number: u64) -> ChaCha8Rng {
 struct Training<'a> {
     launch: &'a Launch<'a>,
     sgd: Sgd,
-    measure: Measure,
+    measure: Tracking,
     checkpoints: &'a Checkpoints,
     digits: Digits,
     parameters: Vec<Parameter>,
@@ -78,11 +78,12 @@ struct Training<'a> {
 pub fn train(
     launch: &Launch,
     sgd: Sgd,
-    measure: Measure,
+    measure: Tracking,
     checkpoints: &Checkpoints,
 ) -> Result<Finished<Trained>> {
     let (digits, parameters) = (Digits::load(launch.seed)?, mlp::parameters());
-    let local = (measure >= Measure::Error).then(|| LocalGradients::new(&parameters, launch.ranks));
+    let local =
+        (measure >= Tracking::Error).then(|| LocalGradients::new(&parameters, launch.ranks));
     let training = Training { launch, sgd, measure, checkpoints, digits, parameters, local };
     let finished = launch.run(&training.parameters, |rank| {
         let (model, gauge, curve) = training.on(rank)?;
@@ -133,7 +134,7 @@ impl Training<'_> {
 
             if let Some(local) = local.as_ref().filter(|_| rank.number == 0) {
                 local.measure(step, &gradient, &mut gauge);
-                if self.measure == Measure::ErrorAndLoss {
+                if self.measure == Tracking::ErrorAndLoss {
                     let loss = || model.score(&self.digits.training).loss;
                     curve.after_step(rank, &launch.steps, loss);
                 }

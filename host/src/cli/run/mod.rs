@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use super::arguments::RunArguments;
 use super::checkpoints::Checkpoints;
-use super::digits::Measure;
+use super::digits::Tracking;
 use super::inspect::Inspection;
 use super::output::{print, tell};
 use super::workload::Workload;
 use crate::{Config, Result};
-pub use report::Report;
+pub use report::RunReport;
 
 /// Returns whether the run succeeded.
 pub fn run(arguments: &RunArguments, json: bool) -> anyhow::Result<bool> {
@@ -26,8 +26,8 @@ pub fn run(arguments: &RunArguments, json: bool) -> anyhow::Result<bool> {
     let workload = Workload::new(&arguments.workload, &config.run, checkpoints)?;
 
     let started = Instant::now();
-    let finished = workload.run(&workload.launch(&config), &hook, Measure::Nothing)?;
-    let report = Report::new(&hook, &workload, finished, started.elapsed());
+    let finished = workload.run(&workload.launch(&config), &hook, Tracking::Nothing)?;
+    let report = RunReport::new(&hook, &workload, finished, started.elapsed());
     print(&report, json, |report| report.render(&workload))?;
     report.notes.iter().for_each(|note| tell("note", note));
     if let Some(error) = &report.error {

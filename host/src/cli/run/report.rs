@@ -14,7 +14,7 @@ use crate::cli::workload::{Outcome, Workload};
 use crate::{Kernels, Stats, Value, text};
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct RunReport {
     pub hook: String,
     pub sha256: String,
     options: BTreeMap<String, Value>,
@@ -36,7 +36,7 @@ pub struct Report {
     pub error: Option<String>,
 }
 
-impl Report {
+impl RunReport {
     pub fn new(
         hook: &Inspection,
         workload: &Workload,

@@ -3,11 +3,11 @@
 //! Every value is an array with an entry for each of a thread's elements. The compiler unrolls the
 //! loops over them, and computes what is the same for several only once.
 
-use super::{Access, Action, Key, Layout, Skeleton, Statement, Type, Value};
+use super::{Access, Action, KernelKey, Layout, Skeleton, Statement, Type, Value};
 use crate::backend::cuda::lower::Format;
 use crate::plan::{Binary, Flag, Unary};
 
-pub fn render(key: &Key) -> String {
+pub fn render(key: &KernelKey) -> String {
     let (mut types, mut members, mut starts) = (String::new(), String::new(), String::new());
     for (index, &access) in key.operands.iter().enumerate() {
         types += &format!("typedef {} Operand{index};\n", operand_type(access));
@@ -89,7 +89,7 @@ struct Body {{
 }
 
 /// Whether a value may vary from row to row, and from column to column.
-fn variation(key: &Key, action: Action, earlier: &[[bool; 2]]) -> [bool; 2] {
+fn variation(key: &KernelKey, action: Action, earlier: &[[bool; 2]]) -> [bool; 2] {
     let of = |values: &[Value]| [0, 1].map(|axis| values.iter().any(|&value| earlier[value][axis]));
     match action {
         Action::Number(_) => [false; 2],
@@ -119,7 +119,7 @@ fn peak(flag: Flag, limit: u32) -> String {
     format!("peak_{}_{limit:x}", flag as u8)
 }
 
-fn line(key: &Key, value: usize, Statement { action, gives }: Statement) -> String {
+fn line(key: &KernelKey, value: usize, Statement { action, gives }: Statement) -> String {
     let kind = type_name(gives);
     let declared = format!("{kind} v{value}[LANES];");
     let each = |formula: String| format!("{declared} EACH(e, LANES) v{value}[e] = {formula};");

@@ -11,7 +11,7 @@ use std::ffi::CString;
 use bytemuck::NoUninit;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use skeleton::{Duty, Skeleton, Tile};
+pub use skeleton::{MapKind, Skeleton, Tile};
 
 use super::lower::Format;
 use crate::plan::{Binary, Flag, Reduction, Unary};
@@ -21,7 +21,7 @@ pub const MOST_STATEMENTS: usize = 64;
 pub const MOST_OPERANDS: usize = 12;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct KernelKey {
     pub skeleton: Skeleton,
     /// 1 for a single row, 2 for a single matrix, and else 4.
     pub axes: u8,
@@ -35,7 +35,7 @@ pub struct Key {
     pub result: Option<Value>,
 }
 
-impl Key {
+impl KernelKey {
     pub fn is_too_large(&self) -> bool {
         self.statements.len() > MOST_STATEMENTS || self.operands.len() > MOST_OPERANDS
     }
@@ -43,7 +43,7 @@ impl Key {
 
 /// The kernels that a plan needs.
 pub struct Needed {
-    pub keys: Vec<Key>,
+    pub keys: Vec<KernelKey>,
     /// Whether some passes are interpreted because their kernels would be too large.
     pub lacks_large_ones: bool,
 }
@@ -169,7 +169,7 @@ pub enum Action {
 }
 
 /// Returns the kernel's name and its source.
-pub fn render(key: &Key) -> (CString, String) {
+pub fn render(key: &KernelKey) -> (CString, String) {
     let source = skeleton::around(key, &body::render(key));
     let name = format!("{}_{:08x}", key.skeleton.name(), xxh3_64(source.as_bytes()) as u32);
     let source = source.replace("KERNEL(NAME,", &format!("KERNEL({name},"));

@@ -1,11 +1,11 @@
 //! The hand-written loops around a body, and the constants that shape them.
 
-use super::{Access, Action, Key, Layout, Merge, Type};
+use super::{Access, Action, KernelKey, Layout, Merge, Type};
 
 /// What a map does apart from its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Duty {
-    Nothing,
+pub enum MapKind {
+    Plain,
     /// Of this depth.
     Product(u8),
     Fold(Merge),
@@ -30,7 +30,7 @@ pub enum Skeleton {
     Map {
         goes_across: bool,
         quads: u8,
-        duty: Duty,
+        kind: MapKind,
     },
     Lines {
         spans_warps: bool,
@@ -76,10 +76,10 @@ impl Skeleton {
     /// As a profiler shows it.
     pub(super) fn name(self) -> &'static str {
         match self {
-            Self::Map { duty: Duty::Nothing, .. } => "map",
-            Self::Map { duty: Duty::Product(_), .. } => "thin_outer",
-            Self::Map { duty: Duty::Fold(_), .. } => "fold",
-            Self::Map { duty: Duty::FirstDigits, .. } => "first_digits",
+            Self::Map { kind: MapKind::Plain, .. } => "map",
+            Self::Map { kind: MapKind::Product(_), .. } => "thin_outer",
+            Self::Map { kind: MapKind::Fold(_), .. } => "fold",
+            Self::Map { kind: MapKind::FirstDigits, .. } => "first_digits",
             Self::Lines { .. } => "lines",
             Self::Tiles { .. } => "tiles",
             Self::ThinRows { .. } => "thin_rows",
@@ -125,12 +125,12 @@ impl Skeleton {
             };
         let flag = |name, value: bool| (name, value.to_string());
         match self {
-            Self::Map { duty, .. } => {
-                let (own, needs) = match duty {
-                    Duty::Nothing => (None, ""),
-                    Duty::Product(depth) => (Some(thin(depth)), ""),
-                    Duty::Fold(merge) => (Some(("FOLD", merge.name().into())), ""),
-                    Duty::FirstDigits => {
+            Self::Map { kind, .. } => {
+                let (own, needs) = match kind {
+                    MapKind::Plain => (None, ""),
+                    MapKind::Product(depth) => (Some(thin(depth)), ""),
+                    MapKind::Fold(merge) => (Some(("FOLD", merge.name().into())), ""),
+                    MapKind::FirstDigits => {
                         (Some(flag("FIRST_DIGITS", true)), include_str!("../kernels/digits.cu"))
                     }
                 };
@@ -183,7 +183,7 @@ impl Merge {
     }
 }
 
-impl Key {
+impl KernelKey {
     /// How many blocks must fit on a multiprocessor, which caps a thread's registers.
     fn blocks(&self) -> usize {
         let is_fetch = |action| matches!(action, Action::Fetch { .. });
@@ -192,7 +192,7 @@ impl Key {
             && self.statements.iter().all(|statement| statement.gives != Type::Double)
             && self.has_full_quads;
         match self.skeleton {
-            Skeleton::Map { duty: Duty::Product(_), .. } if is_light => 3,
+            Skeleton::Map { kind: MapKind::Product(_), .. } if is_light => 3,
             Skeleton::Map { .. } | Skeleton::Lines { .. } if is_light => 4,
             Skeleton::TiledSums { tile: Tile { width: 129.., .. }, .. } => 1,
             _ => 2,
@@ -208,7 +208,7 @@ impl Key {
     }
 }
 
-pub fn around(key: &Key, body: &str) -> String {
+pub fn around(key: &KernelKey, body: &str) -> String {
     let (own, needs, skeleton) = key.skeleton.parts();
     let goes_across =
         matches!(key.skeleton, Skeleton::Lines { .. } | Skeleton::Map { goes_across: true, .. });
@@ -229,13 +229,13 @@ pub fn around(key: &Key, body: &str) -> String {
         _ => format!("#define {name} {value}\n"),
     };
     let macros: String = common.into_iter().chain(own).map(define).collect();
-    let folds = matches!(
-        key.skeleton,
-        Skeleton::Lines { .. } | Skeleton::Tiles { .. } | Skeleton::Map { duty: Duty::Fold(_), .. }
-    ) || key
-        .statements
-        .iter()
-        .any(|statement| matches!(statement.action, Action::Loop { .. }));
+    let folds =
+        matches!(
+            key.skeleton,
+            Skeleton::Lines { .. }
+                | Skeleton::Tiles { .. }
+                | Skeleton::Map { kind: MapKind::Fold(_), .. }
+        ) || key.statements.iter().any(|statement| matches!(statement.action, Action::Loop { .. }));
     let has_fields = key.operands.iter().any(|access| matches!(access, Access::Fields(..)));
     let fold = if folds { include_str!("skeletons/fold.cu") } else { "" };
     let fields = if has_fields { include_str!("skeletons/fields.cu") } else { "" };

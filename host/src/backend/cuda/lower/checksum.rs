@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use super::Tables;
 use crate::Result;
-use crate::backend::cuda::code::{Code, Link, linked};
+use crate::backend::cuda::code::{Code, Reloc, relocatable};
 use crate::backend::cuda::kernel::Kernel;
 
 const SPAN: usize = 1 << 16;
 
-linked! {
+relocatable! {
     struct ChecksumJob {
         halves: usize,
-        sums: Link,
+        sums: Reloc,
         len: usize,
         span: usize,
     }
@@ -24,7 +24,8 @@ pub fn checksum(regions: &[Range<usize>]) -> Result<(Code, Range<usize>)> {
     let (mut tables, mut end) = (Tables::default(), 0);
     for region in regions {
         let len = region.len() / size_of::<u16>();
-        let job = ChecksumJob { halves: region.start, sums: Link::workspace(end), len, span: SPAN };
+        let job =
+            ChecksumJob { halves: region.start, sums: Reloc::workspace(end), len, span: SPAN };
         tables.level = 0;
         tables.add(Kernel::Checksum, &job, len.div_ceil(SPAN));
         end += len.div_ceil(SPAN) * size_of::<u64>();

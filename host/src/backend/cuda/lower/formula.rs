@@ -1,13 +1,13 @@
 //! Expressions over operands.
 
 use super::tensor::Operand;
-use crate::backend::cuda::code::Link;
+use crate::backend::cuda::code::Reloc;
 use crate::plan::{Binary, Expr, Term, Unary, View};
 
 pub enum Node {
     Load(Operand),
     /// The bits of an f64.
-    Number(Link),
+    Number(Reloc),
     /// What the job has computed before, such as a matrix product.
     Given,
     Unary(Unary),
@@ -34,8 +34,8 @@ impl Formula {
     pub fn new(expr: &Expr, operand: impl Fn(&View) -> Operand) -> Self {
         let node = |term: &Term| match *term {
             Term::Load(ref view) => Node::Load(operand(view)),
-            Term::Constant(value) => Node::Number(Link::constant(value)),
-            Term::Number(position) => Node::Number(Link::number(position)),
+            Term::Constant(value) => Node::Number(Reloc::constant(value)),
+            Term::Number(position) => Node::Number(Reloc::number(position)),
             Term::Product => Node::Given,
             Term::Unary(op) => Node::Unary(op),
             Term::Binary(op) => Node::Binary(op),

@@ -6,7 +6,7 @@ use super::formula::Node;
 use super::tensor::{Format, Operand, Tensor};
 use super::{Lowering, last_axis};
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::backend::cuda::kernel::{Kernel, THREADS, WARP, WARPS};
 use crate::plan::{Dim, Expr, View};
 
@@ -29,9 +29,9 @@ enum Method {
     SortChunks,
     ByBin,
 }
-without_links!(Method);
+without_relocs!(Method);
 
-linked! {
+relocatable! {
     struct IndexingJob {
         indices: Tensor,
         values: Tensor,
@@ -39,8 +39,8 @@ linked! {
         len: usize,
         per_row: usize,
         row_length: usize,
-        terms: Link,
-        starts: Link,
+        terms: Reloc,
+        starts: Reloc,
         bins: u32,
         method: Method,
         adds: bool,

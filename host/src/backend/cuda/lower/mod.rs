@@ -23,8 +23,8 @@ pub use checksum::checksum;
 pub use orthonormalize::{Matrices, orthonormalize};
 pub use tensor::Format;
 
-use super::code::{Code, Link};
-use super::generate::{Key, Needed};
+use super::code::{Code, Reloc};
+use super::generate::{KernelKey, Needed};
 use crate::Result;
 use crate::plan::{Expr, Op, Operands, Plan, Stage, Term, View, Walk, waves};
 use formula::Formula;
@@ -44,7 +44,7 @@ struct Lowering<'a> {
     /// Whether the current pass gets generated kernels.
     generates: bool,
     /// The memory of its transient tensors, unless they stay in registers.
-    transients: Vec<Link>,
+    transients: Vec<Reloc>,
     /// What the current wave leaves to be orthonormalised.
     matrices: Vec<Matrices>,
 }
@@ -69,7 +69,7 @@ fn stages(
     plan: &Plan,
     generates: bool,
     most_ops: &mut BTreeMap<usize, usize>,
-) -> Result<(Vec<Code>, Vec<Key>)> {
+) -> Result<(Vec<Code>, Vec<KernelKey>)> {
     let mut lowering = Lowering::new(&plan.operands, generates);
     let mut segments = Vec::new();
     for stage in &plan.stages {
@@ -128,7 +128,7 @@ pub fn read(sources: &[View], operands: &Operands) -> Result<(Code, Range<usize>
     let mut end = 0;
     for source in sources.iter().filter(|source| source.len() > 0) {
         lowering.tables.level = 0;
-        let target = Operand::contiguous(Link::workspace(end), Format::F64, source.len());
+        let target = Operand::contiguous(Reloc::workspace(end), Format::F64, source.len());
         lowering.assign(target, lowering.operand(source).into())?;
         end += bytes(source);
     }

@@ -3,9 +3,9 @@
 use super::tensor::{Format, Operand, Tensor, layout};
 use super::{Lowering, Tables};
 use crate::Result;
-use crate::backend::cuda::code::{Bases, Code, Link, linked};
+use crate::backend::cuda::code::{Bases, Code, Reloc, relocatable};
 use crate::backend::cuda::kernel::{Kernel, THREADS, WARP};
-use crate::plan::{Bindings, Dim, Slot, View};
+use crate::plan::{AddressIndex, Bindings, Dim, View};
 
 /// These are as in kernels/cholesky.cu and kernels/orthonormalize.cu.
 const THIN: usize = 4;
@@ -19,26 +19,26 @@ const LEAST_SPAN: usize = 128;
 /// One thread adds up the parts of each of its elements.
 const MOST_PARTS: usize = 128;
 
-linked! {
+relocatable! {
     struct OrthonormalizeJob {
         target: Tensor,
         rows: usize,
         columns: usize,
-        epsilon: Link,
-        wide: Link,
-        grams: Link,
-        parts: Link,
-        zero_parts: Link,
-        verdicts: Link,
+        epsilon: Reloc,
+        wide: Reloc,
+        grams: Reloc,
+        parts: Reloc,
+        zero_parts: Reloc,
+        verdicts: Reloc,
         span: usize,
         part_count: usize,
         panel: usize,
-        control: Link,
+        control: Reloc,
     }
 }
 const _: () = assert!(size_of::<OrthonormalizeJob>() == 152);
 
-/// A stack of plain f32 matrices, with the links of its own plan.
+/// A stack of plain f32 matrices, with the relocs of its own plan.
 #[derive(Clone)]
 pub struct Matrices {
     target: Operand,
@@ -51,7 +51,8 @@ pub struct Matrices {
 pub fn orthonormalize<'a>(all: impl Iterator<Item = &'a Matrices>) -> Result<Code> {
     let mut tables = Tables::default();
     for (position, matrices) in all.enumerate() {
-        let [address, control] = [0, 1].map(|word| Link::operand(Slot(2 * position + word)));
+        let [address, control] =
+            [0, 1].map(|word| Reloc::operand(AddressIndex(2 * position + word)));
         let target = Operand { address, ..matrices.target.clone() };
         tables.begin_pass()?;
         Matrices { target, epsilon: position, ..*matrices }.add_jobs(&mut tables, control);
@@ -69,7 +70,7 @@ impl Lowering<'_> {
         // Its copy is in the working memory, and so can't wait for other buckets' matrices.
         let floats = self.evaluated(operand.clone().into(), Format::F32, target.len())?;
         let copy = Matrices::new(floats.clone(), &layout(&target.shape()), epsilon);
-        copy.add_jobs(&mut self.tables, Link::default());
+        copy.add_jobs(&mut self.tables, Reloc::default());
         self.assign(operand, floats.into())
     }
 }
@@ -93,14 +94,14 @@ impl Matrices {
     }
 
     /// Only a target whose stores are watched needs `control`.
-    fn add_jobs(&self, tables: &mut Tables, control: Link) {
+    fn add_jobs(&self, tables: &mut Tables, control: Reloc) {
         let (rows, columns, len) = (self.down.size, self.across.size, self.target.len());
         let matrices = len / (rows * columns);
         let mut job = OrthonormalizeJob {
             target: self.target.describe(tables),
             rows,
             columns,
-            epsilon: Link::number(self.epsilon),
+            epsilon: Reloc::number(self.epsilon),
             control,
             ..OrthonormalizeJob::default()
         };

@@ -2,24 +2,24 @@
 
 use super::Lowering;
 use super::tensor::Tensor;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::plan::{Law, View};
 
 /// Elements to a block, as in kernels/random.cu.
 const SPAN: usize = 16 * THREADS;
 
-without_links!(Law);
+without_relocs!(Law);
 
-linked! {
+relocatable! {
     struct RandomJob {
         target: Tensor,
         len: usize,
-        stream: Link,
-        offset: Link,
-        factor: Link,
-        low: Link,
-        count: Link,
+        stream: Reloc,
+        offset: Reloc,
+        factor: Reloc,
+        low: Reloc,
+        count: Reloc,
         law: Law,
         padding: [u8; 7],
     }
@@ -34,10 +34,10 @@ impl Lowering<'_> {
         parameters: [usize; 2],
         stream: usize,
     ) {
-        let stream = Link::random_stream(stream);
+        let stream = Reloc::random_stream(stream);
         let (len, target) = (target.len(), self.operand(target).describe(&mut self.tables));
         // The kernel reads the pair as floats or as integers.
-        let [offset @ low, factor @ count] = parameters.map(Link::number);
+        let [offset @ low, factor @ count] = parameters.map(Reloc::number);
         let job =
             RandomJob { target, len, stream, offset, factor, low, count, law, padding: [0; 7] };
         self.tables.add(Kernel::Random, &job, len.div_ceil(SPAN));

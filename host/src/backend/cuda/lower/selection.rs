@@ -6,7 +6,7 @@ use super::formula::Formula;
 use super::tensor::{Format, Operand, Tensor};
 use super::{Lowering, last_axis};
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::backend::cuda::kernel::{Kernel, THREADS, WARP, WARPS};
 use crate::plan::{Expr, View};
 
@@ -29,11 +29,11 @@ enum Stage {
     CountKept,
     WriteKept,
 }
-without_links!(Stage);
+without_relocs!(Stage);
 
-linked! {
+relocatable! {
     struct SelectionJob {
-        source: Link,
+        source: Reloc,
         row_stride: usize,
         indices: Tensor,
         results: Tensor,
@@ -41,10 +41,10 @@ linked! {
         rows: usize,
         length: usize,
         capacity: usize,
-        digits: Link,
-        tallies: Link,
-        groups: Link,
-        marks: Link,
+        digits: Reloc,
+        tallies: Reloc,
+        groups: Reloc,
+        marks: Reloc,
         row_blocks: u32,
         stage: Stage,
         is_top_k: bool,
@@ -64,7 +64,7 @@ pub struct Selection {
 
 impl Selection {
     /// For top-k in long rows: the rows' length, and the first row's histogram.
-    pub fn first_digits(&self) -> Option<(usize, Link)> {
+    pub fn first_digits(&self) -> Option<(usize, Reloc)> {
         let SelectionJob { length, digits, is_top_k, .. } = self.job;
         (is_top_k && length > LONGEST_IN_BLOCK).then_some((length, digits))
     }

@@ -7,8 +7,8 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::Matrices;
 use crate::Result;
-use crate::backend::cuda::code::{Code, Command, Launch, Link, Linked};
-use crate::backend::cuda::generate::Key;
+use crate::backend::cuda::code::{Code, Command, Launch, Reloc, Relocatable};
+use crate::backend::cuda::generate::KernelKey;
 use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::backend::cuda::too_large;
 use crate::plan::VECTOR_BYTES;
@@ -22,9 +22,9 @@ const MOST_BLOCKS: usize = 1 << 26;
 const WORKSPACE_WORTH_REUSING: usize = if cfg!(test) { 4 << 10 } else { 64 << 20 };
 
 /// A job for a generated kernel.
-pub struct Job {
-    pub key: Key,
-    pub words: Vec<Link>,
+pub struct KernelJob {
+    pub key: KernelKey,
+    pub words: Vec<Reloc>,
     pub blocks: usize,
 }
 
@@ -32,7 +32,7 @@ pub struct Job {
 #[derive(Default)]
 struct Batch {
     jobs: Vec<u8>,
-    links: Vec<usize>,
+    relocs: Vec<usize>,
     blocks: Vec<usize>,
     threads: usize,
 }
@@ -40,7 +40,7 @@ struct Batch {
 #[derive(Default)]
 pub struct Tables {
     code: Code,
-    keys: HashMap<Key, usize, Xxh3DefaultBuilder>,
+    keys: HashMap<KernelKey, usize, Xxh3DefaultBuilder>,
     workspace_in_use: usize,
     zeros_in_use: usize,
     /// The next job goes in a launch of this level, and the one after it a level later.
@@ -50,8 +50,8 @@ pub struct Tables {
     open: BTreeMap<(u32, Kernel), Batch>,
 }
 
-fn append<T: Linked>(items: &[T], bytes: &mut Vec<u8>, links: &mut Vec<usize>) {
-    (0..items.len()).for_each(|index| T::find_links(bytes.len() + index * size_of::<T>(), links));
+fn append<T: Relocatable>(items: &[T], bytes: &mut Vec<u8>, relocs: &mut Vec<usize>) {
+    (0..items.len()).for_each(|index| T::find_relocs(bytes.len() + index * size_of::<T>(), relocs));
     bytes.extend_from_slice(bytemuck::cast_slice(items));
 }
 
@@ -63,26 +63,26 @@ fn take(bytes: usize, in_use: &mut usize, most: &mut usize) -> usize {
 }
 
 impl Tables {
-    pub fn put<T: Linked>(&mut self, items: &[T]) -> Link {
-        Link::table(self.offset_of(items))
+    pub fn put<T: Relocatable>(&mut self, items: &[T]) -> Reloc {
+        Reloc::table(self.offset_of(items))
     }
 
     /// Some of the arguments' numbers.
-    pub fn upload(&mut self, positions: Range<usize>) -> Link {
+    pub fn upload(&mut self, positions: Range<usize>) -> Reloc {
         let start = self.offset_of::<u8>(&[]);
         self.code.tables.resize(start + positions.len() * size_of::<f64>(), 0);
         self.code.uploads.push((start, positions));
-        Link::table(start)
+        Reloc::table(start)
     }
 
     /// Uninitialised memory, for the jobs up to the next `close`.
-    pub fn workspace(&mut self, bytes: usize) -> Link {
-        Link::workspace(take(bytes, &mut self.workspace_in_use, &mut self.code.workspace_bytes))
+    pub fn workspace(&mut self, bytes: usize) -> Reloc {
+        Reloc::workspace(take(bytes, &mut self.workspace_in_use, &mut self.code.workspace_bytes))
     }
 
     /// The same, and cleared.
-    pub fn zeros(&mut self, bytes: usize) -> Link {
-        Link::zeros(take(bytes, &mut self.zeros_in_use, &mut self.code.zeros_bytes))
+    pub fn zeros(&mut self, bytes: usize) -> Reloc {
+        Reloc::zeros(take(bytes, &mut self.zeros_in_use, &mut self.code.zeros_bytes))
     }
 
     /// Starts on jobs that depend on none since the last `close`.
@@ -94,17 +94,17 @@ impl Tables {
         Ok(())
     }
 
-    pub fn add(&mut self, kernel: Kernel, job: &impl Linked, blocks: usize) {
+    pub fn add(&mut self, kernel: Kernel, job: &impl Relocatable, blocks: usize) {
         self.add_with_threads(kernel, std::slice::from_ref(job), blocks, THREADS);
     }
 
     /// Whether a job with this key would now join a launch.
-    pub fn has_launch(&self, key: &Key) -> bool {
+    pub fn has_launch(&self, key: &KernelKey) -> bool {
         let kernel = self.keys.get(key).map(|&position| Kernel::Generated(position));
         kernel.is_some_and(|kernel| self.open.contains_key(&(self.level, kernel)))
     }
 
-    pub fn add_generated(&mut self, Job { key, words, blocks }: Job) {
+    pub fn add_generated(&mut self, KernelJob { key, words, blocks }: KernelJob) {
         self.has_large_key |= key.is_too_large();
         let count = self.keys.len();
         let kernel = Kernel::Generated(*self.keys.entry(key).or_insert(count));
@@ -115,13 +115,13 @@ impl Tables {
     pub fn add_with_threads(
         &mut self,
         kernel: Kernel,
-        job: &[impl Linked],
+        job: &[impl Relocatable],
         blocks: usize,
         threads: usize,
     ) {
         if blocks > 0 {
             let batch = self.open.entry((self.level, kernel)).or_default();
-            append(job, &mut batch.jobs, &mut batch.links);
+            append(job, &mut batch.jobs, &mut batch.relocs);
             batch.blocks.push(blocks);
             batch.threads = batch.threads.max(threads);
             self.level += 1;
@@ -142,7 +142,7 @@ impl Tables {
                 total += blocks;
             }
             let jobs = self.offset_of(&batch.jobs);
-            self.code.links.extend(batch.links.iter().map(|at| jobs + at));
+            self.code.relocs.extend(batch.relocs.iter().map(|at| jobs + at));
             let (firsts, owners) = (self.offset_of(&firsts), self.code.owners.add(&batch.blocks));
             let (blocks, threads) = (total as u32, batch.threads as u32);
             let launch = Launch { kernel, jobs, firsts, owners, blocks, threads };
@@ -168,16 +168,16 @@ impl Tables {
     }
 
     /// Those of the generated kernels, in order.
-    pub fn into_keys(self) -> Vec<Key> {
+    pub fn into_keys(self) -> Vec<KernelKey> {
         let mut keys: Vec<_> = self.keys.into_iter().collect();
         keys.sort_unstable_by_key(|&(_, position)| position);
         keys.into_iter().map(|(key, _)| key).collect()
     }
 
-    fn offset_of<T: Linked>(&mut self, items: &[T]) -> usize {
+    fn offset_of<T: Relocatable>(&mut self, items: &[T]) -> usize {
         let start = self.code.tables.len().next_multiple_of(VECTOR_BYTES);
         self.code.tables.resize(start, 0);
-        append(items, &mut self.code.tables, &mut self.code.links);
+        append(items, &mut self.code.tables, &mut self.code.relocs);
         start
     }
 }

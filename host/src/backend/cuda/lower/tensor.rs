@@ -4,7 +4,7 @@ use bytemuck::NoUninit;
 
 use super::Tables;
 use crate::DType;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::plan::{
     Buffers, Dim, Dims, Operands, VECTOR_BYTES, View, Watch, merged_dims, overflow_bits,
 };
@@ -62,7 +62,7 @@ impl Format {
 /// A view, or working memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Operand {
-    pub address: Link,
+    pub address: Reloc,
     /// A power of two that divides the address.
     pub alignment: usize,
     pub format: Format,
@@ -78,11 +78,11 @@ pub struct Operand {
     pub overflow_bits: u32,
 }
 
-linked! {
+relocatable! {
     pub struct Tensor {
-        address: Link,
+        address: Reloc,
         stride: usize,
-        inner: Link,
+        inner: Reloc,
         pub row_stride: usize,
         pub column_stride: usize,
         overflow_bits: u32,
@@ -96,7 +96,7 @@ linked! {
     }
 }
 const _: () = assert!(size_of::<Tensor>() == 56);
-without_links!(Format);
+without_relocs!(Format);
 
 /// A contiguous view of which only the axes matter.
 pub fn layout(shape: &[usize]) -> View {
@@ -113,12 +113,12 @@ fn merged(dims: &[Dim]) -> Dims {
 
 impl Operand {
     /// `transients` has the memory of the pass's transient tensors, if they need any.
-    pub fn new(view: &View, operands: &Operands, transients: &[Link]) -> Self {
+    pub fn new(view: &View, operands: &Operands, transients: &[Reloc]) -> Self {
         let operand = operands[view];
         let transient = operand.transient.map(usize::from);
         Self {
-            address: transient.map_or(Link::operand(operand.slot), |number| {
-                transients.get(number).copied().unwrap_or(Link::workspace(number))
+            address: transient.map_or(Reloc::operand(operand.slot), |number| {
+                transients.get(number).copied().unwrap_or(Reloc::workspace(number))
             }),
             is_in_registers: transient.is_some() && transients.is_empty(),
             alignment: operand.alignment.into(),
@@ -131,7 +131,7 @@ impl Operand {
         }
     }
 
-    pub fn contiguous(address: Link, format: Format, len: usize) -> Self {
+    pub fn contiguous(address: Reloc, format: Format, len: usize) -> Self {
         Self {
             address,
             alignment: VECTOR_BYTES,
@@ -173,10 +173,10 @@ impl Operand {
     }
 
     /// Its axes after the first `skipped`, as sizes and strides, innermost first.
-    pub fn put_axes(&self, skipped: usize, tables: &mut Tables) -> Link {
+    pub fn put_axes(&self, skipped: usize, tables: &mut Tables) -> Reloc {
         let axes = self.dims[skipped..].iter().rev().map(|dim| [dim.size, dim.stride]);
         let axes: smallvec::SmallVec<[[usize; 2]; 4]> = axes.collect();
-        if axes.is_empty() { Link::default() } else { tables.put(&axes) }
+        if axes.is_empty() { Reloc::default() } else { tables.put(&axes) }
     }
 
     /// For kernels that take an element at a time.

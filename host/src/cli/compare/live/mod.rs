@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 
 use super::entrants;
 pub use super::page::PageFile;
-use crate::cli::arguments::Options;
+use crate::cli::arguments::OptionFlags;
 use crate::cli::inspect::{Inspection, as_flags};
 use crate::{Between, Config, Error, OnFailure, Result, Value, frontend, text};
 pub(super) use measurement::Figures;
@@ -46,7 +46,7 @@ impl Entrant {
                 Ok(config.on_failure(OnFailure::Raise).measure_every(0))
             }
         };
-        let entrant = entrants::Entrant::new(hook, &Options { pairs: Vec::new() }, adapt)?;
+        let entrant = entrants::Entrant::new(hook, &OptionFlags { pairs: Vec::new() }, adapt)?;
         let entrant = entrant.with_options(options)?;
         // A mistake in a rule should not wait for this entrant's turn.
         entrant.config.of_rules().try_for_each(|rule| Inspection::new(&rule).map(drop))?;

@@ -6,12 +6,12 @@ use smallvec::SmallVec;
 use super::grid::{Grid, Tiling};
 use super::reduce::Fold;
 use super::{Packed, Sink, Start, Step, repeated, repeated_down};
-use crate::backend::cuda::code::Link;
+use crate::backend::cuda::code::Reloc;
 use crate::backend::cuda::generate::{
-    Access, Action, Key, Layout, Merge, Skeleton, Statement, Type, Value,
+    Access, Action, KernelKey, Layout, Merge, Skeleton, Statement, Type, Value,
 };
 use crate::backend::cuda::lower::formula::{Formula, Node};
-use crate::backend::cuda::lower::tables::{Job, Tables};
+use crate::backend::cuda::lower::tables::{KernelJob, Tables};
 use crate::backend::cuda::lower::tensor::{Format, Operand};
 use crate::plan::{Binary, Flag, LONGEST_FUSED_ROW, Unary, VECTOR_BYTES, Watch};
 
@@ -31,8 +31,8 @@ pub struct Body<'a> {
     shares_columns: bool,
     accesses: Vec<Access>,
     /// Those of `Strides` in skeletons/operands.cu, for each operand.
-    strides: Vec<Link>,
-    numbers: Vec<Link>,
+    strides: Vec<Reloc>,
+    numbers: Vec<Reloc>,
     statements: Vec<Statement>,
     held: Vec<Held>,
     result: Option<Value>,
@@ -63,13 +63,13 @@ impl<'a> Body<'a> {
     }
 
     /// Gives the skeleton memory that it lays out itself, with this far from one matrix's to the next.
-    pub fn lend_memory(&mut self, address: Link, stride: usize) {
+    pub fn lend_memory(&mut self, address: Reloc, stride: usize) {
         self.strides.push(address);
-        self.strides.extend([0, 0, stride, 0, 0].map(Link::plain));
+        self.strides.extend([0, 0, stride, 0, 0].map(Reloc::plain));
         self.accesses.push(Access::Floats(Layout::Strided));
     }
 
-    pub fn finish(mut self, steps: &[Step], skeleton: Skeleton, tiling: Tiling) -> Job {
+    pub fn finish(mut self, steps: &[Step], skeleton: Skeleton, tiling: Tiling) -> KernelJob {
         self.shares_columns = skeleton.shares_columns();
         steps.iter().for_each(|step| self.step(step));
         for Held { position, mut bits, is_stored, .. } in std::mem::take(&mut self.held) {
@@ -82,15 +82,15 @@ impl<'a> Body<'a> {
         }
         if self.numbers.is_empty() {
             // An array needs an element.
-            self.numbers.push(Link::default());
+            self.numbers.push(Reloc::default());
         }
 
         let (Grid { stack, rows, columns }, matrices) = (self.grid, self.grid.matrices());
         let Tiling { row_blocks, column_blocks, width, span, thin } = tiling;
         let width_bits = width.max(1).ilog2() as usize;
         let header = [rows, columns, stack[1], row_blocks, column_blocks, width_bits, span, thin];
-        let words = [&header.map(Link::plain)[..], &self.strides, &self.numbers].concat();
-        let key = Key {
+        let words = [&header.map(Reloc::plain)[..], &self.strides, &self.numbers].concat();
+        let key = KernelKey {
             skeleton,
             axes: match (matrices, rows, skeleton) {
                 (2.., ..) | (.., Skeleton::Tiles { .. }) => 4,
@@ -103,7 +103,7 @@ impl<'a> Body<'a> {
             statements: self.statements,
             result: self.result,
         };
-        Job { key, words, blocks: matrices * row_blocks * column_blocks }
+        KernelJob { key, words, blocks: matrices * row_blocks * column_blocks }
     }
 
     fn step(&mut self, Step { start, formula, sink, .. }: &Step) {
@@ -116,14 +116,14 @@ impl<'a> Body<'a> {
             }
             &Start::Dither { stream, position } => {
                 self.strides
-                    .extend([stream].into_iter().chain([Link::default(); 4]).chain([position]));
+                    .extend([stream].into_iter().chain([Reloc::default(); 4]).chain([position]));
                 self.accesses.push(Access::Dither);
                 Some(self.emit(Action::Draw { operand: self.accesses.len() - 1 }, Type::Float))
             }
             Start::Loop(looped) => {
                 let is_wide = looped.source.is_wide();
                 let kind = if looped.is_of_parts { Type::Float } else { looped.fold.kind(is_wide) };
-                let (merge, turns) = (looped.fold.merge, self.number(Link::plain(looped.turns)));
+                let (merge, turns) = (looped.fold.merge, self.number(Reloc::plain(looped.turns)));
                 let begin = self.emit(Action::Loop { merge, turns }, kind);
                 let value = self.formula(&looped.source, is_wide, None, Self::load_in_loop);
                 let value = self.term(value, looped.fold, kind);
@@ -308,12 +308,13 @@ impl<'a> Body<'a> {
     fn place(&mut self, operand: &Operand, grid: Grid) -> Layout {
         self.strides.push(operand.address);
         let Some([outer, inner, down, across]) = operand.strides_on(grid.shape()) else {
-            let (count, axes) = (Link::plain(operand.dims.len()), operand.put_axes(0, self.tables));
+            let (count, axes) =
+                (Reloc::plain(operand.dims.len()), operand.put_axes(0, self.tables));
             self.strides
-                .extend([count, axes].into_iter().chain([0, 0, operand.turn].map(Link::plain)));
+                .extend([count, axes].into_iter().chain([0, 0, operand.turn].map(Reloc::plain)));
             return Layout::Irregular;
         };
-        self.strides.extend([down, across, inner, outer, operand.turn].map(Link::plain));
+        self.strides.extend([down, across, inner, outer, operand.turn].map(Reloc::plain));
         let is_aligned = operand.alignment >= (4 * operand.format.size()).min(VECTOR_BYTES)
             && (outer | inner | down | operand.turn | grid.columns).is_multiple_of(4);
         match across {
@@ -326,7 +327,7 @@ impl<'a> Body<'a> {
         }
     }
 
-    fn number(&mut self, number: Link) -> usize {
+    fn number(&mut self, number: Reloc) -> usize {
         self.numbers.push(number);
         self.numbers.len() - 1
     }

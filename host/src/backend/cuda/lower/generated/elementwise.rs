@@ -3,10 +3,10 @@
 use super::body::Body;
 use super::grid::{Grid, Tiling};
 use super::{Start, Step};
-use crate::backend::cuda::generate::{Duty, Skeleton};
+use crate::backend::cuda::generate::{MapKind, Skeleton};
 use crate::backend::cuda::kernel::{THREADS, WARP};
 use crate::backend::cuda::lower::Lowering;
-use crate::backend::cuda::lower::tables::Job;
+use crate::backend::cuda::lower::tables::KernelJob;
 
 /// A thread has this many loads of 16 bytes in flight for each operand.
 pub const QUADS: usize = 4;
@@ -15,8 +15,8 @@ const SHORT_LOOP: usize = 8;
 
 /// A block takes `rounds` times `quads` for each thread. A thread's quads lie along one row, or
 /// down one column where that leaves fewer threads idle or a product needs it.
-pub fn map_tiling(grid: Grid, quads: usize, rounds: usize, duty: Duty) -> (Skeleton, Tiling) {
-    tiling_that(false, grid, quads, rounds, duty)
+pub fn map_tiling(grid: Grid, quads: usize, rounds: usize, kind: MapKind) -> (Skeleton, Tiling) {
+    tiling_that(false, grid, quads, rounds, kind)
 }
 
 fn tiling_that(
@@ -24,7 +24,7 @@ fn tiling_that(
     grid: Grid,
     quads: usize,
     rounds: usize,
-    duty: Duty,
+    kind: MapKind,
 ) -> (Skeleton, Tiling) {
     let Grid { rows, columns, .. } = grid;
     let tiled = |(goes_across, width): (bool, usize)| {
@@ -34,10 +34,10 @@ fn tiling_that(
         };
         let (row_blocks, column_blocks) = (rows.div_ceil(height), columns.div_ceil(breadth));
         let span = if goes_across { breadth } else { height };
-        let skeleton = Skeleton::Map { goes_across, quads: quads as u8, duty };
+        let skeleton = Skeleton::Map { goes_across, quads: quads as u8, kind };
         (skeleton, Tiling { row_blocks, column_blocks, width, span, thin: 0 })
     };
-    let has_product = matches!(duty, Duty::Product(_));
+    let has_product = matches!(kind, MapKind::Product(_));
     if rows == 1 && !has_product {
         return tiled((true, THREADS));
     }
@@ -55,7 +55,7 @@ fn tiling_that(
 }
 
 impl Lowering<'_> {
-    pub(super) fn map(&mut self, steps: &[Step], columns: Option<usize>) -> Job {
+    pub(super) fn map(&mut self, steps: &[Step], columns: Option<usize>) -> KernelJob {
         let grid = Grid::fit(steps, columns, None);
         let has_long_loop = steps.iter().any(|step| {
             matches!(&step.start, Start::Loop(looped) if looped.is_of_parts || looped.turns > SHORT_LOOP)
@@ -65,7 +65,7 @@ impl Lowering<'_> {
         let mut strides = steps.iter().flat_map(Step::operands).map(|x| x.strides_on(grid.shape()));
         // A thread then loads a column's values once for all its quads.
         let prefers_down = strides.any(|strides| strides.is_some_and(is_by_column));
-        let (skeleton, tiling) = tiling_that(prefers_down, grid, quads, 1, Duty::Nothing);
+        let (skeleton, tiling) = tiling_that(prefers_down, grid, quads, 1, MapKind::Plain);
         Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
     }
 }

@@ -7,10 +7,10 @@ use super::grid::{Grid, Tiling};
 use super::reduce::{Fold, Loop};
 use super::{Sink, Start, Step};
 use crate::Result;
-use crate::backend::cuda::generate::{Duty, Merge, Skeleton, Tile};
+use crate::backend::cuda::generate::{MapKind, Merge, Skeleton, Tile};
 use crate::backend::cuda::kernel::{THREADS, WARP};
 use crate::backend::cuda::lower::formula::Formula;
-use crate::backend::cuda::lower::tables::Job;
+use crate::backend::cuda::lower::tables::KernelJob;
 use crate::backend::cuda::lower::tensor::{Format, Operand};
 use crate::backend::cuda::lower::{Lowering, NOT_WORTH_A_LAUNCH, transposed};
 use crate::backend::cuda::too_large;
@@ -185,13 +185,13 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn outer_job(&mut self, outer: &Outer, steps: &[Step]) -> Job {
+    fn outer_job(&mut self, outer: &Outer, steps: &[Step]) -> KernelJob {
         let &Outer { grid, ref factors, depth, may_differ } = outer;
         let mut body = Body::new(&mut self.tables, grid);
         let grids = [grid.rows, grid.columns].map(|side| grid.with(side, depth));
         if depth <= THIN {
             (0..2).for_each(|side| body.lend(&factors[side].operand, grids[side]));
-            let (skeleton, tiling) = map_tiling(grid, QUADS, 1, Duty::Product(depth as u8));
+            let (skeleton, tiling) = map_tiling(grid, QUADS, 1, MapKind::Product(depth as u8));
             return body.finish(steps, skeleton, tiling);
         }
         let across = if grid.columns <= 64 { 1 } else { 2 };
@@ -235,8 +235,10 @@ impl Lowering<'_> {
         }
         body.lend(parts.as_ref().unwrap_or(target), grid.with(lines, thin));
         let job = body.finish(steps, skeleton, tiling);
-        self.tables
-            .add_generated(Job { blocks: job.blocks.saturating_mul(thin.div_ceil(WIDEST)), ..job });
+        self.tables.add_generated(KernelJob {
+            blocks: job.blocks.saturating_mul(thin.div_ceil(WIDEST)),
+            ..job
+        });
         let fold = Fold { merge: Merge::Sum, squares: false, takes_root: false };
         parts.map(|parts| Loop { source: parts.into(), turns, fold, is_of_parts: true })
     }

@@ -10,7 +10,7 @@ use super::formula::{Formula, Node};
 use super::tensor::Operand;
 use super::{Lowering, NOT_WORTH_A_LAUNCH, last_axis};
 use crate::Result;
-use crate::backend::cuda::code::Link;
+use crate::backend::cuda::code::Reloc;
 use crate::plan::{Dim, Each, LONGEST_FUSED_ROW, Law, Op, Walk};
 use matmul::{Outer, Sums};
 use reduce::{Fold, Loop};
@@ -28,7 +28,7 @@ enum Start {
     Outer(Box<Outer>),
     Loop(Box<Loop>),
     Unpack(Packed),
-    Dither { stream: Link, position: Link },
+    Dither { stream: Reloc, position: Reloc },
 }
 
 /// Where a step's values go.
@@ -39,7 +39,7 @@ enum Sink {
     Rows { target: Operand, fold: Fold, length: usize },
     Columns { target: Operand, fold: Fold, tile: [usize; 2] },
     Sums(Box<Sums>),
-    FirstDigits { length: usize, histograms: Link },
+    FirstDigits { length: usize, histograms: Reloc },
 }
 
 /// One op's share of a job.
@@ -54,8 +54,8 @@ struct Step {
 
 /// What a job's steps ask of its skeleton.
 #[derive(Clone, Copy, PartialEq)]
-enum Need {
-    Nothing,
+enum SkeletonKind {
+    Any,
     /// Rows of this length.
     Rows(usize),
     /// The same, each in the registers of a few threads.
@@ -69,11 +69,11 @@ enum Need {
     WideProduct,
 }
 
-impl Need {
+impl SkeletonKind {
     fn and(self, other: Self) -> Option<Self> {
         match (self, other) {
             (Self::WideProduct, _) | (_, Self::WideProduct) => None,
-            (Self::Nothing, need) | (need, Self::Nothing) => Some(need),
+            (Self::Any, kind) | (kind, Self::Any) => Some(kind),
             (Self::Rows(a), Self::Rows(b)) => (a == b).then_some(self),
             (Self::Rows(a) | Self::Lines(a), Self::Rows(b) | Self::Lines(b)) => {
                 (a == b).then_some(Self::Lines(a))
@@ -96,18 +96,22 @@ impl Step {
         Self::new(target.len(), formula, Sink::Store(target))
     }
 
-    fn need(&self) -> Need {
+    fn skeleton_kind(&self) -> SkeletonKind {
         match (&self.start, &self.sink) {
-            (Start::Outer(_), _) => Need::Product,
-            (Start::Unpack(packed), _) | (_, Sink::Pack(packed)) => Need::Rows(packed.fields),
-            (_, &Sink::Rows { length: length @ ..=LONGEST_FUSED_ROW, .. }) => Need::Lines(length),
-            (_, &Sink::Rows { length, .. } | &Sink::FirstDigits { length, .. }) => {
-                Need::Parts(length)
+            (Start::Outer(_), _) => SkeletonKind::Product,
+            (Start::Unpack(packed), _) | (_, Sink::Pack(packed)) => {
+                SkeletonKind::Rows(packed.fields)
             }
-            (_, &Sink::Columns { tile, .. }) => Need::Tiles(tile),
-            (_, Sink::Sums(sums)) if sums.has_thin_blocks() => Need::WideProduct,
-            (_, Sink::Sums(_)) => Need::Product,
-            (_, Sink::Nowhere | Sink::Store(_)) => Need::Nothing,
+            (_, &Sink::Rows { length: length @ ..=LONGEST_FUSED_ROW, .. }) => {
+                SkeletonKind::Lines(length)
+            }
+            (_, &Sink::Rows { length, .. } | &Sink::FirstDigits { length, .. }) => {
+                SkeletonKind::Parts(length)
+            }
+            (_, &Sink::Columns { tile, .. }) => SkeletonKind::Tiles(tile),
+            (_, Sink::Sums(sums)) if sums.has_thin_blocks() => SkeletonKind::WideProduct,
+            (_, Sink::Sums(_)) => SkeletonKind::Product,
+            (_, Sink::Nowhere | Sink::Store(_)) => SkeletonKind::Any,
         }
     }
 
@@ -155,30 +159,30 @@ fn has_own_walk(op: &Op, step: &Step) -> bool {
 }
 
 /// Puts as many steps in a row together as one skeleton can hold.
-fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, Need)> {
-    let mut jobs: Vec<(Vec<Step>, Need)> = Vec::new();
+fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, SkeletonKind)> {
+    let mut jobs: Vec<(Vec<Step>, SkeletonKind)> = Vec::new();
     for mut step in steps.into_iter().filter(|step| step.len > 0) {
-        if let Some((together, need)) = jobs.last_mut() {
+        if let Some((together, kind)) = jobs.last_mut() {
             let len = together[0].len;
-            step = match *need {
-                Need::Tiles(tile @ [height, _]) if step.is_by_column => {
+            step = match *kind {
+                SkeletonKind::Tiles(tile @ [height, _]) if step.is_by_column => {
                     step.spread(height, |operand| repeated_down(operand, tile))
                 }
-                Need::Lines(length) | Need::Tiles([_, length])
+                SkeletonKind::Lines(length) | SkeletonKind::Tiles([_, length])
                     if len == step.len * length && !step.is_by_column =>
                 {
                     step.spread(length, |operand| repeated(operand, length))
                 }
                 _ => step,
             };
-            if let Some(both) = need.and(step.need()).filter(|_| len == step.len) {
-                *need = both;
+            if let Some(both) = kind.and(step.skeleton_kind()).filter(|_| len == step.len) {
+                *kind = both;
                 together.push(step);
                 continue;
             }
         }
-        let need = step.need();
-        jobs.push((vec![step], need));
+        let kind = step.skeleton_kind();
+        jobs.push((vec![step], kind));
     }
     jobs
 }
@@ -192,7 +196,7 @@ impl Lowering<'_> {
                 Step { is_by_column, ..Step::store(self.operand(target), self.formula(source)) }
             }
             Op::Random { ref target, law: Law::Dither, parameters: [position, _], stream } => {
-                let (stream, position) = (Link::random_stream(stream), Link::number(position));
+                let (stream, position) = (Reloc::random_stream(stream), Reloc::number(position));
                 let start = Start::Dither { stream, position };
                 Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
             }
@@ -282,17 +286,17 @@ impl Lowering<'_> {
 
     /// Runs steps in order, element by element.
     fn generate(&mut self, steps: Vec<Step>) -> Result<()> {
-        into_jobs(steps).into_iter().try_for_each(|(steps, need)| self.generated_job(steps, need))
+        into_jobs(steps).into_iter().try_for_each(|(steps, kind)| self.generated_job(steps, kind))
     }
 
-    fn generated_job(&mut self, steps: Vec<Step>, need: Need) -> Result<()> {
-        let job = match need {
-            Need::Nothing => self.map(&steps, None),
-            Need::Rows(length) => self.map(&steps, Some(length)),
-            Need::Lines(length) => self.lines(&steps, length),
-            Need::Tiles(tile) => self.tiles(&steps, tile),
-            Need::Parts(length) => return self.map_to_parts(&steps, length),
-            Need::Product | Need::WideProduct => return self.product_job(steps),
+    fn generated_job(&mut self, steps: Vec<Step>, kind: SkeletonKind) -> Result<()> {
+        let job = match kind {
+            SkeletonKind::Any => self.map(&steps, None),
+            SkeletonKind::Rows(length) => self.map(&steps, Some(length)),
+            SkeletonKind::Lines(length) => self.lines(&steps, length),
+            SkeletonKind::Tiles(tile) => self.tiles(&steps, tile),
+            SkeletonKind::Parts(length) => return self.map_to_parts(&steps, length),
+            SkeletonKind::Product | SkeletonKind::WideProduct => return self.product_job(steps),
         };
         self.tables.add_generated(job);
         Ok(())

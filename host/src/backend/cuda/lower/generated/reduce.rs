@@ -6,12 +6,12 @@ use super::elementwise::{QUADS, map_tiling};
 use super::grid::{Grid, Tiling};
 use super::{Sink, Start, Step};
 use crate::Result;
-use crate::backend::cuda::generate::{Duty, Merge, Skeleton};
+use crate::backend::cuda::generate::{MapKind, Merge, Skeleton};
 use crate::backend::cuda::kernel::{THREADS, WARP};
 use crate::backend::cuda::lower::Lowering;
 use crate::backend::cuda::lower::formula::{Formula, Node};
 use crate::backend::cuda::lower::selection::{DIGITS_BYTES, SPAN};
-use crate::backend::cuda::lower::tables::Job;
+use crate::backend::cuda::lower::tables::KernelJob;
 use crate::backend::cuda::lower::tensor::Format;
 use crate::plan::{Expr, Reduction, View};
 
@@ -80,7 +80,7 @@ impl Lowering<'_> {
         Step { start: Start::Loop(Box::new(looped)), ..Step::store(target, Node::Given.into()) }
     }
 
-    pub(super) fn lines(&mut self, steps: &[Step], length: usize) -> Job {
+    pub(super) fn lines(&mut self, steps: &[Step], length: usize) -> KernelJob {
         let grid = Grid::fit(steps, Some(length), None);
         // Packing needs pairs of threads.
         let width = length.div_ceil(4 * QUADS).next_power_of_two().max(2);
@@ -90,7 +90,7 @@ impl Lowering<'_> {
         Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
     }
 
-    pub(super) fn tiles(&mut self, steps: &[Step], [height, width]: [usize; 2]) -> Job {
+    pub(super) fn tiles(&mut self, steps: &[Step], [height, width]: [usize; 2]) -> KernelJob {
         let grid = Grid::fit(steps, Some(width), Some(height * width));
         let tiling = Tiling { row_blocks: 1, column_blocks: 1, ..Tiling::default() };
         let skeleton = Skeleton::Tiles { rows: if height <= TILE_ROWS_AT_ONCE { 1 } else { 4 } };
@@ -100,18 +100,18 @@ impl Lowering<'_> {
     /// For steps of which one leaves something for each run of `length` elements.
     pub(super) fn map_to_parts(&mut self, steps: &[Step], length: usize) -> Result<()> {
         let grid = Grid::fit(steps, None, Some(length));
-        let tiled = |duty| map_tiling(grid, QUADS, SPAN / (4 * QUADS * THREADS), duty);
+        let tiled = |kind| map_tiling(grid, QUADS, SPAN / (4 * QUADS * THREADS), kind);
         for step in steps {
             match step.sink {
                 Sink::FirstDigits { histograms, .. } => {
-                    let (skeleton, tiling) = tiled(Duty::FirstDigits);
+                    let (skeleton, tiling) = tiled(MapKind::FirstDigits);
                     let mut body = Body::new(&mut self.tables, grid);
                     body.lend_memory(histograms, DIGITS_BYTES / size_of::<u64>());
                     let job = body.finish(steps, skeleton, tiling);
                     self.tables.add_generated(job);
                 }
                 Sink::Rows { ref target, fold, .. } => {
-                    let (skeleton, tiling) = tiled(Duty::Fold(fold.merge));
+                    let (skeleton, tiling) = tiled(MapKind::Fold(fold.merge));
                     let count = tiling.row_blocks * tiling.column_blocks;
                     let parts = self.temporary(Format::F64, grid.matrices() * count);
                     let mut body = Body::new(&mut self.tables, grid);

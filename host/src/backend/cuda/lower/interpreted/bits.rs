@@ -1,7 +1,7 @@
 //! Packing and unpacking, by way of 16-bit fields in working memory.
 
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked};
+use crate::backend::cuda::code::{Reloc, relocatable};
 use crate::backend::cuda::kernel::{Kernel, THREADS};
 use crate::backend::cuda::lower::tensor::{Format, Operand, Tensor};
 use crate::backend::cuda::lower::{Lowering, last_axis};
@@ -9,10 +9,10 @@ use crate::plan::{Dim, Expr, View};
 
 const GROUP: usize = 8;
 
-linked! {
+relocatable! {
     struct BitsJob {
         bytes: Tensor,
-        groups: Link,
+        groups: Reloc,
         group_count: usize,
         row_groups: usize,
         row_fields: usize,

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::grid::Grid;
 use super::matmul::{Factors, Parts};
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::backend::cuda::lower::Tables;
 use crate::backend::cuda::lower::formula::{self, Formula};
 use crate::backend::cuda::lower::tensor::Operand;
@@ -92,18 +92,18 @@ enum Source {
 
 /// An instruction's second operand.
 #[derive(Clone, Copy)]
-struct Argument(Source, Link);
+struct Argument(Source, Reloc);
 
 impl Argument {
     fn nothing() -> Self {
-        Self(Source::Nothing, Link::default())
+        Self(Source::Nothing, Reloc::default())
     }
 }
-without_links!(Opcode, Source);
+without_relocs!(Opcode, Source);
 
-linked! {
+relocatable! {
     struct Instruction {
-        argument: Link,
+        argument: Reloc,
         opcode: Opcode,
         source: Source,
         condition: u8,
@@ -121,7 +121,7 @@ pub enum Given {
 
 enum Leaf<'a> {
     Tensor(&'a Operand),
-    Number(Link),
+    Number(Reloc),
     Given(Option<&'a Given>),
 }
 
@@ -235,7 +235,7 @@ impl<'a> Program<'a> {
     }
 
     /// Returns its address and its length.
-    pub fn finish(self) -> (Link, u32) {
+    pub fn finish(self) -> (Reloc, u32) {
         (self.tables.put(&self.instructions), self.instructions.len() as u32)
     }
 
@@ -270,13 +270,13 @@ impl<'a> Program<'a> {
         for (&(index, is_saved), slot) in agenda.iter().zip(free..) {
             self.node(formula, index, slot);
             if is_saved {
-                self.emit(Opcode::Save, Argument(Source::Nothing, Link::plain(slot.into())));
+                self.emit(Opcode::Save, Argument(Source::Nothing, Reloc::plain(slot.into())));
             }
         }
         let slot = |index| Some(free + agenda.iter().position(|&(at, _)| at == index)? as u8);
         let argument = |program: &mut Self, index| match formula.leaf(index) {
             Some(leaf) => program.leaf(leaf),
-            None => Argument(Source::Slot, Link::plain(slot(index).unwrap_or(0).into())),
+            None => Argument(Source::Slot, Reloc::plain(slot(index).unwrap_or(0).into())),
         };
         let is_in_accumulator = |index| match formula.leaf(index) {
             Some(leaf) => self.holds(leaf),

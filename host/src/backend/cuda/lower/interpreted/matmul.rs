@@ -4,13 +4,13 @@ use super::elementwise::Given;
 use super::grid::Grid;
 use super::pass::{Axis, PassJob, Sink, Step};
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked};
+use crate::backend::cuda::code::{Reloc, relocatable};
 use crate::backend::cuda::lower::formula::Formula;
 use crate::backend::cuda::lower::tensor::{Format, Operand, Tensor};
 use crate::backend::cuda::lower::{Lowering, Tables, transposed};
 use crate::plan::{Expr, Matmul, Streamed};
 
-linked! {
+relocatable! {
     /// A product whose result is the largest operand.
     pub struct Factors {
         for_rows: Tensor,
@@ -35,7 +35,7 @@ pub struct Parts {
     count: usize,
 }
 
-linked! {
+relocatable! {
     struct PartsOnDevice {
         first: Tensor,
         count: usize,
@@ -45,7 +45,7 @@ linked! {
 const _: () = assert!(size_of::<PartsOnDevice>() == 72);
 
 impl Parts {
-    pub fn put(&self, grid: Grid, tables: &mut Tables) -> Link {
+    pub fn put(&self, grid: Grid, tables: &mut Tables) -> Reloc {
         let first = self.first.describe_on(grid, tables);
         tables.put(&[PartsOnDevice { first, count: self.count, len: self.first.len() }])
     }

@@ -7,7 +7,7 @@ use super::grid::{Grid, SIDE, TILE};
 use super::matmul::Product;
 use super::reduce::Fold;
 use crate::Result;
-use crate::backend::cuda::code::{Link, linked, without_links};
+use crate::backend::cuda::code::{Reloc, relocatable, without_relocs};
 use crate::backend::cuda::generate::Merge;
 use crate::backend::cuda::kernel::{Kernel, THREADS, WARP};
 use crate::backend::cuda::lower::Lowering;
@@ -32,11 +32,11 @@ pub enum Axis {
     Columns,
     All,
 }
-without_links!(Axis);
+without_relocs!(Axis);
 
-linked! {
+relocatable! {
     pub struct PassJob {
-        program: Link,
+        program: Reloc,
         len: usize,
         rows: usize,
         columns: usize,

@@ -2,14 +2,14 @@
 
 use super::grid::Grid;
 use super::pass::{Axis, PassJob, Sink, Step};
-use crate::backend::cuda::code::without_links;
+use crate::backend::cuda::code::without_relocs;
 use crate::backend::cuda::generate::Merge;
 use crate::backend::cuda::lower::Lowering;
 use crate::backend::cuda::lower::formula::Formula;
 use crate::backend::cuda::lower::tensor::{Format, Operand};
 use crate::plan::Reduction;
 
-without_links!(Merge);
+without_relocs!(Merge);
 
 pub struct Fold {
     pub axis: Axis,

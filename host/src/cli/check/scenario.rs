@@ -33,7 +33,7 @@ const LAYOUTS: [&[&[usize]]; 2] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scene {
+pub enum GradientKind {
     Zero,
     Tiny,
     Ordinary,
@@ -49,15 +49,15 @@ pub enum Scene {
 }
 
 /// Sizes only grow, so that what a step leaves in the state doesn't drown the next one.
-const SCENES: [Scene; 15] = {
-    use Scene::*;
+const KINDS: [GradientKind; 15] = {
+    use GradientKind::*;
     [
         Zero, Tiny, Tiny, Ordinary, Ordinary, NewLayout, Ordinary, LossScale, NaN, Ordinary,
         Infinity, Ordinary, Zero, Large, Large,
     ]
 };
 
-impl Scene {
+impl GradientKind {
     pub fn words(self) -> &'static str {
         match self {
             Self::Zero => "zero gradients",
@@ -93,44 +93,44 @@ impl Scene {
     }
 }
 
-pub struct Script {
+pub struct Scenario {
     pub ranks: usize,
     pub dtype: DType,
     pub parameters: Vec<Parameter>,
-    pub scenes: Vec<Scene>,
+    pub kinds: Vec<GradientKind>,
     /// A rank whose gradients change sign.
     pub negated: Option<usize>,
 }
 
-impl Script {
+impl Scenario {
     /// `warm_up` is the number of steps before the hook compresses.
     pub fn new(ranks: usize, dtype: DType, warm_up: usize) -> Self {
         let parameter = |(name, shape)| match Parameter::new(name, shape, dtype) {
             parameter if name == "channels_last" => parameter.with_strides(&[27, 1, 9, 3]),
             parameter => parameter,
         };
-        let scenes = std::iter::repeat_n(Scene::Zero, warm_up).chain(SCENES).collect();
-        Self { ranks, dtype, parameters: SHAPES.map(parameter).into(), scenes, negated: None }
+        let kinds = std::iter::repeat_n(GradientKind::Zero, warm_up).chain(KINDS).collect();
+        Self { ranks, dtype, parameters: SHAPES.map(parameter).into(), kinds, negated: None }
     }
 
     /// The same gradients in every step after the warm-up, in f32.
-    pub fn steady(ranks: usize, scene: Scene, warm_up: usize) -> Self {
-        let scenes = [vec![Scene::Zero; warm_up], vec![scene; STEADY_STEPS]].concat();
-        Self { scenes, ..Self::new(ranks, DType::F32, warm_up) }
+    pub fn steady(ranks: usize, kind: GradientKind, warm_up: usize) -> Self {
+        let kinds = [vec![GradientKind::Zero; warm_up], vec![kind; STEADY_STEPS]].concat();
+        Self { kinds, ..Self::new(ranks, DType::F32, warm_up) }
     }
 
     pub fn layout(&self, step: usize) -> &'static [&'static [usize]] {
-        LAYOUTS[usize::from(self.scenes[..=step].contains(&Scene::NewLayout))]
+        LAYOUTS[usize::from(self.kinds[..=step].contains(&GradientKind::NewLayout))]
     }
 
     /// The step to resume at: after the layout has changed, and before state is cleared of a NaN.
     pub fn cut(&self) -> usize {
-        self.scenes.iter().take_while(|&&scene| scene != Scene::LossScale).count()
+        self.kinds.iter().take_while(|&&kind| kind != GradientKind::LossScale).count()
     }
 
     /// "on 2 ranks in f16, at step 3 with ordinary gradients".
     pub fn place(&self, step: usize) -> String {
-        format!("{}, at step {step} with {}", self.case(), self.scenes[step].words())
+        format!("{}, at step {step} with {}", self.case(), self.kinds[step].words())
     }
 
     pub fn case(&self) -> String {
@@ -139,21 +139,21 @@ impl Script {
 
     /// The bytes of each parameter's gradient. Only the first parameter is ever non-finite.
     pub fn gradients(&self, step: usize, rank: usize) -> Vec<Vec<u8>> {
-        let scene = self.scenes[step];
+        let kind = self.kinds[step];
         let sign = if self.negated == Some(rank) { -1.0 } else { 1.0 };
-        let factor = sign * scene.magnitude(self.dtype);
+        let factor = sign * kind.magnitude(self.dtype);
         let mut random = ChaCha8Rng::seed_from_u64(random::stream(0, step as u64, 0, Some(rank)));
         let draw = |parameter: &Parameter| {
-            let element = |at| match scene {
-                Scene::Spike => f32::from(at == parameter.numel() / 2),
-                Scene::Flat => 1.0,
+            let element = |at| match kind {
+                GradientKind::Spike => f32::from(at == parameter.numel() / 2),
+                GradientKind::Flat => 1.0,
                 _ => factor * random.random_range(-1.0..1.0),
             };
             (0..parameter.numel()).map(element).collect()
         };
         let mut values: Vec<Vec<f32>> = self.parameters.iter().map(draw).collect();
-        if scene.is_poisoned() && rank + 1 == self.ranks {
-            values[0][step] = if scene == Scene::NaN { f32::NAN } else { f32::INFINITY };
+        if kind.is_poisoned() && rank + 1 == self.ranks {
+            values[0][step] = if kind == GradientKind::NaN { f32::NAN } else { f32::INFINITY };
         }
         values.into_iter().map(|values| self.dtype.encode(values.into_iter())).collect()
     }
