@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub use crate::agreement::Location;
+pub use crate::agreement::{Location, share};
 use crate::agreement::{contrast, gather};
 pub use crate::backend::{Allocator, Memory};
 pub use crate::checkpoint::Tensor;

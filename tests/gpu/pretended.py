@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from gradhook import _link, _place
+from gradhook._comm import _groups, _link
 
 # A peer's part differs from this rank's in a pattern of this many bytes.
 PATTERN_BYTES = 256
@@ -25,7 +25,7 @@ def ranks(count: int) -> Iterator[None]:
         yield
         return
     with (
-        mock.patch.object(_place, "place_in", lambda _: _place.Place(0, count)),
+        mock.patch.object(_groups, "place_in", lambda _: _groups.Place(0, count)),
         mock.patch.object(_link, "connect", lambda *_: Link(count)),
         mock.patch.multiple(
             dist,

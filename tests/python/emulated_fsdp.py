@@ -9,7 +9,8 @@ import emulated_weights
 import gradhook
 import torch
 from emulated_gpu import Overlay, Stream, on_stream, thread
-from gradhook import _cuda, _fsdp, _fsdp_model
+from gradhook._comm import _cuda
+from gradhook._fsdp import _fsdp_model, _fsdp_session
 
 
 class Tensor(emulated_weights.Tensor):
@@ -33,9 +34,11 @@ def _foreach_copy(targets, sources):
 
 def register(model, *arguments, **keywords):
     """Returns the hook, and what to call after each backward pass. Replicas must start alike."""
-    _fsdp.torch = Overlay(torch, cuda=_cuda.torch.cuda, empty=empty, _foreach_copy_=_foreach_copy)
-    _fsdp._fsdp_model = Overlay(_fsdp_model, describe=_describe)
-    _fsdp.FsdpHook._copy_first_replicas_weights = lambda _: None
+    _fsdp_session.torch = Overlay(
+        torch, cuda=_cuda.torch.cuda, empty=empty, _foreach_copy_=_foreach_copy
+    )
+    _fsdp_session._fsdp_model = Overlay(_fsdp_model, describe=_describe)
+    _fsdp_session.FsdpHook._copy_first_replicas_weights = lambda _: None
     hook = gradhook.register(model, *arguments, **keywords)
     reduce_scatter, all_reduce, results = Stream(), Stream(), []
 

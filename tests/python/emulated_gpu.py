@@ -20,7 +20,9 @@ from pathlib import Path
 import gradhook
 import torch
 import torch.distributed as dist
-from gradhook import _autograd, _cuda, _ddp, _ddp_model
+from gradhook import _ddp, _torch_compat
+from gradhook._comm import _cuda
+from gradhook._ddp import _ddp_model
 
 COUNTERS = (
     "launches syncs device_syncs queries allocations copies memsets collectives bytes compilations"
@@ -374,7 +376,7 @@ def register(model, *arguments, **keywords):
             result = torch.futures.Future()
             waits.append(lambda: result.set_result(buffer.copy_(future.wait().read())))
             while bucket.is_last() and waits:
-                _autograd.after_backward(waits.pop(0))
+                _torch_compat.after_backward(waits.pop(0))
             return result
 
         register_comm_hook(state, copying)

@@ -8,7 +8,7 @@ import types
 
 import emulated_gpu
 import torch
-from gradhook import _weight_samples
+from gradhook._local_sgd import _weight_samples
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 IN_PLACE = {"add_", "copy_", "mul_", "nan_to_num_", "sub_", "zero_"}

@@ -136,7 +136,7 @@ def test_lightning_keeps_the_state_for_a_second_fit_and_refuses_clipping():
 @on_ranks(2)
 def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
     import gradhook.lightning
-    from gradhook import _gathered_states
+    from gradhook._checkpoint import _gathered_states
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
     def saved_after(error, module, hook, **options):

@@ -59,7 +59,7 @@ def test_accelerate_loads_before_register_and_in_mid_run(tmp_path):
     save(accelerator, plain := tmp_path / "plain")
     early, early_model, _ = accelerate_job()
     early.load_state(plain)
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
     from gradhook.accelerate import register
 
     with pytest.raises(gradhook.UsageError, match="import gradhook.accelerate before"):
@@ -74,7 +74,7 @@ def test_accelerate_loads_before_register_and_in_mid_run(tmp_path):
     assert_equal(train(2, 3), unbroken)
 
     # Each rank gives up waiting for the other, and the folder is gone by the next step.
-    _meeting.PATIENCE_SECONDS, patience = 0, _meeting.PATIENCE_SECONDS
+    _store_barrier.PATIENCE_SECONDS, patience = 0, _store_barrier.PATIENCE_SECONDS
     for rank in range(2):
         if dist.get_rank() == rank:
             shutil.copytree(folder, tmp_path / "copy")
@@ -85,7 +85,7 @@ def test_accelerate_loads_before_register_and_in_mid_run(tmp_path):
     save(accelerator, tmp_path / "again")
     assert_equal(train(2, 3), unbroken)
     assert '"epoch":7' in hook.state_dict()["gradhook"] and logged() == ""
-    _meeting.PATIENCE_SECONDS = patience
+    _store_barrier.PATIENCE_SECONDS = patience
 
     accelerator.load_state(plain)
     assert_same_state(hook, NO_STATE)
@@ -107,7 +107,7 @@ def test_accelerate_loads_before_register_and_in_mid_run(tmp_path):
 @on_ranks(2)
 def test_lightning_searches_tests_and_fits_again(tmp_path):
     import gradhook.lightning
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
     from lightning.pytorch.callbacks import LearningRateFinder
     from lightning.pytorch.tuner import Tuner
 
@@ -138,7 +138,7 @@ def test_lightning_searches_tests_and_fits_again(tmp_path):
     fit(1)
     trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
     # A rank that is late costs a second write, and not its residual.
-    _meeting.PATIENCE_SECONDS = 0.1
+    _store_barrier.PATIENCE_SECONDS = 0.1
     time.sleep(0.5 * dist.get_rank())
     trainer.save_checkpoint(file := tmp_path / "first.ckpt")
     unbroken = fit(2)
@@ -169,7 +169,7 @@ def test_lightning_searches_tests_and_fits_again(tmp_path):
 def test_the_trainer_trains_again(tmp_path):
     import gradhook.transformers
     import transformers
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
 
     def start(name, **keywords):
         trainer = transformers_trainer(tmp_path / name, num_train_epochs=2, **keywords)
@@ -195,7 +195,7 @@ def test_the_trainer_trains_again(tmp_path):
     assert saves[0]["gradhook"] == STEPS_PER_EPOCH
     assert_same_state(callback.hook, saves[0])
     # From here on the ranks miss each other, and load the best state when they train again.
-    _meeting.PATIENCE_SECONDS = 0
+    _store_barrier.PATIENCE_SECONDS = 0
     trainer.train()
     assert_equal(starts[1], saves[0])
     trainer.train(f"{tmp_path}/best/checkpoint-{STEPS_PER_EPOCH}")

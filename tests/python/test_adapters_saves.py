@@ -45,7 +45,7 @@ def on_rank_0(call, *arguments):
 
 @on_ranks(2)
 def test_accelerate_saves_and_loads_on_any_process(tmp_path):
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
     from gradhook.accelerate import register
 
     # A hook with no state of each rank's own loses nothing if only the main process saves.
@@ -100,7 +100,7 @@ def test_accelerate_saves_and_loads_on_any_process(tmp_path):
     load_seeing_only(0 if dist.get_rank() == 0 else None)
     assert_only_rank_0_has(hook, saved)
 
-    _meeting.PATIENCE_SECONDS = 0.1
+    _store_barrier.PATIENCE_SECONDS = 0.1
     on_rank_0(accelerator.load_state, folder)
     with pytest.raises(gradhook.MismatchError) as caught:
         train(4)
@@ -111,9 +111,9 @@ def test_accelerate_saves_and_loads_on_any_process(tmp_path):
 def test_lightning_and_the_trainer_save_on_rank_0_alone(tmp_path):
     import gradhook.lightning
     import gradhook.transformers
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
 
-    _meeting.PATIENCE_SECONDS, logged = 0.1, warnings()
+    _store_barrier.PATIENCE_SECONDS, logged = 0.1, warnings()
     callback, module = gradhook.lightning.Callback(HOOK), lightning_module()
     trainer = lightning_trainer(callback, max_epochs=1)
     trainer.fit(module, LOADER)
@@ -257,7 +257,7 @@ def test_each_group_of_ranks_gets_its_own_state(tmp_path):
 def test_lightning_with_tensor_parallelism(tmp_path):
     import gradhook.lightning
     import lightning
-    from gradhook._rank_files import Folder
+    from gradhook._checkpoint._rank_files import Folder
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
@@ -312,7 +312,7 @@ def test_lightning_with_tensor_parallelism(tmp_path):
 def test_lightning_writes_at_most_twice_for_a_rank_that_is_always_late(tmp_path):
     import gradhook.lightning
     import lightning
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
 
     saves = []
 
@@ -321,7 +321,7 @@ def test_lightning_writes_at_most_twice_for_a_rank_that_is_always_late(tmp_path)
             saves.append(time.sleep(dist.get_rank()))
             assert len(saves) <= 2
 
-    _meeting.PATIENCE_SECONDS = 0.1
+    _store_barrier.PATIENCE_SECONDS = 0.1
     callback = gradhook.lightning.Callback(HOOK)
     trainer = lightning_trainer(Slow(), callback, max_epochs=1, enable_checkpointing=False)
     trainer.fit(lightning_module(), LOADER)
@@ -331,7 +331,7 @@ def test_lightning_writes_at_most_twice_for_a_rank_that_is_always_late(tmp_path)
 
 @on_ranks(2)
 def test_accelerate_loads_on_one_process_once_the_wrapper_is_gone(tmp_path):
-    from gradhook import _meeting
+    from gradhook._comm import _store_barrier
     from gradhook.accelerate import register
 
     accelerator, model, train = accelerate_job()
@@ -341,7 +341,7 @@ def test_accelerate_loads_on_one_process_once_the_wrapper_is_gone(tmp_path):
     train(1)
     model, train = accelerator.unwrap_model(model), None
     gc.collect()
-    _meeting.PATIENCE_SECONDS = 0
+    _store_barrier.PATIENCE_SECONDS = 0
     if dist.get_rank() == 0:
         accelerator.load_state(tmp_path)
         assert_equal(model.state_dict(), best)

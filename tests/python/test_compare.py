@@ -14,7 +14,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from gradhook import _probe
+from gradhook._compare import _probe
 from models import POWERSGD, backward, batch, ddp_mlp, exact_mean, mlp, relative_error
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
 from scenarios import Branches

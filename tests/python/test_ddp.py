@@ -8,7 +8,7 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from gradhook._link import Link, store_of
+from gradhook._comm._link import Link, store_of
 from models import (
     CONSERVING_DGC,
     POWERSGD,

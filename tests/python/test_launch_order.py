@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gradhook import _launch_order
+from gradhook._comm import _launch_order
 
 SCRIPT = Path(__file__).parent / "scripts/two_communicators.py"
 WITH_PYTORCH = [
@@ -56,7 +56,7 @@ def test_only_a_setting_from_the_start_of_the_process_counts(environment):
         pytest.skip("this PyTorch has no NCCL")
     script = (
         f"import os; os.environ['{_launch_order.SETTING}'] = '1'; import torch;"
-        "from gradhook._launch_order import is_implicit; print(is_implicit())"
+        "from gradhook._comm._launch_order import is_implicit; print(is_implicit())"
     )
     for at_start, expected in [("0", "False\n"), ("1", "True\n")]:
         own = environment | {_launch_order.SETTING: at_start}

@@ -8,7 +8,7 @@ import gradhook
 import hsdp
 import pytest
 import torch
-from gradhook import _names
+from gradhook._common import _names
 from models import backward, mlp
 from ranks import on_ranks, run, warnings
 from torch import nn

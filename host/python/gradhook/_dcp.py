@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gradhook import _arguments, _state
+from gradhook._common import _arguments
+from gradhook._core import _state
 from gradhook._errors import CheckpointError, UsageError, attempt
 
 if TYPE_CHECKING:
-    from gradhook._job import Job
+    from gradhook._core._session import Job
 
 _RANKS = "gradhook_ranks"
 _CALLERS = {f"torch.distributed.checkpoint.state_dict_{role}" for role in ("saver", "loader")}

@@ -8,15 +8,18 @@ from typing import Any, SupportsFloat
 
 import torch
 
-from gradhook import _compare, _late_start, _native, _preserve, _rank_files, _scalers
-from gradhook._arguments import Path
-from gradhook._autograd import is_in_backward
+from gradhook import _native
+from gradhook._checkpoint import _rank_files
+from gradhook._common._arguments import Path
+from gradhook._common._specs import BucketSpec
+from gradhook._compare import _preserve, _trials
+from gradhook._compare._probe import Probe
+from gradhook._core._session import Job, Keywords, Model
 from gradhook._errors import UsageError
-from gradhook._job import Job, Keywords, Model
 from gradhook._model_watch import ModelWatch
-from gradhook._probe import Probe
-from gradhook._specs import BucketSpec
-from gradhook._watch import Watch
+from gradhook._torch_compat import is_in_backward
+from gradhook._trainer import _late_start, _scalers
+from gradhook._trainer._watch import Watch
 
 # With two, one group of buckets' waiting overlaps the next one's work.
 _LANES = 2
@@ -52,7 +55,7 @@ class Hook(Job):
     def compare(
         self,
         run_backward: Callable[[], object],
-        hooks: Sequence[_compare.Candidate],
+        hooks: Sequence[_trials.Candidate],
         *,
         steps: int = 5,
         report: Path | None = None,
@@ -70,7 +73,7 @@ class Hook(Job):
         Returns:
             A row for `"dense"` and for each hook, the same on all ranks. Rank 0 also prints them.
         """
-        return _compare.compare(self, run_backward, hooks, steps, report)
+        return _trials.compare(self, run_backward, hooks, steps, report)
 
     def _watch_model(self) -> None:
         """From now on, the state follows what the trainer does with each result."""

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from gradhook import _native, _scalers
+from gradhook import _native
+from gradhook._common._optimizers import innermost, parameters_of
 from gradhook._errors import UsageError
-from gradhook._inside import innermost, parameters_of
-from gradhook._momentum import MomentumGuard
-from gradhook._track import Fate, Run, Track
-from gradhook._watch import Watch, listen
+from gradhook._trainer import _scalers
+from gradhook._trainer._momentum import MomentumGuard
+from gradhook._trainer._tracker import Fate, Run, Track
+from gradhook._trainer._watch import Watch, listen
 
 # How many passes get a copy, by whether they go on through the model's inputs, as a GAN's do.
 _FIRST_COPIES = {False: 2, True: 8}

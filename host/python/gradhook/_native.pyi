@@ -1,10 +1,10 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 
-from gradhook._cuda import Gpu
-from gradhook._link import Link
-from gradhook._momentum import Conflict
-from gradhook._specs import BucketSpec, ParameterSpec, PolicySpec, SettingsSpec, StateSpec
+from gradhook._comm._cuda import Gpu
+from gradhook._comm._link import Link
+from gradhook._common._specs import BucketSpec, ParameterSpec, PolicySpec, SettingsSpec, StateSpec
+from gradhook._trainer._momentum import Conflict
 
 VERSION: str
 
@@ -16,6 +16,7 @@ def prefers_nodes(
     obstacle: str | None,
 ) -> bool: ...
 def nccl_problem() -> str | None: ...
+def share(link: Link | None, own: str | Exception) -> list[str]: ...
 
 class Policy:
     def __init__(

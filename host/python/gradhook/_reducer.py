@@ -10,13 +10,15 @@ from typing import Literal, overload
 import torch
 import torch.distributed as dist
 
-from gradhook import _arguments, _cuda, _late_start
-from gradhook._arguments import Options, Path, Rules
+from gradhook._comm import _cuda
+from gradhook._common import _arguments
+from gradhook._common._arguments import Options, Path, Rules
+from gradhook._common._specs import DTYPES, BucketSpec, ParameterSpec
+from gradhook._core._session import Job, Keywords, Model
 from gradhook._errors import Error, UsageError, attempt
-from gradhook._flat_watch import FlatWatch
-from gradhook._job import Job, Keywords, Model
-from gradhook._momentum import Optimizers
-from gradhook._specs import DTYPES, BucketSpec, ParameterSpec
+from gradhook._trainer import _late_start
+from gradhook._trainer._flat_watch import FlatWatch
+from gradhook._trainer._momentum import Optimizers
 
 # DDP's default of 25 MiB in f32. Scratch memory grows with the bucket, not with the model.
 _BUCKET_ELEMENTS = 25 * 2**18

@@ -6,15 +6,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from gradhook import _ddp_tensor_parallel, _fsdp_model, _wrappers
-from gradhook._arguments import Options, Path, Rules
-from gradhook._copies import Declared
-from gradhook._ddp import DdpHook
+from gradhook._common import _wrappers
+from gradhook._common._arguments import Options, Path, Rules
+from gradhook._core._session import Keywords
+from gradhook._ddp import DdpHook, _ddp_tensor_parallel
 from gradhook._errors import UsageError
-from gradhook._fsdp import FsdpHook
+from gradhook._fsdp import _fsdp_model
+from gradhook._fsdp._fsdp_session import FsdpHook
 from gradhook._hook import Hook
-from gradhook._job import Keywords
-from gradhook._momentum import Optimizers
+from gradhook._tensor_parallel._copies import Declared
+from gradhook._trainer._momentum import Optimizers
 
 
 def register(

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradhook import _clipping, _earlier_loads, _figures, _frameworks
-from gradhook._arguments import Path
-from gradhook._folder_checkpoints import FolderCheckpoints, Request
+from gradhook._adapters import _clipping, _earlier_loads, _figures, _frameworks
+from gradhook._checkpoint._folder_checkpoints import FolderCheckpoints, Request
+from gradhook._checkpoint._rank_files import Folder
+from gradhook._comm._peers import Peers
+from gradhook._common._arguments import Path
 from gradhook._hook import Hook
-from gradhook._peers import Peers
-from gradhook._rank_files import Folder
 
 __all__ = ["register"]
 

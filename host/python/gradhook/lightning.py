@@ -8,11 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from lightning.pytorch import Callback as LightningCallback
 
-from gradhook import _clipping, _figures, _frameworks, _saved_states
-from gradhook._arguments import Path
-from gradhook._gathered_states import GatheredStates
+from gradhook._adapters import _clipping, _figures, _frameworks
+from gradhook._checkpoint import _saved_states
+from gradhook._checkpoint._gathered_states import GatheredStates
+from gradhook._common._arguments import Path
+from gradhook._common._optimizers import parameters_of
 from gradhook._hook import Hook
-from gradhook._inside import parameters_of
 
 __all__ = ["Callback"]
 

@@ -9,6 +9,7 @@ mod engine;
 mod errors;
 mod link;
 mod outbox;
+mod peers;
 mod policy;
 
 use std::ffi::OsString;
@@ -33,5 +34,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<policy::Policy>()?;
     module.add_function(wrap_pyfunction!(between::nccl_problem, module)?)?;
     module.add_function(wrap_pyfunction!(between::prefers_nodes, module)?)?;
+    module.add_function(wrap_pyfunction!(peers::share, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }

@@ -24,7 +24,7 @@ import emulated_gpu  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from emulated_gpu import thread  # noqa: E402
-from gradhook import _cuda, _place  # noqa: E402
+from gradhook._comm import _cuda, _groups  # noqa: E402
 from models import MANY_BUCKETS, POWERSGD, mlp  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
@@ -139,7 +139,7 @@ def check_that_both_levels_were_used(hook):
 
 
 def between_nodes(rank):
-    _place._global_rank = lambda group, number: number
+    _groups._global_rank = lambda group, number: number
     rank.add_model(group := rank.group("model"), "torch", between="nodes", ranks_per_node=2)
     rank.clean_up.callback(check_that_both_levels_were_used, rank.hooks[0])
     rank.in_backward(lambda: rank.reduce_now(group))

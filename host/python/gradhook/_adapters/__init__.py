@@ -1,0 +1,1 @@
+"""What the adapters for Accelerate, Lightning and Transformers share."""

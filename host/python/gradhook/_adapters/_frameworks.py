@@ -1,0 +1,39 @@
+"""How the adapters for training frameworks put a hook on a model."""
+
+import logging
+from typing import Any
+
+import torch
+
+from gradhook._common import _wrappers
+from gradhook._common._arguments import Path
+from gradhook._errors import CheckpointError, attempt
+from gradhook._hook import Hook
+from gradhook._register import register
+from gradhook._trainer import _late_start
+
+log = logging.getLogger("gradhook")
+
+
+def register_unless_alone(
+    model: torch.nn.Module, world_size: int, hook: Path, keywords: dict[str, Any]
+) -> Hook | None:
+    """With one process, frameworks don't use DDP, and the same script should still run."""
+    inner = _wrappers.unwrap(model)
+    if world_size == 1 and not isinstance(inner, torch.nn.parallel.DistributedDataParallel):
+        log.warning("this job has one process and no DDP, so the hook is not used")
+        return None
+    return register(model, hook, **keywords)
+
+
+def carry_over(earlier: Hook, hook: Hook) -> None:
+    """For a framework that wraps the model anew, and so needs a new hook, while training goes on."""
+    state = attempt(earlier.state_dict)
+    try:
+        hook.load_state_dict([] if isinstance(state, Exception) else state)
+    except CheckpointError as error:
+        _late_start.dismiss(hook)
+        cause = state if isinstance(state, Exception) else error
+        log.warning(
+            "the hook starts at its step 0, without its state from earlier training: %s", cause
+        )

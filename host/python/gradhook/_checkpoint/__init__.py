@@ -1,0 +1,1 @@
+"""A hook's state in the checkpoints of training frameworks."""

@@ -1,0 +1,1 @@
+"""Process groups, Gloo links and CUDA streams."""

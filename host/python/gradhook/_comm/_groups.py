@@ -1,0 +1,82 @@
+"""Where a rank is: in its group, and in the cluster."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from gradhook._comm._link import store_of
+from gradhook._common import _arguments
+from gradhook._common._specs import LocationSpec
+from gradhook._errors import UsageError, attempt
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    group: int = 0
+    """The global rank of the group's first member, which tells a job's groups apart."""
+
+
+class Members:
+    """Some of the job's ranks that have no process group, with all that a link needs of one."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.ranks = sorted(ranks)
+
+    def rank(self) -> int:
+        return self.ranks.index(dist.get_rank())
+
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def get_group_store(self) -> Any:
+        return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", store_of(dist.group.WORLD))
+
+    # Their timeout is the default group's.
+    @property
+    def _device_types(self) -> Any:
+        return dist.distributed_c10d._get_default_group()._device_types
+
+    def _get_backend(self, device: Any) -> Any:
+        return dist.distributed_c10d._get_default_group()._get_backend(device)
+
+
+def place_in(group: Any) -> Place:
+    return Place() if group is None else Place(group.rank(), group.size(), _global_rank(group, 0))
+
+
+def ranks_of(group: Any) -> list[int]:
+    """Global ones. Without a group, this rank is alone."""
+    if isinstance(group, Members):
+        return group.ranks
+    return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
+
+
+def group_of(ranks: Sequence[int], like: Any) -> Any:
+    """Called on those ranks. A mesh has usually made their group already."""
+    known: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
+    for group, members in known.items():
+        if list(members) == sorted(ranks) and dist.get_backend(group) == dist.get_backend(like):
+            return group
+    return dist.new_group(ranks, backend=dist.get_backend(like), use_local_synchronization=True)
+
+
+def locate(group: Any, ranks_per_node: object) -> LocationSpec:
+    if ranks_per_node is not None:
+        if (count := _arguments.count("ranks_per_node", ranks_per_node)) == 0:
+            raise UsageError("ranks_per_node must be at least 1")
+        rank = 0 if group is None else _global_rank(group, group.rank())
+        return LocationSpec(counted=(count, rank))
+    # A process that is alone needs no launcher to say where it is.
+    node = os.environ.get("GROUP_RANK", "0" if place_in(group).world_size == 1 else "")
+    return LocationSpec(node=int(node) if node.isdecimal() else None)
+
+
+def _global_rank(group: Any, rank: int) -> int:
+    if isinstance(group, Members):
+        return group.ranks[rank]
+    # PyTorch has no global ranks for a group that was made by hand.
+    found = attempt(lambda: dist.get_global_rank(group, rank))
+    return found if isinstance(found, int) else rank

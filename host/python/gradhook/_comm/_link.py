@@ -1,0 +1,303 @@
+"""The `torch` transport: the host's collectives, on Gloo groups that nothing else uses.
+
+DDP and SyncBatchNorm call collectives on the model's group while a bucket is under way, in no
+fixed order with ours.
+"""
+
+import contextlib
+import ctypes
+import datetime
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradhook._comm import _forks
+from gradhook._common._specs import DTYPES
+from gradhook._errors import TransportError, UsageError
+
+Memory = tuple[int, int]
+"""An address, and a size in bytes."""
+
+# How soon a wait notices Ctrl-C, or that the process is ending.
+_POLL = datetime.timedelta(milliseconds=100)
+_NAP_SECONDS = 0.01
+# Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
+# an interruption, and works in place only on large float sums and broadcasts, whose memory is then kept.
+_IN_PLACE_BYTES = 1 << 16
+# Slicing a tensor and `ctypes.memmove` both let go of the GIL, and getting it back from a busy
+# thread can take milliseconds. So slices are kept, and a copy of up to this size holds the GIL.
+_QUICK_COPY_BYTES = 1 << 18
+# More than a step has sizes of message, yet a bound for a hook whose sizes keep changing.
+_KEPT_SLICES = 256
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+def leak(*objects: object) -> None:
+    """Keeps them past the interpreter's end, when even a global would be freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
+# Collectives that were given up, and what must live until they have ended.
+_abandoned: list[tuple[list[Any], object]] = []
+leak(_abandoned)
+
+
+def keep_for_abandoned(links: Sequence["Link"], *objects: object) -> None:
+    """Keeps them for as long as Gloo may use the memory of a collective that was given up."""
+    if works := [link.abandoned for link in links if link.abandoned is not None]:
+        _abandoned.append((works, objects))
+
+
+def _free_abandoned() -> None:
+    for at in reversed(range(len(_abandoned))):
+        if all(work.is_completed() for work in _abandoned[at][0]):
+            del _abandoned[at]
+
+
+class Timeout:
+    """The configured one, or else the group's, which a job may change at any time."""
+
+    def __init__(self, group: Any, seconds: float | None) -> None:
+        is_configured = seconds is not None
+        # Ranks that have no process group of their own have no backend either.
+        kinds = [] if is_configured else getattr(group, "_device_types", [])
+        options = [getattr(group._get_backend(kind), "options", None) for kind in kinds]
+        self._options: list[Any] = [own for own in options if hasattr(own, "_timeout")]
+        self._otherwise = (
+            dist.default_pg_timeout if seconds is None else datetime.timedelta(seconds=seconds)
+        )
+
+    def now(self) -> datetime.timedelta:
+        return min([own._timeout for own in self._options], default=self._otherwise)
+
+
+def connect(group: Any, timeout: Timeout) -> "Link":
+    """Only the group's ranks take part."""
+    _free_abandoned()
+    store = fresh_store(group, timeout)
+    with _connecting(group.rank()):
+        return Link(store, group.rank(), group.size(), timeout)
+
+
+def fresh_store(group: Any, timeout: Timeout) -> Any:
+    """Called on all of the group's ranks. Nothing else has keys in it."""
+    with _connecting(group.rank()):
+        store = dist.PrefixStore("gradhook", store_of(group))
+        name = _agree_on_name(store, group.rank(), group.size(), timeout.now())
+        return dist.PrefixStore(name, store)
+
+
+def store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    try:
+        return dist.distributed_c10d._get_process_group_store(group)
+    except KeyError:
+        raise UsageError(
+            f"PyTorch {torch.__version__} doesn't give the store of a process group that was built "
+            "by hand, or destroyed; make the group with torch.distributed.new_group"
+        ) from None
+
+
+@contextlib.contextmanager
+def _connecting(rank: int) -> Iterator[None]:
+    try:
+        with _forks.private_sockets():
+            yield
+    except RuntimeError as error:
+        raise TransportError(
+            f"rank {rank} could not connect to the group's other ranks: {error}\n"
+            "Every rank must make this call. On a machine with several networks, "
+            "name one in GLOO_SOCKET_IFNAME."
+        ) from error
+
+
+def _agree_on_name(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
+    """A fresh name for this connection. The store may hold keys from before a restart of the job."""
+    fresh, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+
+    def nap(absent: int) -> None:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"timed out waiting for rank {absent}")
+        time.sleep(_NAP_SECONDS)
+
+    if rank > 0:
+        store.set(f"question/{rank}", fresh)
+        while not store.check([f"answer/{fresh}"]):
+            nap(0)
+        name: str = store.get(f"answer/{fresh}").decode()
+        store.set(f"{name}/heard/{rank}", "1")
+        return name
+    while absent := [peer for peer in range(1, size) if not store.check([f"{fresh}/heard/{peer}"])]:
+        for peer in absent:
+            if store.check([f"question/{peer}"]):
+                store.set(f"answer/{store.get(f'question/{peer}').decode()}", fresh)
+        nap(absent[0])
+    return fresh
+
+
+class _Staging:
+    """Bytes of our own for Gloo to work on, which only ever grow."""
+
+    def __init__(self) -> None:
+        self._all = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._slices: dict[int, torch.Tensor] = {}
+
+    def first(self, size: int) -> torch.Tensor:
+        if size not in self._slices:
+            with torch.inference_mode(False):
+                if len(self._all) < size:
+                    self._all = torch.empty(size, dtype=torch.uint8, device="cpu")
+                    self._slices.clear()
+                elif len(self._slices) >= _KEPT_SLICES:
+                    self._slices.clear()
+                self._slices[size] = self._all[:size]
+        return self._slices[size]
+
+
+class Link:
+    """Collectives that one thread calls at a time."""
+
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: Timeout, whole: "Link | None" = None
+    ) -> None:
+        self.rank, self.world_size = rank, size
+        self.family: list[Link] = whole.family if whole else []
+        """The first link, and all that were split off it. They fail together."""
+        self.abandoned: Any = None
+        """A collective that was given up, whose memory Gloo may still be using."""
+        self._store, self._timeout, self._limit = store, timeout, timeout.now()
+        self._gloo: Any = dist.ProcessGroupGloo(
+            dist.PrefixStore("gloo", store), rank, size, self._limit
+        )
+        self._closing: threading.Event = whole._closing if whole else threading.Event()
+        self.family.append(self)
+        self._sent, self._received = _Staging(), _Staging()
+        # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
+        # aborts the process while the interpreter is ending.
+        self._latest_work: object = None
+        self._latest_arguments: object = None
+
+    def split(self, ranks: list[int]) -> "Link":
+        store = dist.PrefixStore(f"{len(self.family)} from {ranks[0]}", self._store)
+        with _connecting(self.rank):
+            return Link(store, ranks.index(self.rank), len(ranks), self._timeout, self)
+
+    def all_reduce(self, data: Memory, dtype_name: str, is_max: bool) -> None:
+        size, dtype = data[1], DTYPES[dtype_name]
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
+        if dtype.is_floating_point and size >= _IN_PLACE_BYTES:
+            self._run("allreduce", [_borrow(data, dtype)], options)
+        elif size > 0:
+            staged = self._copy_in(data)
+            self._run("allreduce", [staged.view(dtype)], options)
+            _copy_out(staged, data)
+
+    def all_gather(self, send: Memory, receive: Memory) -> None:
+        if send[1] > 0:
+            parts = self._received.first(receive[1])
+            self._run("allgather", [list(parts.chunk(self.world_size))], [self._copy_in(send)])
+            _copy_out(parts, receive)
+
+    def all_to_all(self, send: Memory, receive: Memory) -> None:
+        if send[1] > 0:
+            parts = self._received.first(receive[1])
+            self._run("alltoall_base", parts, self._copy_in(send), [], [])
+            _copy_out(parts, receive)
+
+    def broadcast(self, data: Memory, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        if data[1] >= _IN_PLACE_BYTES:
+            self._run("broadcast", [_borrow(data, torch.uint8)], options)
+        elif data[1] > 0:
+            staged = self._copy_in(data)
+            self._run("broadcast", [staged], options)
+            _copy_out(staged, data)
+
+    def gather(self, own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
+        """Gives all ranks the size of each one's bytes, and rank 0 the bytes, end to end."""
+        sizes = torch.zeros(self.world_size, dtype=torch.int64, device="cpu")
+        sizes[self.rank] = len(own)
+        self._run("allreduce", [sizes])
+        received = sizes.tolist() if self.rank == 0 else [0] * self.world_size
+        parts = torch.empty(sum(received), dtype=torch.uint8, device="cpu")
+        self._run("alltoall_base", parts, own, received, [len(own)] + [0] * (self.world_size - 1))
+        return sizes.tolist(), parts
+
+    def interrupt(self) -> None:
+        """Fails every link's collectives, now and later. Any thread may call it."""
+        self._closing.set()
+
+    def disconnect(self) -> None:
+        """Closes the sockets, which is how peers learn that this rank has gone."""
+        self._gloo = None
+        # In older PyTorch, a collective that has ended still keeps them open.
+        self._latest_work = None
+
+    def _copy_in(self, source: Memory) -> torch.Tensor:
+        staged = self._sent.first(source[1])
+        _copy(staged.data_ptr(), *source)
+        return staged
+
+    def _run(self, collective: str, *arguments: object) -> None:
+        work, gloo = None, self._gloo
+        try:
+            self._check_open()
+            if (limit := self._timeout.now()) != self._limit:
+                gloo._set_default_timeout(limit)
+                self._limit = limit
+            work = getattr(gloo, collective)(*arguments)
+            self._latest_work, self._latest_arguments = work, arguments
+            while not _has_ended(work):
+                self._check_open()
+        except BaseException as error:
+            self.interrupt()
+            if work is not None and not work.is_completed():
+                self.abandoned = work
+                keep_for_abandoned([self], gloo, arguments)
+            work = gloo = self._latest_work = self._latest_arguments = None
+            # A peer may be waiting on any of them.
+            for link in self.family:
+                link.disconnect()
+            if isinstance(error, RuntimeError):
+                raise TransportError(
+                    f"rank {self.family[0].rank} lost touch with a peer, which has failed, or has not made "
+                    f"the same call in time; see the other ranks' output. The cause: {error}"
+                ) from None
+            raise
+
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise RuntimeError("another collective has failed, or this process is ending")
+
+
+def _has_ended(work: Any) -> bool:
+    try:
+        work.wait(_POLL)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+def _borrow(data: Memory, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * data[1]).from_address(data[0]), dtype=dtype)
+
+
+def _copy_out(staged: torch.Tensor, target: Memory) -> None:
+    _copy(target[0], staged.data_ptr(), target[1])
+
+
+def _copy(target: int, source: int, size: int) -> None:
+    (_memmove_with_gil if size <= _QUICK_COPY_BYTES else ctypes.memmove)(target, source, size)

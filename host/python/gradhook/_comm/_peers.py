@@ -1,0 +1,123 @@
+"""Exchanges among a group's ranks outside of a hook's steps, over Gloo whatever the backend."""
+
+import ctypes
+import functools
+import hashlib
+import json
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradhook import _native
+from gradhook._comm import _link
+from gradhook._errors import Error, attempt
+
+
+class Peers:
+    """Every rank of the group makes each call. Without a group, this process is alone."""
+
+    def __init__(self, group: Any) -> None:
+        self._link: _link.Link | None = None
+        self._threads: list[threading.Thread] = []
+        self.rank = 0 if group is None else group.rank()
+        if group is not None and group.size() > 1:
+            self._link = _link.connect(group, _link.Timeout(group, None))
+            weakref.finalize(self, _close, self._link, self._threads, os.getpid())
+
+    def close(self) -> None:
+        """A peer that is still waiting then gets an error."""
+        if self._link is not None:
+            self._link.disconnect()
+
+    def gather(self, work: Callable[[], object]) -> list[Any]:
+        """Each rank's result, by way of JSON. If `work` fails on any rank, all raise its error."""
+        own = attempt(lambda: json.dumps(work()))
+        try:
+            return [json.loads(text) for text in _native.share(self._link, own)]
+        except Error as error:
+            raise error from (None if isinstance(own, str | Error) else own)
+
+    def start_union(self, flags: int) -> Callable[[], int]:
+        """Exchanges a byte in the background, and returns what waits for the OR of all ranks'.
+
+        Make no other call before that wait.
+        """
+        if (link := self._link) is None:
+            return lambda: flags
+        outcome: list[int | Exception] = []
+        thread = threading.Thread(
+            target=lambda: outcome.append(attempt(lambda: _union(link, flags))),
+            name="gradhook-flags",
+            daemon=True,
+        )
+        self._threads[:] = [thread]
+        thread.start()
+
+        def wait() -> int:
+            thread.join()
+            if isinstance(outcome[0], Exception):
+                raise outcome[0]
+            return outcome[0]
+
+        return wait
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        """Overwrites it with that of the group's rank `root`."""
+        if self._link is not None:
+            staged = copy_to_cpu(tensor)
+            self._link.broadcast(_memory(staged), root)
+            if self._link.rank != root:
+                tensor.copy_(staged)
+
+    def average(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place. It is contiguous float32, in main memory."""
+        return tensor if self._link is None else self.sum(tensor.div_(self._link.world_size))
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, like `average`."""
+        if self._link is not None:
+            try:
+                self._link.all_reduce(_memory(tensor), "f32", False)
+            finally:
+                _link.keep_for_abandoned([self._link], tensor)
+        return tensor
+
+
+def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain, contiguous one."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def digest(tensor: torch.Tensor) -> str:
+    staged = copy_to_cpu(tensor)
+    contents = (ctypes.c_char * staged.nbytes).from_address(staged.data_ptr())
+    return hashlib.sha256(contents).hexdigest()[:32]
+
+
+def _union(link: _link.Link, flags: int) -> int:
+    row = ctypes.c_uint8 * link.world_size
+    sent, received = row(*[flags] * link.world_size), row()
+    link.all_to_all(_memory(sent), _memory(received))
+    return functools.reduce(operator.or_, bytes(received))
+
+
+def _close(link: _link.Link, threads: list[threading.Thread], process: int) -> None:
+    if os.getpid() != process:
+        # A forked child has none of the threads that freeing the link would wait for.
+        return _link.leak(link)
+    link.interrupt()
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join()
+    link.disconnect()
+
+
+def _memory(holder: Any) -> _link.Memory:
+    if isinstance(holder, torch.Tensor):
+        return holder.data_ptr(), holder.nbytes
+    return ctypes.addressof(holder), ctypes.sizeof(holder)

@@ -1,0 +1,1 @@
+"""Arguments, names and optimizers, as every front end sees them."""

@@ -1,0 +1,86 @@
+"""Checks what users pass in, before the native module sees it."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gradhook import _native
+from gradhook._common._specs import PolicySpec, RuleSpec
+from gradhook._errors import UsageError
+
+Path = str | os.PathLike[str]
+Options = Mapping[str, object]
+Rules = Sequence[Mapping[str, Any]]
+
+_RULE = 'a dict such as {"match": ["*embed*"], "use": "quantize", "options": {"format": "int8"}}'
+
+
+def path(name: str, given: object) -> str:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text:
+        raise UsageError(f"{name} must be a string or a path, and is {given!r}")
+    return text
+
+
+def count(name: str, given: Any) -> int:
+    try:
+        whole = int(given) if isinstance(given, float) and given.is_integer() else given
+        if 0 <= (number := operator.index(whole)) < 2**63:
+            return number
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be a whole number from 0, and is {given!r}")
+
+
+def share(name: str, given: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= (number := float(given)) <= 1:
+            return number
+    raise UsageError(f"{name} must be a number from 0 to 1, and is {given!r}")
+
+
+def pairs(options: Options | None) -> list[tuple[str, object]]:
+    if not isinstance(options, Mapping | None):
+        raise UsageError(f"options must be a dict of names and values, and is {options!r}")
+    return [(str(name), value) for name, value in (options or {}).items() if value is not None]
+
+
+def policy(
+    hook: Path | _native.Policy,
+    options: Options | None,
+    on_failure: str | None,
+    exclude: Sequence[str],
+    between: str | None = None,
+    replaces: _native.Policy | None = None,
+    rules: Rules | None = None,
+    measure_every: int | None = None,
+) -> _native.Policy:
+    if isinstance(hook, _native.Policy):
+        return hook
+    if isinstance(rules, str) or not isinstance(rules, Sequence | None):
+        raise UsageError(f"rules must be a list, each item {_RULE}, and is {rules!r}")
+    spec = PolicySpec(
+        None if on_failure is None else str(on_failure),
+        _patterns(exclude or ()),
+        None if between is None else str(between),
+        None if rules is None else [_rule(number, rule) for number, rule in enumerate(rules, 1)],
+        None if measure_every is None else count("measure_every", measure_every),
+    )
+    return _native.Policy(path("the hook", hook), pairs(options), spec, replaces)
+
+
+def _patterns(given: Iterable[object]) -> list[str]:
+    return [given] if isinstance(given, str) else [str(each) for each in given]
+
+
+def _rule(number: int, given: object) -> RuleSpec:
+    if not (
+        isinstance(given, Mapping)
+        and given.keys() <= {"match", "use", "options"}
+        and isinstance(given.get("match"), Iterable)
+    ):
+        raise UsageError(f"rule {number} must be {_RULE}, and is {given!r}")
+    hook = None if given.get("use") is None else path(f"rule {number}'s hook", given["use"])
+    return RuleSpec(_patterns(given["match"]), hook, pairs(given.get("options")))

@@ -1,0 +1,1 @@
+"""`Hook.compare`, which tries hooks on the user's own model."""

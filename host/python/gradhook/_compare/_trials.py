@@ -1,0 +1,204 @@
+"""`hook.compare`: each candidate in turn takes the job's place on the model, as a hook of its own."""
+
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradhook import _native
+from gradhook._comm._peers import Peers
+from gradhook._common import _arguments
+from gradhook._common._arguments import Options, Path
+from gradhook._compare._probe import Probe
+from gradhook._errors import HookError, MismatchError, OutOfMemoryError, UsageError
+
+if TYPE_CHECKING:
+    from gradhook._hook import Hook
+
+Candidate = Path | tuple[Path, Options | None]
+
+# DDP rebuilds its buckets, and the host keeps its plans, within this many steps.
+_FEWEST_STEPS = 3
+_BETWEEN_NODES = (
+    "it ran between nodes, as in a job that starts with it; its bytes are of one rank's share"
+)
+_ONLY_BACKWARD = "have it run only a forward and a backward pass"
+
+
+def compare(
+    job: "Hook",
+    run_backward: Callable[[], object],
+    hooks: Sequence[Candidate],
+    steps: int,
+    report: Path | None,
+) -> list[dict[str, Any]]:
+    is_first = job._place.rank == 0
+    candidates: list[_native.Candidate] = []
+    page: _native.Report | None = None
+
+    def prepare() -> str:
+        nonlocal page, steps
+        if not callable(run_backward):
+            raise UsageError(
+                "run_backward must be a function that runs a forward and a backward pass, and is "
+                f"{type(run_backward).__name__}"
+            )
+        if (steps := _arguments.count("steps", steps)) < _FEWEST_STEPS:
+            raise UsageError(
+                f"steps must be at least {_FEWEST_STEPS}, since a hook takes that many to warm up"
+            )
+        job._check_between_steps()
+        candidates.extend(_enter(job, hooks))
+        if report is not None and is_first:
+            page = _native.Report(_arguments.path("the report", report))
+            stack.callback(page.close)
+        return f"{', '.join(candidate.label for candidate in candidates)} for {steps} steps"
+
+    # Over links of its own, so that the job's statistics and order of collectives stay as they are.
+    with contextlib.ExitStack() as stack:
+        everyone = stack.enter_context(contextlib.closing(Peers(job._group)))
+        _check_same(everyone.gather(prepare))
+        replicas = everyone
+        if job._peers is not job._group:
+            replicas = stack.enter_context(contextlib.closing(Peers(job._peers)))
+        stack.callback(register_optimizer_step_pre_hook(_refuse_step).remove)
+        trials = _Trials(job, run_backward, steps, everyone, replicas)
+        measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
+        names = [parameter.name for parameter in job._model.parameters]
+        comparison = _native.Comparison(measured, names, steps)
+        if is_first:
+            print(comparison.render(), flush=True)
+        everyone.gather(lambda: page.write(comparison) if page else None)
+    rows: list[dict[str, Any]] = json.loads(comparison.rows())
+    return rows
+
+
+def _enter(job: "Hook", hooks: Sequence[Candidate]) -> list[_native.Candidate]:
+    """The baseline, and then each of the others once."""
+    if not isinstance(hooks, Sequence) or isinstance(hooks, str | bytes):
+        raise UsageError(f'hooks must be a list such as ["int8", "powersgd"], and is {hooks!r}')
+    between = "nodes" if job._is_split or job._model.mesh else "ranks"
+    is_chosen = job._chosen_between is not None or job._model.mesh is not None
+    candidates: dict[str, _native.Candidate] = {}
+    for given in [_native.Candidate.BASELINE, *hooks]:
+        hook, options = (
+            given if isinstance(given, tuple | list) and len(given) == 2 else (given, {})
+        )
+        hook = _arguments.path("a hook that is not a (hook, options) pair", hook)
+        candidate = _native.Candidate(
+            hook, _arguments.pairs(options), job._policy, between, is_chosen
+        )
+        candidates.setdefault(candidate.label, candidate)
+    return list(candidates.values())
+
+
+def _check_same(requests: list[str]) -> None:
+    for rank, request in enumerate(requests):
+        if request != requests[0]:
+            raise MismatchError(
+                f"rank 0 compares {requests[0]}, and rank {rank} compares {request}; "
+                "give all ranks the same arguments"
+            )
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise UsageError(
+        f"run_backward steps an optimizer, which would change the job; {_ONLY_BACKWARD}"
+    )
+
+
+class _Trials:
+    def __init__(
+        self,
+        job: "Hook",
+        run_backward: Callable[[], object],
+        steps: int,
+        everyone: Peers,
+        replicas: Peers,
+    ) -> None:
+        self._job, self._run_backward, self._steps = job, run_backward, steps
+        self._everyone, self._replicas = everyone, replicas
+
+    def run(self, candidate: _native.Candidate) -> list[Any]:
+        """Each rank's measurement."""
+        with _warnings() as warnings, contextlib.ExitStack() as stack:
+            try:
+                trial = stack.enter_context(self._job._lend_model(candidate.policy))
+                if trial._is_split and self._job._chosen_between is None:
+                    warnings[_BETWEEN_NODES] = None
+                own = {"squares": self._measure_error(trial)} | self._time(trial)
+                own["claims"] = json.loads(trial._engine.claims())
+            except (HookError, OutOfMemoryError) as failure:
+                own = {"failure": str(failure)}
+            # Before the trial's links close, since a peer may still be using them.
+            return self._everyone.gather(lambda: own | {"warnings": list(warnings)})
+
+    def _measure_error(self, trial: "Hook") -> object:
+        """These steps also warm the trial up."""
+        trial._probe = probe = Probe(trial._model.parameters)
+        for _ in range(self._steps):
+            self._step(trial)
+            probe.measure(self._replicas)
+        trial._probe = None
+        return probe.squares()
+
+    def _time(self, trial: "Hook") -> dict[str, Any]:
+        before = _totals(trial)
+        # Ranks start together, or the first step would include the wait for the last of them.
+        self._everyone.gather(lambda: None)
+        seconds = [self._step(trial) for _ in range(self._steps)]
+        return {"seconds": seconds, "before": before, "after": _totals(trial)}
+
+    def _step(self, trial: "Hook") -> float:
+        """Returns how long it took."""
+        weights, steps = trial._weights(), trial.stats()["steps"]
+        versions = [weight._version for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        _wait_for_gpu(trial)
+        started = time.perf_counter()
+        self._run_backward()
+        _wait_for_gpu(trial)
+        seconds = time.perf_counter() - started
+        if versions != [weight._version for weight in weights]:
+            raise UsageError(
+                f"run_backward has changed the model's weights, which can't be undone; {_ONLY_BACKWARD}"
+            )
+        if trial.stats()["steps"] == steps:
+            raise UsageError(
+                "run_backward gave the hook no gradients; have it call the model that was "
+                "registered, and then backward, with gradient sync on"
+            )
+        return seconds
+
+
+def _totals(trial: "Hook") -> dict[str, Any]:
+    """Without the numbers that JSON may be unable to hold."""
+    return {key: value for key, value in trial.stats().items() if key not in ("metrics", "recent")}
+
+
+def _wait_for_gpu(trial: "Hook") -> None:
+    if trial._gpu is not None:
+        trial._in_order(trial._gpu.wait)
+
+
+@contextlib.contextmanager
+def _warnings() -> Iterator[dict[str, None]]:
+    """Collects each once, and keeps them out of the log, where they would pass for the job's."""
+    collected: dict[str, None] = {}
+
+    def divert(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            collected[record.getMessage()] = None
+        return record.levelno < logging.WARNING
+
+    logger = logging.getLogger("gradhook")
+    logger.addFilter(divert)
+    try:
+        yield collected
+    finally:
+        logger.removeFilter(divert)

@@ -1,0 +1,112 @@
+"""Describes the part of a `fully_shard` parameter that this rank gives to the hook."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradhook._comm._groups import ranks_of
+from gradhook._common._specs import GRADIENT_DTYPES, ParameterSpec
+from gradhook._fsdp._fsdp_mesh import Mesh, Unit
+from gradhook._tensor_parallel import _splits
+from gradhook._tensor_parallel._splits import Split
+
+
+class Shard(NamedTuple):
+    parameter: Any
+    """FSDP2's object."""
+    bounds: tuple[slice, ...]
+    """Where it lies in the padded shard."""
+    twins: Any
+    """The replica's ranks that have the same shard, if several do."""
+    share: tuple[slice, ...]
+    """What this rank compresses for them."""
+    splits: list[Split] | None
+    data_parallel: frozenset[int]
+
+
+def describe(
+    name: str, parameter: Any, unit: Unit, dtype: torch.dtype, on: Mesh
+) -> tuple[ParameterSpec, Shard]:
+    axis, shape = parameter.fsdp_placement.dim, list(parameter._orig_size)
+    start, shape[axis] = _own_chunk(shape[axis], unit.shards)
+    bounds, twins = tuple(map(slice, shape)), on.twins(unit)
+    offset, shape[axis] = _own_chunk(shape[axis], twins)
+    share = (*[slice(None)] * axis, slice(offset, offset + shape[axis]))
+
+    whole = spec_before_sharding(parameter)
+    data_parallel = unit.ranks.union(ranks_of(on.replicas))
+    splits = _splits.of(whole, data_parallel)
+    cuts = {axis: (0, parameter._orig_size[axis])} | _among_experts(
+        parameter, whole, splits, unit, on
+    )
+    cuts[axis] = (cuts[axis][0] + start + offset, cuts[axis][1])
+    job = ranks_of(on.everyone)
+    spec = ParameterSpec(
+        name,
+        tuple(shape),
+        GRADIENT_DTYPES[dtype],
+        cuts=tuple((along, first, size) for along, (first, size) in cuts.items()),
+        tensor_part=_splits.in_words([split for split in splits if split.leaves(job)]),
+    )
+    known = None if whole is None else splits
+    return spec, Shard(parameter, bounds, twins, share, known, data_parallel)
+
+
+def spec_before_sharding(parameter: Any) -> Any:
+    """None unless `fully_shard` was given a DTensor. Older PyTorch has the second name."""
+    return getattr(parameter, "_unsharded_dtensor_spec", getattr(parameter, "_tp_spec", None))
+
+
+def reduce_dtype(unit: Unit) -> torch.dtype:
+    """The widest that FSDP2 reduces the unit's gradients in. It settles that only in backward."""
+    trained = [each for each in unit.parameters.fsdp_params if each.sharded_param.requires_grad]
+    dtypes = [_gradient_dtype(each, unit.state._mp_policy) for each in trained]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32
+
+
+def _gradient_dtype(parameter: Any, units_policy: Any) -> torch.dtype:
+    policy, weight = getattr(parameter, "mp_policy", units_policy), parameter.sharded_param
+    dtype: torch.dtype
+    if hasattr(type(parameter), "unsharded_grad_dtype"):
+        # With `grad_dtype=None`, a gradient stays as it was computed.
+        asked = weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)
+        dtype = policy.reduce_dtype or asked
+    else:
+        # Older PyTorch reduces in the dtype that it computes in.
+        dtype = policy.reduce_dtype or policy.param_dtype or weight.dtype
+    return dtype
+
+
+def _own_chunk(size: int, group: Any) -> tuple[int, int]:
+    return (0, size) if group is None else _splits.chunk(size, group.size(), group.rank())
+
+
+def _among_experts(
+    parameter: Any, whole: Any, splits: list[Split], unit: Unit, on: Mesh
+) -> dict[int, tuple[int, int]]:
+    """By axis, where this rank's experts start among all, and the size of all.
+
+    If a unit's mesh has only some of a replica's ranks, the others have other tensors under the same
+    names. A checkpoint must not take those for one.
+    """
+    places = [place for place, rank in enumerate(on.replica_ranks) if rank in unit.ranks]
+    count = len(on.replica_ranks) // len(places)
+    if count == 1:
+        return {}
+    job = ranks_of(on.everyone)
+    inside = [(each.axis, len(each.ranks)) for each in splits if not each.leaves(job)]
+    cut = [(axis, parts) for axis, parts in inside if axis is not None]
+    if math.prod(parts for _, parts in cut) >= count:
+        sizes = {axis: whole.shape[axis] for axis, _ in cut}
+        return {axis: (_splits.start_along(axis, n, splits), n) for axis, n in sizes.items()}
+    # Nothing says how they belong together, so they count as stacked in the order of their ranks.
+    free, index = set(range(len(on.replica_ranks))), 0
+    while on.replica_ranks.index(dist.get_rank()) in (
+        free := free - {min(free) + place - places[0] for place in places}
+    ):
+        index += 1
+    rows = parameter._orig_size[0]
+    return {0: (index * rows, count * rows)}

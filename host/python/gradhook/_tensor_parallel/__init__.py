@@ -1,0 +1,1 @@
+"""Models whose layers are also split over ranks."""

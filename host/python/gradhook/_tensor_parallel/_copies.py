@@ -1,0 +1,163 @@
+"""Keeps the copies of a layer that tensor parallelism doesn't split equal, under any hook.
+
+Each tensor-parallel rank runs a hook of its own among its replicas. Two of those may give one gradient
+different results: they see it beside other parameters, and overflow, skip and fall back apart. So the
+copies get the mean of their results. That conserves the gradient, as each hook does.
+"""
+
+import fnmatch
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradhook._common import _arguments
+from gradhook._errors import UsageError
+from gradhook._tensor_parallel._splits import Split
+
+# So many of a weight's elements show whether it is a copy.
+_SAMPLE = 1024
+# Copies may have drifted by rounding. Weights that were drawn apart differ by about their norm.
+_LARGEST_DRIFT = 0.25
+
+
+class Declared(NamedTuple):
+    """What the caller says of layers that were split by hand."""
+
+    tensor_group: object = None
+    copies: Sequence[str] | None = None
+
+
+class Held(NamedTuple):
+    """What this rank has of one of the hook's parameters."""
+
+    names: tuple[str, ...]
+    weight: torch.Tensor
+    splits: list[Split] | None
+    """None for a plain tensor."""
+    data_parallel: frozenset[int]
+    """The ranks that average its gradient."""
+
+
+class Copies:
+    def __init__(
+        self, parameters: Sequence[Held], declared: Declared, job: Collection[int]
+    ) -> None:
+        self._holders: dict[frozenset[int], tuple[Split, set[int]]] = {}
+        """Each group that the model is split over, and the parameters that it has copies of."""
+        self._plain = {index: each for index, each in enumerate(parameters) if each.splits is None}
+        beside: dict[frozenset[int], dict[frozenset[int], Split]] = {}
+        for index, each in enumerate(parameters):
+            for split in each.splits or ():
+                beside.setdefault(each.data_parallel, {})[split.ranks] = split
+                self._add(split, [index] if split.axis is None else [])
+        by_hand = _split_by_hand(declared, job)
+        for split in by_hand:
+            self._add(split, [])
+        # As everywhere in PyTorch, a plain tensor among DTensors is taken to be replicated.
+        for index in _named(self._plain, declared.copies):
+            for split in by_hand or beside.get(parameters[index].data_parallel, {}).values():
+                self._add(split, [index])
+        if declared.copies and not self._holders:
+            raise UsageError(
+                "copies is for a tensor-parallel model, and this one has no DTensor that says "
+                "which ranks hold them; pass tensor_group= too"
+            )
+        self.place = [split.place for split, _ in self._holders.values() if split.leaves(job)]
+        """Which of the model's hooks this is. Empty if it has only one."""
+
+    @torch.no_grad()
+    def check_weights(self, device: torch.device) -> None:
+        """Called on all ranks that hold copies. To average what is not one would be wrong."""
+        unlike: list[int] = []
+        for split, indices in self._holders.values():
+            if not (plain := sorted(indices & self._plain.keys())):
+                continue
+            own = torch.zeros(len(plain), _SAMPLE, dtype=torch.float32, device=device)
+            for row, index in zip(own, plain, strict=True):
+                if not (weight := self._plain[index].weight).is_meta:
+                    sample = weight.reshape(-1)[:_SAMPLE]
+                    row[: len(sample)] = sample.real
+            dist.all_gather(rows := [own.clone() for _ in split.ranks], own, group=split.group)
+            drift = (torch.stack(rows) - rows[0]).norm(dim=2).amax(0)
+            is_unlike = (drift > _LARGEST_DRIFT * rows[0].norm(dim=1)).tolist()
+            unlike += [index for index, differs in zip(plain, is_unlike, strict=True) if differs]
+        if unlike:
+            raise UsageError(
+                f"`{self._plain[unlike[0]].names[0]}` is taken for a copy on each tensor-parallel "
+                "rank, but their weights differ; give those ranks the same weights first, "
+                "or if you have split it by hand, name the real copies in copies=[...]"
+            )
+
+    @torch.no_grad()
+    def equalize(self, results: Mapping[int, torch.Tensor], device: torch.device) -> None:
+        """In place, on contiguous results by parameter. An overflow reaches all ranks too.
+
+        `device` is where the groups' collectives work, which need not be where the results are.
+        """
+        present = [(index, results[index].view(-1)) for index in sorted(results)]
+        # A void result is NaN from its start.
+        starts = [part[:1] for _, part in present if part.numel()]
+        for split, indices in self._holders.values():
+            parts = [part for index, part in present if index in indices]
+            first = (
+                torch.cat(starts)
+                if starts
+                else torch.zeros(1, device=parts[0].device if parts else device)
+            )
+            mean = torch.cat([*parts, first.float().mul(0).sum(0, keepdim=True)]).to(device)
+            dist.all_reduce(mean.div_(len(split.ranks)), group=split.group)
+            *means, zero_or_nan = mean.split([*map(len, parts), 1])
+            if parts:
+                torch._foreach_copy_(parts, means)
+            if starts:
+                starts[0].add_(zero_or_nan.to(starts[0].device))
+
+    def __bool__(self) -> bool:
+        return bool(self._holders)
+
+    def _add(self, split: Split, copies: list[int]) -> None:
+        self._holders.setdefault(split.ranks, (split, set()))[1].update(copies)
+
+
+def _split_by_hand(declared: Declared, job: Collection[int]) -> list[Split]:
+    group: Any = declared.tensor_group
+    if group is None:
+        return []
+    if not isinstance(group, dist.ProcessGroup):
+        raise UsageError(
+            f"tensor_group must be a process group that this rank is in, not {group!r}"
+        )
+    if declared.copies is None:
+        raise UsageError(
+            "tensor_group needs copies=[...], with patterns for the parameters that are not split"
+        )
+    split = Split(group, None, group.rank(), frozenset(dist.get_process_group_ranks(group)))
+    if not split.leaves(job):
+        raise UsageError(
+            "tensor_group has ranks that the model is averaged over; give the ranks that hold the "
+            "other parts of this rank's layers"
+        )
+    return [split] if group.size() > 1 else []
+
+
+def _named(plain: Mapping[int, Held], patterns: Sequence[str] | None) -> list[int]:
+    if patterns is None:
+        return list(plain)
+    found: set[int] = set()
+    for pattern in _arguments._patterns(patterns):
+        # As in `exclude`, only * and ? are special.
+        literal = pattern.replace("[", "[[]")
+        matches = {
+            index
+            for index, each in plain.items()
+            if any(fnmatch.fnmatchcase(name, literal) for name in each.names)
+        }
+        if not matches:
+            raise UsageError(
+                f"the pattern `{pattern}` in copies matches no trained parameter that is a plain "
+                "tensor; it must match whole names, as state_dict() gives them"
+            )
+        found |= matches
+    return sorted(found)
