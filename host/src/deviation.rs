@@ -2,7 +2,7 @@
 
 use std::ops::{Add, AddAssign};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::Claims;
 
@@ -59,4 +59,12 @@ pub(crate) fn why_no_error(claims: Claims) -> Option<&'static str> {
     } else {
         claims.rescales.then_some("the hook rescales, so its result is not meant to be the mean")
     }
+}
+
+/// Serializes errors by parameter as a map that keeps the model's order.
+pub(crate) fn as_map<S: Serializer>(
+    pairs: &[(String, f64)],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, error)| (name, error)))
 }

@@ -32,6 +32,8 @@ mod backend;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
+pub mod compare;
 mod config;
 #[doc(hidden)]
 pub mod deviation;
@@ -42,6 +44,7 @@ mod files;
 mod float_mode;
 #[doc(hidden)]
 pub mod frontend;
+mod inspection;
 mod job;
 mod layer;
 mod limits;

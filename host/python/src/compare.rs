@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use gradhook::Error;
-use gradhook::cli::live::{self, PageFile};
+use gradhook::compare::{self, PageFile, live};
 use gradhook::deviation::SquaredNorms;
 use pyo3::prelude::*;
 
@@ -12,7 +12,7 @@ use crate::errors;
 use crate::policy::{self, Policy};
 
 #[pyclass(frozen, module = "gradhook._native")]
-pub struct Candidate(live::Entrant);
+pub struct Candidate(compare::Candidate);
 
 #[pymethods]
 impl Candidate {
@@ -29,19 +29,21 @@ impl Candidate {
         is_chosen: bool,
     ) -> PyResult<Self> {
         let candidate = policy::values(options).and_then(|options| {
-            py.detach(|| live::Entrant::new(&hook, &options, &job.0, between.parse()?, is_chosen))
+            py.detach(|| {
+                compare::Candidate::in_job(&hook, &options, &job.0, between.parse()?, is_chosen)
+            })
         });
         candidate.map(Self).map_err(|error| errors::to_python(py, error))
     }
 
     #[getter]
     fn label(&self) -> &str {
-        self.0.label()
+        &self.0.label
     }
 
     #[getter]
     fn policy(&self) -> Policy {
-        Policy(self.0.config().clone())
+        Policy(self.0.config.clone())
     }
 }
 
@@ -76,7 +78,7 @@ impl ErrorMeter {
 }
 
 #[pyclass(frozen, module = "gradhook._native")]
-pub struct Comparison(live::Comparison);
+pub struct Comparison(compare::Comparison<live::Figures>);
 
 #[pymethods]
 impl Comparison {
@@ -92,7 +94,7 @@ impl Comparison {
             .map(|(candidate, ranks)| Ok((&candidate.get().0, serde_json::from_str(ranks)?)))
             .collect();
         let trials = trials.map_err(|error| errors::to_python(py, Error::Usage(error.to_string())));
-        Ok(Self(live::Comparison::new(&trials?, &parameters, steps)))
+        Ok(Self(compare::Comparison::in_job(&trials?, &parameters, steps)))
     }
 
     /// As JSON.

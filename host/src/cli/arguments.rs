@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 
 use crate::Config;
+use crate::text::key_and_value;
 
 /// Gradient compression for data-parallel training, with policies as WebAssembly files.
 #[derive(clap::Parser)]
@@ -159,10 +160,4 @@ fn mebibytes(argument: &str) -> Result<usize, &'static str> {
 fn milliseconds(argument: &str) -> Result<f64, &'static str> {
     let time = argument.parse().ok().filter(|time| (0.0..=1e6).contains(time));
     time.ok_or("give a number from 0 to 1e6, such as 20")
-}
-
-pub fn key_and_value(argument: &str) -> Result<(String, String), &'static str> {
-    let (key, value) =
-        argument.split_once('=').ok_or("write it as KEY=VALUE, with no spaces around the `=`")?;
-    Ok((key.trim().into(), value.into()))
 }

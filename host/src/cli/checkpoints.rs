@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::inspect::Inspection;
 use super::ranks::Rank;
 use crate::checkpoint::{CheckpointHeader, Folder, Tensor};
+use crate::inspection::Inspection;
 use crate::{DType, Error, Result, Snapshot, text};
 
 const SEED: &str = "seed";

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::output::{print, table};
+use super::output::print;
 use crate::backend::{cpu, cuda};
 use crate::nccl::nccl_version;
-use crate::text;
+use crate::text::{self, table};
 
 /// What NVRTC is tried for on a machine with no GPU, such as a login node: an H100.
 const USUAL_CAPABILITY: [i32; 2] = [9, 0];

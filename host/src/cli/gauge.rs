@@ -1,9 +1,9 @@
 //! Follows a hook's error over a run, in which every rank's inputs are at hand.
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::Parameter;
-use crate::deviation::SquaredNorms;
+use crate::deviation::{SquaredNorms, as_map};
 
 /// Errors are norms, as a share of the exact mean's norm.
 #[derive(Serialize)]
@@ -18,10 +18,6 @@ pub struct Deviation {
     #[serde(serialize_with = "as_map")]
     pub error_by_parameter: Vec<(String, f64)>,
     pub non_finite_steps: usize,
-}
-
-pub fn as_map<S: Serializer>(pairs: &[(String, f64)], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(pairs.iter().map(|(name, error)| (name, error)))
 }
 
 pub struct Gauge<'a> {

@@ -1,92 +1,47 @@
 //! `gradhook inspect`.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
 
-use super::output::{print, table};
+use super::output::print;
 use super::stored;
-use crate::job::Job;
-use crate::sandbox::{Description, Guest, HookFile, builtin_names};
-use crate::{Claims, Config, Result, Value, text};
+use crate::inspection::{Inspection, as_flags};
+use crate::sandbox::{Description, builtin_names};
+use crate::text::table;
+use crate::{Config, Result};
 
-/// A hook under a config's options.
-#[derive(Serialize)]
-pub struct Inspection {
-    #[serde(flatten)]
-    pub description: Description,
-    pub source: String,
-    pub sha256: String,
-    /// The options that the config sets.
-    pub settings: BTreeMap<String, Value>,
-    pub claims: Claims,
-}
-
-impl Inspection {
-    /// Fails for a bad hook file or option, as a run would.
-    pub fn new(config: &Config) -> Result<Self> {
-        let file = HookFile::load(config)?;
-        let Guest { description, options, claims, .. } =
-            Guest::start(&file, config, &mut Job::of(&[]))?;
-        Ok(Self {
-            description,
-            source: file.origin,
-            sha256: file.sha256,
-            settings: options,
-            claims,
-        })
+fn render(hook: &Inspection) -> String {
+    let Description { name, version, summary, options, trial_options } = &hook.description;
+    let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
+    let mut facts = vec![
+        ["source".into(), hook.source.clone()],
+        ["sha256".into(), hook.sha256.clone()],
+        ["applies momentum".into(), yes_or_no(hook.claims.applies_momentum)],
+        ["conserves".into(), yes_or_no(hook.claims.conserves)],
+        ["rescales".into(), yes_or_no(hook.claims.rescales)],
+        ["repeats its calls".into(), yes_or_no(hook.claims.repeats)],
+    ];
+    if !trial_options.is_empty() {
+        facts.push(["to try it".into(), as_flags(trial_options)]);
     }
-
-    pub fn with_trial_options(&self, config: Config) -> Config {
-        let trial = self.description.trial_options.iter();
-        trial.fold(config, |config, (name, value)| config.option(name, value.clone()))
+    let mut text = format!("{name} {version}: {summary}\n\n{}\n", table(facts));
+    if options.is_empty() {
+        text.push_str("It has no options.");
     }
-
-    fn render(&self) -> String {
-        let Description { name, version, summary, options, trial_options } = &self.description;
-        let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
-        let mut facts = vec![
-            ["source".into(), self.source.clone()],
-            ["sha256".into(), self.sha256.clone()],
-            ["applies momentum".into(), yes_or_no(self.claims.applies_momentum)],
-            ["conserves".into(), yes_or_no(self.claims.conserves)],
-            ["rescales".into(), yes_or_no(self.claims.rescales)],
-            ["repeats its calls".into(), yes_or_no(self.claims.repeats)],
-        ];
-        if !trial_options.is_empty() {
-            facts.push(["to try it".into(), as_flags(trial_options)]);
-        }
-        let mut text = format!("{name} {version}: {summary}\n\n{}\n", table(facts));
-        if options.is_empty() {
-            text.push_str("It has no options.");
-        }
-        for option in options {
-            let default = option
-                .default
-                .as_ref()
-                .map_or("no default".into(), |value| format!("default {value}"));
-            let set = self
-                .settings
-                .get(&option.name)
-                .map(|value| format!(" = {value}"))
-                .unwrap_or_default();
-            text.push_str(&format!(
-                "{}{set} ({}, {default})\n    {}\n",
-                option.name,
-                option.kind.name(),
-                option.help
-            ));
-        }
-        text
+    for option in options {
+        let default =
+            option.default.as_ref().map_or("no default".into(), |value| format!("default {value}"));
+        let set =
+            hook.settings.get(&option.name).map(|value| format!(" = {value}")).unwrap_or_default();
+        text.push_str(&format!(
+            "{}{set} ({}, {default})\n    {}\n",
+            option.name,
+            option.kind.name(),
+            option.help
+        ));
     }
-}
-
-/// Options as `gradhook run` takes them.
-pub fn as_flags(options: &BTreeMap<String, Value>) -> String {
-    let flags: Vec<String> =
-        options.iter().map(|(name, value)| format!("-o {name}={value}")).collect();
-    text::printable(&flags.join(" "))
+    text
 }
 
 #[derive(Serialize)]
@@ -101,7 +56,7 @@ pub fn inspect(subject: Option<&Path>, json: bool) -> anyhow::Result<()> {
         return match path.extension() {
             _ if path.is_dir() && !is_builtin => stored::checkpoint(path, json),
             Some(end) if end.eq_ignore_ascii_case("safetensors") => stored::trace(path, json),
-            _ => print(&Inspection::new(&Config::new(path)?)?, json, Inspection::render),
+            _ => print(&Inspection::new(&Config::new(path)?)?, json, render),
         };
     }
     let hooks =

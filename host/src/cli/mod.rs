@@ -25,7 +25,6 @@ use clap::Parser;
 
 use crate::Error;
 use arguments::{CommandLine, Subcommand};
-pub use compare::live;
 
 const SUCCESS: u8 = 0;
 const FAILED: u8 = 1;

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::output::{print, table};
+use super::output::print;
 use crate::checkpoint::{CheckpointHeader, Folder, Identity};
+use crate::text::{self, table};
 use crate::trace::Trace;
-use crate::{Parameter, Result, text};
+use crate::{Parameter, Result};
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename = "checkpoint")]

@@ -9,10 +9,10 @@ use super::checkpoints::Checkpoints;
 use super::curve::Curve;
 use super::digits::{self, Sgd, Tracking, Trained};
 use super::gauge::Deviation;
-use super::inspect::{Inspection, as_flags};
 use super::ranks::{Finished, Launch};
 use super::replay::{self, Replayed};
 use crate::config::RunSection;
+use crate::inspection::{Inspection, as_flags};
 use crate::trace::Trace;
 use crate::{Config, Error, Result, text};
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::usage::PeakUsage;
-use crate::cli::inspect::as_flags;
-use crate::cli::output::{figure, table};
-use crate::{Value, text};
+use crate::Value;
+use crate::inspection::as_flags;
+use crate::text::{self, figure, table};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::scenario::{GradientKind, Scenario};
 use super::trial::{StepRecord, StepRecords};
 use super::verdicts::{CheckOutcome, dot, name};
-use crate::cli::output::short;
+use crate::text::short;
 
 /// A scale this far from 1 is wrong.
 const TOLERANCE: f64 = 0.1;

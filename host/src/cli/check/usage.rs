@@ -4,9 +4,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::Serialize;
 
-use crate::cli::output::figure;
 use crate::limits::{self, Limit, Usage};
-use crate::text;
+use crate::text::{self, figure};
 
 #[derive(Default)]
 pub struct Peaks(Mutex<Usage>);

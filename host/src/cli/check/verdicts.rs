@@ -3,7 +3,7 @@
 use super::scenario::{GradientKind, Scenario};
 use super::trial::{StepRecord, StepRecords};
 use crate::DType;
-use crate::cli::output::short;
+use crate::text::short;
 
 pub type CheckOutcome = Result<(), String>;
 

@@ -1,17 +1,33 @@
-//! The comparison's tables, for the terminal and for the page.
+//! The comparison as JSON, and as tables for the terminal and for the page.
 
-use super::entrants::BASELINES;
-use super::table::{Cells, Table};
-use super::{Comparison, Measured};
-use crate::cli::output::figure;
-use crate::cli::workload::Outcome;
-use crate::text;
+use serde::Serialize;
+
+use super::Measured;
+use crate::cli::workload::{Outcome, Workload};
+use crate::compare::{BASELINES, Cells, Comparison, Table};
+use crate::text::{self, figure};
 
 pub const CAVEAT: &str = "Estimates assume ring collectives, count --latency-ms for each exchange, and ignore overlap with backward.";
 
-impl Comparison {
-    pub fn subject(&self) -> String {
-        format!("{}, {}, seed {}", self.workload, self.extent, self.seed)
+/// What all rows have in common.
+#[derive(Serialize)]
+pub struct RunSetup {
+    /// "digits", or the trace's name.
+    pub workload: String,
+    ranks: usize,
+    steps: u64,
+    seed: u64,
+    ranks_per_node: Option<usize>,
+    /// The number of ranks that the estimates are for, or with `ranks_per_node` of nodes.
+    world_size: usize,
+    latency_ms: f64,
+}
+
+impl RunSetup {
+    pub fn new(workload: &Workload, world_size: usize, latency_ms: f64) -> Self {
+        let Workload { ranks, ranks_per_node, seed, ref trace, ref steps, .. } = *workload;
+        let workload = trace.as_ref().map_or("digits".into(), |trace| trace.name.clone());
+        Self { workload, ranks, steps: steps.end, seed, ranks_per_node, world_size, latency_ms }
     }
 
     fn estimate_title(&self) -> String {
@@ -19,22 +35,46 @@ impl Comparison {
         let apart = (self.latency_ms > 0.0).then(|| format!(", {} ms apart", self.latency_ms));
         format!("Estimate for {} {unit}{}", self.world_size, apart.unwrap_or_default())
     }
+}
 
-    pub fn tables(&self) -> [Table; 3] {
-        let table = |title: &str, cells: fn(&Measured) -> Cells| {
-            Table::new(title, self.hooks.iter().map(|row| row.measured().map(cells)))
-        };
-        [
-            table("Result", result),
-            table("Time per step, in ms", stages),
-            table(&self.estimate_title(), estimate),
-        ]
-    }
+#[derive(Serialize)]
+struct Json<'a> {
+    #[serde(flatten)]
+    setup: &'a RunSetup,
+    hooks: Vec<JsonHook<'a>>,
+    notes: Vec<String>,
+}
 
-    pub fn render(&self) -> String {
-        let section = |table: Table| table.render(self.hooks.iter().map(|row| &*row.label));
-        format!("{}\n\n{}\n{CAVEAT}", self.subject(), self.tables().map(section).join("\n"))
-    }
+#[derive(Serialize)]
+struct JsonHook<'a> {
+    label: &'a str,
+    #[serde(flatten)]
+    measured: Option<&'a Measured>,
+    /// A run that has finished has this key in its report.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a str>,
+}
+
+pub fn as_json<'a>(comparison: &'a Comparison<Measured>, setup: &'a RunSetup) -> impl Serialize {
+    let hooks = comparison.rows.iter().map(|row| JsonHook {
+        label: &row.label,
+        measured: row.figures.as_ref(),
+        error: row.failure.as_deref().filter(|_| row.figures.is_none()),
+    });
+    Json { setup, hooks: hooks.collect(), notes: comparison.notes().collect() }
+}
+
+pub fn tables(comparison: &Comparison<Measured>, setup: &RunSetup) -> [Table; 3] {
+    [
+        comparison.table("Result", result),
+        comparison.table("Time per step, in ms", stages),
+        comparison.table(&setup.estimate_title(), estimate),
+    ]
+}
+
+pub fn render(comparison: &Comparison<Measured>, setup: &RunSetup) -> String {
+    let tables = tables(comparison, setup).map(|table| comparison.render_table(table));
+    format!("{}\n\n{}\n{CAVEAT}", comparison.subject, tables.join("\n"))
 }
 
 fn result(Measured { report, compression, .. }: &Measured) -> Cells {

@@ -8,9 +8,9 @@ use std::time::Instant;
 use super::arguments::RunArguments;
 use super::checkpoints::Checkpoints;
 use super::digits::Tracking;
-use super::inspect::Inspection;
 use super::output::{print, tell};
 use super::workload::Workload;
+use crate::inspection::Inspection;
 use crate::{Config, Result};
 pub use report::RunReport;
 

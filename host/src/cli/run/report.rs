@@ -6,12 +6,12 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::digits::Trained;
-use crate::cli::inspect::Inspection;
-use crate::cli::output::{short, table};
 use crate::cli::ranks::Finished;
 use crate::cli::replay::Replayed;
 use crate::cli::workload::{Outcome, Workload};
-use crate::{Kernels, Stats, Value, text};
+use crate::inspection::Inspection;
+use crate::text::{self, short, table};
+use crate::{Kernels, Stats, Value};
 
 #[derive(Serialize)]
 pub struct RunReport {

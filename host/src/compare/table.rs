@@ -1,6 +1,6 @@
 //! A table with a row for each hook, for the terminal and for the page.
 
-use crate::cli::output::table;
+use crate::text::table;
 
 /// Each with its column's heading.
 pub type Cells = Vec<(String, String)>;

@@ -22,7 +22,7 @@ impl PageFile {
         Ok(Self { path: path.into(), draft })
     }
 
-    pub(in crate::cli::compare) fn write(mut self, page: &str) -> Result<()> {
+    pub(crate) fn write(mut self, page: &str) -> Result<()> {
         let written = self.draft.write_all(page.as_bytes());
         written
             .and_then(|()| files::commit(self.draft, &self.path))

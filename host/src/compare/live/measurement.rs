@@ -1,11 +1,10 @@
-//! What each rank has measured of an entrant, and the figures that come of them all.
+//! What each rank has measured of a candidate, and the figures that come of them all.
 
 use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cli::gauge::as_map;
-use crate::deviation::{SquaredNorms, why_no_error};
+use crate::deviation::{SquaredNorms, as_map, why_no_error};
 use crate::{Claims, Seconds};
 
 type ByParameter = Vec<(String, f64)>;
@@ -40,30 +39,30 @@ struct Totals {
 /// Counts and times are for one step, and are means over ranks unless they say otherwise.
 #[derive(Clone, Default, Serialize)]
 pub struct Figures {
-    pub error: Option<f64>,
+    pub(super) error: Option<f64>,
     /// The median, on the rank where that is longest.
-    pub step_seconds: f64,
+    pub(super) step_seconds: f64,
     /// That rank's shortest and longest step.
-    pub step_seconds_range: [f64; 2],
-    pub speedup: Option<f64>,
-    pub wait_seconds: f64,
-    pub compression: Option<f64>,
-    pub link_bytes: f64,
+    pub(super) step_seconds_range: [f64; 2],
+    pub(super) speedup: Option<f64>,
+    pub(super) wait_seconds: f64,
+    pub(super) compression: Option<f64>,
+    pub(super) link_bytes: f64,
     sent_bytes: f64,
     dense_bytes: f64,
     messages: f64,
     /// NaN for one that had no gradient.
     #[serde(serialize_with = "as_map")]
-    pub error_by_parameter: ByParameter,
+    pub(super) error_by_parameter: ByParameter,
     #[serde(skip)]
-    pub stages: Vec<(&'static str, f64)>,
+    pub(super) stages: Vec<(&'static str, f64)>,
     #[serde(skip)]
-    pub why_no_error: Option<String>,
+    pub(super) why_no_error: Option<String>,
 }
 
 impl Figures {
-    /// Or else the entrant's failure.
-    pub fn new(ranks: &[Measurement], parameters: &[String]) -> Result<Self, String> {
+    /// Or else the candidate's failure.
+    pub(super) fn new(ranks: &[Measurement], parameters: &[String]) -> Result<Self, String> {
         if let Some(failure) = ranks.iter().find_map(|rank| rank.failure.clone()) {
             return Err(failure);
         }
@@ -99,7 +98,7 @@ impl Figures {
         })
     }
 
-    pub fn relate_to(&mut self, dense: &Self) {
+    pub(super) fn relate_to(&mut self, dense: &Self) {
         let ratio =
             |of_dense: f64, own: f64| Some(of_dense / own).filter(|ratio| ratio.is_finite());
         self.speedup = ratio(dense.step_seconds, self.step_seconds);
@@ -109,7 +108,7 @@ impl Figures {
     }
 
     /// The parameter with the largest error, if any has one.
-    pub fn worst_layer(&self) -> Option<&(String, f64)> {
+    pub(super) fn worst_layer(&self) -> Option<&(String, f64)> {
         let wrong = self.error_by_parameter.iter().filter(|(_, error)| *error > 0.0);
         wrong.max_by(|a, b| a.1.total_cmp(&b.1))
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::Stats;
-use crate::cli::output::figure;
+use crate::text::figure;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Cost {
@@ -21,7 +21,7 @@ pub struct Cost {
 
 /// What an estimate is for.
 #[derive(Clone, Copy)]
-pub struct Links {
+pub struct Network {
     pub world_size: usize,
     pub round_trip_seconds: f64,
 }
@@ -41,7 +41,7 @@ impl Cost {
     pub fn per_step(
         from: &Stats,
         to: &Stats,
-        Links { world_size, round_trip_seconds }: Links,
+        Network { world_size, round_trip_seconds }: Network,
     ) -> Self {
         let steps = (to.steps - from.steps).max(1) as f64;
         let mean = |total: &dyn Fn(&Stats) -> f64| (total(to) - total(from)) / steps;
