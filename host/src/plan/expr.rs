@@ -3,36 +3,9 @@
 use std::hash::{Hash, Hasher};
 
 use super::view::{broadcasts_to, shape_from};
-use super::{Shape, View};
+use super::{Binary, Shape, Unary, View};
 use crate::Result;
 use crate::error::require;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Unary {
-    Negate,
-    Abs,
-    Sign,
-    Sqrt,
-    Round,
-    Floor,
-    IsFinite,
-    Log2,
-    Exp2,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Binary {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Min,
-    Max,
-    Less,
-    LessOrEqual,
-    Equal,
-    NotEqual,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Term {

@@ -4,6 +4,7 @@
 mod bindings;
 mod buffer;
 mod coverage;
+mod elementwise;
 mod expr;
 mod flags;
 mod fusion;
@@ -25,7 +26,9 @@ mod view;
 
 pub use bindings::{AddressIndex, Arguments, Binder, Bindings, Operands, VECTOR_BYTES};
 pub use buffer::{Buffer, BufferId, Buffers, Kind};
-pub use expr::{Binary, Expr, Term, Unary};
+pub use elementwise::{Binary, Unary};
+pub(crate) use elementwise::{each_binary, each_unary};
+pub use expr::{Expr, Term};
 pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};
 pub use fusion::Each;
 pub use op::{

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::NoUninit;
 
-use super::{Expr, Term, Unary, View};
+use super::{Expr, Term, View};
 use crate::message::Pattern;
 
 /// A row of up to this many elements fits in a GPU block's registers, and in a CPU's first cache.
@@ -336,7 +336,8 @@ impl Op {
         // Ops that handle an element at a time cost about this many vectorised ones.
         const SCALAR: f64 = 8.0;
         let cost = |term: &Term| match term {
-            Term::Unary(Unary::Log2 | Unary::Exp2) => SCALAR * SCALAR,
+            Term::Unary(op) => op.work(),
+            Term::Binary(op) => op.work(),
             _ => 1.0,
         };
         let of = |expr: &Expr| expr.len() as f64 * expr.terms.iter().map(cost).sum::<f64>();

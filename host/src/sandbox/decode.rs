@@ -28,21 +28,17 @@ pub fn shape(sizes: &[u64]) -> Shape {
 }
 
 pub fn token(term: &Term, view: impl FnOnce(u64) -> Result<View>) -> Result<Token> {
-    use {Binary::*, Unary::*};
-    const UNARY: [Unary; 9] = [Negate, Abs, Sign, Sqrt, Round, Floor, IsFinite, Log2, Exp2];
-    const BINARY: [Binary; 10] =
-        [Add, Subtract, Multiply, Divide, Min, Max, Less, LessOrEqual, Equal, NotEqual];
     const REDUCTIONS: [Reduction; 4] =
         [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Norm];
     Ok(match term.op as usize {
         0 => Token::Tensor(view(term.operand)?),
         1 => Token::Constant(f64::from_bits(term.operand)),
-        op @ 16..=24 => Token::Unary(UNARY[op - 16]),
-        op @ 32..=41 => Token::Binary(BINARY[op - 32]),
         48 => Token::Select,
         op @ 64..=67 => Token::Reduce(REDUCTIONS[op - 64], term.operand.checked_sub(1).map(size)),
         80 => Token::Matmul,
-        _ => return Err(unknown(term.op, "opcode")),
+        _ => (Unary::from_code(term.op).map(Token::Unary))
+            .or(Binary::from_code(term.op).map(Token::Binary))
+            .ok_or_else(|| unknown(term.op, "opcode"))?,
     })
 }
 

@@ -16,33 +16,13 @@ use super::simd::{LANES, LINE};
 use super::steps::Code;
 use super::tensor::{Binder, Core, Tensor};
 use crate::DType;
-use crate::plan::{Binary, Expr, Term, Unary};
+use crate::plan::{Binary, Expr, Term, Unary, each_binary, each_unary};
 
 /// Long enough to hide the cost of starting one, and short enough for several to fit in L1.
 pub const TILE: usize = 1024;
 
 /// A shorter run has too few whole cache lines to store around the cache.
 const SHORTEST_BYPASSED_RUN: usize = 4 * LANES;
-
-/// Gives each op a loop of its own, in which it is a constant.
-macro_rules! each_op {
-    (Unary $op:ident => $body:expr) => {
-        each_op!($op in Unary [Negate Abs Sign Sqrt Round Floor IsFinite Log2 Exp2] => $body)
-    };
-    (Binary $op:ident => $body:expr) => {
-        each_op!($op in Binary [Add Subtract Multiply Divide Min Max Less LessOrEqual Equal NotEqual] => $body)
-    };
-    ($op:ident in $type:ident [$($variant:ident)*] => $body:expr) => {
-        match $op {
-            $($type::$variant => {
-                let $op = $type::$variant;
-                $body
-            })*
-        }
-    };
-}
-
-pub(super) use each_op;
 
 pub enum Instruction {
     Load(Tensor),
@@ -413,9 +393,9 @@ impl Evaluator {
                     (0..count).for_each(|at| values[at] = (*product.add(at)).into())
                 }
                 Instruction::Unary(op) => {
-                    each_op!(Unary op => values.iter_mut().for_each(|x| *x = x.unary(op)))
+                    each_unary!(op => values.iter_mut().for_each(|x| *x = x.unary(op)))
                 }
-                Instruction::Binary(op) => each_op!(Binary op => {
+                Instruction::Binary(op) => each_binary!(op => {
                     values.iter_mut().zip(argument(1)).for_each(|(x, &y)| *x = x.binary(op, y))
                 }),
                 Instruction::Select => {

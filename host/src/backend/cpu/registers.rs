@@ -6,7 +6,7 @@
 use half::{bf16, f16};
 
 use super::convert::Stored;
-use super::elementwise::{Instruction, TILE, each_op};
+use super::elementwise::{Instruction, TILE};
 use super::lookahead::{INTERVAL, Lookahead};
 use super::scalar::{Real, has_exact_reciprocal};
 use super::simd::{LANES, LINE, Lanes, PREFETCH_BYTES, kernel, prefetch};
@@ -14,7 +14,7 @@ use super::steps::{Code, Setup, Step, Value};
 use super::tensor::{Core, Tensor};
 use crate::DType;
 use crate::dtype::{E4M3, E5M2};
-use crate::plan::{Binary, Flag, Unary, overflow_bits};
+use crate::plan::{Binary, Flag, each_binary, each_unary, overflow_bits};
 
 /// From one instruction's tile to the next. A whole page would put them all in the same cache sets.
 const TILE_STRIDE: usize = TILE + 4 * LANES;
@@ -282,7 +282,7 @@ unsafe fn run_block<L: Lanes, const N: usize>(
                     block[i].store(tile.add(i * LANES));
                 });
             }
-            Step::Unary(op) => each_op!(Unary op => update!(x => x.unary(op))),
+            Step::Unary(op) => each_unary!(op => update!(x => x.unary(op))),
             Step::Left(Binary::Divide, Value { at, is_scalar: true })
                 if has_exact_reciprocal((*evaluation.slot(at)).scalar) =>
             {
@@ -290,10 +290,10 @@ unsafe fn run_block<L: Lanes, const N: usize>(
                 update!(x => x.times(factor));
             }
             Step::Left(op, value) => {
-                each_op!(Binary op => update!(x, y = value => x.binary(op, y)))
+                each_binary!(op => update!(x, y = value => x.binary(op, y)))
             }
             Step::Right(op, value) => {
-                each_op!(Binary op => update!(y, x = value => x.binary(op, y)))
+                each_binary!(op => update!(y, x = value => x.binary(op, y)))
             }
             Step::Select(first, second) => {
                 update!(x, yes = first, no = second => x.select(yes, no))

@@ -12,11 +12,11 @@ use crate::plan::{Binary, Unary};
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const DOWN: i32 = _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC;
 
-/// For the ops that have no instruction.
+/// For the ops that have no instruction. A unary one ignores `y`.
 #[cold]
 #[inline(never)]
-fn lane_by_lane(op: Unary, lanes: &mut [f32]) {
-    lanes.iter_mut().for_each(|x| *x = x.unary(op));
+fn lane_by_lane(op: impl Fn(f32, f32) -> f32, x: &mut [f32], y: &[f32]) {
+    x.iter_mut().zip(y).for_each(|(x, &y)| *x = op(*x, y));
 }
 
 /// The ops on one register. Both widths have the same ones, under different names.
@@ -36,6 +36,14 @@ macro_rules! register_ops {
         }
 
         #[inline(always)]
+        unsafe fn by_lane(op: impl Fn(f32, f32) -> f32, x: $float, y: $float) -> $float {
+            type Floats = [f32; size_of::<$float>() / size_of::<f32>()];
+            let (mut x, y): (Floats, Floats) = (transmute(x), transmute(y));
+            lane_by_lane(op, &mut x, &y);
+            transmute::<Floats, $float>(x)
+        }
+
+        #[inline(always)]
         pub unsafe fn unary(op: Unary, x: $float) -> $float {
             let abs = as_float(magnitude(x));
             match op {
@@ -46,12 +54,7 @@ macro_rules! register_ops {
                 Unary::Round => round::<NEAREST>(x),
                 Unary::Floor => round::<DOWN>(x),
                 Unary::IsFinite => truth::<_CMP_LT_OQ>(abs, splat(f32::INFINITY)),
-                Unary::Log2 | Unary::Exp2 => {
-                    type Floats = [f32; size_of::<$float>() / size_of::<f32>()];
-                    let mut lanes: Floats = transmute(x);
-                    lane_by_lane(op, &mut lanes);
-                    transmute::<Floats, $float>(lanes)
-                }
+                _ => by_lane(move |x, _| x.unary(op), x, x),
             }
         }
 
@@ -69,6 +72,8 @@ macro_rules! register_ops {
                 Binary::LessOrEqual => truth::<_CMP_LE_OQ>(x, y),
                 Binary::Equal => truth::<_CMP_EQ_OQ>(x, y),
                 Binary::NotEqual => truth::<_CMP_NEQ_UQ>(x, y),
+                #[allow(unreachable_patterns, reason = "a new op needs no vector form")]
+                _ => by_lane(move |x, y| x.binary(op, y), x, y),
             }
         }
 

@@ -17,7 +17,7 @@ pub use coverage::pairs;
 pub use generate::{Dice, LENGTHS, SPECIAL_VALUES};
 pub use reference::narrow;
 pub use tensor::Tensor;
-pub use tree::{BINARY, REDUCTIONS, Tree, UNARY, of};
+pub use tree::{REDUCTIONS, Tree, of};
 pub use twin::Twin;
 
 use crate::backend::cpu::{Cpu, Level};

@@ -3,14 +3,6 @@
 use super::Tensor;
 use crate::plan::{Binary, Formula, Reduction, Token, Unary};
 
-pub const UNARY: [Unary; 9] = {
-    use Unary::*;
-    [Negate, Abs, Sign, Sqrt, Round, Floor, IsFinite, Log2, Exp2]
-};
-pub const BINARY: [Binary; 10] = {
-    use Binary::*;
-    [Add, Subtract, Multiply, Divide, Min, Max, Less, LessOrEqual, Equal, NotEqual]
-};
 pub const REDUCTIONS: [Reduction; 4] =
     [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Norm];
 

@@ -1,8 +1,6 @@
 use crate::DType;
-use crate::conformance::harness::{
-    BINARY, Dice, SPECIAL_VALUES, Tree, Twin, UNARY, cases, of, once,
-};
-use crate::plan::Unary;
+use crate::conformance::harness::{Dice, SPECIAL_VALUES, Tree, Twin, cases, of, once};
+use crate::plan::{Binary, Unary};
 
 fn any_tree(twin: &mut Twin, dice: &mut Dice, shape: &[usize], depth: usize) -> Tree {
     if depth == 0 || dice.one_in(6) {
@@ -13,7 +11,8 @@ fn any_tree(twin: &mut Twin, dice: &mut Dice, shape: &[usize], depth: usize) -> 
         let shape = dice.smaller(shape);
         return of(&dice.filled(twin, dtype, &shape, Dice::any_value));
     }
-    let (choice, unary, binary) = (dice.size(0..=5), dice.pick(&UNARY), dice.pick(&BINARY));
+    let (choice, unary, binary) =
+        (dice.size(0..=5), dice.pick(&Unary::ALL), dice.pick(&Binary::ALL));
     let mut argument = || any_tree(twin, dice, shape, depth - 1);
     match choice {
         0 => argument().unary(unary),
@@ -28,10 +27,10 @@ fn every_op_is_exact_on_all_pairs_of_special_values() {
     cases(DType::ALL.len() as u64, |twin, dice| {
         let x = twin.constant(dice.in_turn(&DType::ALL), &[COUNT], &SPECIAL_VALUES);
         let y = twin.constant(DType::F32, &[COUNT, 1], &SPECIAL_VALUES);
-        for op in UNARY {
+        for op in Unary::ALL {
             twin.evaluate(of(&x).unary(op));
         }
-        for op in BINARY {
+        for op in Binary::ALL {
             twin.evaluate(of(&x).binary(op, &y));
         }
         twin.evaluate(of(&x).select(&y, 7.0));
@@ -45,10 +44,10 @@ fn scalar_arguments_give_the_same_as_tensors() {
         let value = dice.in_turn(&SPECIAL_VALUES);
         let scalar = twin.constant(DType::F32, &[], &[value]);
         let x = twin.constant(DType::F32, &[SPECIAL_VALUES.len()], &SPECIAL_VALUES);
-        for op in UNARY {
+        for op in Unary::ALL {
             twin.evaluate(of(&scalar).unary(op));
         }
-        for op in BINARY {
+        for op in Binary::ALL {
             twin.evaluate(of(&x).binary(op, value));
             twin.evaluate(of(&scalar).binary(op, &x));
             twin.evaluate(of(&scalar).binary(op, 1.5));

@@ -186,16 +186,10 @@ impl Recorder {
     }
 }
 
-/// For an op with several arguments.
 fn name_of(op: &Term) -> &'static str {
     match op {
-        Term::Binary(Binary::Add) => "an addition",
-        Term::Binary(Binary::Subtract) => "a subtraction",
-        Term::Binary(Binary::Multiply) => "a multiplication",
-        Term::Binary(Binary::Divide) => "a division",
-        Term::Binary(Binary::Min) => "a minimum",
-        Term::Binary(Binary::Max) => "a maximum",
-        Term::Binary(_) => "a comparison",
+        Term::Unary(op) => op.name(),
+        Term::Binary(op) => op.name(),
         _ => "a select",
     }
 }

@@ -5,7 +5,7 @@
 
 use super::{Access, Action, KernelKey, Layout, Skeleton, Statement, Type, Value};
 use crate::backend::cuda::lower::Format;
-use crate::plan::{Binary, Flag, Unary};
+use crate::plan::{Binary, Flag};
 
 pub fn render(key: &KernelKey) -> String {
     let (mut types, mut members, mut starts) = (String::new(), String::new(), String::new());
@@ -148,13 +148,14 @@ fn line(key: &KernelKey, value: usize, Statement { action, gives }: Statement) -
         Action::Scale(x) => each(format!("(float)v{x}[e] * scale")),
         Action::Clean(x) => format!("{} {peak}.clean(v{value});", each(format!("v{x}[e]"))),
         Action::Watch { value: x, .. } => format!("{peak}.see(quads, v{x});"),
-        Action::Unary(op, x) => each(format!("{}(v{x}[e])", unary(op))),
+        // kernels/scalar.cu has a function for each op.
+        Action::Unary(op, x) => each(format!("apply_{op:?}(v{x}[e])")),
         Action::Binary(Binary::Divide, [x, y])
             if gives == Type::Float && matches!(key.statements[y].action, Action::Number(_)) =>
         {
             format!("{declared} divide(v{x}, v{y}[0], v{value});")
         }
-        Action::Binary(op, [x, y]) => each(binary(op, &format!("v{x}[e]"), &format!("v{y}[e]"))),
+        Action::Binary(op, [x, y]) => each(format!("apply_{op:?}(v{x}[e], v{y}[e])")),
         Action::Select([condition, yes, no]) => {
             each(format!("v{condition}[e] == 0 ? v{no}[e] : v{yes}[e]"))
         }
@@ -185,37 +186,6 @@ fn line(key: &KernelKey, value: usize, Statement { action, gives }: Statement) -
         Action::Store { operand, bits } => format!("operand{operand}.store(quads, v{bits});"),
         Action::Pack { operand, value: x } => format!("operand{operand}.pack(quads, v{x});"),
     }
-}
-
-/// These are in kernels/scalar.cu.
-fn unary(op: Unary) -> &'static str {
-    match op {
-        Unary::Negate => "-",
-        Unary::Abs => "absolute",
-        Unary::Sign => "sign_of",
-        Unary::Sqrt => "root",
-        Unary::Round => "nearest",
-        Unary::Floor => "downward",
-        Unary::IsFinite => "is_finite",
-        Unary::Log2 => "logarithm",
-        Unary::Exp2 => "exponential",
-    }
-}
-
-fn binary(op: Binary, x: &str, y: &str) -> String {
-    let operator = match op {
-        Binary::Min => return format!("minimum({x}, {y})"),
-        Binary::Max => return format!("maximum({x}, {y})"),
-        Binary::Add => "+",
-        Binary::Subtract => "-",
-        Binary::Multiply => "*",
-        Binary::Divide => "/",
-        Binary::Less => "<",
-        Binary::LessOrEqual => "<=",
-        Binary::Equal => "==",
-        Binary::NotEqual => "!=",
-    };
-    format!("{x} {operator} {y}")
 }
 
 fn operand_type(access: Access) -> String {

@@ -3,9 +3,10 @@
 // The machine has one accumulator, and an instruction at most one other operand. Only an
 // expression with two costly branches needs a slot, and so local memory.
 
+#define OPCODE(name, value) OP_##name,
 enum Opcode : u8 {
-    NEGATE, ABS, SIGN, SQRT, ROUND, FLOOR, IS_FINITE, LOG2, EXP2,
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, MIN, MAX, LESS, LESS_OR_EQUAL, EQUAL, NOT_EQUAL,
+    UNARY_OPS(OPCODE)
+    BINARY_OPS(OPCODE)
     // The accumulator becomes the operand.
     TAKE,
     // It does so where the slot `condition` is zero.
@@ -30,28 +31,14 @@ struct Instruction {
 };
 static_assert(sizeof(Instruction) == 16, "as in elementwise.rs");
 
+#define UNARY_CASE(name, value) case OP_##name: EACH(i, LANES) x[i] = apply_##name(x[i]); break;
+#define BINARY_CASE(name, value) case OP_##name: EACH(i, LANES) x[i] = apply_##name(x[i], y[i]); break;
+
 template <class T>
 DEVICE void calculate(Opcode opcode, T (&x)[LANES], const T (&y)[LANES]) {
     switch (opcode) {
-        case NEGATE: EACH(i, LANES) x[i] = -x[i]; break;
-        case ABS: EACH(i, LANES) x[i] = absolute(x[i]); break;
-        case SIGN: EACH(i, LANES) x[i] = sign_of(x[i]); break;
-        case SQRT: EACH(i, LANES) x[i] = root(x[i]); break;
-        case ROUND: EACH(i, LANES) x[i] = nearest(x[i]); break;
-        case FLOOR: EACH(i, LANES) x[i] = downward(x[i]); break;
-        case IS_FINITE: EACH(i, LANES) x[i] = is_finite(x[i]); break;
-        case LOG2: EACH(i, LANES) x[i] = logarithm(x[i]); break;
-        case EXP2: EACH(i, LANES) x[i] = exponential(x[i]); break;
-        case ADD: EACH(i, LANES) x[i] += y[i]; break;
-        case SUBTRACT: EACH(i, LANES) x[i] -= y[i]; break;
-        case MULTIPLY: EACH(i, LANES) x[i] *= y[i]; break;
-        case DIVIDE: EACH(i, LANES) x[i] /= y[i]; break;
-        case MIN: EACH(i, LANES) x[i] = minimum(x[i], y[i]); break;
-        case MAX: EACH(i, LANES) x[i] = maximum(x[i], y[i]); break;
-        case LESS: EACH(i, LANES) x[i] = x[i] < y[i]; break;
-        case LESS_OR_EQUAL: EACH(i, LANES) x[i] = x[i] <= y[i]; break;
-        case EQUAL: EACH(i, LANES) x[i] = x[i] == y[i]; break;
-        case NOT_EQUAL: EACH(i, LANES) x[i] = x[i] != y[i]; break;
+        UNARY_OPS(UNARY_CASE)
+        BINARY_OPS(BINARY_CASE)
         default: EACH(i, LANES) x[i] = y[i];
     }
 }

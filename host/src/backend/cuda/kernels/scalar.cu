@@ -53,3 +53,33 @@ template <class T>
 DEVICE T maximum(T x, T y) {
     return x > y || x != x ? x : y;
 }
+
+// A row for each op, with the name and in the order of plan/elementwise.rs.
+#define UNARY_OPS(OP) \
+    OP(Negate, -x) \
+    OP(Abs, absolute(x)) \
+    OP(Sign, sign_of(x)) \
+    OP(Sqrt, root(x)) \
+    OP(Round, nearest(x)) \
+    OP(Floor, downward(x)) \
+    OP(IsFinite, is_finite(x)) \
+    OP(Log2, logarithm(x)) \
+    OP(Exp2, exponential(x))
+
+#define BINARY_OPS(OP) \
+    OP(Add, x + y) \
+    OP(Subtract, x - y) \
+    OP(Multiply, x * y) \
+    OP(Divide, x / y) \
+    OP(Min, minimum(x, y)) \
+    OP(Max, maximum(x, y)) \
+    OP(Less, x < y) \
+    OP(LessOrEqual, x <= y) \
+    OP(Equal, x == y) \
+    OP(NotEqual, x != y)
+
+// Generated kernels and the interpreter both call these.
+#define UNARY_FUNCTION(name, value) template <class T> DEVICE T apply_##name(T x) { return value; }
+#define BINARY_FUNCTION(name, value) template <class T> DEVICE T apply_##name(T x, T y) { return value; }
+UNARY_OPS(UNARY_FUNCTION)
+BINARY_OPS(BINARY_FUNCTION)

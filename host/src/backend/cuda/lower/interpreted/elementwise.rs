@@ -15,66 +15,28 @@ use crate::plan::{Binary, Unary};
 
 const SLOTS: u8 = 7;
 
+/// As in elementwise.cu: the unary ops, the binary ones, and then the machine's own.
 #[derive(Clone, Copy, Default, NoUninit)]
-#[repr(u8)]
-enum Opcode {
-    #[default]
-    Negate,
-    Abs,
-    Sign,
-    Sqrt,
-    Round,
-    Floor,
-    IsFinite,
-    Log2,
-    Exp2,
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Min,
-    Max,
-    Less,
-    LessOrEqual,
-    Equal,
-    NotEqual,
-    Take,
-    Select,
-    Save,
-    Store,
-    Accumulate,
+#[repr(transparent)]
+struct Opcode(u8);
+
+impl Opcode {
+    const TAKE: Self = Self((Unary::ALL.len() + Binary::ALL.len()) as u8);
+    const SELECT: Self = Self(Self::TAKE.0 + 1);
+    const SAVE: Self = Self(Self::TAKE.0 + 2);
+    const STORE: Self = Self(Self::TAKE.0 + 3);
+    const ACCUMULATE: Self = Self(Self::TAKE.0 + 4);
 }
 
 impl From<Unary> for Opcode {
     fn from(op: Unary) -> Self {
-        match op {
-            Unary::Negate => Self::Negate,
-            Unary::Abs => Self::Abs,
-            Unary::Sign => Self::Sign,
-            Unary::Sqrt => Self::Sqrt,
-            Unary::Round => Self::Round,
-            Unary::Floor => Self::Floor,
-            Unary::IsFinite => Self::IsFinite,
-            Unary::Log2 => Self::Log2,
-            Unary::Exp2 => Self::Exp2,
-        }
+        Self(op as u8)
     }
 }
 
 impl From<Binary> for Opcode {
     fn from(op: Binary) -> Self {
-        match op {
-            Binary::Add => Self::Add,
-            Binary::Subtract => Self::Subtract,
-            Binary::Multiply => Self::Multiply,
-            Binary::Divide => Self::Divide,
-            Binary::Min => Self::Min,
-            Binary::Max => Self::Max,
-            Binary::Less => Self::Less,
-            Binary::LessOrEqual => Self::LessOrEqual,
-            Binary::Equal => Self::Equal,
-            Binary::NotEqual => Self::NotEqual,
-        }
+        Self(Unary::ALL.len() as u8 + op as u8)
     }
 }
 
@@ -224,13 +186,13 @@ impl<'a> Program<'a> {
 
     pub fn store(&mut self, target: &'a Operand) {
         let argument = self.tensor(target);
-        self.emit(Opcode::Store, argument);
+        self.emit(Opcode::STORE, argument);
         self.held = (target.is_plain() && !self.is_wide).then_some(target);
     }
 
     pub fn accumulate(&mut self) {
         let held = self.held;
-        self.emit(Opcode::Accumulate, Argument::nothing());
+        self.emit(Opcode::ACCUMULATE, Argument::nothing());
         self.held = held;
     }
 
@@ -245,7 +207,7 @@ impl<'a> Program<'a> {
             Node::Leaf(ref leaf) if self.holds(leaf) => {}
             Node::Leaf(ref leaf) => {
                 let argument = self.leaf(leaf);
-                self.emit(Opcode::Take, argument);
+                self.emit(Opcode::TAKE, argument);
             }
             Node::Unary(op, argument) => {
                 self.node(formula, argument, free);
@@ -253,7 +215,7 @@ impl<'a> Program<'a> {
             }
             Node::Binary(op, pair) => self.combine(formula, op.into(), None, pair, free),
             Node::Select([condition, yes, no]) => {
-                self.combine(formula, Opcode::Select, Some(condition), [yes, no], free);
+                self.combine(formula, Opcode::SELECT, Some(condition), [yes, no], free);
             }
         }
     }
@@ -270,7 +232,7 @@ impl<'a> Program<'a> {
         for (&(index, is_saved), slot) in agenda.iter().zip(free..) {
             self.node(formula, index, slot);
             if is_saved {
-                self.emit(Opcode::Save, Argument(Source::Nothing, Reloc::plain(slot.into())));
+                self.emit(Opcode::SAVE, Argument(Source::Nothing, Reloc::plain(slot.into())));
             }
         }
         let slot = |index| Some(free + agenda.iter().position(|&(at, _)| at == index)? as u8);
@@ -285,7 +247,7 @@ impl<'a> Program<'a> {
         let is_swapped = is_in_accumulator(right);
         if !is_swapped && !is_in_accumulator(left) {
             let left = argument(self, left);
-            self.emit(Opcode::Take, left);
+            self.emit(Opcode::TAKE, left);
         }
         let other = argument(self, if is_swapped { left } else { right });
         let instruction = self.emit(opcode, other);
@@ -328,5 +290,19 @@ impl<'a> Program<'a> {
             padding: 0,
         });
         &mut self.instructions[last]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_number_the_ops_as_the_host_does() {
+        let rows = include_str!("../../kernels/scalar.cu").lines();
+        let rows = rows.filter_map(|row| Some(row.trim().strip_prefix("OP(")?.split_once(',')?.0));
+        let unary = Unary::ALL.map(|op| format!("{op:?}"));
+        let binary = Binary::ALL.map(|op| format!("{op:?}"));
+        assert_eq!(Vec::from_iter(rows), [&unary[..], &binary].concat());
     }
 }
