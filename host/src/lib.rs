@@ -73,7 +73,7 @@ mod growth;
 #[path = "../../tests/cuda-standin/support.rs"]
 mod standin;
 
-pub use backend::{Device, Kernels};
+pub use backend::Device;
 pub use checkpoint::Snapshot;
 pub use config::{Between, Config, OnFailure, Rule, Value};
 pub use dtype::{DType, Float};
@@ -87,5 +87,5 @@ pub use nccl::NcclTransport;
 pub use parameter::Parameter;
 pub use reducer::{Reducer, Settings};
 pub use sandbox::Claims;
-pub use stats::{Seconds, Stats};
+pub use stats::{Kernels, Seconds, Stats};
 pub use transport::{LocalTransport, Transport};

@@ -3,7 +3,6 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Kernels;
 use crate::message::Pattern;
 
 /// What one rank has done so far.
@@ -50,6 +49,20 @@ pub struct Stats {
     pub recent: Option<Box<Self>>,
     #[serde(skip)]
     pub(crate) payload: Payload,
+}
+
+/// What runs a hook's ops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Kernels {
+    /// The CPU's.
+    #[default]
+    Cpu,
+    /// GPU kernels that were compiled for the hook's formulas.
+    Generated,
+    /// GPU kernels that interpret them, which is slower and needs no compiler.
+    Interpreted,
 }
 
 /// Bytes that took part in each kind of collective, by one rank's share.

@@ -8,14 +8,12 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub use arena::Arena;
 
 use crate::message::{Message, Pattern};
 use crate::plan::{Bindings, Faults, Operands, Plan, View};
 use crate::transport::Transport;
-use crate::{Error, Result};
+use crate::{Error, Kernels, Result};
 
 /// Where gradients, state and scratch memory live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,20 +24,6 @@ pub enum Device {
     Cpu,
     /// The GPU with this ordinal.
     Cuda(usize),
-}
-
-/// What runs a hook's ops.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Kernels {
-    /// The CPU's.
-    #[default]
-    Cpu,
-    /// GPU kernels that were compiled for the hook's formulas.
-    Generated,
-    /// GPU kernels that interpret them, which is slower and needs no compiler.
-    Interpreted,
 }
 
 /// A plan, with what one backend has compiled from it.

@@ -24,7 +24,7 @@ use crate::job::Job;
 use crate::plan::{Arguments, Attribution, BytesByParameter, Recorder};
 use crate::sandbox::{Host, Recording};
 use crate::{Bucket, Error, Kernels, Level, OnFailure, Result};
-use replay::{Conditions, Key, Replays};
+use replay::{Conditions, ReplayKey, Replays};
 
 /// Makes a bucket's task.
 pub trait Planner: Host {
@@ -255,8 +255,8 @@ impl Router {
         recording: Recording,
         planner: &mut dyn Planner,
     ) -> Result<Prepared> {
-        let key =
-            (self.promises_to_repeat() && !self.is_step_unusual).then(|| Key::new(bucket, used));
+        let key = (self.promises_to_repeat() && !self.is_step_unusual)
+            .then(|| ReplayKey::new(bucket, used));
         let earlier = key.as_ref().and_then(|key| self.replays.take(key));
         let (mut prepared, replay) = match earlier {
             Some(replay) if self.may_replay(job) => {

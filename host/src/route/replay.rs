@@ -13,7 +13,7 @@ use crate::{Bucket, DType, Kernels};
 
 /// What a recording depends on in its bucket.
 #[derive(PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct ReplayKey {
     parameters: Vec<usize>,
     used: Vec<bool>,
     dtype: DType,
@@ -21,7 +21,7 @@ pub struct Key {
     address: usize,
 }
 
-impl Key {
+impl ReplayKey {
     pub fn new(bucket: &Bucket, used: &[bool]) -> Self {
         Self {
             parameters: bucket.parameters.to_vec(),
@@ -78,8 +78,8 @@ impl Replay {
 /// Those of this step and the last one, which bounds their number.
 #[derive(Default)]
 pub struct Replays {
-    current: HashMap<Key, Replay, Xxh3DefaultBuilder>,
-    previous: HashMap<Key, Replay, Xxh3DefaultBuilder>,
+    current: HashMap<ReplayKey, Replay, Xxh3DefaultBuilder>,
+    previous: HashMap<ReplayKey, Replay, Xxh3DefaultBuilder>,
     conditions: Conditions,
     /// How often they were all dropped.
     pub era: u64,
@@ -105,11 +105,11 @@ impl Replays {
         std::mem::replace(&mut self.conditions, conditions)
     }
 
-    pub fn take(&mut self, key: &Key) -> Option<Replay> {
+    pub fn take(&mut self, key: &ReplayKey) -> Option<Replay> {
         self.previous.remove(key)
     }
 
-    pub fn keep(&mut self, key: Key, replay: Replay) {
+    pub fn keep(&mut self, key: ReplayKey, replay: Replay) {
         self.current.insert(key, replay);
     }
 }

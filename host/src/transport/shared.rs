@@ -25,19 +25,19 @@ impl SharedTransport {
         Self { rank, world_size, names: names.into(), inner: Arc::new(Mutex::new(inner)) }
     }
 
-    pub fn lock(&self) -> Locked<'_> {
+    pub fn lock(&self) -> LockedTransport<'_> {
         let transport = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
-        Locked { transport, _mode: float_mode::standard() }
+        LockedTransport { transport, _mode: float_mode::standard() }
     }
 }
 
 /// The transport sums in the standard floating-point mode, and can't leave the host in another.
-pub struct Locked<'a> {
+pub struct LockedTransport<'a> {
     transport: MutexGuard<'a, Box<dyn Transport>>,
     _mode: float_mode::Guard,
 }
 
-impl Deref for Locked<'_> {
+impl Deref for LockedTransport<'_> {
     type Target = Box<dyn Transport>;
 
     fn deref(&self) -> &Self::Target {
@@ -45,7 +45,7 @@ impl Deref for Locked<'_> {
     }
 }
 
-impl DerefMut for Locked<'_> {
+impl DerefMut for LockedTransport<'_> {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.transport
     }
