@@ -1,6 +1,5 @@
 """Measures gradhook beside its peers. Run `python -m benchmarks --help` in the repository."""
 
-import logging
 import os
 from pathlib import Path
 
@@ -11,6 +10,3 @@ os.environ["OMP_NUM_THREADS"] = "1"
 REPOSITORY = Path(__file__).resolve().parent.parent
 
 Shapes = dict[str, tuple[int, ...]]
-
-# Advice about the optimizer's momentum would land in the middle of tables.
-logging.getLogger("gradhook").setLevel(logging.ERROR)

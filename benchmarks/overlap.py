@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from . import namespaces
+from .models import LanguageModel
 from .quality import text
-from .quality.model import SIZES, Transformer
+from .quality.sizes import SIZES
 from .report import milliseconds, ratios, row, spread, table
 
 RANKS, MEGABITS = 2, 20
@@ -27,7 +28,7 @@ def timed_rounds(hook: str, overlap: int) -> Iterator[list[float]]:
     """The slowest rank's seconds in `LocalSGD.step`, and in all, for each `EVERY` steps."""
     size = SIZES["small"]
     torch.manual_seed(0)
-    model = Transformer(size)
+    model = LanguageModel(size)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     sync = gradhook.LocalSGD(model, optimizer, hook, every=EVERY, overlap=overlap)
     batches = text.batches(text.read().training, size, 0, dist.get_rank(), RANKS)

@@ -1,5 +1,6 @@
 """What gradhook is measured against. Each peer reduces a flat gradient in place, on one rank."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +12,16 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 from . import Shapes
 
-Reduce = Callable[[torch.Tensor], object]
-
 # DDP's default.
 BUCKET_BYTES = 25 << 20
+# By the name of the built-in that does the same. PyTorch's batched PowerSGD is missing, as it fails
+# an assertion on its first compressed step.
+HOOKS: dict[str, Callable[..., Any]] = {
+    "dense": default_hooks.allreduce_hook,
+    "fp16": default_hooks.fp16_compress_hook,
+    "bf16": default_hooks.bf16_compress_hook,
+    "powersgd": powerSGD_hook.powerSGD_hook,
+}
 
 
 @dataclass
@@ -36,46 +43,45 @@ class Bucket:
         return self.flat
 
     def gradients(self) -> list[torch.Tensor]:
+        return self.views
+
+    @functools.cached_property
+    def views(self) -> list[torch.Tensor]:
         parts = self.flat.split([math.prod(shape) for shape in self.shapes])
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
-def in_buckets(shapes: Shapes, hook: Callable[..., Any], state: object) -> Reduce:
-    groups: list[list[tuple[int, ...]]] = []
-    lengths: list[int] = []
-    for shape in shapes.values():
-        if not groups or 4 * lengths[-1] >= BUCKET_BYTES:
-            groups.append([])
-            lengths.append(0)
-        groups[-1].append(shape)
-        lengths[-1] += math.prod(shape)
+class PyTorch:
+    """One of PyTorch's hooks, with the options of our built-in, on buckets of DDP's size."""
 
-    def reduce(flat: torch.Tensor) -> None:
-        for index, (part, group) in enumerate(zip(flat.split(lengths), groups, strict=True)):
-            hook(state, Bucket(index, index + 1 == len(groups), part, group)).wait()
+    def __init__(self, shapes: Shapes, hook: str, options: dict[str, Any]) -> None:
+        self.hook, self.state = HOOKS[hook], None
+        if hook == "powersgd":
+            self.state = powersgd_state(options["matrix_approximation_rank"])
+        self.groups: list[list[tuple[int, ...]]] = []
+        self.lengths: list[int] = []
+        for shape in shapes.values():
+            if not self.groups or 4 * self.lengths[-1] >= BUCKET_BYTES:
+                self.groups.append([])
+                self.lengths.append(0)
+            self.groups[-1].append(shape)
+            self.lengths[-1] += math.prod(shape)
 
-    return reduce
+    def buckets(self, flat: torch.Tensor) -> list[Bucket]:
+        parts = enumerate(zip(flat.split(self.lengths), self.groups, strict=True))
+        return [Bucket(at, at + 1 == len(self.groups), *part) for at, part in parts]
 
+    def reduce(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            self.hook(self.state, bucket).wait()
 
-def dense(shapes: Shapes) -> Reduce:
-    return in_buckets(shapes, default_hooks.allreduce_hook, None)
-
-
-def fp16(shapes: Shapes) -> Reduce:
-    return in_buckets(shapes, default_hooks.fp16_compress_hook, None)
-
-
-def bf16(shapes: Shapes) -> Reduce:
-    return in_buckets(shapes, default_hooks.bf16_compress_hook, None)
+    def __call__(self, flat: torch.Tensor) -> None:
+        self.reduce(self.buckets(flat))
 
 
 def powersgd_state(rank: int) -> powerSGD_hook.PowerSGDState:
     # It allows no earlier start. The untimed rounds cover the dense steps.
     return powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
-
-
-def powersgd(shapes: Shapes, rank: int) -> Reduce:
-    return in_buckets(shapes, powerSGD_hook.powerSGD_hook, powersgd_state(rank))
 
 
 class Dgc:

@@ -1,7 +1,11 @@
 """Summaries of samples, and Markdown tables."""
 
+import logging
 import statistics
 from collections.abc import Iterable, Sequence
+
+# Advice about the optimizer's momentum would land in the middle of tables.
+logging.getLogger("gradhook").setLevel(logging.ERROR)
 
 
 def spread(samples: Iterable[float], digits: int) -> str:

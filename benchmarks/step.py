@@ -2,22 +2,19 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from operator import itemgetter
 from statistics import median
 from typing import Any
 
-from . import Shapes, gradients, peers
+from . import gradients, peers
 from .contest import DGC, Contender, Hook, powersgd, take_turns, warm_up
 from .report import milliseconds, ratio, ratios, row, spread, table
 
-PEERS: list[tuple[Hook, Callable[[Shapes], peers.Reduce]]] = [
-    *((powersgd(rank), partial(peers.powersgd, rank=rank)) for rank in (1, 4, 32)),
-    (DGC, peers.Dgc),
-    (Hook("dense", "dense"), peers.dense),
-    (Hook("bf16", "bf16"), peers.bf16),
-    (Hook("fp16", "fp16"), peers.fp16),
+WITH_PEERS = [
+    *map(powersgd, (1, 4, 32)),
+    DGC,
+    *(Hook(name, name) for name in ("dense", "bf16", "fp16")),
 ]
 OTHERS = [
     powersgd(4, "powersgd-batched"),
@@ -53,9 +50,14 @@ def measure(
 def beside_peers(arguments: Namespace) -> None:
     for model in map(gradients.of, arguments.models):
         table(f"Beside the peers, {model.title}", *COLUMNS, "peer, ms", "times faster")
-        for hook, make_peer in PEERS:
+        for hook in WITH_PEERS:
             if arguments.hook in hook.title:
-                peer = Contender(model, make_peer(model.shapes))
+                theirs = (
+                    peers.Dgc(model.shapes)
+                    if hook is DGC
+                    else peers.PyTorch(model.shapes, hook.name, hook.options)
+                )
+                peer = Contender(model, theirs)
                 ours, cells = measure(hook, model, [peer], arguments.rounds)
                 row(*cells, milliseconds(peer.steps), spread(ratios(peer.steps, ours.steps), 2))
     print("\nThe peers are PyTorch's hooks. For dgc it is our own version in plain PyTorch ops.")

@@ -10,7 +10,7 @@ import torch
 
 from .. import report
 from . import runs, summary, training
-from .model import SIZES
+from .sizes import SIZES
 
 USUAL_METHODS = [
     "quantize",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .model import Size
+from .sizes import Size
 
 HELD_OUT_EVERY = 20
 

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch.multiprocessing import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
-from .model import SIZES, Transformer
+from ..models import LanguageModel
 from .runs import Result, Run, split
+from .sizes import SIZES
 from .text import batches, read
 
 WARM_UP_SHARE = 0.1
@@ -57,7 +58,7 @@ def as_rank(rank: int, run: Run, folder: Path) -> None:
 def train_rank(run: Run, device: torch.device) -> Result:
     size, started = SIZES[run.size], time.monotonic()
     torch.manual_seed(run.seed)
-    network = Transformer(size).to(device)
+    network = LanguageModel(size).to(device)
     optimizer = torch.optim.AdamW(
         network.parameters(), size.lr, betas=(0.9, 0.95), weight_decay=0.1, fused=True
     )
@@ -106,7 +107,7 @@ def loss_of(model: torch.nn.Module, batch: torch.Tensor, device: torch.device) -
 
 
 @torch.no_grad()
-def held_out_loss(network: Transformer, run: Run, device: torch.device) -> float:
+def held_out_loss(network: LanguageModel, run: Run, device: torch.device) -> float:
     """On the same sequences, whatever the seed and the number of ranks."""
     size = SIZES[run.size]
     stream = batches(read().held_out, size, HELD_OUT_SEED, rank=0, ranks=1)

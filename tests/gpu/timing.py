@@ -19,18 +19,16 @@ import pretended
 import results
 import torch
 import torch.distributed as dist
-from language_models import CONFIGS, LanguageModel
 from targets import RANKS, TARGETS
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.profiler import ProfilerActivity, profile
 
-Shapes = dict[str, tuple[int, ...]]
+from benchmarks import Shapes, peers
+from benchmarks.models import CONFIGS, LanguageModel
+
 Step = Callable[[], object]
 Kernels = dict[str, list[float]]
 """The milliseconds of each launch, by the kernel's name."""
 
-# DDP's default.
-BUCKET_ELEMENTS = 25 * 2**20 // 4
 # Each step's gradient starts somewhere else in a pool of noise that is this much longer.
 SPARE_NOISE = 2**20
 # PyTorch's PowerSGD can't start sooner.
@@ -48,35 +46,6 @@ OTHER_HOOKS: list[tuple[str, dict[str, Any]]] = [
     ("fp16", {}),
     ("sparseloco", {}),
 ]
-# PyTorch's batched PowerSGD is missing, as it fails an assertion on its first compressed step.
-PEERS: dict[str, Any] = {
-    "powersgd": powerSGD_hook.powerSGD_hook,
-    "dense": default_hooks.allreduce_hook,
-    "fp16": default_hooks.fp16_compress_hook,
-    "bf16": default_hooks.bf16_compress_hook,
-}
-
-
-class Bucket:
-    """What PyTorch's hooks use of a `GradBucket`, which Python can't make."""
-
-    def __init__(self, number: int, shapes: Shapes, ends_step: bool, device: torch.device) -> None:
-        self.number, self.ends_step = number, ends_step
-        sizes = list(map(math.prod, shapes.values()))
-        self.flat = torch.empty(sum(sizes), device=device)
-        self.views = list(map(torch.Tensor.view, self.flat.split(sizes), shapes.values()))
-
-    def index(self) -> int:
-        return self.number
-
-    def buffer(self) -> torch.Tensor:
-        return self.flat
-
-    def gradients(self) -> list[torch.Tensor]:
-        return self.views
-
-    def is_last(self) -> bool:
-        return self.ends_step
 
 
 @dataclass
@@ -97,15 +66,7 @@ class Bench:
         self.flat = torch.empty(sum(map(math.prod, shapes.values())), device=device)
         self.noise = 1e-3 * torch.randn(len(self.flat) + SPARE_NOISE, device=device)
         self.is_gpu = self.noise.is_cuda
-        groups: list[Shapes] = [{}]
-        for name, shape in shapes.items():
-            if sum(map(math.prod, groups[-1].values())) >= BUCKET_ELEMENTS:
-                groups.append({})
-            groups[-1][name] = shape
-        self.buckets = [
-            Bucket(number, group, group is groups[-1], self.noise.device)
-            for number, group in enumerate(groups)
-        ]
+        self.peers_flat = torch.empty_like(self.flat)
 
     @functools.cached_property
     def copy(self) -> Times:
@@ -118,8 +79,8 @@ class Bench:
         return times, results.kernels_of(reducer, self.flat.device)
 
     def pytorch(self, hook: str, options: dict[str, Any]) -> Times:
-        state = powerSGD_hook.PowerSGDState(None, **options) if options else None
-        return self.measure(lambda: [PEERS[hook](state, bucket).wait() for bucket in self.buckets])
+        peer = peers.PyTorch(self.shapes, hook, options)
+        return self.measure(functools.partial(peer.reduce, peer.buckets(self.peers_flat)))
 
     def measure(self, step: Step) -> Times:
         host, whole = [], []
@@ -130,8 +91,7 @@ class Bench:
             host.append(1e3 * (time.perf_counter() - started))
             self.synchronize()
             whole.append(1e3 * (time.perf_counter() - started))
-        outputs = [self.flat, *(bucket.flat for bucket in self.buckets)]
-        if not all(output.isfinite().all() for output in outputs):
+        if not all(output.isfinite().all() for output in [self.flat, self.peers_flat]):
             raise AssertionError("a hook's result is not finite, so its time means nothing")
         profiles = sorted((self.profile(step) for _ in range(min(3, self.steps))), key=total)
         kernels = profiles[len(profiles) // 2]
@@ -150,9 +110,8 @@ class Bench:
     def refill(self) -> None:
         """Also leaves the GPU idle."""
         start = 128 * random.randrange(SPARE_NOISE // 128)
-        self.flat.copy_(self.noise[start : start + len(self.flat)])
-        for bucket in self.buckets:
-            bucket.flat.copy_(self.noise[start : (start := start + len(bucket.flat))])
+        for flat in [self.flat, self.peers_flat]:
+            flat.copy_(self.noise[start : start + len(flat)])
         self.synchronize()
 
     def synchronize(self) -> None:
@@ -193,7 +152,7 @@ def compare(
 ) -> None:
     with pretended.ranks(ranks):
         (ours, kind), name = bench.ours(hook, options), results.title(hook, options, ranks)
-    has_peer = has_peers and hook in PEERS
+    has_peer = has_peers and hook in peers.HOOKS
     peer = bench.pytorch(hook, options) if has_peer else Times(*[math.nan] * 4, {})
     results.row(
         *(model, name, kind, ours.device, ours.host, ours.whole, ours.device / bench.copy.device),

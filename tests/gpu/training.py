@@ -16,10 +16,11 @@ import pretended
 import results
 import torch
 import torch.distributed as dist
-from language_models import CONFIGS, Config, LanguageModel
 from targets import RANKS, TARGETS, verdict
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks import peers
+from benchmarks.models import CONFIGS, Config, LanguageModel
 
 # DDP rebuilds its buckets in the second step. PowerSGD starts in the third, measures its state, and
 # makes its graphs.
@@ -27,7 +28,7 @@ UNTIMED_STEPS = 6
 TIMED_STEPS = 7
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
     owner: str
     hook: str
     options: dict[str, Any]
@@ -38,24 +39,24 @@ class Entrant(NamedTuple):
         return results.title(self.hook, self.options, self.ranks)
 
 
-def entrants(model: str) -> list[Entrant]:
+def candidates(model: str) -> list[Candidate]:
     """Those that matter most come first."""
-    found = [Entrant("PyTorch", "no hook", {})]
+    found = [Candidate("PyTorch", "no hook", {})]
     if model == "llama":
-        found += [Entrant("gradhook", hook, own, RANKS, most) for hook, own, most in TARGETS]
-    found.append(Entrant("gradhook", "quantize", {}))
+        found += [Candidate("gradhook", hook, own, RANKS, most) for hook, own, most in TARGETS]
+    found.append(Candidate("gradhook", "quantize", {}))
     for rank in [32, 128, 4]:
         options = {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2}
-        found += [Entrant(owner, "powersgd", options) for owner in ["gradhook", "PyTorch"]]
+        found += [Candidate(owner, "powersgd", options) for owner in ["gradhook", "PyTorch"]]
     others = ["powersgd-quantized", "int8", "topk"]
-    found += [Entrant("gradhook", hook, {}) for hook in others]
+    found += [Candidate("gradhook", hook, {}) for hook in others]
     # AdamW has the momentum.
-    return [*found, Entrant("gradhook", "dgc", {"momentum": 0})]
+    return [*found, Candidate("gradhook", "dgc", {"momentum": 0})]
 
 
-def train(config: Config, device: torch.device, entrant: Entrant) -> tuple[str, float, float]:
+def train(config: Config, device: torch.device, candidate: Candidate) -> tuple[str, float, float]:
     """Returns the kind of kernel, a step's milliseconds, and the peak memory in GiB."""
-    owner, hook, options, *_ = entrant
+    owner, hook, options, *_ = candidate
     is_gpu = device.type == "cuda"
     gc.collect()
     if is_gpu:
@@ -71,8 +72,8 @@ def train(config: Config, device: torch.device, entrant: Entrant) -> tuple[str, 
     if owner == "gradhook":
         handle = gradhook.register(model, hook, options)
     elif hook == "powersgd":
-        state = powerSGD_hook.PowerSGDState(None, **options)
-        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        state = peers.powersgd_state(options["matrix_approximation_rank"])
+        model.register_comm_hook(state, peers.HOOKS[hook])
 
     times = []
     shape = (UNTIMED_STEPS + TIMED_STEPS, config.batch, config.tokens + 1)
@@ -102,23 +103,23 @@ def main() -> int:
     gpu = "" if arguments.rehearse else torch.cuda.get_device_name(device)
     without_hook: dict[str, float] = {}
 
-    def task(name: str, config: Config, entrant: Entrant) -> None:
-        with pretended.ranks(entrant.ranks):
-            kernels, step, peak = train(config, device, entrant)
-        if entrant.hook == "no hook":
+    def task(name: str, config: Config, candidate: Candidate) -> None:
+        with pretended.ranks(candidate.ranks):
+            kernels, step, peak = train(config, device, candidate)
+        if candidate.hook == "no hook":
             without_hook[name] = step
         added = step - without_hook.get(name, math.nan)
-        target = verdict(added, entrant.target, gpu) if entrant.target else ""
-        results.row(name, entrant.owner, entrant.title(), kernels, step, added, target, peak)
+        target = verdict(added, candidate.target, gpu) if candidate.target else ""
+        results.row(name, candidate.owner, candidate.title(), kernels, step, added, target, peak)
 
     tasks: dict[str, Callable[[], None]] = {}
     for model in arguments.models:
         config = CONFIGS[model].tiny() if arguments.rehearse else CONFIGS[model]
         name = f"{model}, {config.batch} x {config.tokens} tokens"
         name = f"a tiny {name}, on the CPU" if arguments.rehearse else name
-        for entrant in entrants(model):
-            key = f"{model} with {entrant.owner}: {entrant.title()}"
-            tasks[key] = functools.partial(task, name, config, entrant)
+        for candidate in candidates(model):
+            key = f"{model} with {candidate.owner}: {candidate.title()}"
+            tasks[key] = functools.partial(task, name, config, candidate)
     with tempfile.TemporaryDirectory() as folder:
         backend = "gloo" if arguments.rehearse else "nccl"
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)

@@ -43,10 +43,10 @@ def test_pytorchs_hooks_reach_every_bucket(repository):
     peers.BUCKET_BYTES = 4000
     given = torch.randn(sum(LENGTHS))
     result = given.clone()
-    peers.bf16(SHAPES)(result)
+    peers.PyTorch(SHAPES, "bf16", {})(result)
     assert torch.equal(result, given.bfloat16().float())
 
-    reduce = peers.powersgd(SHAPES, rank=4)
+    reduce = peers.PyTorch(SHAPES, "powersgd", {"matrix_approximation_rank": 4})
     for _ in range(3):
         reduce(result.copy_(given))
     small, _, large = result.split(LENGTHS)

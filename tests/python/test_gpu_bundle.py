@@ -18,8 +18,9 @@ import torch
 from emulated_gpu import install, upload
 from ranks import on_ranks
 
-FOLDER = Path(__file__).parents[1] / "gpu"
-BUILT_INS = [path.stem for path in (FOLDER.parents[1] / "host/builtins").glob("*.wasm")]
+REPOSITORY = Path(__file__).parents[2]
+FOLDER = REPOSITORY / "tests/gpu"
+BUILT_INS = [path.stem for path in (REPOSITORY / "host/builtins").glob("*.wasm")]
 PRETENDED = [
     "quantize, 8 pretended ranks",
     "powersgd-quantized, rank 64, 8 pretended ranks",
@@ -30,12 +31,18 @@ PRETENDED = [
 @pytest.fixture
 def load(monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.syspath_prepend(REPOSITORY)
+    # Importing `benchmarks` sets this, and other tests should not inherit it.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return importlib.import_module
 
 
 def rehearse(script, environment, *arguments):
     """Returns the table's rows, each by column."""
     command = [sys.executable, FOLDER / script, *arguments, "--rehearse"]
+    # As in the bundle, whose own folder has `benchmarks`.
+    folders = filter(None, [environment.get("PYTHONPATH"), str(REPOSITORY)])
+    environment = environment | {"PYTHONPATH": os.pathsep.join(folders)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert ended.returncode == 0, ended.stdout + ended.stderr
     planned, finished = (
@@ -127,7 +134,7 @@ def test_hsdp_is_planned_with_and_without_nccls_own_launch_order(load):
 
 @pytest.mark.parametrize("name, parameters", [("gpt2", 124_439_808), ("llama", 1_100_048_384)])
 def test_the_models_have_their_real_sizes(name, parameters, load):
-    models = load("language_models")
+    models = load("benchmarks.models")
     with torch.device("meta"):
         model = models.LanguageModel(models.CONFIGS[name])
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters

@@ -1,4 +1,4 @@
-"""GPT-2 and Llama with random weights, in plain PyTorch."""
+"""The transformers that the benchmarks and the GPU bundle train, in plain PyTorch."""
 
 from dataclasses import dataclass, replace
 
@@ -7,26 +7,41 @@ from torch import nn
 from torch.nn import functional
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    is_llama: bool
+    family: str
+    """One of "gpt2", "llama" and "plain". The last is GPT-2 with no biases or tied head."""
     vocabulary: int
     layers: int
     width: int
-    hidden_width: int
     heads: int
-    key_heads: int
     batch: int
+    """Sequences for each rank and step."""
     tokens: int
+    expansion: float = 4
+    """How many times wider the hidden layer of a block's MLP is."""
+    queries_per_key: int = 1
 
     def tiny(self) -> "Config":
-        sizes = {"vocabulary": 96, "layers": 1, "width": 32, "hidden_width": 64, "tokens": 8}
-        return replace(self, heads=4, key_heads=2 if self.is_llama else 4, batch=2, **sizes)
+        sizes = {"vocabulary": 96, "layers": 1, "width": 32, "heads": 4, "batch": 2, "tokens": 8}
+        return replace(self, expansion=2, queries_per_key=min(2, self.queries_per_key), **sizes)
 
 
 CONFIGS = {
-    "gpt2": Config(False, 50257, 12, 768, 3072, heads=12, key_heads=12, batch=8, tokens=1024),
-    "llama": Config(True, 32000, 22, 2048, 5632, heads=32, key_heads=4, batch=4, tokens=2048),
+    "gpt2": Config(
+        family="gpt2", vocabulary=50257, layers=12, width=768, heads=12, batch=8, tokens=1024
+    ),
+    "llama": Config(
+        family="llama",
+        vocabulary=32000,
+        layers=22,
+        width=2048,
+        heads=32,
+        batch=4,
+        tokens=2048,
+        expansion=2.75,
+        queries_per_key=8,
+    ),
 }
 
 
@@ -44,25 +59,29 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch
 class Gpt2Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, self.heads = config.width, config.heads
+        width, self.heads, is_gpt2 = config.width, config.heads, config.family == "gpt2"
+        hidden = int(config.expansion * width)
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attention, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up = nn.Linear(width, config.hidden_width)
-        self.down = nn.Linear(config.hidden_width, width)
+        self.attention = nn.Linear(width, 3 * width, bias=is_gpt2)
+        self.output = nn.Linear(width, width, bias=is_gpt2)
+        self.up = nn.Linear(width, hidden, bias=is_gpt2)
+        self.gelu = nn.GELU("tanh" if is_gpt2 else "none")
+        self.down = nn.Linear(hidden, width, bias=is_gpt2)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = self.attention(self.first_norm(x)).unflatten(2, (3, self.heads, -1))
         x = x + self.output(attend(*parts.unbind(2)))
-        return x + self.down(functional.gelu(self.up(self.second_norm(x)), approximate="tanh"))
+        return x + self.down(self.gelu(self.up(self.second_norm(x))))
 
 
 class LlamaBlock(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, hidden, self.head = config.width, config.hidden_width, config.width // config.heads
+        width, self.head = config.width, config.width // config.heads
+        hidden = int(config.expansion * width)
         self.first_norm, self.second_norm = nn.RMSNorm(width), nn.RMSNorm(width)
         self.query, self.output = (nn.Linear(width, width, bias=False) for _ in range(2))
-        key_width = self.head * config.key_heads
+        key_width = width // config.queries_per_key
         self.key, self.value = (nn.Linear(width, key_width, bias=False) for _ in range(2))
         self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
         self.down = nn.Linear(hidden, width, bias=False)
@@ -86,20 +105,21 @@ class LlamaBlock(nn.Module):
 class LanguageModel(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width = config.width
-        block, norm = (LlamaBlock, nn.RMSNorm) if config.is_llama else (Gpt2Block, nn.LayerNorm)
+        width, is_llama = config.width, config.family == "llama"
+        block, norm = (LlamaBlock, nn.RMSNorm) if is_llama else (Gpt2Block, nn.LayerNorm)
         self.embedding = nn.Embedding(config.vocabulary, width)
-        nn.init.normal_(self.embedding.weight, std=0.02)
-        self.positions = (
-            None if config.is_llama else nn.Parameter(0.02 * torch.randn(config.tokens, width))
-        )
+        self.positions = None if is_llama else nn.Parameter(torch.empty(config.tokens, width))
         self.blocks = nn.Sequential(*(block(config) for _ in range(config.layers)))
         self.norm, self.head = norm(width), nn.Linear(width, config.vocabulary, bias=False)
-        if not config.is_llama:
+        if config.family == "gpt2":
             self.head.weight = self.embedding.weight
+        tables = [self.embedding.weight, *self.parameters(recurse=False)]
+        for weight in self.parameters() if config.family == "plain" else tables:
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The loss of guessing each token but the first."""
+        """The loss of guessing each token but the first, in nats."""
         x = self.embedding(tokens[:, :-1])
         if self.positions is not None:
             x = x + self.positions

@@ -1,0 +1,24 @@
+"""The sizes at which a transformer is trained to predict bytes."""
+
+from dataclasses import dataclass
+
+from ..models import Config
+
+BYTE_VALUES = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size(Config):
+    family: str = "plain"
+    vocabulary: int = BYTE_VALUES
+    lr: float
+    held_out_batches: int
+
+
+SIZES = {
+    "tiny": Size(layers=1, width=64, heads=2, batch=4, tokens=16, lr=1e-2, held_out_batches=8),
+    "small": Size(layers=2, width=128, heads=4, batch=8, tokens=64, lr=4e-3, held_out_batches=256),
+    "larger": Size(
+        layers=6, width=384, heads=6, batch=16, tokens=256, lr=1.5e-3, held_out_batches=64
+    ),
+}
