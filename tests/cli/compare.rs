@@ -160,7 +160,7 @@ fn mistakes_are_refused() {
 }
 
 #[test]
-fn each_entrant_can_have_options_and_compression_counts_bytes_on_the_links() {
+fn each_candidate_can_have_options_and_compression_counts_bytes_on_the_links() {
     let (low, high) = (
         "powersgd:matrix_approximation_rank=1",
         "powersgd:matrix_approximation_rank=8:warm_start=false",

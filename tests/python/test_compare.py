@@ -67,10 +67,10 @@ def test_rows_are_what_each_hook_gives_as_a_job_of_its_own(tmp_path):
     rule = {"match": ["0.*"], "use": "fp16"}
     model, logged = ddp_mlp(), warnings()
     hook = gradhook.register(model, "int8", rules=[rule])
-    entrants = ["powersgd", ("powersgd", {"matrix_approximation_rank": 1}), "own.toml", "dgc"]
+    candidates = ["powersgd", ("powersgd", {"matrix_approximation_rank": 1}), "own.toml", "dgc"]
     os.chdir(config.parent)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        rows = by_label(hook.compare(passes(model), [*entrants, "dense"], steps=3))
+        rows = by_label(hook.compare(passes(model), [*candidates, "dense"], steps=3))
     assert logged() == ""
     alone = {
         "dense": ("dense", {}),
@@ -268,9 +268,9 @@ def test_names_stay_text_in_the_report_and_on_the_terminal(tmp_path, test_hooks)
     if dist.get_rank() == 0:
         (tmp_path / '"><u>.wasm').write_bytes((test_hooks / "markup.wasm").read_bytes())
     dist.barrier()
-    entrants = [tmp_path / '"><u>.wasm', "topk", failing(test_hooks)]
+    candidates = [tmp_path / '"><u>.wasm', "topk", failing(test_hooks)]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        rows = hook.compare(passes(model), entrants, steps=3, report=tmp_path / "report.html")
+        rows = hook.compare(passes(model), candidates, steps=3, report=tmp_path / "report.html")
     assert rows[2]["error_by_parameter"][f"{MARKUP}.weight"] > 0
     page = (tmp_path / "report.html").read_text()
     assert "<u>" not in page and "\x1b" not in page + printed.getvalue()
