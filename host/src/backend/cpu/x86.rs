@@ -38,7 +38,7 @@ macro_rules! register_ops {
         #[inline(always)]
         unsafe fn by_lane(op: impl Fn(f32, f32) -> f32, x: $float, y: $float) -> $float {
             type Floats = [f32; size_of::<$float>() / size_of::<f32>()];
-            let (mut x, y): (Floats, Floats) = (transmute(x), transmute(y));
+            let (mut x, y) = (transmute::<$float, Floats>(x), transmute::<$float, Floats>(y));
             lane_by_lane(op, &mut x, &y);
             transmute::<Floats, $float>(x)
         }
