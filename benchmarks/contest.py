@@ -1,5 +1,6 @@
 """Times contenders in turns, so that all of them see the machine in the same states."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class Contender:
 
 
 def take_turns(contenders: list[Contender], rounds: int) -> None:
-    """Each step follows a timed copy, which is what refills the gradient."""
+    """Each step follows a timed `memcpy`, which is what refills the gradient."""
     space = torch.zeros(max(len(each.gradients.batches[0]) for each in contenders))
     for turn in range(rounds):
         for contender in contenders:
@@ -58,7 +59,7 @@ def take_turns(contenders: list[Contender], rounds: int) -> None:
             batch = batches[len(contender.steps) % len(batches)]
             flat = space[: len(batch)]
             started = time.perf_counter()
-            flat.copy_(batch)
+            ctypes.memmove(flat.data_ptr(), batch.data_ptr(), flat.nbytes)
             copied = time.perf_counter()
             contender.reduce(flat)
             contender.steps.append(time.perf_counter() - copied)
