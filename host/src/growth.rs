@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use crate::agreement::{Control, Position};
 use crate::backend::{self, LossScale};
-use crate::executor::{Entry, Lane};
+use crate::comm::Comm;
+use crate::executor::{Lane, Task};
 use crate::limits::Meter;
 use crate::message::{Operator, Pattern};
 use crate::plan::{Placement, Recorder, Reduction, Token, View};
@@ -54,12 +54,11 @@ fn begin(lane: &mut Lane) -> (Recorder, Placement) {
     (Recorder::new(Meter::unlimited()), placement)
 }
 
-fn entry(lane: &mut Lane, record: impl FnOnce(&mut Recorder)) -> Entry {
+fn task(lane: &mut Lane, record: impl FnOnce(&mut Recorder)) -> Task {
     let (mut recorder, mut placement) = begin(lane);
     record(&mut recorder);
     let recorded = recorder.take_final();
-    let task = lane.plan(recorded, &mut recorder.buffers, true, &mut placement).unwrap();
-    Entry::new(Position::default(), task)
+    lane.plan(recorded, &mut recorder.buffers, true, &mut placement).unwrap()
 }
 
 fn fill(recorder: &mut Recorder, target: View) {
@@ -105,7 +104,7 @@ fn planning_grows_with_the_ops() {
     ];
     for (name, turn) in CASES {
         assert_linear(name, 3000, |turns| {
-            entry(&mut lane(), |recorder| {
+            task(&mut lane(), |recorder| {
                 let all = recorder.scratch(DType::F32, &[turns]).unwrap();
                 (0..turns).for_each(|at| turn(recorder, &all, at));
             });
@@ -134,14 +133,16 @@ fn ordering_messages_passes_over_finished_buckets() {
     assert_linear("messages", 1000, |count| {
         let mut lane = lane();
         let bucket = |index| {
-            entry(&mut lane, |recorder| {
+            task(&mut lane, |recorder| {
                 let tensor = recorder.scratch(DType::F32, &[1]).unwrap();
                 let messages = if index == 0 { count } else { 1 };
                 (0..messages).for_each(|_| all_reduce(recorder, tensor.clone()));
             })
         };
-        let mut entries = (0..count).map(bucket).collect();
-        lane.agree(&mut Control::new(lane.transport.clone()), &mut entries, 0, false).unwrap();
+        let mut tasks = (0..count).map(bucket).collect();
+        let mut comm = Comm::flat(lane.transport.clone());
+        comm.is_step_agreed = true;
+        lane.agree(&mut comm, &mut tasks, 0).unwrap();
     });
 }
 

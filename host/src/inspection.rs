@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::job::Job;
 use crate::sandbox::{Description, Guest, HookFile};
+use crate::topology::Topology;
 use crate::{Claims, Config, Result, Value, text};
 
 /// A hook under a config's options.
@@ -25,7 +26,7 @@ impl Inspection {
     pub fn new(config: &Config) -> Result<Self> {
         let file = HookFile::load(config)?;
         let Guest { description, options, claims, .. } =
-            Guest::start(&file, config, &mut Job::of(&[]))?;
+            Guest::start(&file, config, Job::new(&[], Topology::flat(0, 1).into()).context(0, 0))?;
         Ok(Self {
             description,
             source: file.origin,

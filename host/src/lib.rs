@@ -27,23 +27,24 @@
 
 #![deny(missing_docs)]
 
-mod agreement;
 mod backend;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+mod comm;
 #[doc(hidden)]
 pub mod compare;
 mod config;
 #[doc(hidden)]
 pub mod deviation;
 mod dtype;
+#[doc(hidden)]
+pub mod engine;
 mod error;
 mod executor;
 mod files;
 mod float_mode;
-#[doc(hidden)]
-pub mod frontend;
+mod guards;
 mod inspection;
 mod job;
 mod layer;
@@ -55,8 +56,8 @@ mod nvidia;
 mod parameter;
 mod plan;
 mod random;
-mod reducer;
 mod route;
+mod runtime;
 mod sandbox;
 mod stats;
 mod step;
@@ -77,6 +78,7 @@ pub use backend::Device;
 pub use checkpoint::Snapshot;
 pub use config::{Between, Config, OnFailure, Rule, Value};
 pub use dtype::{DType, Float};
+pub use engine::{Reducer, Settings};
 pub use error::{Error, Result};
 pub use half;
 pub use job::bucket::{Bucket, bucket_ranges};
@@ -85,7 +87,6 @@ pub use log::Level;
 pub use message::Operator;
 pub use nccl::NcclTransport;
 pub use parameter::Parameter;
-pub use reducer::{Reducer, Settings};
 pub use sandbox::Claims;
 pub use stats::{Kernels, Seconds, Stats};
 pub use transport::{LocalTransport, Transport};

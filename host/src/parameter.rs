@@ -21,7 +21,8 @@ pub struct Parameter {
     other_cuts: Vec<Shard>,
     /// Which part of a tensor-parallel layer it is, in words. Other jobs have the rest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) tensor_part: Option<String>,
+    #[doc(hidden)]
+    pub tensor_part: Option<String>,
 }
 
 /// Experts are cut by expert parallelism, tensor parallelism and FSDP.
@@ -100,7 +101,8 @@ impl Parameter {
     }
 
     /// Each call cuts another axis.
-    pub(crate) fn with_shard(mut self, shard: Shard) -> Self {
+    #[doc(hidden)]
+    pub fn with_shard(mut self, shard: Shard) -> Self {
         match self.shard {
             None => self.shard = Some(shard),
             Some(_) => self.other_cuts.push(shard),

@@ -1,7 +1,7 @@
 //! Seeded nonsense in place of a hook's calls or of a checkpoint. `loading.rs` damages hook files,
 //! and fuzz/ searches further.
 
-use gradhook::{Snapshot, frontend};
+use gradhook::Snapshot;
 use rand::Rng;
 use rand::seq::IndexedRandom;
 use serde_json::{Value, json};
@@ -146,7 +146,7 @@ fn any_value_in_a_states_header_is_refused_or_harmless() {
         json!({}),
     ];
     let parts =
-        Vec::from_iter(snapshots(&mut group_with_state(2)).into_iter().map(frontend::take_apart));
+        Vec::from_iter(snapshots(&mut group_with_state(2)).into_iter().map(Snapshot::into_parts));
     let mut places = Vec::new();
     places_in(&serde_json::from_str(&parts[0].0).unwrap(), "", &mut places);
 
@@ -157,7 +157,7 @@ fn any_value_in_a_states_header_is_refused_or_harmless() {
         let forge = |(header, tensors): &(String, std::collections::BTreeMap<_, _>)| {
             let mut header: Value = serde_json::from_str(header).unwrap();
             *header.pointer_mut(place).unwrap() = value.unwrap().clone();
-            frontend::put_together(&header.to_string(), tensors.clone())
+            Snapshot::from_parts(&header.to_string(), tensors.clone())
         };
         let Ok(forged) = parts.iter().map(forge).collect::<Result<Vec<_>, _>>() else { continue };
         let mut group = group_with_state(random.random_range(1..=2));

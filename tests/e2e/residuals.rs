@@ -129,9 +129,9 @@ fn a_build_that_is_no_longer_linear_gets_the_mean() {
     let mut grown = one_matrix("powersgd", 3);
     (0..50).for_each(|_| drop(grown.step(&steady_gradients(3, 1.0))));
     let as_if_of_topk = |_, reducer: &mut gradhook::Reducer| {
-        let (header, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        let (header, tensors) = reducer.snapshot().unwrap().into_parts();
         let header = header.replace(r#""name":"powersgd""#, r#""name":"topk""#);
-        gradhook::frontend::put_together(&header, tensors).unwrap()
+        gradhook::Snapshot::from_parts(&header, tensors).unwrap()
     };
     let (snapshots, mut loaded) = (grown.each(as_if_of_topk), one_matrix("topk", 3));
     loaded.each(|_, reducer| reducer.restore(&snapshots).unwrap());

@@ -130,7 +130,7 @@ fn a_file_gives_rules_in_order_and_one_without_a_hook_changes_options() {
     assert_mentions(&warnings[0], &["rule 2's pattern `q*` matches no parameter"]);
     assert_mentions(&warnings[1], &["rule 3 gets no parameter"]);
 
-    let other = gradhook::frontend::in_place_of(&config, builtin("bf16"));
+    let other = config.clone().replaced_by(builtin("bf16"));
     group.each(|_, rank| rank.swap(&other).unwrap());
     assert_eq!(sent(&mut group), ["powersgd 1080", "dense 148", "fp16 864", "bf16 1152"]);
 }

@@ -98,11 +98,11 @@ fn if_only_one_rank_knows_of_a_spike_in_time_all_clear_it_a_step_later() {
         inputs[0][3] = f32::NAN;
         group.step(&inputs);
         group.each(|rank, reducer| {
-            let (header, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+            let (header, tensors) = reducer.snapshot().unwrap().into_parts();
             assert!(header.contains(r#""is_suspect":true"#));
             let header =
                 header.replace(r#""is_suspect":true"#, &format!(r#""is_suspect":{}"#, rank == 1));
-            reducer.restore(&[gradhook::frontend::put_together(&header, tensors).unwrap()]).unwrap()
+            reducer.restore(&[gradhook::Snapshot::from_parts(&header, tensors).unwrap()]).unwrap()
         });
         group.seeded_step(0);
         assert!(largest_state(&mut group) > 100.0, "{hook}");

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gradhook::frontend::{self, Pipeline};
+use gradhook::engine::Worker;
 use safetensors::SafeTensors;
 use tempfile::TempDir;
 
@@ -84,11 +84,9 @@ fn a_load_ends_the_recording() {
 #[test]
 fn a_front_end_can_end_it_unless_the_reducer_is_in_use() {
     let mut recording = Recording::after(2, &builtin("dense"));
-    let pipeline = Pipeline::new(recording.group.ranks.remove(0), false);
-    let in_use = pipeline.lock();
-    assert!(!frontend::finish_trace(&pipeline) && !recording.path.exists());
-    drop(in_use);
-    assert!(frontend::finish_trace(&pipeline));
+    let worker = Worker::new(recording.group.ranks.remove(0), false);
+    assert_eq!(worker.with(|_| worker.finish_trace()), Ok(false));
+    assert!(!recording.path.exists() && worker.finish_trace());
     recording.assert_has(2);
 }
 

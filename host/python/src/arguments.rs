@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradhook::frontend::{self, Location, Shard, Tensor};
+use gradhook::engine::{Location, Shard, Tensor};
 use gradhook::{Bucket, Config, DType, Error, Parameter, Result, Settings, Snapshot};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -38,7 +38,7 @@ pub struct SettingsSpec {
 impl SettingsSpec {
     pub fn to_settings(&self) -> Settings {
         let settings = Settings::default().threads(self.threads).seed(self.seed).group(self.group);
-        frontend::locate(settings, self.location.clone().into(), self.prefers_nodes)
+        settings.locate(self.location.clone().into(), self.prefers_nodes)
     }
 }
 
@@ -82,9 +82,9 @@ impl ParameterSpec {
     fn to_parameter(&self) -> Result<Parameter> {
         let mut parameter = Parameter::new(&*self.name, &self.shape, dtype(&self.dtype)?)
             .with_aliases(&self.aliases);
-        parameter = frontend::tensor_part_of(parameter, self.tensor_part.clone());
+        parameter.tensor_part = self.tensor_part.clone();
         for &(axis, start, whole_size) in &self.cuts {
-            parameter = frontend::shard_of(parameter, Shard { axis, start, whole_size });
+            parameter = parameter.with_shard(Shard { axis, start, whole_size });
         }
         Ok(match &self.strides {
             Some(strides) => parameter.with_strides(strides),
@@ -126,7 +126,7 @@ pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
             bucket = bucket.with_used(used);
         }
         let bucket = bucket.unused(spec.discards_unused, spec.may_be_skipped);
-        Ok(frontend::detach(bucket.shadow(spec.is_shadow)))
+        Ok(bucket.joined(spec.is_shadow).into_owned())
     }
 }
 
@@ -148,6 +148,6 @@ impl StateSpec {
             };
             tensors.insert(key, Tensor { dtype: dtype(&name)?, shape, bytes });
         }
-        frontend::put_together(&self.0, tensors)
+        Snapshot::from_parts(&self.0, tensors)
     }
 }

@@ -1,6 +1,6 @@
 //! Where a job compresses if it doesn't say. That decides how its GPU is set up.
 
-use gradhook::{Error, frontend};
+use gradhook::{Error, engine};
 use pyo3::prelude::*;
 
 use crate::arguments::{self, SettingsSpec};
@@ -21,11 +21,12 @@ pub fn prefers_nodes(
     let job = arguments::job(job);
     outbox.call(py, || {
         let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
-        frontend::prefers_nodes(job.map_err(Error::clone), obstacle, &mut *world, &settings)
+        engine::prefers_nodes(job.map_err(Error::clone), obstacle, &mut *world, &settings)
     })
 }
 
+/// Why the host can't make NCCL communicators of its own, if it can't.
 #[pyfunction]
 pub fn nccl_problem(py: Python) -> Option<String> {
-    py.detach(frontend::nccl_problem)
+    py.detach(|| engine::nccl_version().err().map(|error| error.to_string()))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use gradhook::frontend::{self, Allocator, DeviceLink, Memory, Message, Pattern};
+use gradhook::engine::{Allocator, DeviceLink, Memory, Message, Pattern};
 use gradhook::{DType, Error, Operator, Result, Settings, Transport};
 use pyo3::prelude::*;
 
@@ -34,9 +34,7 @@ impl Gpu {
         let GpuSpec { ordinal, stream_handle, .. } = self.spec;
         // SAFETY: PyTorch's streams last as long as the process, and its allocator gives memory
         // that is freed in that stream's order.
-        unsafe {
-            frontend::on_stream(settings, ordinal, stream_handle, Arc::new(self.pytorch.clone()))
-        }
+        unsafe { settings.on_stream(ordinal, stream_handle, Arc::new(self.pytorch.clone())) }
     }
 
     pub fn ordinal(&self) -> usize {
@@ -64,7 +62,7 @@ impl Gpu {
             .call(Error::Transport, |gpu| gpu.call_method1("connect", (must_order,)).map(drop))?;
         let GpuSpec { ordinal, ref route, .. } = self.spec;
         Ok(match &**route {
-            "nccl" => Box::new(frontend::connect_nccl(host, ordinal, timeout)?),
+            "nccl" => Box::new(gradhook::NcclTransport::over(host, ordinal, timeout)?),
             "group" => Box::new(GroupTransport { host, pytorch: self.pytorch.clone() }),
             _ => host,
         })

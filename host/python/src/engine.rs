@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gradhook::frontend::{self, Pipeline, Prelude, Setup};
-use gradhook::{Error, LocalTransport, Result, Transport};
+use gradhook::engine::{self, Prelude, Setup, Worker};
+use gradhook::{Error, LocalTransport, Reducer, Result, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
@@ -27,7 +27,7 @@ type MomentumConflicts = Vec<(Option<Vec<usize>>, String)>;
 
 #[pyclass(frozen, module = "gradhook._native")]
 pub struct Engine {
-    reducer: Pipeline,
+    worker: Worker,
     /// The size at which the caller's usual buckets end, on all ranks.
     bucket_bytes: usize,
     /// That of gradhook's own NCCL communicator, if it has one.
@@ -37,7 +37,7 @@ pub struct Engine {
 }
 
 #[pyclass(frozen, module = "gradhook._native")]
-pub struct Savepoint(frontend::Savepoint);
+pub struct Savepoint(engine::Savepoint);
 
 #[pymethods]
 impl Engine {
@@ -60,11 +60,11 @@ impl Engine {
         let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
         let (job, ordinal) = (arguments::job(job), gpu.as_ref().map(Gpu::ordinal));
-        let (reducer, bucket_bytes) = outbox.call(py, || {
+        let (worker, bucket_bytes) = outbox.call(py, || {
             let (route, must_order) =
                 gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);
             let own = job.is_ok().then(|| Setup { route: route.into(), must_order, bucket_bytes });
-            let setup = frontend::agree_on_setup(&mut *world, own)?;
+            let setup = Setup::agree(&mut *world, own)?;
             let gpu = gpu.zip(setup.as_ref());
             let (settings, lanes, is_gated) = match &gpu {
                 // Buckets on a GPU are only enqueued, so there is no waiting to overlap.
@@ -77,40 +77,38 @@ impl Engine {
             };
             let job = job.as_ref().map(|(config, parameters)| (config, &parameters[..]));
             let reducer =
-                frontend::join(job.map_err(Error::clone), world, lanes, &mut for_device, settings)?;
-            Ok((Pipeline::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
+                Reducer::join(job.map_err(Error::clone), world, lanes, &mut for_device, settings)?;
+            Ok((Worker::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
-        Ok(Self { reducer, bucket_bytes, nccl_timeout, gpu: ordinal, outbox })
+        Ok(Self { worker, bucket_bytes, nccl_timeout, gpu: ordinal, outbox })
     }
 
     /// How many threads must call `serve` before anything is submitted or started.
     #[getter]
     fn threads(&self) -> usize {
-        self.reducer.threads()
+        self.worker.threads()
     }
 
     fn serve(&self, py: Python, thread: usize) {
         py.detach(|| {
             // If this fails, so does the thread's first work on the GPU, which tells the caller.
-            let _ = self.gpu.map(frontend::relax_capture_mode);
-            self.reducer.serve(thread)
+            let _ = self.gpu.map(engine::relax_capture_mode);
+            self.worker.serve(thread)
         });
     }
 
     /// Also ends a recording, unless a thread still has the reducer. It may be called again.
     fn close(&self, py: Python) {
-        self.reducer.close();
+        self.worker.close();
         // A log handler that raises must not keep the threads from being joined.
-        let _ = self.outbox.call(py, || Ok(frontend::finish_trace(&self.reducer)));
+        let _ = self.outbox.call(py, || Ok(self.worker.finish_trace()));
     }
 
     /// One step on this thread, in buckets that end once they have `bytes`.
     fn reduce(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<()> {
         // SAFETY: the package holds the tensor until this call returns.
         let whole = unsafe { arguments::bucket(whole) };
-        self.outbox.call(py, || {
-            frontend::reduce_in_pieces(&mut *self.reducer.between_steps()?, whole, bytes)
-        })
+        self.between_steps(py, |reducer| reducer.reduce_in_pieces(whole, bytes))
     }
 
     /// The same, but checks that would wait for the GPU go to the worker. Returns a ticket for
@@ -118,20 +116,14 @@ impl Engine {
     fn launch(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<Option<u64>> {
         // SAFETY: the package holds the tensor until the ticket has been waited for.
         let whole = unsafe { arguments::bucket(whole) };
-        self.outbox.call(py, || {
-            let rest =
-                frontend::launch_in_pieces(&mut *self.reducer.between_steps()?, whole, bytes)?;
-            rest.map(|rest| self.reducer.start(rest)).transpose()
-        })
+        self.outbox.call(py, || self.worker.launch(whole, bytes))
     }
 
     /// The whole step on the worker. Returns a ticket for `wait`.
     fn start(&self, py: Python, whole: &Bound<PyAny>, bytes: usize) -> PyResult<u64> {
         // SAFETY: the package holds the tensor until the ticket has been waited for.
         let whole = unsafe { arguments::bucket(whole) };
-        let ticket =
-            self.reducer.start(move |reducer| frontend::reduce_in_pieces(reducer, whole, bytes));
-        ticket.map_err(|error| errors::to_python(py, error))
+        self.worker.start(whole, bytes).map_err(|error| errors::to_python(py, error))
     }
 
     /// The worker calls `prelude` just before it takes the bucket.
@@ -151,47 +143,42 @@ impl Engine {
         });
         // SAFETY: as above.
         let outcome =
-            py.detach(|| unsafe { self.reducer.submit(bucket, self.bucket_bytes, prelude) });
+            py.detach(|| unsafe { self.worker.submit(bucket, self.bucket_bytes, prelude) });
         outcome.map_err(|error| errors::to_python(py, error))
     }
 
     /// Returns a ticket for `wait`.
     fn end_step(&self, py: Python) -> u64 {
-        py.detach(|| self.reducer.end_step())
+        py.detach(|| self.worker.end_step())
     }
 
     fn wait(&self, py: Python, ticket: u64) -> PyResult<()> {
-        while self.outbox.call(py, || self.reducer.wait(ticket, POLL).transpose())?.is_none() {
+        while self.outbox.call(py, || self.worker.wait(ticket, POLL).transpose())?.is_none() {
             py.check_signals()?;
         }
         Ok(())
     }
 
     fn holds_anywhere(&self, py: Python, doing: &str, fact: bool) -> PyResult<bool> {
-        self.outbox
-            .call(py, || frontend::holds_anywhere(&mut *self.reducer.between_steps()?, doing, fact))
+        self.between_steps(py, |reducer| Ok(reducer.share(doing, Ok(fact))?.contains(&true)))
     }
 
     /// Fails on all ranks if `problem` is an exception on any.
     fn all_succeed(&self, py: Python, doing: &str, problem: &Bound<PyAny>) -> PyResult<()> {
         let own = or_error::<Option<bool>>(problem).map(drop);
-        self.outbox
-            .call(py, || frontend::all_succeed(&mut *self.reducer.between_steps()?, doing, own))
+        self.between_steps(py, |reducer| reducer.all_succeed(doing, own))
     }
 
     fn set_dtype(&self, py: Python, dtype: &str) -> PyResult<()> {
-        self.outbox.call(py, || {
-            frontend::set_dtype(&mut *self.reducer.between_steps()?, arguments::dtype(dtype)?);
-            Ok(())
-        })
+        self.between_steps(py, |reducer| arguments::dtype(dtype).map(|new| reducer.set_dtype(new)))
     }
 
     fn set_epoch(&self, py: Python, epoch: u64) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.set(move |reducer| reducer.set_epoch(epoch)))
+        self.outbox.call(py, || self.worker.set(move |reducer| reducer.set_epoch(epoch)))
     }
 
     fn set_value(&self, py: Python, name: String, value: f64) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.set(move |reducer| reducer.set_value(&name, value)))
+        self.outbox.call(py, || self.worker.set(move |reducer| reducer.set_value(&name, value)))
     }
 
     fn set_nccl_timeout(&self, seconds: f64) {
@@ -199,52 +186,51 @@ impl Engine {
     }
 
     fn has_state(&self, py: Python) -> PyResult<bool> {
-        self.outbox.call(py, || Ok(frontend::has_state(&*self.reducer.lock()?)))
+        self.read(py, Reducer::has_state)
     }
 
     fn has_large_residual(&self, py: Python) -> PyResult<bool> {
-        self.outbox.call(py, || Ok(frontend::has_large_residual(&*self.reducer.lock()?)))
+        self.read(py, Reducer::has_large_residual)
     }
 
     /// As JSON.
     fn claims(&self, py: Python) -> PyResult<String> {
-        let claims = self.outbox.call(py, || Ok(self.reducer.lock()?.claims()))?;
+        let claims = self.read(py, Reducer::claims)?;
         Ok(serde_json::to_string(&claims).unwrap_or_default())
     }
 
     fn reads_values(&self, py: Python) -> PyResult<bool> {
-        self.outbox.call(py, || Ok(frontend::reads_values(&*self.reducer.lock()?)))
+        self.read(py, Reducer::reads_values)
     }
 
     fn applies_momentum(&self, py: Python) -> PyResult<bool> {
-        self.outbox.call(py, || Ok(self.reducer.lock()?.claims().applies_momentum))
+        self.read(py, |reducer| reducer.claims().applies_momentum)
     }
 
     fn governed(&self, py: Python) -> PyResult<Vec<usize>> {
-        self.outbox.call(py, || Ok(frontend::governed(&*self.reducer.lock()?)))
+        self.read(py, Reducer::momentum_parameters)
     }
 
     /// As JSON, and the metrics apart, since they may be infinite.
     fn stats(&self, py: Python) -> PyResult<(String, BTreeMap<String, f64>)> {
-        let stats = self.outbox.call(py, || self.reducer.stats())?;
+        let stats = self.outbox.call(py, || self.worker.stats())?;
         Ok((serde_json::to_string(&stats).unwrap_or_default(), stats.metrics))
     }
 
     /// As JSON.
     fn layers(&self, py: Python) -> PyResult<String> {
-        let layers = self.outbox.call(py, || self.reducer.layers())?;
+        let layers = self.outbox.call(py, || self.worker.layers())?;
         Ok(serde_json::to_string(&layers).unwrap_or_default())
     }
 
     fn note_wait(&self, py: Python, seconds: f64) {
         // It fails only inside another call, whose own wait then counts.
-        let _ =
-            py.detach(|| self.reducer.set(move |reducer| frontend::note_wait(reducer, seconds)));
+        let _ = py.detach(|| self.worker.set(move |reducer| reducer.note_wait(seconds)));
     }
 
     fn snapshot<'py>(&self, py: Python<'py>) -> PyResult<(String, SavedTensors<'py>)> {
-        let snapshot = self.outbox.call(py, || self.reducer.between_steps()?.snapshot())?;
-        let (header, tensors) = frontend::take_apart(snapshot);
+        let snapshot = self.between_steps(py, |reducer| reducer.snapshot())?;
+        let (header, tensors) = snapshot.into_parts();
         let tensors = tensors.into_iter().map(|(key, tensor)| {
             (key, (tensor.dtype.to_string(), tensor.shape, PyByteArray::new(py, &tensor.bytes)))
         });
@@ -253,48 +239,42 @@ impl Engine {
 
     fn restore(&self, py: Python, states: &Bound<PyAny>) -> PyResult<()> {
         let specs = or_error::<Vec<StateSpec>>(states);
-        self.outbox.call(py, || {
+        self.between_steps(py, |reducer| {
             // SAFETY: the package holds the tensors until this call returns.
             let copy = |spec: StateSpec| unsafe { spec.copy() };
             let snapshots: Result<Vec<_>> =
                 specs.and_then(|specs| specs.into_iter().map(copy).collect());
-            frontend::restore(
-                &mut *self.reducer.between_steps()?,
-                snapshots.as_deref().map_err(Error::clone),
-            )
+            reducer.restore_from(snapshots.as_deref().map_err(Error::clone))
         })
     }
 
     fn save(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.between_steps()?.save(folder))
+        self.between_steps(py, |reducer| reducer.save(folder))
     }
 
     fn load(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.between_steps()?.load(folder))
+        self.between_steps(py, |reducer| reducer.load(folder))
     }
 
     fn record(&self, py: Python, path: PathBuf, steps: u64) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.between_steps()?.record(path, steps))
+        self.between_steps(py, |reducer| reducer.record(path, steps))
     }
 
     fn discard_step(&self, py: Python) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.between_steps()?.discard_step())
+        self.between_steps(py, |reducer| reducer.discard_step())
     }
 
     /// The package has checked the factor.
     fn note_clipping(&self, py: Python, factor: f64) -> PyResult<()> {
-        self.outbox.call(py, || self.reducer.set(move |reducer| _ = reducer.note_clipping(factor)))
+        self.outbox.call(py, || self.worker.set(move |reducer| _ = reducer.note_clipping(factor)))
     }
 
     fn savepoint(&self, py: Python) -> PyResult<Savepoint> {
-        let take = || frontend::savepoint(&mut *self.reducer.between_steps()?);
-        self.outbox.call(py, take).map(Savepoint)
+        self.between_steps(py, Reducer::savepoint).map(Savepoint)
     }
 
     fn roll_back(&self, py: Python, to: &Savepoint, only: Option<Vec<usize>>) -> PyResult<()> {
-        self.outbox.call(py, || {
-            frontend::roll_back(&mut *self.reducer.between_steps()?, &to.0, only.as_deref())
-        })
+        self.between_steps(py, |reducer| reducer.roll_back(&to.0, only.as_deref()))
     }
 
     /// Takes a policy, and any steps to spread a residual over.
@@ -305,15 +285,9 @@ impl Engine {
         momentum_conflicts: MomentumConflicts,
     ) -> PyResult<()> {
         let request = or_error::<(Policy, Option<u64>)>(request);
-        self.outbox.call(py, || {
-            let request =
-                request.as_ref().map(|(policy, steps)| (&policy.0, *steps)).map_err(Error::clone);
-            frontend::swap(
-                &mut *self.reducer.between_steps()?,
-                request,
-                refusing(momentum_conflicts),
-            )
-        })
+        let request =
+            request.as_ref().map(|(policy, steps)| (&policy.0, *steps)).map_err(Error::clone);
+        self.between_steps(py, |reducer| reducer.swap_if(request, refusing(momentum_conflicts)))
     }
 
     fn set_options(
@@ -323,12 +297,27 @@ impl Engine {
         momentum_conflicts: MomentumConflicts,
     ) -> PyResult<()> {
         let options = or_error::<Vec<(String, Bound<PyAny>)>>(options).and_then(policy::values);
-        self.outbox.call(py, || {
-            let mut reducer = self.reducer.between_steps()?;
-            let config = options.map(|options| frontend::config_with(&reducer, &options));
+        self.between_steps(py, |reducer| {
+            let config = options.map(|all| {
+                reducer.config_with(all.iter().map(|(name, value)| (&**name, value.clone())))
+            });
             let request = config.as_ref().map(|config| (config, None)).map_err(Error::clone);
-            frontend::swap(&mut reducer, request, refusing(momentum_conflicts))
+            reducer.swap_if(request, refusing(momentum_conflicts))
         })
+    }
+}
+
+impl Engine {
+    fn read<T: Send>(&self, py: Python, read: fn(&Reducer) -> T) -> PyResult<T> {
+        self.outbox.call(py, || self.worker.with(|reducer| read(reducer)))
+    }
+
+    fn between_steps<T: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&mut Reducer) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        self.outbox.call(py, || self.worker.between_steps(call))
     }
 }
 

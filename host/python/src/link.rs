@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use gradhook::frontend::Direct;
+use gradhook::engine::Direct;
 use gradhook::{DType, Error, Operator, Result, Transport};
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyException;

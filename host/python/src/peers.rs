@@ -1,6 +1,6 @@
 //! The host's agreement, for ranks that have a link and no reducer.
 
-use gradhook::{Error, frontend};
+use gradhook::{Error, engine};
 use pyo3::prelude::*;
 
 use crate::errors;
@@ -16,7 +16,7 @@ pub fn share(py: Python, link: Option<Bound<PyAny>>, own: &Bound<PyAny>) -> PyRe
     };
     let interruption = Interruption::default();
     let mut transport = TorchTransport::direct(&link, interruption.clone())?;
-    py.detach(|| frontend::share(&mut *transport, own)?)
+    py.detach(|| engine::share(&mut *transport, own)?)
         .map_err(|error| interruption.replace(None).unwrap_or_else(|| errors::to_python(py, error)))
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use gradhook::{Config, Error, Result, Rule, Value, frontend};
+use gradhook::{Config, Error, Result, Rule, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyString};
 
@@ -39,14 +39,11 @@ impl Policy {
         let build = || {
             let mut config = Config::new(&hook)?;
             if let Some(old) = replaces {
-                config = frontend::in_place_of(&old.0, config);
+                config = old.0.replaced_by(config);
             }
             config = with_options(config, options)?;
             if let Some(rules) = rules {
-                config = frontend::with_rules(
-                    config,
-                    rules.into_iter().map(rule).collect::<Result<_>>()?,
-                );
+                config.rules = rules.into_iter().map(rule).collect::<Result<_>>()?;
             }
             if let Some(steps) = measure_every {
                 config = config.measure_every(steps);
@@ -70,17 +67,17 @@ impl Policy {
 
     #[getter]
     fn has_rules(&self) -> bool {
-        frontend::has_rules(&self.0)
+        !self.0.rules.is_empty()
     }
 
     #[getter]
     fn between(&self) -> Option<String> {
-        frontend::configured_between(&self.0).map(|between| between.to_string())
+        self.0.between.map(|between| between.to_string())
     }
 
     #[getter]
     fn timeout_seconds(&self) -> Option<f64> {
-        frontend::configured_timeout(&self.0).map(|timeout| timeout.as_secs_f64())
+        self.0.configured_timeout()
     }
 }
 

@@ -25,9 +25,9 @@ pub use saver::{Run, Saver};
 pub use state::Origin;
 pub use transfer::pass_on;
 
-use crate::job::pace::Pace;
+use crate::job::norm_schedule::NormSchedule;
+use crate::job::splitter::StepBytes;
 use crate::job::state::Role;
-use crate::job::upkeep::Upkeep;
 use crate::stats::Payload;
 use crate::{DType, Error, Result, Stats, text};
 
@@ -81,9 +81,9 @@ pub struct CheckpointHeader {
     pub stats: Stats,
     /// It decides which messages are merged, and so how some transports round their sums.
     #[serde(default)]
-    pub pace: Pace,
+    pub pace: StepBytes,
     #[serde(default)]
-    pub upkeep: Upkeep,
+    pub upkeep: NormSchedule,
     /// The last step was not applied, and the state has not been looked at since.
     #[serde(default)]
     pub is_suspect: bool,
@@ -177,11 +177,14 @@ impl Snapshot {
     }
 
     /// Its header as JSON, and its tensors.
-    pub(crate) fn into_parts(self) -> (String, BTreeMap<String, Tensor>) {
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (String, BTreeMap<String, Tensor>) {
         (self.header_json(), self.tensors)
     }
 
-    pub(crate) fn from_parts(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn from_parts(header: &str, tensors: BTreeMap<String, Tensor>) -> Result<Self> {
+        let _mode = crate::float_mode::standard();
         let header =
             parse_stamped(header).map_err(|problem| refusal(format!("the state {problem}")))?;
         Ok(Self { header, tensors, extras: BTreeMap::new() })

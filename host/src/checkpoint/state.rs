@@ -9,13 +9,13 @@ use super::{
 };
 use crate::backend::Backend;
 use crate::job::Job;
-use crate::job::pace::Pace;
+use crate::job::splitter::StepBytes;
 use crate::job::state::{Owner, PAYOUT, RESIDUAL, Role, Slot, SlotSpec, State, is_slot_name};
 use crate::plan::element_count;
 use crate::{DType, Error, Parameter, Result, Stats};
 
 /// What the states in one checkpoint have in common.
-pub type Origin = (Saver, u64, usize, Identity, Pace);
+pub type Origin = (Saver, u64, usize, Identity, StepBytes);
 
 impl Snapshot {
     /// No plan may be running. `stats.steps` is the step.
@@ -93,8 +93,8 @@ impl Snapshot {
                 .collect(),
             values: as_text(&job.values),
             metrics: as_text(&job.metrics),
-            pace: job.pace,
-            upkeep: job.upkeep,
+            pace: job.last_step_bytes,
+            upkeep: Default::default(),
             is_suspect: false,
             is_linear: None,
             payload: stats.payload,

@@ -29,13 +29,15 @@ pub struct Config {
     pub(crate) on_failure: OnFailure,
     pub(crate) exclude: Vec<String>,
     /// None until the user chooses.
-    pub(crate) between: Option<Between>,
+    #[doc(hidden)]
+    pub between: Option<Between>,
     /// Steps between comparisons of the ranks' results. 0 is never.
     pub(crate) check_every: u64,
     /// Steps between measurements of each layer. 0 is never.
     pub(crate) measure_every: u64,
     pub(crate) hold_bytes: usize,
-    pub(crate) rules: Vec<Rule>,
+    #[doc(hidden)]
+    pub rules: Vec<Rule>,
     pub(crate) options: BTreeMap<String, Value>,
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
@@ -159,11 +161,18 @@ impl Config {
     }
 
     /// The same, and the hook starts from its defaults even if it is the same one.
-    pub(crate) fn replaced_by(self, other: Self) -> Self {
+    #[doc(hidden)]
+    pub fn replaced_by(self, other: Self) -> Self {
         match other.source == self.source {
             true => self.without_options().with_hook_of(other),
             false => self.with_hook_of(other),
         }
+    }
+
+    /// The collective timeout in seconds, if it sets one.
+    #[doc(hidden)]
+    pub fn configured_timeout(&self) -> Option<f64> {
+        self.limits.configured(Limit::TimeoutSeconds)
     }
 
     /// Forgets the hook's options and its pin.

@@ -1,37 +1,33 @@
 //! Proposes tasks to the other ranks, and changes them until all can run theirs.
 
-use super::{Batch, Entry, Lane};
-use crate::agreement::{Control, Decision, Proposal};
-use crate::{Error, Result};
+use super::{Batch, Lane, Task};
+use crate::Error;
+use crate::comm::{Agreed, Among, Comm, Decision, Proposal};
 
 impl Lane {
-    /// Takes as many of the first entries as all ranks have, and at least one. Without `asks`,
-    /// all ranks are known to have them all. An error is one that all ranks have.
+    /// Takes as many of the first tasks as all ranks have, and at least one.
     pub fn agree(
         &mut self,
-        control: &mut Control,
-        entries: &mut Vec<Entry>,
+        comm: &mut Comm,
+        tasks: &mut Vec<Task>,
         small_bytes: usize,
-        asks: bool,
-    ) -> Result<Batch> {
-        let (position, mut count) = (entries[0].position.clone(), entries.len());
+    ) -> Agreed<Batch> {
+        let mut count = tasks.len();
         loop {
             // Merging takes memory, so it comes while a shortage can still be agreed on.
             let ordered = match self.transport.world_size {
-                1 => self.order_alone(&entries[..count]),
-                _ => self.order(&entries[..count], small_bytes),
+                1 => self.order_alone(&tasks[..count]),
+                _ => self.order(&tasks[..count], small_bytes),
             };
-            let actions = ordered.map_err(|error| control.fail(&position, error))?;
-            let proposals = entries[..count].iter().map(proposal);
-            let decision = match asks {
-                true => control.propose(&position, &proposals.collect::<Vec<_>>())?,
-                false => Decision::Run,
+            let actions = comm.agree(Among::Peers, ordered)?;
+            let decision = match comm.is_step_agreed {
+                true => Decision::Run,
+                false => comm.propose(&Vec::from_iter(tasks[..count].iter().map(proposal)))?,
             };
-            let open = entries[..count].iter_mut().filter(|entry| !entry.is_agreed);
-            let mut tasks = open.map(|entry| &mut entry.task);
+            let mut open = tasks[..count].iter_mut().filter(|task| !task.is_agreed);
             let changed = match decision {
                 Decision::Run => {
-                    return Ok(Batch { entries: entries.drain(..count).collect(), actions });
+                    return Ok(Batch { tasks: tasks.drain(..count).collect(), actions });
                 }
                 Decision::Fewer(fewer) => {
                     count = fewer.clamp(1, count);
@@ -39,23 +35,22 @@ impl Lane {
                 }
                 Decision::Interpret => {
                     self.backend.follow_peer_to_interpreter();
-                    tasks.try_for_each(|task| self.recompile(task))
+                    open.try_for_each(|task| self.recompile(task))
                 }
                 Decision::Repack => {
-                    let packed: Vec<_> =
-                        tasks.filter(|task| !task.plan().packing.one_by_one).collect();
-                    if packed.is_empty() {
-                        return Err(Error::Mismatch("ranks pack the same collectives differently; all must run the same gradhook version".into()));
+                    let mut packed = open.filter(|task| !task.plan().packing.one_by_one).peekable();
+                    match packed.peek() {
+                        Some(_) => packed.try_for_each(|task| self.repack(task)),
+                        None => Err(Error::Mismatch("ranks pack the same collectives differently; all must run the same gradhook version".into())),
                     }
-                    packed.into_iter().try_for_each(|task| self.repack(task))
                 }
             };
-            changed.map_err(|error| control.fail(&position, error))?;
+            comm.agree(Among::Peers, changed)?;
         }
     }
 }
 
-fn proposal(Entry { position, task, is_agreed, .. }: &Entry) -> Proposal<'_> {
-    let kernels = (!is_agreed).then_some(task.compiled.kernels);
-    Proposal { position, plan: task.plan(), calls: task.compiled.calls, kernels }
+fn proposal(task: &Task) -> Proposal<'_> {
+    let kernels = (!task.is_agreed).then_some(task.compiled.kernels);
+    Proposal { position: &task.position, plan: task.plan(), calls: task.compiled.calls, kernels }
 }

@@ -6,56 +6,40 @@ use std::collections::BTreeMap;
 
 use super::{Lane, Task};
 use crate::Result;
-use crate::agreement::Position;
 use crate::backend::Gain;
 use crate::limits::Meter;
 use crate::message::{Message, Pattern};
 use crate::plan::{Buffer, Kind, Placement, Recorder, View};
 
-/// A bucket's task.
-pub struct Entry {
-    pub position: Position,
-    pub task: Task,
-    /// All ranks are known to have a task like it, so it may have started.
-    pub is_agreed: bool,
-}
-
-impl Entry {
-    /// One that ranks have yet to agree on.
-    pub fn new(position: Position, task: Task) -> Self {
-        Self { position, task, is_agreed: false }
-    }
-}
-
 pub(super) enum Action {
-    /// An entry's next segment.
+    /// A task's next segment.
     Compute(usize),
-    /// Those of several entries, in rising order.
+    /// Those of several tasks, in rising order.
     ComputeTogether(Vec<usize>),
     Send(Message),
     /// Copies messages into one, sends that, and copies the results back.
     SendTogether(Box<Task>, Vec<Message>),
 }
 
-/// Entries that all ranks run by the same actions.
+/// Tasks that all ranks run by the same actions.
 pub struct Batch {
-    pub entries: Vec<Entry>,
+    pub tasks: Vec<Task>,
     pub(super) actions: Vec<Action>,
 }
 
 impl Batch {
     /// # Safety
     ///
-    /// Each entry's task must be as [`Lane::compute`] needs.
+    /// Each task must be as [`Lane::compute`] needs.
     pub unsafe fn run(&mut self, lane: &mut Lane) -> Result<()> {
         // SAFETY: the caller vouches for the tasks, and every message is one of theirs.
         let run = |action: &mut Action| unsafe {
             match action {
-                Action::Compute(entry) => lane.compute(&mut self.entries[*entry].task),
+                Action::Compute(index) => lane.compute(&mut self.tasks[*index]),
                 Action::ComputeTogether(members) => {
-                    let entries = self.entries.iter_mut().enumerate();
-                    let entries = entries.filter(|(entry, _)| members.binary_search(entry).is_ok());
-                    lane.compute_together(entries.map(|(_, entry)| &mut entry.task).collect())
+                    let tasks = self.tasks.iter_mut().enumerate();
+                    let tasks = tasks.filter(|(index, _)| members.binary_search(index).is_ok());
+                    lane.compute_together(tasks.map(|(_, task)| task).collect())
                 }
                 Action::Send(message) => lane.exchange(message).map(|()| lane.count_bytes(message)),
                 Action::SendTogether(task, messages) => {
@@ -66,57 +50,59 @@ impl Batch {
                 }
             }
         };
-        self.actions.iter_mut().try_for_each(run)
+        let outcome = self.actions.iter_mut().try_for_each(run);
+        // Peers are in this batch's collectives, and the worker may not hear of it for a while.
+        outcome.inspect_err(|error| lane.transport.abort(error))
     }
 }
 
-/// Each entry's next message, in a queue for each pattern and dtype.
+/// Each task's next message, in a queue for each pattern and dtype.
 #[derive(Default)]
-struct Queues(Vec<Queue>);
+struct MessageQueues(Vec<MessageQueue>);
 
-struct Queue {
+struct MessageQueue {
     /// Never empty.
     messages: Vec<(usize, Message)>,
-    /// The most messages that any of these entries has left, and the earliest such entry.
+    /// The most messages that any of these tasks has left, and the earliest such task.
     urgency: (usize, Reverse<usize>),
 }
 
-impl Queues {
-    fn add(&mut self, entry: usize, task: &Task, segment: usize) {
+impl MessageQueues {
+    fn add(&mut self, index: usize, task: &Task, segment: usize) {
         let Some(message) = task.message(segment) else { return };
-        let urgency = (task.plan().exchange_count() - segment, Reverse(entry));
+        let urgency = (task.plan().exchange_count() - segment, Reverse(index));
         let kind = |message: &Message| (message.pattern, message.dtype);
         match self.0.iter_mut().find(|queue| kind(&queue.messages[0].1) == kind(&message)) {
             Some(queue) => {
-                queue.messages.push((entry, message));
+                queue.messages.push((index, message));
                 queue.urgency = queue.urgency.max(urgency);
             }
-            None => self.0.push(Queue { messages: vec![(entry, message)], urgency }),
+            None => self.0.push(MessageQueue { messages: vec![(index, message)], urgency }),
         }
     }
 
-    /// The entry with the most left to send goes first, so that the others can join it on its way.
+    /// The task with the most left to send goes first, so that the others can join it on its way.
     fn take_first(&mut self) -> Option<Vec<(usize, Message)>> {
         let first = (0..self.0.len()).max_by_key(|&queue| self.0[queue].urgency)?;
         let mut messages = self.0.swap_remove(first).messages;
-        messages.sort_unstable_by_key(|&(entry, _)| entry);
+        messages.sort_unstable_by_key(|&(index, _)| index);
         Some(messages)
     }
 }
 
 /// Actions so far. A segment that gains from others' company is put off until its results are needed.
 struct Agenda<'a> {
-    entries: &'a [Entry],
+    tasks: &'a [Task],
     actions: Vec<Action>,
-    /// Entries, and their segments.
+    /// Tasks, and their segments.
     put_off: BTreeMap<usize, usize>,
 }
 
 impl Agenda<'_> {
-    fn compute(&mut self, lane: &Lane, entry: usize, segment: usize) {
-        match lane.gain_together(&self.entries[entry].task, segment) {
-            Gain::None => self.actions.push(Action::Compute(entry)),
-            Gain::Small | Gain::Large => _ = self.put_off.insert(entry, segment),
+    fn compute(&mut self, lane: &Lane, index: usize, segment: usize) {
+        match lane.gain_together(&self.tasks[index], segment) {
+            Gain::None => self.actions.push(Action::Compute(index)),
+            Gain::Small | Gain::Large => _ = self.put_off.insert(index, segment),
         }
     }
 
@@ -126,7 +112,7 @@ impl Agenda<'_> {
             self.actions.extend(put_off.into_keys().map(Action::Compute));
             return Ok(());
         }
-        let segments = put_off.iter().map(|(&entry, &at)| self.entries[entry].task.segment(at));
+        let segments = put_off.iter().map(|(&index, &at)| self.tasks[index].segment(at));
         lane.backend.reserve_together(&Vec::from_iter(segments))?;
         self.actions.push(Action::ComputeTogether(put_off.into_keys().collect()));
         Ok(())
@@ -136,35 +122,35 @@ impl Agenda<'_> {
 impl Lane {
     /// Messages of one kind that are under `small_bytes` go together. The order of all messages
     /// depends on their kinds and sizes alone.
-    pub(super) fn order(&mut self, entries: &[Entry], small_bytes: usize) -> Result<Vec<Action>> {
-        let mut agenda = Agenda { entries, actions: Vec::new(), put_off: BTreeMap::new() };
-        let unstarted = (0..entries.len()).filter(|&entry| entries[entry].task.segments_run == 0);
-        unstarted.for_each(|entry| agenda.compute(self, entry, 0));
-        let mut segments = vec![0; entries.len()];
-        let mut queues = Queues::default();
-        (0..entries.len()).for_each(|entry| queues.add(entry, &entries[entry].task, 0));
+    pub(super) fn order(&mut self, tasks: &[Task], small_bytes: usize) -> Result<Vec<Action>> {
+        let mut agenda = Agenda { tasks, actions: Vec::new(), put_off: BTreeMap::new() };
+        let unstarted = (0..tasks.len()).filter(|&index| tasks[index].segments_run == 0);
+        unstarted.for_each(|index| agenda.compute(self, index, 0));
+        let mut segments = vec![0; tasks.len()];
+        let mut queues = MessageQueues::default();
+        (0..tasks.len()).for_each(|index| queues.add(index, &tasks[index], 0));
         while let Some(waiting) = queues.take_first() {
-            if waiting.iter().any(|(entry, _)| agenda.put_off.contains_key(entry)) {
+            if waiting.iter().any(|(index, _)| agenda.put_off.contains_key(index)) {
                 agenda.catch_up(self)?;
             }
-            for &(entry, _) in &waiting {
-                segments[entry] += 1;
-                queues.add(entry, &entries[entry].task, segments[entry]);
+            for &(index, _) in &waiting {
+                segments[index] += 1;
+                queues.add(index, &tasks[index], segments[index]);
             }
 
             let (mut small, mut alone): (Vec<_>, Vec<_>) =
                 waiting.into_iter().partition(|(_, message)| message.send_bytes < small_bytes);
             if let [(first, _), _, ..] = small[..] {
                 let (members, messages): (Vec<_>, Vec<_>) = small.into_iter().unzip();
-                let task = self.merge(&messages, entries[first].task.bindings.control)?;
+                let task = self.merge(&messages, tasks[first].bindings.control)?;
                 agenda.actions.push(Action::SendTogether(Box::new(task), messages));
-                members.into_iter().for_each(|entry| agenda.compute(self, entry, segments[entry]));
+                members.into_iter().for_each(|index| agenda.compute(self, index, segments[index]));
             } else {
                 alone.splice(..0, small.pop());
             }
-            for (entry, message) in alone {
+            for (index, message) in alone {
                 agenda.actions.push(Action::Send(message));
-                agenda.compute(self, entry, segments[entry]);
+                agenda.compute(self, index, segments[index]);
             }
         }
         agenda.catch_up(self)?;
@@ -173,18 +159,18 @@ impl Lane {
 
     /// With no peer to wait for, each bucket runs to its end while it is in the cache, unless they
     /// gain more from running together.
-    pub(super) fn order_alone(&mut self, entries: &[Entry]) -> Result<Vec<Action>> {
-        let gains_more = |Entry { task, .. }: &Entry| {
+    pub(super) fn order_alone(&mut self, tasks: &[Task]) -> Result<Vec<Action>> {
+        let gains_more = |task: &Task| {
             (0..=task.plan().exchange_count()).any(|at| self.gain_together(task, at) == Gain::Large)
         };
-        if entries.iter().any(gains_more) {
-            return self.order(entries, 0);
+        if tasks.iter().any(gains_more) {
+            return self.order(tasks, 0);
         }
         let mut actions = Vec::new();
-        for (entry, Entry { task, .. }) in entries.iter().enumerate() {
-            actions.extend((task.segments_run == 0).then_some(Action::Compute(entry)));
+        for (index, task) in tasks.iter().enumerate() {
+            actions.extend((task.segments_run == 0).then_some(Action::Compute(index)));
             let messages = (0..).map_while(|segment| task.message(segment));
-            actions.extend(messages.flat_map(|sent| [Action::Send(sent), Action::Compute(entry)]));
+            actions.extend(messages.flat_map(|sent| [Action::Send(sent), Action::Compute(index)]));
         }
         Ok(actions)
     }

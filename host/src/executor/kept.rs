@@ -20,7 +20,7 @@ const STEPS_BETWEEN_SWEEPS: u64 = 32;
 pub struct Compiled {
     pub executable: Executable,
     pub kernels: Kernels,
-    /// Its [`calls_digest`](crate::agreement::calls_digest).
+    /// Its [`calls_digest`](crate::comm::calls_digest).
     pub calls: u64,
     /// That structure, in full. With a digest in its place, a hook that found a collision could
     /// run a plan on memory that it doesn't fit.

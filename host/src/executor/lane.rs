@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use super::kept::{Compiled, KeptPlans, key};
 use crate::Result;
-use crate::agreement::calls_digest;
 use crate::backend::{Arena, Backend, Gain, LossScale, Segment};
+use crate::comm::{Position, calls_digest};
 use crate::message::{Message, Pattern};
 use crate::plan::{
-    Arguments, Binder, Bindings, Buffers, CONTROL_BYTES, Op, Packing, Placement, Plan, Recorded,
-    Subset, View,
+    Arguments, Binder, Bindings, Buffers, BytesByParameter, CONTROL_BYTES, Op, Packing, Placement,
+    Plan, Recorded, Subset, View,
 };
 use crate::stats::{Stats, timed};
 use crate::transport::SharedTransport;
@@ -19,7 +19,17 @@ use crate::transport::SharedTransport;
 pub struct Task {
     pub compiled: Arc<Compiled>,
     pub bindings: Bindings,
-    placement: Placement,
+    /// That of its bucket.
+    pub position: Position,
+    /// Later buckets may use the same state, so it must finish before they start.
+    pub shares_state: bool,
+    /// That of the kept recordings, if the next step is likely to replay it.
+    pub cache_generation: Option<u64>,
+    /// None unless the step is measured, or a later one may replay it.
+    pub bytes: Option<Arc<BytesByParameter>>,
+    /// All ranks are known to have a task like it, so it may have started.
+    pub(super) is_agreed: bool,
+    pub(super) placement: Placement,
     pub(super) segments_run: usize,
 }
 
@@ -124,7 +134,17 @@ impl Lane {
         }
         let place = || compiled.bindings.placed(placement, arguments);
         let bindings = timed(&mut self.stats.seconds.plan, place);
-        Ok(Task { compiled, bindings, placement: placement.clone(), segments_run: 0 })
+        Ok(Task {
+            compiled,
+            bindings,
+            position: Position::default(),
+            shares_state: false,
+            cache_generation: None,
+            bytes: None,
+            is_agreed: false,
+            placement: placement.clone(),
+            segments_run: 0,
+        })
     }
 
     /// Gives each collective a message of its own.
@@ -135,7 +155,8 @@ impl Lane {
         let compiled =
             self.find_or_compile(ops, &mut old.buffers.clone(), packing, scratch_bytes)?;
         let arguments = std::mem::take(&mut task.bindings.arguments);
-        *task = self.bind(compiled, arguments, &mut task.placement)?;
+        Task { compiled: task.compiled, bindings: task.bindings, .. } =
+            self.bind(compiled, arguments, &mut task.placement)?;
         Ok(())
     }
 

@@ -1,14 +1,19 @@
-//! A reducer's lanes, the threads that run batches on them, and the failure that closes them all.
+//! A reducer's lanes, and the threads that run batches on them.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::{Batch, Lane};
+use crate::comm::{Comm, Local, LocalError};
 use crate::{Error, Result, Stats};
 
-enum Whereabouts {
-    Home(Box<Lane>),
+/// Returns when collectives may be launched, and fails if they never may.
+pub type Gate = Arc<dyn Fn() -> Result<()> + Send + Sync>;
+
+enum LaneState {
+    Idle(Box<Lane>),
     /// Running a batch on its thread. These are its figures from before.
-    Away(Box<Stats>),
+    Running(Box<Stats>),
 }
 
 type Returned = (Box<Lane>, Result<()>);
@@ -38,19 +43,19 @@ impl LaneThread {
 }
 
 pub struct Lanes {
-    lanes: Vec<Whereabouts>,
+    lanes: Vec<LaneState>,
     remotes: Vec<Remote>,
-    failure: Option<Error>,
+    pub gate: Option<Gate>,
+    /// Groups take the lanes in turn, so that one's waiting overlaps the next one's work.
+    current: usize,
+    /// The current lane's scratch memory is this group's.
+    has_scratch: bool,
 }
 
 impl Lanes {
     pub fn new(lanes: impl IntoIterator<Item = Lane>) -> Self {
-        let lanes = lanes.into_iter().map(|lane| Whereabouts::Home(Box::new(lane))).collect();
-        Self { lanes, remotes: Vec::new(), failure: None }
-    }
-
-    pub fn count(&self) -> usize {
-        self.lanes.len()
+        let lanes = lanes.into_iter().map(|lane| LaneState::Idle(Box::new(lane))).collect();
+        Self { lanes, remotes: Vec::new(), gate: None, current: 0, has_scratch: false }
     }
 
     /// The caller must serve each on a thread of its own. A lone lane needs none.
@@ -61,102 +66,109 @@ impl Lanes {
         };
         let threads;
         (self.remotes, threads) =
-            (0..self.count()).filter(|_| self.count() > 1).map(connect).unzip();
+            (0..self.lanes.len()).filter(|_| self.lanes.len() > 1).map(connect).unzip();
         threads
     }
 
     pub fn stop_threads(&mut self) {
-        let _ = self.finish();
+        let _ = self.join();
         self.remotes.clear();
     }
 
-    pub fn check(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
+    /// The next group takes the first lane. At the start of a step, that gives a bucket the same lane
+    /// every time, so that each lane's scratch memory settles.
+    pub fn rewind(&mut self) {
+        (self.current, self.has_scratch) = (0, false);
     }
 
-    /// Keeps the first failure, and returns that in place of any that follows from it. No batch
-    /// is running after one.
-    pub fn remember<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| {
-            let _ = self.finish();
-            self.failure.get_or_insert(error).clone()
-        })
+    pub(super) fn next_group(&mut self) {
+        (self.current, self.has_scratch) = ((self.current + 1) % self.lanes.len(), false);
     }
 
-    /// Waits for the lane's batch.
-    pub fn get(&mut self, index: usize) -> Result<&mut Lane> {
-        self.bring_home(index);
-        self.check()?;
-        match &mut self.lanes[index] {
-            Whereabouts::Home(lane) => Ok(lane),
-            Whereabouts::Away(_) => Err(lost()),
+    /// The current group's, once its last batch has ended.
+    pub fn lane(&mut self) -> Local<&mut Lane> {
+        self.join_one(self.current)
+    }
+
+    /// The same, for work that takes scratch memory.
+    pub fn lane_with_scratch(&mut self) -> Local<&mut Lane> {
+        let is_first = !std::mem::replace(&mut self.has_scratch, true);
+        let lane = self.lane()?;
+        if is_first {
+            lane.reset()?;
         }
+        Ok(lane)
     }
 
-    /// Waits for every lane's batch.
-    pub fn finish(&mut self) -> Result<()> {
-        (0..self.count()).for_each(|index| self.bring_home(index));
-        self.check()
+    /// Waits for every lane's batch, even if one has failed.
+    pub fn join(&mut self) -> Local<()> {
+        (0..self.lanes.len()).map(|index| self.join_one(index).map(drop)).fold(Ok(()), Result::and)
     }
 
-    /// Runs a batch that the lane has made, on the lane's thread if it `may_overlap` and has one.
+    pub fn wait_for_gate(&self) -> Result<()> {
+        self.gate.iter().try_for_each(|gate| gate())
+    }
+
+    /// Runs a batch that the current lane has made, on its thread if it `may_overlap` and has one.
     ///
     /// # Safety
     ///
     /// The batch must be as [`Batch::run`] needs, until the lane is next asked for.
-    pub unsafe fn launch(
-        &mut self,
-        index: usize,
-        mut batch: Batch,
-        may_overlap: bool,
-    ) -> Result<()> {
-        let has_thread = index < self.remotes.len();
-        let lane = self.get(index)?;
+    pub unsafe fn launch(&mut self, mut batch: Batch, may_overlap: bool) -> Local<()> {
+        self.wait_for_gate()?;
+        let (index, has_thread) = (self.current, !self.remotes.is_empty());
+        let lane = self.lane()?;
         if !(may_overlap && has_thread) {
             // SAFETY: the caller vouches for the batch.
-            let outcome = unsafe { batch.run(lane) };
-            return self.remember(outcome);
+            return unsafe { batch.run(lane) }.map_err(LocalError::after_agreement);
         }
-        let away = Whereabouts::Away(Box::new(lane.stats.clone()));
-        if let Whereabouts::Home(lane) = std::mem::replace(&mut self.lanes[index], away) {
+        let running = LaneState::Running(Box::new(lane.stats.clone()));
+        if let LaneState::Idle(lane) = std::mem::replace(&mut self.lanes[index], running) {
             // If the thread is gone, that shows when the lane is asked for.
             let _ = self.remotes[index].batches.send((lane, batch));
         }
         Ok(())
     }
 
-    pub fn at_home(&mut self) -> impl Iterator<Item = &mut Lane> {
+    pub fn idle(&mut self) -> impl Iterator<Item = &mut Lane> {
         self.lanes.iter_mut().filter_map(|lane| match lane {
-            Whereabouts::Home(lane) => Some(&mut **lane),
-            Whereabouts::Away(_) => None,
+            LaneState::Idle(lane) => Some(&mut **lane),
+            LaneState::Running(_) => None,
         })
+    }
+
+    /// Has the next header tell of any bad index. Unless it `waits`, that leaves out the work that the
+    /// device has not finished.
+    pub fn report_bad_index(&mut self, comm: &mut Comm, waits: bool) {
+        self.idle().for_each(|lane| comm.facts.has_bad_index |= lane.backend.take_bad_index(waits));
     }
 
     pub fn stats(&self) -> Stats {
         let mut total = Stats::default();
         for lane in &self.lanes {
             match lane {
-                Whereabouts::Home(lane) => {
+                LaneState::Idle(lane) => {
                     total.absorb(&lane.stats);
                     total.kernels = total.kernels.max(lane.backend.kernels());
                 }
-                Whereabouts::Away(stats) => total.absorb(stats),
+                LaneState::Running(stats) => total.absorb(stats),
             }
         }
         total
     }
 
-    fn bring_home(&mut self, index: usize) {
-        let Whereabouts::Away(_) = self.lanes[index] else { return };
-        let returned = self.remotes.get(index).and_then(|remote| remote.returns.recv().ok());
-        let outcome = returned.ok_or_else(lost).and_then(|(lane, outcome)| {
-            self.lanes[index] = Whereabouts::Home(lane);
-            outcome
-        });
-        self.failure = self.failure.take().or(outcome.err());
+    fn join_one(&mut self, index: usize) -> Local<&mut Lane> {
+        if let LaneState::Running(_) = self.lanes[index]
+            && let Some(Ok((lane, outcome))) = self.remotes.get(index).map(|end| end.returns.recv())
+        {
+            self.lanes[index] = LaneState::Idle(lane);
+            outcome.map_err(LocalError::after_agreement)?;
+        }
+        match &mut self.lanes[index] {
+            LaneState::Idle(lane) => Ok(lane),
+            LaneState::Running(_) => Err(LocalError::after_agreement(Error::Usage(
+                "a thread of gradhook's has ended in mid-step; restart the job".into(),
+            ))),
+        }
     }
-}
-
-fn lost() -> Error {
-    Error::Usage("a thread of gradhook's has ended in mid-step; restart the job".into())
 }

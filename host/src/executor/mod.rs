@@ -2,14 +2,18 @@
 
 mod agree;
 mod batch;
-mod chores;
+mod host_ops;
 mod kept;
 mod lane;
 mod lanes;
+mod pending;
+mod signature;
 mod sketch;
 
-pub use batch::{Batch, Entry};
+pub use batch::Batch;
 pub use kept::Compiled;
 pub use lane::{Lane, Task};
-pub use lanes::{LaneThread, Lanes};
+pub use lanes::{Gate, LaneThread, Lanes};
+pub use pending::PendingTasks;
+pub use signature::{Lookahead, StepSignature};
 pub use sketch::sketch_len;

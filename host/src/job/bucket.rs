@@ -24,8 +24,12 @@ pub struct Bucket<'a> {
     pub(crate) discards_unused: bool,
     /// Some rank may leave it out by mistake, so ranks must agree on every group.
     pub(crate) may_be_skipped: bool,
-    /// This rank has run out of data, and discards the result.
-    pub(crate) is_shadow: bool,
+    /// This rank has run out of data, as under DDP's `join`, and discards the result.
+    pub(crate) has_joined: bool,
+    /// The later buckets don't wait with it.
+    pub(crate) ends_group: bool,
+    /// In a step, whether each parameter is of this rank's share, and any rank used it.
+    pub(crate) active: Vec<bool>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -54,9 +58,11 @@ impl<'a> Bucket<'a> {
             loss_scale: None,
             is_on_device: true,
             used: None,
-            is_shadow: false,
+            has_joined: false,
             discards_unused: false,
             may_be_skipped: false,
+            ends_group: false,
+            active: Vec::new(),
             borrow: PhantomData,
         }
     }
@@ -90,12 +96,17 @@ impl<'a> Bucket<'a> {
 
     /// Says that this rank only takes part so that the others can go on.
     #[doc(hidden)]
-    pub fn shadow(self, is_shadow: bool) -> Self {
-        Self { is_shadow, ..self }
+    pub fn joined(self, has_joined: bool) -> Self {
+        Self { has_joined, ..self }
     }
 
     /// The same bucket, which no longer shows that it borrows its gradients.
-    pub(crate) fn into_owned(self) -> Bucket<'static> {
+    ///
+    /// # Safety
+    ///
+    /// They must be live, and used by nothing else, until they are reduced.
+    #[doc(hidden)]
+    pub unsafe fn into_owned(self) -> Bucket<'static> {
         Bucket {
             parameters: self.parameters.into_owned().into(),
             address: self.address,
@@ -106,7 +117,9 @@ impl<'a> Bucket<'a> {
             used: self.used.map(|used| used.into_owned().into()),
             discards_unused: self.discards_unused,
             may_be_skipped: self.may_be_skipped,
-            is_shadow: self.is_shadow,
+            has_joined: self.has_joined,
+            ends_group: self.ends_group,
+            active: self.active,
             borrow: PhantomData,
         }
     }
@@ -131,7 +144,8 @@ impl<'a> Bucket<'a> {
             let parameters = self.parameters[range.clone()].to_vec();
             let len = parameters.iter().map(|&index| model[index].numel()).sum();
             let used = self.used.as_ref().map(|all| all[range].to_vec().into());
-            let piece = Self { parameters: parameters.into(), address, len, used, ..self };
+            let (parameters, active) = (parameters.into(), Vec::new());
+            let piece = Self { parameters, address, len, used, active, ..self };
             address += piece.bytes();
             piece
         };
@@ -145,15 +159,28 @@ impl<'a> Bucket<'a> {
         self.len * self.dtype.size()
     }
 
+    pub(crate) fn scale(&self) -> LossScale {
+        self.loss_scale.unwrap_or(LossScale::Value(1.0))
+    }
+
+    /// Those of `all`, which has an item for each parameter, whose parameters are active.
+    pub(crate) fn only_active<T>(&self, all: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+        all.zip(&self.active).filter_map(|(item, &is_active)| is_active.then_some(item))
+    }
+
+    pub(crate) fn active_parameters(&self) -> impl Iterator<Item = usize> {
+        self.only_active(self.parameters.iter().copied())
+    }
+
     /// With all shards of its parameters, so that every rank cuts alike. It must be checked.
     pub(crate) fn whole_bytes(&self, model: &[Parameter]) -> usize {
         self.parameters.iter().map(|&index| model[index].whole_numel() * self.dtype.size()).sum()
     }
 
     /// Sets its parameters' entries in a list of the whole model's.
-    pub(crate) fn mark_used(&self, marks: &mut [bool]) {
+    pub(crate) fn mark_used(&self, mask: &mut [bool]) {
         for (place, &index) in self.parameters.iter().enumerate() {
-            marks[index] = self.used.as_ref().is_none_or(|used| used[place]);
+            mask[index] = self.used.as_ref().is_none_or(|used| used[place]);
         }
     }
 

@@ -1,25 +1,25 @@
 //! What lasts as long as the job, whichever hook runs.
 
 pub mod bucket;
-pub mod pace;
+pub mod context;
+pub mod norm_schedule;
 pub mod recent;
 pub mod scope;
+pub mod splitter;
 pub mod state;
 mod steps;
-pub mod upkeep;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::log::Logger;
 use crate::topology::Topology;
-use crate::{Layer, Parameter, Stats, random};
-use pace::Pace;
+use crate::{Level, Parameter, Stats, random, text};
 use recent::Recent;
 use scope::Scopes;
+use splitter::StepBytes;
 use state::{Owner, Slot, State};
 use steps::Steps;
-use upkeep::Upkeep;
 
 pub struct Job {
     /// These two are as the hook sees them: among this rank's peers.
@@ -28,13 +28,14 @@ pub struct Job {
     pub topology: Arc<Topology>,
     /// See [`Topology::share`].
     pub share: Vec<bool>,
+    /// See [`Topology::owners`].
+    pub owners: Option<Vec<usize>>,
     pub seed: u64,
     pub steps: Steps,
     pub epoch: u64,
     /// How many buckets have been recorded or replayed.
     pub buckets: u64,
-    pub pace: Pace,
-    pub upkeep: Upkeep,
+    pub last_step_bytes: StepBytes,
     /// What the host has sent on its own account, to average residuals.
     pub hosts_payload: u64,
     /// What lanes and agreements don't count.
@@ -42,10 +43,6 @@ pub struct Job {
     /// From before the checkpoint that was loaded.
     pub earlier_stats: Stats,
     pub recent: Recent,
-    /// Each parameter's latest measurement, by its index.
-    pub layers: BTreeMap<usize, Layer>,
-    /// The digest of the current route's parameters in the bucket that is being recorded.
-    pub layout: u64,
     pub parameters: Arc<[Parameter]>,
     pub scopes: Scopes,
     pub values: BTreeMap<String, f64>,
@@ -57,25 +54,23 @@ pub struct Job {
 }
 
 impl Job {
-    /// One rank, with the seed 0, whose hook sees no parameter.
-    pub fn of(parameters: &[Parameter]) -> Self {
+    /// With the seed 0 and no log. Its hook sees no parameter yet.
+    pub fn new(parameters: &[Parameter], topology: Arc<Topology>) -> Self {
         Self {
-            rank: 0,
-            world_size: 1,
-            topology: Topology::flat(0, 1).into(),
-            share: vec![true; parameters.len()],
+            rank: topology.node(),
+            world_size: topology.nodes.len(),
+            share: topology.share(parameters),
+            owners: topology.owners(parameters),
+            topology,
             seed: 0,
             steps: Steps::new(parameters.len()),
             epoch: 0,
             buckets: 0,
-            pace: Pace::default(),
-            upkeep: Upkeep::default(),
+            last_step_bytes: StepBytes::default(),
             hosts_payload: 0,
             stats: Stats::default(),
             earlier_stats: Stats::default(),
             recent: Recent::default(),
-            layers: BTreeMap::new(),
-            layout: 0,
             parameters: parameters.into(),
             scopes: Scopes::new(vec![None; parameters.len()], 0, &[], parameters),
             values: BTreeMap::new(),
@@ -90,20 +85,6 @@ impl Job {
         self.steps.completed
     }
 
-    /// The parameters that the hook which is being called sees.
-    pub fn visible(&self) -> &[usize] {
-        &self.scopes.current().visible
-    }
-
-    /// Whether only the bucket that is being recorded has state of this owner.
-    pub fn is_buckets_own(&self, owner: Owner) -> bool {
-        match owner {
-            Owner::Parameter(index) => self.state.layouts.get(&index) == Some(&self.layout),
-            Owner::Layout(_) => true,
-            Owner::Model | Owner::Rule(_) => false,
-        }
-    }
-
     pub fn slot(&self, parameter: usize, name: &str) -> Option<&Slot> {
         self.state.get(Owner::Parameter(parameter), name)
     }
@@ -111,6 +92,11 @@ impl Job {
     pub fn set_value(&mut self, name: &str, value: f64) {
         let old = self.values.insert(name.into(), value);
         self.value_changes += u64::from(old.map(f64::to_bits) != Some(value.to_bits()));
+    }
+
+    /// The message may hold names from a hook or a user.
+    pub fn warn(&self, message: &str) {
+        (self.logger)(Level::Warning, &text::printable(message));
     }
 
     pub fn random_stream(&self, key: u64, per_rank: bool) -> u64 {

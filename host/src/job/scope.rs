@@ -32,8 +32,6 @@ pub struct Scopes {
     pub all: Vec<Scope>,
     /// None for a parameter that is excluded.
     routes: Vec<Option<usize>>,
-    /// The route whose hook is being called.
-    pub current: usize,
 }
 
 impl Scopes {
@@ -55,23 +53,15 @@ impl Scopes {
                 visible,
             }
         };
-        Self { all: (0..=rules).map(scope).collect(), routes, current: 0 }
-    }
-
-    pub fn current(&self) -> &Scope {
-        &self.all[self.current]
+        Self { all: (0..=rules).map(scope).collect(), routes }
     }
 
     pub fn route_of(&self, parameter: usize) -> Option<usize> {
         self.routes[parameter]
     }
 
-    /// What the job calls one of the current route's metrics. None if that is another route's name.
-    pub fn metric(&self, name: String) -> Option<String> {
-        match self.current {
-            0 => (!(1..self.all.len()).contains(&route_of_metric(&name))).then_some(name),
-            rule => Some(format!("rule{rule}/{name}")),
-        }
+    pub fn is_rules_metric(&self, name: &str) -> bool {
+        (1..self.all.len()).contains(&route_of_metric(name))
     }
 }
 

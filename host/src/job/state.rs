@@ -64,23 +64,23 @@ pub struct Slot {
     claim: Option<(u64, BufferId)>,
 }
 
-/// What takes some state over, beside what has left it.
+/// What takes some state over, compared with what has left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Heir {
+pub enum StateReuse {
     Same,
     /// A hook of the same name, with other code, options or parameters.
     SameName,
     AnotherHook,
 }
 
-pub type Key = (Owner, String);
+pub type SlotKey = (Owner, String);
 
-/// The memory of a slot whose contents are elsewhere.
-pub struct Absent;
+/// An address whose memory is owned elsewhere, or is not there at all.
+pub struct Unowned(pub usize);
 
-impl Memory for Absent {
+impl Memory for Unowned {
     fn address(&self) -> usize {
-        0
+        self.0
     }
 }
 
@@ -124,7 +124,7 @@ impl Slot {
 
     /// Takes all but the memory from a slot of the same form.
     pub fn become_like(&mut self, other: &Self) {
-        let memory = std::mem::replace(&mut self.memory, Box::new(Absent));
+        let memory = std::mem::replace(&mut self.memory, Box::new(Unowned(0)));
         *self = other.in_memory(memory);
     }
 
@@ -141,9 +141,9 @@ impl Slot {
 
 #[derive(Default)]
 pub struct State {
-    slots: BTreeMap<Key, Slot>,
+    slots: BTreeMap<SlotKey, Slot>,
     /// They are no hook's, and outlast all. Each one's `usual_norm` is that of its results.
-    pub payouts: BTreeMap<Key, Slot>,
+    pub payouts: BTreeMap<SlotKey, Slot>,
     /// By route.
     bytes: BTreeMap<usize, usize>,
     /// The layout that each parameter was last in.
@@ -160,7 +160,7 @@ impl State {
     /// Returns the slot's view in the bucket numbered `serial`, and whether the slot is new.
     pub fn claim(
         &mut self,
-        key: Key,
+        key: SlotKey,
         spec: SlotSpec,
         route: usize,
         serial: u64,
@@ -210,15 +210,24 @@ impl State {
         (if name == PAYOUT { &self.payouts } else { &self.slots }).get(&(owner, name.to_owned()))
     }
 
-    pub fn get_mut(&mut self, key: &Key) -> Option<&mut Slot> {
+    pub fn get_mut(&mut self, key: &SlotKey) -> Option<&mut Slot> {
         self.slots.get_mut(key)
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = (&Key, &Slot)> {
+    pub fn residual_mut(&mut self, parameter: usize) -> Option<&mut Slot> {
+        self.get_mut(&(Owner::Parameter(parameter), RESIDUAL.into()))
+    }
+
+    /// Lets steady steps stop looking for inherited slots, once there are none.
+    pub fn recount_inherited(&mut self) {
+        self.may_hold_inherited = self.slots.values().any(|slot| slot.is_inherited);
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = (&SlotKey, &Slot)> {
         self.slots.iter()
     }
 
-    pub fn insert(&mut self, key: Key, slot: Slot) {
+    pub fn insert(&mut self, key: SlotKey, slot: Slot) {
         if key.1 == PAYOUT {
             return drop(self.payouts.insert(key, slot));
         }
@@ -228,7 +237,7 @@ impl State {
         self.slots.insert(key, slot);
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<Slot> {
+    pub fn remove(&mut self, key: &SlotKey) -> Option<Slot> {
         let slot = self.slots.remove(key)?;
         self.removals += 1;
         *self.bytes.entry(slot.route).or_default() -= slot.spec.cost();
@@ -236,8 +245,8 @@ impl State {
     }
 
     /// Returns the names of the slots that it drops.
-    pub fn drop_where(&mut self, drops: impl Fn(&Key, &Slot) -> bool) -> Vec<String> {
-        let keys: Vec<Key> = self
+    pub fn drop_where(&mut self, drops: impl Fn(&SlotKey, &Slot) -> bool) -> Vec<String> {
+        let keys: Vec<SlotKey> = self
             .slots()
             .filter(|(key, slot)| drops(key, slot))
             .map(|(key, _)| key.clone())
@@ -247,15 +256,16 @@ impl State {
 
     /// Passes each owner's state on to a route. Only the residual means the same to a hook of
     /// another name.
-    pub fn hand_over(&mut self, heir_of: impl Fn(Owner) -> (usize, Heir)) {
+    pub fn hand_over(&mut self, reuse_of: impl Fn(Owner) -> (usize, StateReuse)) {
         let dropped = self.drop_where(|&(owner, _), slot| {
-            heir_of(owner).1 == Heir::AnotherHook && slot.spec.role != Role::Residual
+            reuse_of(owner).1 == StateReuse::AnotherHook && slot.spec.role != Role::Residual
         });
         self.dropped.extend(dropped);
         self.bytes.clear();
         for (&(owner, _), slot) in &mut self.slots {
-            let (route, heir) = heir_of(owner);
-            (slot.route, slot.is_inherited) = (route, slot.is_inherited || heir != Heir::Same);
+            let (route, reuse) = reuse_of(owner);
+            (slot.route, slot.is_inherited) =
+                (route, slot.is_inherited || reuse != StateReuse::Same);
             self.may_hold_inherited |= slot.is_inherited;
             *self.bytes.entry(route).or_default() += slot.spec.cost();
         }
@@ -267,7 +277,7 @@ impl State {
         mut duplicate: impl FnMut(&Slot) -> Result<Box<dyn Memory>>,
     ) -> Result<Self> {
         let mut copy =
-            |(key, slot): (&Key, &Slot)| Ok((key.clone(), slot.in_memory(duplicate(slot)?)));
+            |(key, slot): (&SlotKey, &Slot)| Ok((key.clone(), slot.in_memory(duplicate(slot)?)));
         Ok(Self {
             slots: self.slots().map(&mut copy).collect::<Result<_>>()?,
             payouts: self.payouts.iter().map(copy).collect::<Result<_>>()?,
@@ -286,7 +296,7 @@ impl State {
         left.dedup();
         for old in left {
             let range = (Owner::Layout(old), String::new())..(Owner::Layout(old), char::MAX.into());
-            let keys: Vec<Key> = self.slots.range(range).map(|(key, _)| key.clone()).collect();
+            let keys: Vec<SlotKey> = self.slots.range(range).map(|(key, _)| key.clone()).collect();
             keys.iter().for_each(|key| drop(self.remove(key)));
         }
     }

@@ -20,11 +20,11 @@ impl Steps {
         parameters.iter().any(|&index| self.seen[index])
     }
 
-    /// Takes parameters that this step has not seen. Returns whether they begin it.
-    pub fn enter(&mut self, parameters: &[usize]) -> bool {
+    /// Takes parameters that this step has not seen.
+    pub fn enter(&mut self, parameters: &[usize]) {
         parameters.iter().for_each(|&index| self.seen[index] = true);
         self.seen_count += parameters.len();
-        !std::mem::replace(&mut self.is_under_way, true)
+        self.is_under_way = true;
     }
 
     /// Returns whether a step ends. `is_last` ends one without some parameters.

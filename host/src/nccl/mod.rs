@@ -10,8 +10,8 @@ mod watchdog;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::agreement::share;
 use crate::backend::cuda::Context;
+use crate::comm::share;
 use crate::transport::{DeviceLink, Transport};
 use crate::{DType, Error, Operator, Result};
 use api::{Api, UniqueId};
@@ -38,7 +38,9 @@ impl NcclTransport {
         Self::over(Box::new(host), gpu, Arc::new(timeout.into()))
     }
 
-    pub(crate) fn over(
+    /// The same for a transport of any type, and a timeout that may change.
+    #[doc(hidden)]
+    pub fn over(
         mut host: Box<dyn Transport>,
         gpu: usize,
         timeout: Arc<Mutex<Duration>>,
@@ -98,6 +100,10 @@ impl Transport for NcclTransport {
 
     fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
         Ok(Box::new(Self::over(self.host.split(ranks)?, self.gpu, self.timeout.clone())?))
+    }
+
+    fn abort(&mut self, error: &Error) {
+        self.host.abort(error);
     }
 
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {

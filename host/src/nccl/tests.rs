@@ -343,8 +343,8 @@ fn a_peer_that_dies_while_connecting_times_out() {
             let outcomes = on_threads(2, |mut host| match host.rank() {
                 0 => NcclTransport::connect(host, 0, short_timeout()).map(drop),
                 _ => {
-                    crate::agreement::share(&mut host, Ok(Vec::<u8>::new()))??;
-                    crate::agreement::share(&mut host, Ok(()))?.map(drop)
+                    crate::comm::share(&mut host, Ok(Vec::<u8>::new()))??;
+                    crate::comm::share(&mut host, Ok(()))?.map(drop)
                 }
             });
             assert_fails(&outcomes[0], "while connecting, so a peer is dead or absent");

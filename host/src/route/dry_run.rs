@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::{Hooks, load_hooks};
 use crate::backend::Memory;
 use crate::job::Job;
-use crate::job::state::{Owner, Role};
+use crate::job::state::{Owner, Role, Unowned};
 use crate::plan::{Op, Recorder, View, virtual_bucket};
 use crate::sandbox::{Host, Recording};
 use crate::stats::Payload;
@@ -26,19 +26,17 @@ pub struct Findings {
 }
 
 /// `job` is a new one, which this uses up.
-pub fn dry_run(config: &Config, mut job: Job) -> Result<Findings> {
-    job.logger = std::sync::Arc::new(|_, _| {});
+pub fn dry_run(config: &Config, job: Job) -> Result<Findings> {
     let (mut hooks, mut job, _) = load_hooks(config, job)?;
-    let mut host = DryHost { next_address: ALIGNMENT, ..DryHost::default() };
+    let mut host = DryHost::default();
     for route in 0..hooks.routes.len() {
-        job.scopes.current = route;
         let first = hooks.routes[route].guest.claims.first_compressed_step;
         host.has_read = false;
         let recorded = [(first, 0), (first.saturating_add(LATE), LATE)].into_iter().try_for_each(
             |(step, epoch)| {
                 job.steps.restart_at(step);
                 job.epoch = epoch;
-                record_step(&mut hooks, &mut job, &mut host)
+                record_step(&mut hooks, route, &mut job, &mut host)
             },
         );
         // What it read was made up, so a failure after that says nothing about the hook.
@@ -57,43 +55,41 @@ pub fn dry_run(config: &Config, mut job: Job) -> Result<Findings> {
 /// values, and so may send any amount. `job` is a new one, which this uses up.
 pub fn bytes_by_parameter(
     config: &Config,
-    mut job: Job,
+    job: Job,
     step: u64,
     epoch: u64,
 ) -> BTreeMap<usize, u64> {
-    job.logger = std::sync::Arc::new(|_, _| {});
     let mut all = BTreeMap::new();
     let Ok((mut hooks, mut job, _)) = load_hooks(config, job) else { return all };
     job.steps.restart_at(step);
     job.epoch = epoch;
     for route in 0..hooks.routes.len() {
-        job.scopes.current = route;
-        let mut host = DryHost { next_address: ALIGNMENT, ..DryHost::default() };
-        if record_step(&mut hooks, &mut job, &mut host).is_ok() && !host.has_read {
+        let mut host = DryHost::default();
+        if record_step(&mut hooks, route, &mut job, &mut host).is_ok() && !host.has_read {
             all.extend(host.bytes);
         }
     }
     all
 }
 
-/// Of the current route. Each parameter is a bucket, so that the small ones that a hook leaves
+/// Each parameter is a bucket, so that the small ones that a hook leaves
 /// uncompressed can't outweigh the others.
-fn record_step(hooks: &mut Hooks, job: &mut Job, host: &mut DryHost) -> Result<()> {
-    let route = job.scopes.current;
-    for (place, index) in job.visible().to_vec().into_iter().enumerate() {
+fn record_step(hooks: &mut Hooks, route: usize, job: &mut Job, host: &mut DryHost) -> Result<()> {
+    for (place, index) in job.scopes.all[route].visible.clone().into_iter().enumerate() {
         let parameter = job.parameters[index].clone();
         job.buckets += 1;
-        job.layout = job.scopes.current().layout(&[index], &job.parameters);
-        job.state.enter_layout(job.layout, &[index]);
+        let layout = job.scopes.all[route].layout(&[index], &job.parameters);
+        job.state.enter_layout(layout, &[index]);
         let recorder = Recorder::new(hooks.meter(route, job, parameter.numel()));
         let (guest, mut recording) =
             (&mut hooks.routes[route].guest, Recording::new(recorder, job.buckets));
         if place == 0 {
-            recording = guest.begin_step(job, recording, host)?;
+            recording = guest.begin_step(job.context(route, layout), recording, host)?;
         }
         let (address, shape) = (virtual_bucket(0), parameter.memory_shape());
         let gradient = recording.recorder.gradient(address, parameter.dtype(), &shape, false);
-        let reduced = guest.reduce(job, recording, host, &[(index, gradient)]);
+        let reduced =
+            guest.reduce(job.context(route, layout), recording, host, &[(index, gradient)]);
         let reduced = reduced.map(|mut recording| host.count(&mut recording.recorder));
         let sent = std::mem::take(&mut host.sent);
         host.gathers |= sent.total() > 2 * sent.all_reduce;
@@ -113,15 +109,6 @@ struct DryHost {
     has_read: bool,
 }
 
-/// An address with no memory behind it.
-struct Placeholder(usize);
-
-impl Memory for Placeholder {
-    fn address(&self) -> usize {
-        self.0
-    }
-}
-
 impl DryHost {
     fn count(&mut self, recorder: &mut Recorder) {
         for op in recorder.take_partial().ops {
@@ -135,9 +122,9 @@ impl DryHost {
 
 impl Host for DryHost {
     fn allocate(&mut self, bytes: usize) -> Result<Box<dyn Memory>> {
-        let address = self.next_address;
+        let address = self.next_address.max(ALIGNMENT);
         self.next_address = address.saturating_add(bytes.next_multiple_of(ALIGNMENT));
-        Ok(Box::new(Placeholder(address)))
+        Ok(Box::new(Unowned(address)))
     }
 
     fn finish_earlier_buckets(&mut self) -> Result<()> {

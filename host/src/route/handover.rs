@@ -6,8 +6,8 @@ use super::Hooks;
 use crate::checkpoint::Identity;
 use crate::job::Job;
 use crate::job::scope::route_of_metric;
-use crate::job::state::{Heir, Owner, RESIDUAL, Role, Slot};
-use crate::{Level, text};
+use crate::job::state::{Owner, RESIDUAL, Role, Slot, StateReuse};
+use crate::text;
 
 /// A parameter's route before and after. An excluded one counts as the config's own hook's.
 pub(super) type Move = (usize, usize);
@@ -16,7 +16,8 @@ pub(super) type Move = (usize, usize);
 pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
     let moves = moves(job, old);
     let distinct = BTreeSet::from_iter(moves.iter().copied().chain([(0, 0)]));
-    let heirs = BTreeMap::from_iter(distinct.iter().map(|&each| (each, heir(old, new, each))));
+    let reuses =
+        BTreeMap::from_iter(distinct.iter().map(|&each| (each, state_reuse(old, new, each))));
     // Any of its parameters stands for a layout or a rule.
     let of_layouts =
         job.state.layouts.iter().map(|(&index, &layout)| (Owner::Layout(layout), index));
@@ -25,17 +26,17 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
     let members = BTreeMap::from_iter(of_layouts.chain(of_rules));
     for index in 0..job.parameters.len() {
         // An earlier swap's `spread_over` ended when the hook claimed the residual.
-        if let Some(slot) = job.state.get_mut(&(Owner::Parameter(index), RESIDUAL.into())) {
+        if let Some(slot) = job.state.residual_mut(index) {
             slot.has_equal_shares &= slot.is_inherited;
         }
     }
     job.state.hand_over(|owner| {
         let each = match (owner, members.get(&owner)) {
             (Owner::Parameter(index), _) | (_, Some(&index)) => moves[index],
-            (Owner::Rule(_), None) => return (0, Heir::AnotherHook),
+            (Owner::Rule(_), None) => return (0, StateReuse::AnotherHook),
             _ => (0, 0),
         };
-        (each.1, heirs[&each])
+        (each.1, reuses[&each])
     });
     if old == new {
         return false;
@@ -50,7 +51,6 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
         });
         old == new
     });
-    job.upkeep.restart();
     report_dropped(job);
     let mut pairs = moves.iter().map(|&(from, to)| (old.of_route(from), new.of_route(to)));
     if let Some((old, new)) = pairs.find(|(old, new)| old.applies_momentum && !new.applies_momentum)
@@ -59,7 +59,7 @@ pub fn begin(job: &mut Job, old: &Identity, new: &Identity) -> bool {
             "the hook {} applied momentum, and {} now does not; give the optimizer momentum to keep it",
             old.name, new.name
         );
-        (job.logger)(Level::Warning, &text::printable(&message));
+        job.warn(&message);
     }
     true
 }
@@ -89,7 +89,7 @@ pub(super) fn moves(job: &Job, old: &Identity) -> Vec<Move> {
     (0..job.parameters.len()).map(of).collect()
 }
 
-fn heir(old: &Identity, new: &Identity, (from, to): Move) -> Heir {
+fn state_reuse(old: &Identity, new: &Identity, (from, to): Move) -> StateReuse {
     let alone = |all: &Identity| Identity { rules: Vec::new(), ..all.clone() };
     let is_same = match (from, to) {
         (0, 0) => alone(old) == alone(new) && old.routes().keys().eq(new.routes().keys()),
@@ -97,11 +97,11 @@ fn heir(old: &Identity, new: &Identity, (from, to): Move) -> Heir {
         _ => old.rules[from - 1] == new.rules[to - 1],
     };
     if is_same {
-        Heir::Same
+        StateReuse::Same
     } else if old.of_route(from).name == new.of_route(to).name {
-        Heir::SameName
+        StateReuse::SameName
     } else {
-        Heir::AnotherHook
+        StateReuse::AnotherHook
     }
 }
 
@@ -111,7 +111,7 @@ pub fn abandon_state(job: &mut Job, hooks: &Hooks, sound: &BTreeSet<usize>) -> &
     let has_failed = |slot: &Slot| hooks.routes[slot.route].has_fallen_back;
     let mut keeps_any = false;
     for index in 0..job.parameters.len() {
-        let residual = job.state.get_mut(&(Owner::Parameter(index), RESIDUAL.into()));
+        let residual = job.state.residual_mut(index);
         if let Some(slot) = residual.filter(|slot| has_failed(slot)) {
             (slot.is_inherited, slot.has_equal_shares) = (sound.contains(&index), false);
             keeps_any |= slot.is_inherited;
@@ -135,8 +135,7 @@ pub fn drop_unclaimed(job: &mut Job) {
     let unclaimed =
         state.drop_where(|_, slot| slot.is_inherited && slot.spec.role != Role::Residual);
     state.dropped.extend(unclaimed);
-    let any_left = state.slots().any(|(_, slot)| slot.is_inherited);
-    state.may_hold_inherited = any_left;
+    state.recount_inherited();
     report_dropped(job);
 }
 
@@ -148,6 +147,6 @@ pub fn report_dropped(job: &mut Job) {
             .iter()
             .map(|(name, &count)| format!("`{name}` ({})", text::count(count, "tensor")));
         let message = format!("dropped state that no longer fits: {}", text::list(each));
-        (job.logger)(Level::Warning, &text::printable(&message));
+        job.warn(&message);
     }
 }

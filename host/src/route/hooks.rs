@@ -1,5 +1,7 @@
 //! A config's hooks once they have started, and which of them are still at work.
 
+use std::sync::Arc;
+
 use crate::checkpoint::Identity;
 use crate::job::Job;
 use crate::limits::{Meter, Scale};
@@ -20,6 +22,8 @@ pub struct Route {
 pub struct Hooks {
     /// The config's own hook, and then its rules'.
     pub routes: Vec<Route>,
+    /// To follow "the hook", where it may be any of them.
+    pub name: Arc<str>,
     pub identity: Identity,
     pub config: Config,
 }
@@ -62,21 +66,12 @@ impl Hooks {
     }
 
     /// The parameters whose gradients get momentum from a hook, or if none do, all that hooks see.
-    pub fn governed(&self, job: &Job) -> Vec<usize> {
+    pub fn momentum_parameters(&self, job: &Job) -> Vec<usize> {
         let routes = self.routes.iter().zip(&job.scopes.all);
         let alike = routes.filter(|(route, _)| {
             route.guest.claims.applies_momentum == self.claims().applies_momentum
         });
         alike.flat_map(|(_, scope)| scope.parameters.clone()).collect()
-    }
-
-    /// To follow "the hook", where it may be any of them.
-    pub fn name(&self) -> String {
-        let mut names = Vec::new();
-        for route in self.routes.iter().filter(|route| !route.is_idle) {
-            names.extend((!names.contains(&route.name())).then_some(route.name()));
-        }
-        names.join(" or ")
     }
 
     /// Says whose error it is, if that could be in doubt.
@@ -105,8 +100,7 @@ impl Hooks {
     pub fn restart(&mut self, job: &mut Job) -> Result<()> {
         for (number, route) in self.routes.iter_mut().enumerate() {
             if route.is_working() {
-                job.scopes.current = number;
-                route.guest = Guest::start(&route.file, &route.config, job)?;
+                route.guest = Guest::start(&route.file, &route.config, job.context(number, 0))?;
             }
         }
         Ok(())

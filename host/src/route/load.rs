@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{Hooks, Route};
-use crate::agreement::Manifest;
 use crate::checkpoint::{Identity, RuleIdentity};
+use crate::comm::Manifest;
 use crate::job::Job;
 use crate::job::scope::Scopes;
 use crate::sandbox::{Guest, HookFile};
-use crate::{Claims, Config, Error, Level, OnFailure, Parameter, Result, text};
+use crate::{Claims, Config, Error, OnFailure, Parameter, Result, text};
 
 /// Starts the config's hooks in a new job, and returns that too.
 pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest)> {
@@ -27,13 +27,12 @@ pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest
 
     let routes = assign_routes(config, &job)?;
     job.scopes = Scopes::new(routes, config.rules.len(), &job.share, parameters);
-    let (main, mut identity) = start(config, &mut job)?;
+    let (main, mut identity) = start(config, 0, &mut job)?;
     let mut routes = vec![main];
     for (rule, number) in config.of_rules().zip(1..) {
-        job.scopes.current = number;
-        let (route, hook) = start(&rule, &mut job)
+        let (route, hook) = start(&rule, number, &mut job)
             .map_err(|error| error.reworded(|cause| format!("in rule {number}: {cause}")))?;
-        let names = job.scopes.current().parameters.iter().map(|&index| parameters[index].name());
+        let names = job.scopes.all[number].parameters.iter().map(|&index| parameters[index].name());
         let (parameters, is_linear) =
             (names.map(Into::into).collect(), route.guest.claims.is_linear);
         identity.rules.push(RuleIdentity { hook, parameters, is_linear });
@@ -43,16 +42,19 @@ pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest
     let excluded = (0..parameters.len()).filter(|&index| job.scopes.route_of(index).is_none());
     identity.excluded = excluded.map(|index| parameters[index].name().into()).collect();
 
-    let hooks = Hooks { routes, identity, config: config.clone() };
+    let mut names = Vec::new();
+    for route in routes.iter().filter(|route| !route.is_idle) {
+        names.extend((!names.contains(&route.name())).then_some(route.name()));
+    }
+    let hooks = Hooks { name: names.join(" or ").into(), routes, identity, config: config.clone() };
     let settings = shared_settings(&hooks, job.seed);
     let manifest = Manifest::new(parameters, &hooks.identity.sha256, settings);
     Ok((hooks, job, manifest))
 }
 
-/// Starts the hook of the job's current route.
-fn start(config: &Config, job: &mut Job) -> Result<(Route, Identity)> {
+fn start(config: &Config, route: usize, job: &mut Job) -> Result<(Route, Identity)> {
     let file = HookFile::load(config)?;
-    let guest = Guest::start(&file, config, job)?;
+    let guest = Guest::start(&file, config, job.context(route, 0))?;
     if config.on_failure == OnFailure::Dense && guest.claims.applies_momentum {
         return Err(Error::Config(format!(
             "{}the hook {} applies momentum, which falling back to plain averaging would silently drop; use on_failure = \"raise\"",
@@ -68,19 +70,18 @@ fn start(config: &Config, job: &mut Job) -> Result<(Route, Identity)> {
         )));
     }
     let (identity, is_idle) =
-        (identify(&guest, file.sha256.clone()), job.scopes.current().parameters.is_empty());
+        (identify(&guest, file.sha256.clone()), job.scopes.all[route].parameters.is_empty());
     Ok((Route { guest, file, config: config.clone(), has_fallen_back: false, is_idle }, identity))
 }
 
 /// Each parameter's route, or None if the host averages it.
 fn assign_routes(config: &Config, job: &Job) -> Result<Vec<Option<usize>>> {
-    let warn = |message: String| (job.logger)(Level::Warning, &text::printable(&message));
     let matches = |pattern: &str, what: &str| {
         let matcher = Parameter::matcher(pattern);
         let is_match = |&index: &usize| matcher(&job.parameters[index]);
         let found = Vec::from_iter((0..job.parameters.len()).filter(is_match));
         if let Some(first) = job.parameters.first().filter(|_| found.is_empty()) {
-            warn(format!(
+            job.warn(&format!(
                 "{what} pattern `{pattern}` matches no parameter; it must match whole names, such as `{}`",
                 first.name()
             ));
@@ -103,7 +104,7 @@ fn assign_routes(config: &Config, job: &Job) -> Result<Vec<Option<usize>>> {
             Vec::from_iter(rule.patterns.iter().flat_map(|pattern| matches(pattern, &what)));
         let free = Vec::from_iter(found.iter().copied().filter(|&index| routes[index] == Some(0)));
         if free.is_empty() && !found.is_empty() {
-            warn(format!(
+            job.warn(&format!(
                 "rule {number} gets no parameter, since all that it matches are excluded or in an earlier rule; move it up, or remove it"
             ));
         }
@@ -135,7 +136,7 @@ fn identify(guest: &Guest, sha256: String) -> Identity {
 
 /// What must be the same on all ranks.
 fn shared_settings(
-    Hooks { routes, identity, config }: &Hooks,
+    Hooks { routes, identity, config, .. }: &Hooks,
     seed: u64,
 ) -> BTreeMap<String, String> {
     let list = |names: &[String]| text::list(names.iter().map(|name| format!("`{name}`")));

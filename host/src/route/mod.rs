@@ -1,59 +1,37 @@
 //! Gives each parameter to its hook. The host averages those that have none, or whose hook has failed.
 
 mod dry_run;
+mod flush;
 mod handover;
 mod hooks;
 mod load;
-mod payout;
+mod planner;
 mod record;
 mod replay;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::sync::Arc;
 
 pub use dry_run::dry_run;
+pub use flush::{changing_hooks, sending_more, warming_up};
 pub use handover::needing_mean_residual;
 pub use hooks::{Hooks, Route};
 pub use load::load_hooks;
-pub use payout::{changing_hooks, sending_more, warming_up};
+pub use planner::Planner;
 
 use crate::checkpoint::Identity;
-use crate::executor::{Compiled, Task};
+use crate::executor::{StepSignature, Task};
 use crate::job::Job;
-use crate::plan::{Arguments, Attribution, BytesByParameter, Recorder};
+use crate::plan::{Attribution, Recorder};
 use crate::sandbox::{Host, Recording};
-use crate::{Bucket, Error, Kernels, Level, OnFailure, Result};
+use crate::{Bucket, Error, Level, OnFailure, Result};
 use replay::{Conditions, ReplayKey, Replays};
-
-/// Makes a bucket's task.
-pub trait Planner: Host {
-    fn kernels(&mut self) -> Result<Kernels>;
-
-    /// Whether a call has failed with an error that all ranks have, and that may be another's.
-    fn has_verdict(&self) -> bool;
-
-    /// From the recorder's last ops.
-    fn plan(&mut self, recorder: &mut Recorder) -> Result<Task>;
-
-    fn bind(&mut self, compiled: Arc<Compiled>, arguments: Arguments) -> Result<Task>;
-}
-
-pub struct Prepared {
-    pub task: Task,
-    /// Later buckets may use the same state, so it must finish before they start.
-    pub shares_state: bool,
-    /// The next step is likely to replay it.
-    pub is_kept: bool,
-    pub is_replayed: bool,
-    /// Empty unless the step is measured, or a later one may replay it.
-    pub bytes: Arc<BytesByParameter>,
-}
 
 pub struct Router {
     pub hooks: Hooks,
     /// The route whose hook has failed on this rank, if that is known.
     pub culprit: Option<usize>,
+    /// The last step's, or an empty one if its recordings are gone.
+    pub last_signature: StepSignature,
     /// For each route, the digest of its parameters in this bucket.
     layouts: Vec<u64>,
     /// Some state is from another hook or other options, and this hook has not had its first step.
@@ -77,6 +55,7 @@ impl Router {
         Self {
             hooks,
             culprit: None,
+            last_signature: StepSignature::default(),
             layouts: Vec::new(),
             is_taking_over: false,
             has_restarted: false,
@@ -89,15 +68,16 @@ impl Router {
         }
     }
 
-    /// Starts afresh on state that `earlier` has left in the job.
-    pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) {
-        self.has_restarted = true;
+    /// Starts afresh on state that `earlier` has left in the job. Returns whether the hooks differ.
+    pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) -> bool {
+        (self.has_restarted, self.last_signature) = (true, StepSignature::default());
         self.replays.clear();
         self.hooks.routes.iter_mut().for_each(|route| route.has_fallen_back = false);
-        (job.recent, job.layers) = Default::default();
+        job.recent = Default::default();
         handover::report_dropped(job);
-        self.is_taking_over =
-            handover::begin(job, earlier, &self.hooks.identity) || job.state.may_hold_inherited;
+        let differ = handover::begin(job, earlier, &self.hooks.identity);
+        self.is_taking_over = differ || job.state.may_hold_inherited;
+        differ
     }
 
     /// After a load. A hook may remember in its own memory what it has read from the old state.
@@ -137,8 +117,6 @@ impl Router {
             route.has_fallen_back |= culprits.is_empty() || culprits.contains(&number);
         }
         let fate = handover::abandon_state(job, &self.hooks, sound);
-        let has_fallen_back = |route: usize| self.hooks.routes[route].has_fallen_back;
-        job.layers.retain(|&index, _| !job.scopes.route_of(index).is_some_and(has_fallen_back));
         self.begins_step = true;
         self.is_step_unusual &= !self.hooks.have_fallen_back();
         self.replays.clear();
@@ -172,8 +150,8 @@ impl Router {
     }
 
     /// Changes whenever the kept recordings are dropped.
-    pub fn era(&self) -> u64 {
-        self.replays.era
+    pub fn cache_generation(&self) -> u64 {
+        self.replays.generation
     }
 
     /// Whether ranks compare this step's results.
@@ -185,22 +163,14 @@ impl Router {
         checks && has_replicas && (is_first || self.is_comparison_step(job))
     }
 
-    /// The addresses of the results. Those that the host averages count, as it may add a residual.
-    pub fn results(job: &Job, bucket: &Bucket, used: &[bool]) -> Vec<Range<usize>> {
-        let spans = bucket.spans(&job.parameters, bucket.address).zip(used);
-        spans.filter(|(_, used)| **used).map(|((_, span), _)| span).collect()
-    }
-
     /// The first half of a bucket, after which it is known which recordings still hold.
     pub fn enter(
         &mut self,
         job: &mut Job,
         bucket: &Bucket,
-        used: &[bool],
-        follows_script: bool,
-        planner: &mut dyn Planner,
+        planner: &mut Planner,
     ) -> Result<Recording> {
-        self.enter_layouts(job, bucket, used);
+        self.enter_layouts(job, bucket);
         job.buckets += 1;
         let mut recorder = Recorder::new(self.hooks.meter(0, job, bucket.len));
         // A replay may be the one that is measured.
@@ -230,10 +200,11 @@ impl Router {
                 .working()
                 .filter(|claims| job.step() >= claims.first_compressed_step)
                 .count(),
-            kernels: planner.kernels()?,
+            kernels: planner.lane()?.backend.kernels(),
         };
-        // Ranks that follow a script can't tell each other of a change, so it waits for its end.
-        if !follows_script {
+        // Ranks that have agreed on the step can't tell each other of a change, so it waits.
+        let is_agreed = planner.comm.is_step_agreed;
+        if !is_agreed {
             let earlier = self.replays.expect(conditions);
             self.has_new_values |= earlier.value_changes != conditions.value_changes;
         }
@@ -242,7 +213,7 @@ impl Router {
         if begins_step {
             self.told = told;
         }
-        self.is_step_unusual |= told != self.told && !follows_script;
+        self.is_step_unusual |= told != self.told && !is_agreed;
         Ok(recording)
     }
 
@@ -251,39 +222,34 @@ impl Router {
         &mut self,
         job: &mut Job,
         bucket: &Bucket,
-        used: &[bool],
         recording: Recording,
-        planner: &mut dyn Planner,
-    ) -> Result<Prepared> {
-        let key = (self.promises_to_repeat() && !self.is_step_unusual)
-            .then(|| ReplayKey::new(bucket, used));
+        planner: &mut Planner,
+    ) -> Result<Task> {
+        let key =
+            (self.promises_to_repeat() && !self.is_step_unusual).then(|| ReplayKey::new(bucket));
         let earlier = key.as_ref().and_then(|key| self.replays.take(key));
-        let (mut prepared, replay) = match earlier {
+        let (mut task, replay) = match earlier {
             Some(replay) if self.may_replay(job) => {
-                let shares_state = replay.effects.shares_state;
-                if shares_state {
+                if replay.effects.shares_state {
                     planner.finish_earlier_buckets()?;
                 }
-                let task = planner.bind(replay.compiled.clone(), replay.advance(job))?;
+                let mut task = planner.bind(replay.compiled.clone(), replay.advance(job))?;
+                (task.shares_state, task.bytes) =
+                    (replay.effects.shares_state, replay.bytes.clone());
                 job.stats.replays += 1;
-                (
-                    Prepared {
-                        task,
-                        shares_state,
-                        is_kept: false,
-                        is_replayed: true,
-                        bytes: replay.bytes.clone(),
-                    },
-                    Some(replay),
-                )
+                (task, Some(replay))
             }
-            earlier => self.record(job, bucket, used, recording, earlier, planner)?,
+            earlier => {
+                // A recording can fail or differ on one rank. What calls for one is the same on all.
+                planner.comm.is_step_agreed = false;
+                self.record(job, bucket, recording, earlier, planner)?
+            }
         };
         if let Some((key, replay)) = key.zip(replay) {
             self.replays.keep(key, replay);
-            prepared.is_kept = !self.has_new_values;
+            task.cache_generation = (!self.has_new_values).then_some(self.replays.generation);
         }
-        Ok(prepared)
+        Ok(task)
     }
 
     fn is_comparison_step(&self, job: &Job) -> bool {
@@ -292,13 +258,11 @@ impl Router {
     }
 
     /// An excluded parameter counts toward the layout of the config's own hook.
-    fn enter_layouts(&mut self, job: &mut Job, bucket: &Bucket, used: &[bool]) {
+    fn enter_layouts(&mut self, job: &mut Job, bucket: &Bucket) {
         self.layouts.clear();
         for (route, scope) in job.scopes.all.iter().enumerate() {
-            let present = bucket.parameters.iter().zip(used).filter(|&(&index, &used)| {
-                used && job.scopes.route_of(index).unwrap_or(0) == route
-            });
-            let present = Vec::from_iter(present.map(|(&index, _)| index));
+            let is_routes = |&index: &usize| job.scopes.route_of(index).unwrap_or(0) == route;
+            let present = Vec::from_iter(bucket.active_parameters().filter(is_routes));
             self.layouts.push(scope.layout(&present, &job.parameters));
             job.state.enter_layout(self.layouts[route], &present);
         }

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::replay::Replay;
-use super::{Planner, Prepared, Router};
+use super::{Planner, Router};
 use crate::error::require;
+use crate::executor::Task;
 use crate::job::Job;
+use crate::job::context::HookContext;
 use crate::plan::{Attribution, Gradient, Recorder, virtual_bucket};
 use crate::sandbox::{Guest, Recording};
 use crate::{Bucket, Error, Result, text};
@@ -22,12 +24,12 @@ impl Router {
         job: &mut Job,
         bucket: &Bucket,
         mut recording: Recording,
-        planner: &mut dyn Planner,
+        planner: &mut Planner,
     ) -> Result<Recording> {
         for route in 0..self.hooks.routes.len() {
             if self.hooks.routes[route].is_working() {
-                let guest = self.turn_to(route, job, bucket, &mut recording);
-                let begun = guest.begin_step(job, recording, planner);
+                let (guest, context) = self.turn_to(route, job, bucket, &mut recording);
+                let begun = guest.begin_step(context, recording, planner);
                 recording = begun.map_err(|error| self.blame(route, error, planner))?;
             }
         }
@@ -38,16 +40,14 @@ impl Router {
         &mut self,
         job: &mut Job,
         bucket: &Bucket,
-        used: &[bool],
         mut recording: Recording,
         earlier: Option<Replay>,
-        planner: &mut dyn Planner,
-    ) -> Result<(Prepared, Option<Replay>)> {
-        let Shares { by_route, for_host } =
-            self.share_out(job, &mut recording.recorder, bucket, used);
+        planner: &mut Planner,
+    ) -> Result<(Task, Option<Replay>)> {
+        let Shares { by_route, for_host } = self.share_out(job, &mut recording.recorder, bucket);
         for (route, gradients) in by_route.iter().enumerate().filter(|(_, all)| !all.is_empty()) {
-            let guest = self.turn_to(route, job, bucket, &mut recording);
-            let reduced = guest.reduce(job, recording, planner, gradients);
+            let (guest, context) = self.turn_to(route, job, bucket, &mut recording);
+            let reduced = guest.reduce(context, recording, planner, gradients);
             let checked = reduced.and_then(|done| check_outputs(job, done, gradients));
             recording = checked.map_err(|error| self.blame(route, error, planner))?;
         }
@@ -56,16 +56,15 @@ impl Router {
         for (_, gradient) in &for_host {
             recorder.average_exactly(gradient, job.world_size)?;
         }
-        let bytes =
-            Arc::new(recorder.attribution.take().map(Attribution::finish).unwrap_or_default());
-        let task = planner.plan(&mut recorder)?;
+        let bytes = recorder.attribution.take().map(Attribution::finish).map(Arc::new);
+        let mut task = planner.plan(&mut recorder)?;
+        (task.shares_state, task.bytes) = (effects.shares_state, bytes.clone());
 
-        let shares_state = effects.shares_state;
         let replay = self.promises_to_repeat().then(|| Replay {
             compiled: task.compiled.clone(),
             arguments: task.bindings.arguments.clone(),
             effects,
-            bytes: bytes.clone(),
+            bytes,
         });
         let pair = earlier.as_ref().zip(replay.as_ref());
         if let Some(difference) = pair.and_then(|(earlier, later)| earlier.difference(later)) {
@@ -73,39 +72,32 @@ impl Router {
                 "it promised to repeat its calls, and has now made them with {difference}, so the steps since the last check may have run stale ones; call `calls_change` in `begin_step` when they do, or drop the claim `repeats`"
             )));
         }
-        let prepared = Prepared { task, shares_state, is_kept: false, is_replayed: false, bytes };
-        Ok((prepared, replay.filter(|_| !needs_guest)))
+        Ok((task, replay.filter(|_| !needs_guest)))
     }
 
-    /// Readies the job and the recording for a call to a route's hook.
-    fn turn_to(
+    /// Readies the recording for a call to a route's hook.
+    fn turn_to<'a>(
         &mut self,
         route: usize,
-        job: &mut Job,
+        job: &'a mut Job,
         bucket: &Bucket,
         recording: &mut Recording,
-    ) -> &mut Guest {
-        (job.scopes.current, job.layout) = (route, self.layouts[route]);
+    ) -> (&mut Guest, HookContext<'a>) {
         recording.recorder.switch_to(route, || self.hooks.meter(route, job, bucket.len));
-        &mut self.hooks.routes[route].guest
+        (&mut self.hooks.routes[route].guest, job.context(route, self.layouts[route]))
     }
 
-    fn blame(&mut self, route: usize, error: Error, planner: &dyn Planner) -> Error {
-        self.culprit = (!planner.has_verdict()).then_some(route);
+    fn blame(&mut self, route: usize, error: Error, planner: &Planner) -> Error {
+        // An error that all ranks have already may be another hook's.
+        self.culprit = planner.comm.check().is_ok().then_some(route);
         self.hooks.blame(route, error)
     }
 
-    fn share_out(
-        &self,
-        job: &Job,
-        recorder: &mut Recorder,
-        bucket: &Bucket,
-        used: &[bool],
-    ) -> Shares {
+    fn share_out(&self, job: &Job, recorder: &mut Recorder, bucket: &Bucket) -> Shares {
         let routes = &self.hooks.routes;
         let mut shares = Shares { by_route: vec![Vec::new(); routes.len()], for_host: Vec::new() };
         let spans = bucket.spans(&job.parameters, virtual_bucket(bucket.address));
-        for ((index, span), _) in spans.zip(used).filter(|(_, used)| **used) {
+        for (index, span) in bucket.only_active(spans) {
             let (shape, is_scaled) =
                 (job.parameters[index].memory_shape(), bucket.loss_scale.is_some());
             let gradient = recorder.gradient(span.start, bucket.dtype, &shape, is_scaled);

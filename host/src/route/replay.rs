@@ -15,17 +15,17 @@ use crate::{Bucket, DType, Kernels};
 #[derive(PartialEq, Eq, Hash)]
 pub struct ReplayKey {
     parameters: Vec<usize>,
-    used: Vec<bool>,
+    active: Vec<bool>,
     dtype: DType,
     is_scaled: bool,
     address: usize,
 }
 
 impl ReplayKey {
-    pub fn new(bucket: &Bucket, used: &[bool]) -> Self {
+    pub fn new(bucket: &Bucket) -> Self {
         Self {
             parameters: bucket.parameters.to_vec(),
-            used: used.into(),
+            active: bucket.active.clone(),
             dtype: bucket.dtype,
             is_scaled: bucket.loss_scale.is_some(),
             address: virtual_bucket(bucket.address),
@@ -48,7 +48,7 @@ pub struct Replay {
     pub compiled: Arc<Compiled>,
     pub arguments: Arguments,
     pub effects: Effects,
-    pub bytes: Arc<BytesByParameter>,
+    pub bytes: Option<Arc<BytesByParameter>>,
 }
 
 impl Replay {
@@ -82,7 +82,7 @@ pub struct Replays {
     previous: HashMap<ReplayKey, Replay, Xxh3DefaultBuilder>,
     conditions: Conditions,
     /// How often they were all dropped.
-    pub era: u64,
+    pub generation: u64,
 }
 
 impl Replays {
@@ -94,7 +94,7 @@ impl Replays {
     pub fn clear(&mut self) {
         self.current.clear();
         self.previous.clear();
-        self.era += 1;
+        self.generation += 1;
     }
 
     /// Returns the conditions so far.

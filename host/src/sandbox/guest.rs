@@ -6,10 +6,10 @@ use wasmtime::{Store, Trap, UpdateDeadline, WasmBacktrace};
 
 use super::description::to_wit;
 use super::engine::TICK;
-use super::session::{Clock, Open, Session};
+use super::session::{Clock, LentContext, Open, Session};
 use super::wit::{self, policy, types};
 use super::{Claims, Description, HookFile, Host, Recording, options};
-use crate::job::Job;
+use crate::job::context::HookContext;
 use crate::limits::{Limit, Peak, Usage, exceeded};
 use crate::plan::Gradient;
 use crate::{Config, Error, Result, Value, text};
@@ -35,7 +35,7 @@ pub struct Guest {
 
 impl Guest {
     /// Starts the hook and gives it its options.
-    pub fn start(file: &HookFile, config: &Config, job: &mut Job) -> Result<Self> {
+    pub fn start(file: &HookFile, config: &Config, mut context: HookContext) -> Result<Self> {
         let broken = |error: Error| {
             Error::HookFile(format!(
                 "{}{} fails as it starts: {error}",
@@ -45,7 +45,7 @@ impl Guest {
         };
         let mut store = Store::new(
             file.compiled.engine(),
-            Session::new(job, file.origin.clone(), config.limits.clone()),
+            Session::new(&context, file.origin.clone(), config.limits.clone()),
         );
         let largest_file = config.limits.get(Limit::FileBytes);
         store.data_mut().usage.note(Limit::FileBytes, file.bytes as f64, largest_file);
@@ -64,10 +64,10 @@ impl Guest {
             Ok(UpdateDeadline::Continue(1))
         });
 
-        let exports =
-            enter(&mut store, job, |store| file.compiled.instantiate(store)).map_err(broken)?;
+        let exports = enter(&mut store, &mut context, |store| file.compiled.instantiate(store))
+            .map_err(broken)?;
         let policy = exports.gradhook_hook_policy();
-        let description = enter(&mut store, job, |store| policy.call_describe(store))
+        let description = enter(&mut store, &mut context, |store| policy.call_describe(store))
             .and_then(Description::new)
             .map_err(broken)?;
         store.data_mut().name = description.name.clone();
@@ -78,11 +78,12 @@ impl Guest {
             value: to_wit(value.clone()),
         };
         let settings: Vec<_> = options.iter().map(setting).collect();
-        let claims = enter(&mut store, job, |store| policy.call_configure(store, &settings))
-            .map_err(broken)?
-            .map_err(|error| {
-                options::refusal(config, &error.name, &error.message, options.get(&error.name))
-            })?;
+        let claims =
+            enter(&mut store, &mut context, |store| policy.call_configure(store, &settings))
+                .map_err(broken)?
+                .map_err(|error| {
+                    options::refusal(config, &error.name, &error.message, options.get(&error.name))
+                })?;
         Ok(Self { store, exports, description, options, claims: Claims::new(claims) })
     }
 
@@ -96,18 +97,18 @@ impl Guest {
 
     pub fn begin_step(
         &mut self,
-        job: &mut Job,
+        context: HookContext,
         recording: Recording,
         host: &mut dyn Host,
     ) -> Result<Recording> {
         self.store.data_mut().handles.revoke_all();
-        self.record(job, recording, host, |policy, store| policy.call_begin_step(store))
+        self.record(context, recording, host, |policy, store| policy.call_begin_step(store))
     }
 
     /// `gradients` go with their indices in the model.
     pub fn reduce(
         &mut self,
-        job: &mut Job,
+        context: HookContext,
         recording: Recording,
         host: &mut dyn Host,
         gradients: &[(usize, Gradient)],
@@ -115,30 +116,31 @@ impl Guest {
         let handles = &mut self.store.data_mut().handles;
         handles.revoke_all();
         let lend = |(index, gradient): &(usize, Gradient)| policy::Gradient {
-            parameter: job.visible().partition_point(|earlier| earlier < index) as u32,
+            parameter: context.visible().partition_point(|earlier| earlier < index) as u32,
             input: handles.issue(gradient.input.clone()),
             output: handles.issue(gradient.output.clone()),
         };
         let bucket: Vec<_> = gradients.iter().map(lend).collect();
-        self.record(job, recording, host, |policy, store| policy.call_reduce(store, &bucket))
+        self.record(context, recording, host, |policy, store| policy.call_reduce(store, &bucket))
     }
 
     fn record(
         &mut self,
-        job: &mut Job,
+        mut context: HookContext,
         recording: Recording,
         host: &mut dyn Host,
         call: impl FnOnce(&policy::Guest, &mut Store<Session>) -> wasmtime::Result<()>,
     ) -> Result<Recording> {
         // SAFETY: it is taken back below. After a panic, the next call replaces it unused.
         self.store.data_mut().open = Some(unsafe { Open::new(recording, host) });
-        let outcome =
-            enter(&mut self.store, job, |store| call(self.exports.gradhook_hook_policy(), store));
+        let outcome = enter(&mut self.store, &mut context, |store| {
+            call(self.exports.gradhook_hook_policy(), store)
+        });
         let Session { open, clock, usage, .. } = self.store.data_mut();
         let Some(Open { mut recording, .. }) = open.take() else {
             unreachable!("only this function opens a bucket")
         };
-        job.stats.seconds.guest += clock.seconds();
+        *context.guest_seconds += clock.seconds();
         recording.recorder.meter.observe(Limit::GuestSeconds, clock.seconds());
         usage.absorb(&recording.recorder.meter);
         outcome.map(|()| recording)
@@ -148,7 +150,7 @@ impl Guest {
 /// Calls into the guest, on a stack that is known to be large enough.
 fn enter<T>(
     store: &mut Store<Session>,
-    job: &mut Job,
+    context: &mut HookContext,
     call: impl FnOnce(&mut Store<Session>) -> wasmtime::Result<T>,
 ) -> Result<T> {
     let _mode = crate::float_mode::standard();
@@ -157,9 +159,10 @@ fn enter<T>(
     let needed = stack_limit as usize + spare;
     store.data_mut().clock = Clock::start();
     store.set_epoch_deadline(1);
-    std::mem::swap(job, &mut store.data_mut().job);
+    // SAFETY: it is taken back below. After a panic, the next call replaces it unused.
+    store.data_mut().context = unsafe { LentContext::new(context) };
     let outcome = stacker::maybe_grow(needed, needed, || call(store));
-    std::mem::swap(job, &mut store.data_mut().job);
+    store.data_mut().context = LentContext::default();
 
     outcome.map_err(|error| {
         let cause = match (error.downcast_ref::<Error>(), error.downcast_ref::<Trap>()) {

@@ -9,7 +9,7 @@ use super::wit::types::{self, Term};
 use super::wit::{collectives, context, ops, tensors};
 use super::{Host, Recording};
 use crate::error::require;
-use crate::job::Job;
+use crate::job::context::HookContext;
 use crate::job::state::{Owner, Role, SlotSpec};
 use crate::limits::Limit;
 use crate::message::{Operator, Pattern};
@@ -24,7 +24,7 @@ type Reply<T> = wasmtime::Result<T>;
 
 /// What a tensor call works with.
 struct Call<'a> {
-    job: &'a mut Job,
+    context: &'a mut HookContext<'a>,
     open: &'a mut Recording,
     host: &'a mut dyn Host,
     handles: &'a Handles,
@@ -45,7 +45,7 @@ impl Call<'_> {
 
     fn collective(&mut self, pattern: Pattern, target: u64, source: u64) -> Result<()> {
         let (target, source) = (self.view(target)?, self.view(source)?);
-        self.open.recorder.collective(pattern, target, source, self.job.world_size)
+        self.open.recorder.collective(pattern, target, source, self.context.world_size)
     }
 }
 
@@ -55,7 +55,7 @@ impl Session {
         let outcome = match self.open.as_mut().map(|open| open.split()) {
             Some((open, host)) => {
                 open.has_tensor_calls = true;
-                call(&mut Call { job: &mut self.job, open, host, handles: &self.handles })
+                call(&mut Call { context: self.context.get()?, open, host, handles: &self.handles })
             }
             None => Err(Error::Hook("tensors exist only in `begin_step` and `reduce`".into())),
         };
@@ -63,9 +63,9 @@ impl Session {
     }
 
     fn make(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<View>) -> Reply<u64> {
-        let view = self.call(name, |context| {
-            context.open.recorder.meter.charge(Limit::Handles, 1.0)?;
-            call(context)
+        let view = self.call(name, |made| {
+            made.open.recorder.meter.charge(Limit::Handles, 1.0)?;
+            call(made)
         })?;
         Ok(self.handles.issue(view))
     }
@@ -81,18 +81,19 @@ impl Session {
             name.len() <= LONGEST_METRIC_NAME,
             "a metric's name has at most {LONGEST_METRIC_NAME} bytes"
         );
+        let context = self.context.get()?;
         require!(
-            self.job.metrics.len() < MAX_METRICS,
+            context.metrics.len() < MAX_METRICS,
             "it made {MAX_METRICS} metrics; use fewer names"
         );
-        let name = self.job.scopes.metric(text::printable(name)).ok_or_else(|| {
+        let name = context.metric(text::printable(name)).ok_or_else(|| {
             Error::Hook("a metric's name that starts like `rule1/` is a rule's; use another".into())
         })?;
         if let Some(open) = &mut self.open {
             let so_far = open.recording.effects.metrics.entry(name.clone()).or_default();
             *so_far = so_far.then(change);
         }
-        let metric = self.job.metrics.entry(name).or_default();
+        let metric = context.metrics.entry(name).or_default();
         change.apply(metric);
         Ok(*metric)
     }
@@ -106,19 +107,19 @@ impl types::Host for Session {}
 
 impl context::Host for Session {
     fn rank(&mut self) -> Reply<u32> {
-        Ok(self.job.rank as u32)
+        Ok(self.context.get()?.rank as u32)
     }
 
     fn world_size(&mut self) -> Reply<u32> {
-        Ok(self.job.world_size as u32)
+        Ok(self.context.get()?.world_size as u32)
     }
 
     fn step(&mut self) -> Reply<u64> {
-        Ok(self.job.step())
+        Ok(self.context.get()?.step)
     }
 
     fn epoch(&mut self) -> Reply<u64> {
-        Ok(self.job.epoch)
+        Ok(self.context.get()?.epoch)
     }
 
     fn loss_scale(&mut self) -> Reply<u64> {
@@ -127,12 +128,13 @@ impl context::Host for Session {
 
     fn trainer_value(&mut self, name: String) -> Reply<Option<f64>> {
         self.reads_values = true;
-        Ok(self.job.values.get(&name).copied())
+        Ok(self.context.get()?.values.get(&name).copied())
     }
 
     fn parameters(&mut self) -> Reply<Vec<context::Parameter>> {
+        let lent = self.context.get()?;
         let describe = |&index: &usize| {
-            let parameter = &self.job.parameters[index];
+            let parameter = &lent.parameters[index];
             let shape = widen(&parameter.memory_shape());
             context::Parameter {
                 name: parameter.name().into(),
@@ -140,12 +142,12 @@ impl context::Host for Session {
                 dtype: parameter.dtype() as u32,
             }
         };
-        Ok(self.job.visible().iter().map(describe).collect())
+        Ok(lent.visible().iter().map(describe).collect())
     }
 
     fn random_bits(&mut self, key: u64, per_rank: bool) -> Reply<u64> {
         self.needs_guest();
-        Ok(random::bits(self.job.random_stream(key, per_rank), 0))
+        Ok(random::bits(self.context.get()?.random_stream(key, per_rank), 0))
     }
 
     fn log(&mut self, level: u32, message: String) -> Reply<()> {
@@ -154,7 +156,10 @@ impl context::Host for Session {
         self.meter().charge(Limit::LogBytes, (message.len() + LINE_OVERHEAD) as f64)?;
         let level = pick(&[Level::Debug, Level::Info, Level::Warning], level, "log level")?;
         self.needs_guest();
-        (self.job.logger)(level, &format!("{}: {}", self.name, text::printable(&message)));
+        (self.context.get()?.logger)(
+            level,
+            &format!("{}: {}", self.name, text::printable(&message)),
+        );
         Ok(())
     }
 
@@ -189,27 +194,27 @@ impl tensors::Host for Session {
         shape: Vec<u64>,
     ) -> Reply<tensors::Slot> {
         let (mut is_new, mut waited) = (false, Duration::ZERO);
-        let tensor = self.make("state", |Call { job, open, host, .. }| {
+        let tensor = self.make("state", |Call { context, open, host, .. }| {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
             let spec = SlotSpec { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
             require!(!spec.dtype.is_fp8(), "state can't be {}; keep it in bf16", spec.dtype);
-            let owner = match pick(&[None, Some(job.scopes.current().owner()), Some(Owner::Layout(job.layout))], scope, "scope")? {
+            let owner = match pick(&[None, Some(context.scope().owner()), Some(Owner::Layout(context.layout))], scope, "scope")? {
                 Some(owner) => owner,
-                None => Owner::Parameter(pick(job.visible(), parameter, "parameter")?),
+                None => Owner::Parameter(pick(context.visible(), parameter, "parameter")?),
             };
             if role == Role::Residual || name == "residual" {
-                let fits = matches!(owner, Owner::Parameter(index) if job.parameters[index].memory_shape()[..] == spec.shape[..]);
+                let fits = matches!(owner, Owner::Parameter(index) if context.parameters[index].memory_shape()[..] == spec.shape[..]);
                 require!(
                     fits && role == Role::Residual && name == "residual" && spec.dtype == DType::F32,
                     "a residual is a parameter's slot `residual`, with that role, in f32 and in the parameter's shape"
                 );
             }
-            if !job.is_buckets_own(owner) && !std::mem::replace(&mut open.effects.shares_state, true) {
+            if !context.is_buckets_own(owner) && !std::mem::replace(&mut open.effects.shares_state, true) {
                 let started = Instant::now();
                 host.finish_earlier_buckets()?;
                 waited = started.elapsed();
             }
-            let claimed = job.state.claim((owner, name), spec, job.scopes.current, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
+            let claimed = context.state.claim((owner, name), spec, context.route, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
             is_new = claimed.1;
             open.needs_guest |= is_new;
             Ok(claimed.0)
@@ -290,7 +295,11 @@ impl ops::Host for Session {
             let (target, distribution) =
                 (call.view(target)?, decode::distribution(distribution, a, b)?);
             call.open.effects.random_keys.push((key, per_rank));
-            call.open.recorder.random(target, distribution, call.job.random_stream(key, per_rank))
+            call.open.recorder.random(
+                target,
+                distribution,
+                call.context.random_stream(key, per_rank),
+            )
         })
     }
 

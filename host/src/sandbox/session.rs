@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Host, Recording};
 use crate::error::require;
-use crate::job::Job;
+use crate::job::context::HookContext;
 use crate::limits::{Limit, Limits, Meter, Scale, Usage, exceeded};
 use crate::plan::View;
 use crate::{Error, Result};
@@ -33,6 +33,28 @@ impl Open {
     pub fn split(&mut self) -> (&mut Recording, &mut dyn Host) {
         // SAFETY: see `new`.
         (&mut self.recording, unsafe { self.host.as_mut() })
+    }
+}
+
+/// It is there only during a call into the guest.
+#[derive(Default)]
+pub struct LentContext(Option<NonNull<HookContext<'static>>>);
+
+// SAFETY: it is set, used and cleared within one call, on one thread.
+unsafe impl Send for LentContext {}
+
+impl LentContext {
+    /// # Safety
+    ///
+    /// It must be used only while `context` is borrowed.
+    pub unsafe fn new(context: &mut HookContext) -> Self {
+        Self(Some(NonNull::from(context).cast()))
+    }
+
+    pub fn get(&mut self) -> Result<&mut HookContext<'_>> {
+        let outside = || Error::Hook("it called the host outside of any call".into());
+        // SAFETY: see `new`.
+        Ok(unsafe { self.0.ok_or_else(outside)?.cast().as_mut() })
     }
 }
 
@@ -84,8 +106,7 @@ impl Clock {
 }
 
 pub struct Session {
-    /// Lent for each call into the guest. In between, it is an empty one.
-    pub job: Job,
+    pub context: LentContext,
     pub name: String,
     pub limits: Limits,
     pub open: Option<Open>,
@@ -103,13 +124,13 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(job: &Job, name: String, limits: Limits) -> Self {
+    pub fn new(context: &HookContext, name: String, limits: Limits) -> Self {
         let idle_meter = Meter::new(
             &limits,
-            Scale { model_parameters: job.visible().len(), ..Scale::default() },
+            Scale { model_parameters: context.visible().len(), ..Scale::default() },
         );
         Self {
-            job: Job::of(&[]),
+            context: LentContext::default(),
             name,
             limits,
             open: None,

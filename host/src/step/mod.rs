@@ -1,393 +1,282 @@
-//! Takes a step's buckets from the caller, through their routes, to their results.
+//! Takes a step's buckets from the caller, through their hooks, to their results.
 
-mod capture;
-mod closing;
-mod fallback;
-mod group;
-mod layers;
 mod node;
 mod node_traffic;
-mod open;
-mod payout;
-mod residuals;
-mod rollback;
-mod script;
-mod spikes;
-mod suspicion;
 
-use std::sync::Arc;
+use std::ops::Range;
 
-use xxhash_rust::xxh3::xxh3_64;
-
-pub use capture::TraceCapture;
-pub use group::{Gate, Group};
-pub use node::Node;
-pub use rollback::Savepoint;
-pub use script::Lookahead;
-
-use crate::agreement::Position;
-use crate::checkpoint::Identity;
-use crate::executor::Entry;
-use crate::job::Job;
+use crate::Bucket;
+use crate::comm::{Agreed, AgreedError, Among};
+use crate::executor::{Lookahead, PendingTasks};
+use crate::guards::fallback::Backups;
+use crate::guards::layers::LayerSketches;
+use crate::guards::residuals::{self, GradientNorms};
+use crate::guards::{Guards, flush, results};
 use crate::job::bucket::layout_digest;
-use crate::job::pace::{Cutter, Pace};
-use crate::job::scope::Scopes;
-use crate::plan::BytesByParameter;
-use crate::route::{Hooks, Router};
+use crate::job::splitter::StepBytes;
+use crate::route::Planner;
+use crate::runtime::Runtime;
 use crate::topology::Inside;
-use crate::{Bucket, Error, Result, Stats};
-use fallback::Backups;
-use layers::Measures;
-use open::OpenBucket;
-use script::Script;
+use node::NodeLevel;
 
-/// A bucket whose result the caller doesn't have yet.
-struct Arrival {
-    bucket: Bucket<'static>,
-    position: Position,
-    ends_group: bool,
-    /// For each parameter, whether it is of this rank's share, and any rank used it.
-    used: Vec<bool>,
-    backup: Option<usize>,
-    is_captured: bool,
-    has_met_node: bool,
-    /// Its gradients' norms, in the steps that need them.
-    norms: Vec<f64>,
-    /// These two are for the steps whose layers are measured.
-    sketches: Vec<Vec<f64>>,
-    bytes: Arc<BytesByParameter>,
-}
-
-pub struct Dispatcher {
-    pub job: Job,
-    pub router: Router,
-    pub group: Group,
-    /// None if the rank has its node to itself.
-    pub node: Option<Node>,
-    pub capture: Option<TraceCapture>,
-    arrivals: Vec<Arrival>,
-    /// How many of those have been through the route.
-    recorded: usize,
+/// The buckets whose results the caller doesn't have yet. That is all of a training step's, unless
+/// the caller asks for results in between. After an error, the lanes must be joined and the step dropped.
+pub struct Step {
+    buckets: Vec<Bucket<'static>>,
     lookahead: Lookahead,
-    backups: Backups,
-    measures: Measures,
-    /// No rank had any state in the last step.
-    is_stateless: bool,
-    /// A step has begun, and its first bucket has not been through the route.
-    is_step_new: bool,
-    /// The payload before the first of the arrivals.
+    /// These are a training step's first buckets, and none has been recorded.
+    is_new: bool,
+    /// What hooks had sent before them.
     earlier_payload: u64,
+    node: NodeLevel,
+    /// How many of the buckets are in the trace.
+    captured: usize,
+    attempt: Attempt,
 }
 
-impl Dispatcher {
-    pub fn new(job: Job, hooks: Hooks, group: Group, node: Option<Node>) -> Self {
-        Self {
-            router: Router::new(hooks),
-            job,
-            group,
-            node,
-            capture: None,
-            arrivals: Vec::new(),
-            recorded: 0,
-            lookahead: Lookahead::None,
-            backups: Backups::default(),
-            measures: Measures::new(),
-            is_stateless: false,
-            is_step_new: false,
-            earlier_payload: 0,
+/// What a fallback starts again.
+struct Attempt {
+    /// How many of the buckets have their task.
+    recorded: usize,
+    pending: PendingTasks,
+    backups: Backups,
+    norms: GradientNorms,
+    sketches: LayerSketches,
+}
+
+impl Attempt {
+    fn begin(rt: &mut Runtime) -> Self {
+        rt.lanes.rewind();
+        let last = std::mem::take(&mut rt.router.last_signature);
+        let pending = PendingTasks::new(last, rt.router.hooks.config.hold_bytes);
+        let (recorded, backups, norms, sketches) = Default::default();
+        Self { recorded, pending, backups, norms, sketches }
+    }
+}
+
+impl Step {
+    pub fn begin(rt: &mut Runtime, lookahead: Lookahead) -> Self {
+        let is_new = !rt.job.steps.is_under_way;
+        if is_new {
+            let totals = rt.stats();
+            rt.job.recent.begin_step(totals);
+            rt.router.begin_step(&rt.job);
         }
+        let (earlier_payload, attempt) = (rt.payload(), Attempt::begin(rt));
+        let (buckets, node, captured) = Default::default();
+        Self { buckets, lookahead, is_new, earlier_payload, node, captured, attempt }
     }
 
-    /// Changes the hooks between steps, and returns the old ones.
-    pub fn replace_hooks(&mut self, hooks: Hooks, scopes: Scopes) -> Hooks {
-        (self.job.scopes, self.group.hold_bytes) = (scopes, hooks.config.hold_bytes);
-        let old = std::mem::replace(&mut self.router, Router::new(hooks)).hooks;
-        self.group.lanes.at_home().for_each(|lane| lane.forget_hook());
-        self.restart_at(self.job.steps.next(), &old.identity);
-        old
-    }
-
-    /// Goes on from a step, with the state that `earlier` has left in the job.
-    pub fn restart_at(&mut self, step: u64, earlier: &Identity) {
-        self.job.steps.restart_at(step);
-        let Hooks { identity, routes, .. } = &self.router.hooks;
-        if earlier != identity || routes.iter().any(|route| route.has_fallen_back) {
-            self.job.pace = Pace::default();
-        }
-        // What earlier steps did is no longer in the state.
-        self.group.lanes.at_home().for_each(|lane| _ = lane.backend.take_faults(true));
-        self.router.take_over(&mut self.job, earlier);
-        (self.group.script, self.backups, self.is_stateless) = Default::default();
-    }
-
-    pub fn stats(&self) -> Stats {
-        let mut stats = self.group.lanes.stats();
-        stats.absorb(&self.group.control.stats);
-        stats.seconds.agree +=
-            self.node.as_ref().map_or(0.0, |node| node.control.stats.seconds.agree);
-        stats.absorb(&self.job.stats);
-        stats.absorb(&self.job.earlier_stats);
-        Stats { steps: self.job.step(), ..stats }
-    }
-
-    pub fn restart_stats(&mut self, earlier: Stats) {
-        self.group.lanes.at_home().for_each(|lane| lane.stats = Stats::default());
-        (self.group.control.stats, self.job.stats) = Default::default();
-        self.node.iter_mut().for_each(|node| node.control.stats = Stats::default());
-        (self.job.earlier_stats, self.job.hosts_payload) = (earlier, 0);
-    }
-
-    /// For the buckets up to the next delivery.
-    pub fn cutter(&self) -> Cutter {
-        self.job.pace.cutter(self.group.hold_bytes)
-    }
-
-    /// This rank's position when it is doing something other than reducing a bucket.
-    pub fn position(&self, doing: &str) -> Position {
-        Position {
-            hook: self.router.hooks.name(),
-            step: self.job.step(),
-            epoch: self.job.epoch,
-            layout: xxh3_64(doing.as_bytes()),
-            bucket: doing.into(),
-        }
-    }
-
-    /// Fails if the job has, or if some bucket has not been delivered.
-    pub fn check_idle(&self) -> Result<()> {
-        self.group.lanes.check()?;
-        match self.arrivals.is_empty() {
-            true => Ok(()),
-            false => Err(in_mid_step()),
-        }
-    }
-
-    /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
-    /// If they all do so, the job can go on.
-    pub fn refuse<T>(&mut self, error: Error) -> Result<T> {
-        self.group.lanes.check()?;
-        let position = self.position("a refused bucket");
-        let (error, refusals) = self.refuse_everywhere(&position, error);
-        match refusals == self.job.topology.world_size() {
-            true => Err(error),
-            false => self.fail(error),
-        }
-    }
-
-    /// The bucket must be checked. An error is one that all ranks have.
+    /// Takes a bucket that is checked. Work on it starts with a later call.
     ///
     /// # Safety
     ///
-    /// The bucket's memory must be live, and used by nothing else, until this or a later call
-    /// fails, or [`Self::deliver`] returns.
-    pub unsafe fn arrive(
-        &mut self,
-        bucket: Bucket,
-        ends_group: bool,
-        lookahead: Lookahead,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for the bucket.
-        unsafe { self.enqueue(bucket, ends_group, lookahead) }?;
-        self.advance_or_fall_back(false)
-    }
-
-    /// The same, but work on the bucket starts only with a later call.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::arrive`].
-    pub unsafe fn enqueue(
-        &mut self,
-        bucket: Bucket,
-        ends_group: bool,
-        lookahead: Lookahead,
-    ) -> Result<()> {
-        self.group.lanes.check()?;
-        if self.job.steps.has_seen_any(&bucket.parameters) {
-            self.deliver(true)?;
-        }
-        if self.job.steps.enter(&bucket.parameters) {
-            let totals = self.stats();
-            self.job.recent.begin_step(totals);
-            self.router.begin_step(&self.job);
-            self.is_step_new = true;
-        }
-        if self.arrivals.is_empty() {
-            (self.lookahead, self.earlier_payload) = (lookahead, self.payload());
-        }
-        let mut bucket = bucket.into_owned();
-        if bucket.discards_unused && self.is_stateless && self.router.promises_to_repeat() {
+    /// Its memory must be live, and used by nothing else, until the step fails or is finished.
+    pub unsafe fn push(&mut self, rt: &mut Runtime, guards: &Guards, bucket: Bucket) {
+        // SAFETY: the caller vouches for the memory.
+        let (mut bucket, job) = (unsafe { bucket.into_owned() }, &mut rt.job);
+        job.steps.enter(&bucket.parameters);
+        if bucket.discards_unused && rt.comm.is_stateless && rt.router.promises_to_repeat() {
             // Nothing can be lost in a result that is thrown away.
             bucket.used = None;
         }
-        let digest = layout_digest(&bucket.parameters, &self.job.parameters);
-        // A node's ranks make one more exchange for a loss scale, so they must agree on having one.
-        let shares_scale = self.job.topology.inside == Inside::Host && bucket.loss_scale.is_some();
-        let position = Position {
-            layout: digest ^ bucket.dtype as u64 ^ u64::from(shares_scale) << 8,
-            bucket: bucket.in_words(&self.job.parameters, digest),
-            ..self.position("")
-        };
-        let share =
-            bucket.spans(&self.job.parameters, 0).filter(|&(index, _)| self.job.share[index]);
-        self.job.stats.dense_bytes += share.map(|(_, span)| span.len() as u64).sum::<u64>();
         // A trace takes exchanges of its own, which must not pass those of held buckets.
-        let ends_group = ends_group || self.capture.is_some();
-        let used = bucket.parameters.iter().map(|&index| self.job.share[index]).collect();
-        self.arrivals.push(Arrival {
-            bucket,
-            position,
-            ends_group,
-            used,
-            backup: None,
-            is_captured: false,
-            has_met_node: false,
-            norms: Vec::new(),
-            sketches: Vec::new(),
-            bytes: Arc::default(),
-        });
+        bucket.ends_group |= guards.capture.is_some();
+        bucket.active = bucket.parameters.iter().map(|&index| job.share[index]).collect();
+        let share = bucket.only_active(bucket.spans(&job.parameters, 0));
+        job.stats.dense_bytes += share.map(|(_, span)| span.len() as u64).sum::<u64>();
+        self.buckets.push(bucket);
+    }
+
+    /// Does what it can before more buckets come.
+    pub fn advance(&mut self, rt: &mut Runtime, guards: &mut Guards) -> Agreed<()> {
+        self.run_or_fall_back(rt, guards, false)
+    }
+
+    /// Leaves every bucket with its result. The step must then be dropped.
+    pub fn finish(&mut self, rt: &mut Runtime, guards: &mut Guards) -> Agreed<()> {
+        self.run_or_fall_back(rt, guards, true)?;
+        rt.router.last_signature = std::mem::take(&mut self.attempt.pending.signature);
+        rt.router.last_signature.is_kept_everywhere = rt.comm.all_are_repeatable();
         Ok(())
     }
 
-    /// Leaves every bucket with its result. A step also ends once every parameter has come.
-    pub fn deliver(&mut self, ends_step: bool) -> Result<()> {
-        self.group.lanes.check()?;
-        if !self.arrivals.is_empty() {
-            self.advance_or_fall_back(true)?;
-            self.group.script.end_step(self.group.control.all_are_repeatable());
-            self.forget_arrivals();
+    /// If finishing would wait for the device, and would launch no collective, this launches the
+    /// buckets, and says true. Another thread may then finish.
+    pub fn launch(&mut self, rt: &mut Runtime, guards: &mut Guards) -> Agreed<bool> {
+        self.advance(rt, guards)?;
+        let waits = rt.router.is_check_due(&rt.job) || rt.router.is_measuring(&rt.job);
+        let may_launch_more = self.attempt.recorded < self.buckets.len()
+            || rt.comm.has_node()
+            || rt.router.may_fall_back()
+            || residuals::is_look_due(rt)
+            || flush::may_be_due(&rt.job);
+        if !waits || may_launch_more {
+            return Ok(false);
         }
-        self.report_lost_state();
-        if self.job.steps.leave(ends_step) {
-            self.job.upkeep.end_step();
-            self.group.lanes.at_home().for_each(|lane| lane.end_step(self.job.step()));
-            self.router.end_step(&mut self.job);
-            self.capture.take_if(|capture| capture.end_step(self.job.step()));
-        }
-        Ok(())
+        self.attempt.pending.finish(&mut rt.lanes, &mut rt.comm).map(|()| true)
     }
 
-    /// What hooks have sent.
-    fn payload(&self) -> u64 {
-        self.group.lanes.stats().payload.total() - self.job.hosts_payload
-    }
-
-    fn forget_arrivals(&mut self) {
-        self.group.restart();
-        self.arrivals.clear();
-        self.backups.forget();
-        self.measures.clear();
-        self.recorded = 0;
-    }
-
-    fn fail<T>(&mut self, error: Error) -> Result<T> {
-        self.forget_arrivals();
-        self.capture = None;
-        self.group.lanes.remember(Err(error))
-    }
-
-    fn advance_or_fall_back(&mut self, closes: bool) -> Result<()> {
-        let mut outcome = self.advance(closes).map_err(|error| self.tell_node(error));
-        while let Err(error) = &outcome
-            && self.may_fall_back(error)
-        {
-            let again = self.fall_back(error).and_then(|()| self.advance(closes));
-            outcome = again.map_err(|error| self.tell_node(error));
-        }
-        outcome.or_else(|error| self.fail(error))
-    }
-
-    fn advance(&mut self, closes: bool) -> Result<()> {
-        while let waiting @ [_, ..] = &self.arrivals[self.recorded..] {
-            let last = waiting.iter().position(|arrival| arrival.ends_group);
-            let group = &waiting[..last.map_or(waiting.len(), |last| last + 1)];
-            let indices = self.recorded..self.recorded + group.len();
-            // One exchange of marks serves a group, and no bucket can be recorded before it.
-            let has_marks = group.iter().any(|arrival| arrival.bucket.used.is_some());
-            indices.clone().try_for_each(|index| self.enter_node(index))?;
-            if (has_marks || self.node.is_some()) && last.is_none() && !closes {
-                return Ok(());
-            }
-            if has_marks {
-                if last.is_none() {
-                    self.lookahead = Lookahead::None;
+    /// The whole way of a step. Unless it `closes`, it returns when it needs more buckets.
+    fn run(&mut self, rt: &mut Runtime, guards: &mut Guards, closes: bool) -> Agreed<()> {
+        while let Some(group) = self.next_group(rt, guards, closes)? {
+            for index in group {
+                let (bucket, attempt) = (&self.buckets[index], &mut self.attempt);
+                move_to(rt, bucket);
+                if std::mem::take(&mut self.is_new) {
+                    guards.spikes.before_step(rt, bucket)?;
                 }
-                self.exchange_marks(indices.clone())?;
-            }
-            for index in indices {
-                self.record(index)?;
-                self.recorded += 1;
+                if let Some(capture) = guards.capture.as_mut().filter(|_| index == self.captured) {
+                    capture.add(rt, bucket)?;
+                    self.captured += 1;
+                }
+                rt.locally(|rt| {
+                    attempt.backups.save(rt, &mut guards.backup_memory, bucket)?;
+                    attempt.norms.measure(rt, bucket)?;
+                    attempt.sketches.sketch_inputs(rt, &self.buckets, index)
+                })?;
+                let may_repeat = index == 0 && guards.capture.is_none();
+                attempt.record(
+                    rt,
+                    bucket,
+                    if may_repeat { self.lookahead } else { Lookahead::None },
+                )?;
             }
         }
-        if closes { self.close() } else { Ok(()) }
+        if !closes {
+            return Ok(());
+        }
+
+        let (buckets, Attempt { pending, norms, sketches, .. }) =
+            (&self.buckets, &mut self.attempt);
+        pending.finish(&mut rt.lanes, &mut rt.comm)?;
+        rt.comm.is_step_agreed = false;
+        rt.start("the end of its buckets");
+        norms.bound_residuals(rt)?;
+        flush::add_to_results(rt, buckets)?;
+        results::check(rt, buckets)?;
+        let mut measures = sketches.measure(rt, buckets)?;
+        let sizes = buckets.iter().map(|bucket| bucket.whole_bytes(&rt.job.parameters) as u64);
+        rt.job.last_step_bytes = StepBytes {
+            dense_bytes: sizes.sum(),
+            sent_bytes: rt.payload() - self.earlier_payload,
+            scratch_bytes: pending.signature.scratch_bytes,
+        };
+        rt.comm.is_stateless = !rt.comm.any_has_state();
+        node::gather_results(rt, buckets, &mut measures)?;
+        measures.publish(rt, &mut guards.layers);
+        Ok(())
     }
 
-    fn exchange_marks(&mut self, indices: std::ops::Range<usize>) -> Result<()> {
-        let (arrivals, mut marks) =
-            (&mut self.arrivals[indices], vec![false; self.job.parameters.len()]);
-        arrivals.iter().for_each(|arrival| arrival.bucket.mark_used(&mut marks));
-        self.group.control(false).marked_anywhere(&arrivals[0].position, &mut marks)?;
-        for Arrival { bucket, used, .. } in arrivals {
-            *used = bucket
-                .parameters
-                .iter()
-                .map(|&index| marks[index] && self.job.share[index])
-                .collect();
+    fn run_or_fall_back(
+        &mut self,
+        rt: &mut Runtime,
+        guards: &mut Guards,
+        closes: bool,
+    ) -> Agreed<()> {
+        let mut outcome = self.run(rt, guards, closes);
+        while let Err(error) = outcome {
+            if !(error.allows_fallback() && rt.router.may_fall_back()) {
+                return Err(error);
+            }
+            rt.locally(|rt| rt.lanes.join())?;
+            rt.comm.recover();
+            self.attempt.backups.restore_buckets(rt, &self.buckets)?;
+            outcome =
+                self.fall_back(rt, guards, &error).and_then(|()| self.run(rt, guards, closes));
         }
         Ok(())
     }
 
-    fn record(&mut self, index: usize) -> Result<()> {
-        if std::mem::take(&mut self.is_step_new) {
-            let Arrival { position, bucket, .. } = &self.arrivals[index];
-            self.tend_state(&position.clone(), bucket.loss_scale.is_some())?;
-        }
-        let arrival = &mut self.arrivals[index];
-        if let Some(capture) = self.capture.as_mut().filter(|_| !arrival.is_captured) {
-            capture.add(
-                &mut self.group,
-                &arrival.position,
-                &arrival.bucket,
-                &self.job.parameters,
-            )?;
-            arrival.is_captured = true;
-        }
-        let backed_up = self.back_up(index).and_then(|()| self.measure_gradients(index));
-        let backed_up = backed_up.and_then(|()| self.sketch_inputs(index));
-        let Self { job, router, group, .. } = self;
-        let Arrival { bucket, position, used, ends_group, bytes, .. } = &mut self.arrivals[index];
-        backed_up.map_err(|error| group.fail(position, error))?;
-        // SAFETY: see `arrive`. A slot that a task uses is dropped only after the task has run.
-        let mut open = unsafe { OpenBucket::new(group, position, bucket) }?;
+    fn fall_back(
+        &mut self,
+        rt: &mut Runtime,
+        guards: &mut Guards,
+        error: &AgreedError,
+    ) -> Agreed<()> {
+        let failed = std::mem::replace(&mut self.attempt, Attempt::begin(rt));
+        let begun =
+            if failed.pending.has_run { self.buckets.len().min(failed.recorded + 1) } else { 0 };
+        rt.job.last_step_bytes = StepBytes::default();
+        failed.backups.drop_failed_hooks(rt, guards, &self.buckets[..begun], error.error())
+    }
 
-        let entered = router.enter(job, bucket, used, open.group.script.is_followed, &mut open);
-        let recording = open.settle(entered)?;
-        let may_repeat = self.lookahead != Lookahead::None && self.capture.is_none();
-        if index == 0 && may_repeat && open.group.script.is_likely && router.may_replay(job) {
-            let script = open.group.script.digest(router.era(), self.lookahead);
-            open.group.script.is_followed = open.group.control(false).open(position, script)?;
+    /// The buckets that can be recorded next. They have their node's mean, and it is known which of
+    /// their parameters any rank has used.
+    fn next_group(
+        &mut self,
+        rt: &mut Runtime,
+        guards: &Guards,
+        closes: bool,
+    ) -> Agreed<Option<Range<usize>>> {
+        let start = self.attempt.recorded;
+        let last = self.buckets[start..].iter().position(|bucket| bucket.ends_group);
+        let end = last.map_or(self.buckets.len(), |last| start + last + 1);
+        if start == end {
+            return Ok(None);
         }
-        let prepared = router.prepare(job, bucket, used, recording, &mut open);
-        let prepared = open.settle(prepared)?;
-
-        // A recording can fail or differ on one rank, and what calls for one is the same on all.
-        group.script.is_followed &= prepared.is_replayed;
-        group.control.has_state = !job.state.is_empty();
-        group.control.scratch_bytes += prepared.task.scratch_bytes() as u64;
-        *bytes = prepared.bytes;
-        let mut entry = Entry::new(position.clone(), prepared.task);
-        group.script.note(bucket, &entry, group.is_empty(), prepared.is_kept.then(|| router.era()));
-        group.control.is_repeatable = group.script.is_repeatable();
-        entry.is_agreed = group.script.is_followed;
-        // SAFETY: as above.
-        unsafe { group.hold(entry, !*ends_group) }?;
-        if prepared.shares_state {
-            group.finish()?;
+        let has_unused = self.buckets[start..end].iter().any(|bucket| bucket.used.is_some());
+        if self.is_new && rt.comm.has_node() && self.node.averaged == 0 {
+            guards.spikes.collect_faults(rt, &self.buckets[0]);
         }
-        if *ends_group { group.release() } else { Ok(()) }
+        self.node.average(rt, &mut self.buckets[..end])?;
+        // One exchange serves a whole group. Between nodes, a rank that went ahead of its group could
+        // wait for its peers while they wait for their nodes.
+        if (has_unused || rt.comm.has_node()) && last.is_none() && !closes {
+            return Ok(None);
+        }
+        if has_unused {
+            if last.is_none() {
+                self.lookahead = Lookahead::None;
+            }
+            let (group, mut used) =
+                (&mut self.buckets[start..end], vec![false; rt.job.parameters.len()]);
+            group.iter().for_each(|bucket| bucket.mark_used(&mut used));
+            move_to(rt, &group[0]);
+            rt.report_bad_index(false).used_anywhere(Among::Peers, &mut used)?;
+            for Bucket { parameters, active, .. } in group {
+                *active =
+                    parameters.iter().map(|&index| used[index] && rt.job.share[index]).collect();
+            }
+        }
+        Ok(Some(start..end))
     }
 }
 
-pub fn in_mid_step() -> Error {
-    Error::Usage("a step is under way, or was interrupted; call this between steps".into())
+impl Attempt {
+    /// Replays a bucket or has its hooks record it, and adds its task to those that are pending.
+    /// With a `lookahead`, ranks may first agree on the whole step.
+    fn record(&mut self, rt: &mut Runtime, bucket: &Bucket, lookahead: Lookahead) -> Agreed<()> {
+        let placement = rt.locally(|rt| {
+            // SAFETY: the bucket borrows its loss scale.
+            Ok(unsafe { rt.lanes.lane_with_scratch()?.begin(bucket.address, bucket.scale()) }?)
+        })?;
+        let Runtime { job, router, lanes, comm } = rt;
+        let mut planner = Planner { lanes, comm, pending: &mut self.pending, placement };
+        let entered = router.enter(job, bucket, &mut planner);
+        let recording = planner.comm.agree(Among::Peers, entered)?;
+        let last = &planner.pending.last;
+        if lookahead != Lookahead::None && last.is_kept_everywhere && router.may_replay(job) {
+            planner.lanes.report_bad_index(planner.comm, false);
+            planner.comm.propose_step(last.digest(router.cache_generation(), lookahead))?;
+        }
+        let prepared = router.prepare(job, bucket, recording, &mut planner);
+        let task = comm.agree(Among::Peers, prepared)?;
+
+        comm.facts.has_state = !job.state.is_empty();
+        self.sketches.bytes.extend(task.bytes.clone().filter(|_| router.is_measuring(job)));
+        // SAFETY: see `Step::push`. A slot that a task uses is dropped only after the task has run.
+        unsafe { self.pending.push(bucket, task, lanes, comm) }?;
+        self.recorded += 1;
+        Ok(())
+    }
+}
+
+/// Makes the next headers be about this bucket.
+fn move_to(rt: &mut Runtime, bucket: &Bucket) {
+    let digest = layout_digest(&bucket.parameters, &rt.job.parameters);
+    // A node's ranks make one more exchange for a loss scale, so they must agree on having one.
+    let shares_scale = rt.comm.topology.inside == Inside::Host && bucket.loss_scale.is_some();
+    let layout = digest ^ bucket.dtype as u64 ^ u64::from(shares_scale) << 8;
+    rt.move_to(layout, bucket.in_words(&rt.job.parameters, digest).into());
 }

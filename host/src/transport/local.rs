@@ -255,6 +255,11 @@ impl Transport for LocalTransport {
         usage(group.size == ranks.len(), "the ranks of a split must give the same list")?;
         Ok(Box::new(Self { rank: rank.unwrap_or(0), group, splits: 0 }))
     }
+
+    fn abort(&mut self, error: &Error) {
+        self.group.lock().broken.get_or_insert_with(|| error.clone());
+        self.group.changed.notify_all();
+    }
 }
 
 impl Drop for LocalTransport {

@@ -47,6 +47,11 @@ pub trait Transport: Send {
         ))
     }
 
+    /// Makes the other ranks' collectives fail with `error` at once, if it can. If not, they fail
+    /// when this process ends, or at the timeout.
+    #[doc(hidden)]
+    fn abort(&mut self, _error: &Error) {}
+
     /// How to exchange GPU memory directly. Without one, it goes through main memory.
     #[doc(hidden)]
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {

@@ -2,7 +2,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Transport;
-use crate::float_mode;
+use crate::{Error, float_mode};
 
 /// A transport that may carry both agreements and data. One thread at a time uses it.
 #[derive(Clone)]
@@ -23,6 +23,20 @@ impl SharedTransport {
     pub fn among(inner: Box<dyn Transport>, names: &[usize]) -> Self {
         let (rank, world_size) = (inner.rank(), inner.world_size());
         Self { rank, world_size, names: names.into(), inner: Arc::new(Mutex::new(inner)) }
+    }
+
+    /// Gives the transport up after an error that no header can carry.
+    pub fn abort(&self, error: &Error) {
+        self.lock().abort(&self.notice_of(error));
+    }
+
+    /// What the other ranks then get.
+    pub fn notice_of(&self, error: &Error) -> Error {
+        let rank = self.names[self.rank];
+        match error {
+            Error::Transport(_) => error.clone(),
+            cause => Error::Transport(format!("rank {rank} left in the middle of a step: {cause}")),
+        }
     }
 
     pub fn lock(&self) -> LockedTransport<'_> {

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use gradhook::frontend;
-
 use super::{load, mean_residual, run, save, snapshots};
 use crate::support::*;
 
@@ -119,9 +117,9 @@ fn a_lost_ranks_momentum_is_not_taken_for_zero() {
 #[test]
 fn per_rank_integers_start_anew_on_all_if_one_ranks_are_lost() {
     let mut group = Saved::new(&builtin("dgc"), 1).group;
-    let (header, mut tensors) = frontend::take_apart(snapshots(&mut group).remove(0));
+    let (header, mut tensors) = snapshots(&mut group).remove(0).into_parts();
     tensors.get_mut("p0/momentum").unwrap().dtype = DType::I32;
-    let first = [frontend::put_together(&header, tensors).unwrap()];
+    let first = [gradhook::Snapshot::from_parts(&header, tensors).unwrap()];
     group.each(|_, reducer| reducer.restore(&first).unwrap());
     assert_eq!(group.each(|_, reducer| reducer.state("p0", "momentum")), [None, None, None]);
     assert_all_warned(&group, &["dropped state", "`momentum`"]);
@@ -245,10 +243,10 @@ fn so_are_those_that_the_host_adds_a_residual_to() {
     let config = builtin("dense").exclude("p0");
     group.each(|_, reducer| reducer.swap(&config).unwrap());
     group.each(|rank, reducer| {
-        let (header, mut tensors) = frontend::take_apart(reducer.snapshot().unwrap());
+        let (header, mut tensors) = reducer.snapshot().unwrap().into_parts();
         tensors.get_mut("p0/<payout>").unwrap().bytes[..4]
             .copy_from_slice(&(rank as f32).to_le_bytes());
-        reducer.restore(&[frontend::put_together(&header, tensors).unwrap()]).unwrap();
+        reducer.restore(&[gradhook::Snapshot::from_parts(&header, tensors).unwrap()]).unwrap();
     });
     assert_mentions(same_error(group.try_step(&group.gradients(1)).0), &["another result"]);
 }

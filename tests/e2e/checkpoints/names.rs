@@ -1,6 +1,6 @@
 //! A parameter answers to all of its names.
 
-use gradhook::{Between, frontend};
+use gradhook::Between;
 
 use super::{load, run, save, snapshots};
 use crate::support::*;
@@ -93,8 +93,7 @@ fn state_of_buckets_rules_and_shares_follows_the_names() {
         run(&mut old, 0..3);
         save(&mut old, folder.path());
         load(&mut new, folder.path());
-        let keys =
-            snapshots(&mut new).into_iter().flat_map(|own| frontend::take_apart(own).1.into_keys());
+        let keys = snapshots(&mut new).into_iter().flat_map(|own| own.into_parts().1.into_keys());
         assert_mentions(String::from_iter(keys), &["<bucket", "<rule", "layers.0.weight/residual"]);
         assert!(run(&mut new, 3..6) == run(&mut old, 3..6));
         assert!(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gradhook::frontend::{self, Location, Shard};
+use gradhook::engine::{Location, Shard};
 use gradhook::{Between, LocalTransport, Reducer};
 
 use crate::support::*;
@@ -123,7 +123,7 @@ fn on_mesh(config: &Config, replicas: usize, shards: usize) -> Vec<(Group, Vec<u
                 [shard, shard + 1].map(|at| whole_size.min(at * whole_size.div_ceil(shards)));
             let own = [&[end - start], &shape[1..]].concat();
             let own = Parameter::new(format!("p{index}"), &own, DType::F32);
-            parameters.push(frontend::shard_of(own, Shard { axis: 0, start, whole_size }));
+            parameters.push(own.with_shard(Shard { axis: 0, start, whole_size }));
             places.extend(span(index).skip(start * width).take((end - start) * width));
         }
         (parameters, places)
@@ -135,7 +135,7 @@ fn on_mesh(config: &Config, replicas: usize, shards: usize) -> Vec<(Group, Vec<u
             shards: (0..shards).map(|shard| shard * replicas + replica).collect(),
             replicas: (0..replicas).map(|replica| shard * replicas + replica).collect(),
         };
-        let settings = frontend::locate(Settings::default(), location, false);
+        let settings = Settings::default().locate(location, false);
         Reducer::new(config, &cut(shard).0, transport, settings).unwrap()
     });
     let group = |shard| {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gradhook::frontend::{self, Location};
+use gradhook::engine::{self, Location};
 use gradhook::{Between, LocalTransport, Reducer};
 
 use super::mean_residual;
@@ -27,10 +27,9 @@ impl Launched {
             let logged = Settings::default().logger(move |level, text| {
                 warnings.lock().unwrap().extend((level == Level::Warning).then(|| text.into()));
             });
-            let at =
-                |prefers| frontend::locate(logged.clone(), Location::Node(nodes[rank]), prefers);
+            let at = |prefers| logged.clone().locate(Location::Node(nodes[rank]), prefers);
             let job = Ok((&config, &model[..]));
-            let prefers = frontend::prefers_nodes(job, None, &mut transport, &at(false)).unwrap();
+            let prefers = engine::prefers_nodes(job, None, &mut transport, &at(false)).unwrap();
             Reducer::new(&config, &model, transport, at(prefers)).unwrap()
         });
         Self { group, warnings }
@@ -139,7 +138,7 @@ fn a_swap_keeps_the_first_hooks_level_and_says_once_if_another_was_wanted() {
 fn mean_state(group: &mut Group) -> Vec<(String, Vec<f64>)> {
     let mut copies = std::collections::BTreeMap::<_, Vec<Vec<f64>>>::new();
     for reducer in &mut group.ranks {
-        for key in frontend::take_apart(reducer.snapshot().unwrap()).1.into_keys() {
+        for key in reducer.snapshot().unwrap().into_parts().1.into_keys() {
             let (parameter, slot) = key.split_once('/').unwrap();
             let values = reducer.state(parameter, slot).unwrap();
             copies.entry(key).or_default().push(values);

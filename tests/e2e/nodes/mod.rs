@@ -22,7 +22,7 @@ fn mean_residual(group: &mut Group, nodes: usize) -> Vec<f64> {
 
 /// The indices of the parameters that a rank compresses.
 fn share(group: &mut Group, rank: usize) -> Vec<usize> {
-    let (header, _) = gradhook::frontend::take_apart(group.ranks[rank].snapshot().unwrap());
+    let (header, _) = group.ranks[rank].snapshot().unwrap().into_parts();
     let header: serde_json::Value = serde_json::from_str(&header).unwrap();
     let is_own = |&index: &usize| !header["part"]["regions"][format!("p{index}")].is_null();
     (0..group.parameters.len()).filter(is_own).collect()

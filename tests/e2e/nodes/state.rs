@@ -1,4 +1,4 @@
-use gradhook::{Between, Bucket, Reducer, bucket_ranges, frontend};
+use gradhook::{Between, Bucket, Reducer, bucket_ranges};
 
 use super::{in_nodes, mean_residual};
 use crate::support::*;
@@ -11,7 +11,7 @@ fn a_rank_has_little_more_than_its_share_of_the_state() {
             let mut flat = vec![0f32; model[range.clone()].iter().map(Parameter::numel).sum()];
             reducer.reduce(Bucket::new(&Vec::from_iter(range), &mut flat)).unwrap();
         }
-        let (_, tensors) = frontend::take_apart(reducer.snapshot().unwrap());
+        let (_, tensors) = reducer.snapshot().unwrap().into_parts();
         tensors.values().map(|tensor| tensor.bytes.len() as f64).sum::<f64>()
     };
     let whole = Group::new(&builtin("powersgd"), &model, 1).each(state_bytes)[0];
@@ -107,10 +107,10 @@ fn a_lone_node_compares_its_results_after_a_load() {
     let mut lone = in_nodes(&builtin("topk"), &model(MIXED), 1, 2);
     // Each rank has a copy of all states, and the copies differ.
     lone.each(|rank, reducer| {
-        let (header, mut tensors) = frontend::take_apart(states[0].clone());
+        let (header, mut tensors) = states[0].clone().into_parts();
         tensors.get_mut("p0/residual").unwrap().bytes[..4]
             .copy_from_slice(&(rank as f32).to_le_bytes());
-        let first = frontend::put_together(&header, tensors).unwrap();
+        let first = gradhook::Snapshot::from_parts(&header, tensors).unwrap();
         reducer.restore(&[first, states[1].clone()]).unwrap();
     });
     let error = same_error(lone.try_step(&lone.gradients(1)).0);

@@ -102,10 +102,10 @@ fn clipping_takes_most_of_what_is_handed_over_at_once() {
 fn a_residual_that_a_checkpoint_holds_in_a_warm_up_is_paid_out() {
     let warm_up = builtin("powersgd").option("start_powerSGD_iter", 1000);
     let as_if_in_warm_up = |_, reducer: &mut Reducer| {
-        let (header, tensors) = gradhook::frontend::take_apart(reducer.snapshot().unwrap());
+        let (header, tensors) = reducer.snapshot().unwrap().into_parts();
         let edited =
             header.replace(r#""start_powerSGD_iter":"0""#, r#""start_powerSGD_iter":"1000""#);
-        gradhook::frontend::put_together(&edited, tensors).unwrap()
+        gradhook::Snapshot::from_parts(&edited, tensors).unwrap()
     };
     let lost = lost_to_clipping(&mut grown(&builtin("powersgd")), |group| {
         let snapshots = group.each(as_if_in_warm_up);

@@ -100,7 +100,7 @@ fn ranks_all_interpret_once_one_does() {
         twin.check_all();
         let lane = &mut twin.rig.lane;
         assert_eq!(
-            (lane.backend.kernels(), twin.rig.control.stats.agreements),
+            (lane.backend.kernels(), twin.rig.comm.stats().agreements),
             (Kernels::Interpreted, 2)
         );
         assert!(lane.backend.take_warning().unwrap().contains("another rank"));

@@ -57,8 +57,7 @@ fn low_rank_layers_take_three_passes_each_and_two_messages_in_all() {
             (["assign + matmul"; 3], ["matmul"; 3], ["matmul + assign"; 3]);
         let expected = [&first[..], &["message"], &second, &["message"], &third].concat();
         assert_eq!(outline(twin.finish(), 2000), expected);
-        let (agreements, sent) =
-            (twin.rig.control.stats.agreements, twin.rig.lane.stats.sent_bytes);
+        let (agreements, sent) = (twin.rig.comm.stats().agreements, twin.rig.lane.stats.sent_bytes);
         assert_eq!((agreements, sent), (1, 4 * 2 * (90 + 103 + 128)));
     });
 }

@@ -5,9 +5,9 @@ use std::hash::Hasher;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::agreement::{Control, Position};
 use crate::backend::{LossScale, Memory};
-use crate::executor::{Entry, Lane, Task};
+use crate::comm::{Among, Comm};
+use crate::executor::{Lane, Task};
 use crate::limits::Meter;
 use crate::plan::{Buffer, Kind, Placement, Recorder, Token, View};
 use crate::{DType, Result};
@@ -17,7 +17,7 @@ const DIRTY_BYTES: usize = 1 << 18;
 
 pub struct Rig {
     pub lane: Lane,
-    pub control: Control,
+    pub comm: Comm,
     pub recorder: Recorder,
     /// What has run in this bucket.
     pub plans: Vec<Task>,
@@ -30,7 +30,7 @@ impl Rig {
     pub fn new(mut lane: Lane) -> Self {
         let placement = begin(&mut lane, 1.0);
         Self {
-            control: Control::new(lane.transport.clone()),
+            comm: Comm::flat(lane.transport.clone()),
             lane,
             recorder: Recorder::new(Meter::unlimited()),
             plans: Vec::new(),
@@ -98,18 +98,19 @@ impl Rig {
     /// Its bindings must be of this bucket.
     pub fn run_task(&mut self, task: Task) -> Result<()> {
         let asks = task.plan().exchange_count() > 0;
-        self.control.has_bad_index |= asks && self.lane.backend.take_bad_index(true);
-        let entry = Entry::new(Position::default(), task);
-        let mut batch = self.lane.agree(&mut self.control, &mut vec![entry], 0, asks)?;
+        self.comm.facts.has_bad_index |= asks && self.lane.backend.take_bad_index(true);
+        self.comm.is_step_agreed = !asks;
+        let agreed = self.lane.agree(&mut self.comm, &mut vec![task], 0);
+        let mut batch = agreed.inspect_err(|_| self.comm.recover())?;
         // SAFETY: this rig owns the gradients and the state.
         unsafe { batch.run(&mut self.lane) }?;
-        self.plans.extend(batch.entries.into_iter().map(|entry| entry.task));
+        self.plans.extend(batch.tasks);
         Ok(())
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        self.control.has_bad_index |= self.lane.backend.take_bad_index(true);
-        self.control.barrier(&Position::default())
+        self.comm.facts.has_bad_index |= self.lane.backend.take_bad_index(true);
+        Ok(self.comm.barrier(Among::Peers).inspect_err(|_| self.comm.recover())?)
     }
 
     /// A digest of all that was read since the last call, with every NaN alike.

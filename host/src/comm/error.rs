@@ -1,0 +1,59 @@
+//! The two kinds of error in a step. Neither converts to the other.
+
+use crate::Error;
+
+pub type Local<T> = Result<T, LocalError>;
+pub type Agreed<T> = Result<T, AgreedError>;
+
+/// An error that only this rank has. The others wait for it until it goes to [`Comm::agree`].
+///
+/// [`Comm::agree`]: super::Comm::agree
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct LocalError {
+    pub(super) error: Error,
+    /// The other ranks are in collectives, where they read no header.
+    pub(super) is_after_agreement: bool,
+}
+
+impl LocalError {
+    /// From work that ranks have agreed on, and begun.
+    pub(crate) fn after_agreement(error: Error) -> Self {
+        Self { error, is_after_agreement: true }
+    }
+}
+
+impl From<Error> for LocalError {
+    fn from(error: Error) -> Self {
+        Self { is_after_agreement: matches!(error, Error::Transport(_)), error }
+    }
+}
+
+/// An error that leaves no rank waiting for a header. Only [`Comm`](super::Comm) makes one.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct AgreedError {
+    pub(super) error: Error,
+    /// How many ranks have refused a bucket.
+    pub(super) refusals: usize,
+    /// The transports are given up, and other ranks may have a transport error in its place.
+    pub(super) is_aborted: bool,
+}
+
+impl AgreedError {
+    pub(crate) fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Whether plain averaging could succeed where this has failed.
+    pub(crate) fn allows_fallback(&self) -> bool {
+        let is_the_hooks = matches!(self.error, Error::Hook(_) | Error::OutOfMemory(_));
+        is_the_hooks && self.refusals == 0 && !self.is_aborted
+    }
+}
+
+impl From<AgreedError> for Error {
+    fn from(agreed: AgreedError) -> Self {
+        agreed.error
+    }
+}

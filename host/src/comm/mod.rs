@@ -1,0 +1,219 @@
+//! A rank's connection to the others: its topology, its transports, and whether the job has failed.
+//!
+//! A failure spreads in the headers that ranks exchange anyway. Peers pass it on to their nodes, and
+//! a node's ranks pass it on to their peers, which pass it on to their own nodes.
+
+mod channel;
+mod connect;
+mod difference;
+mod error;
+mod gather;
+mod header;
+mod location;
+mod topics;
+mod verify;
+
+use std::sync::Arc;
+
+pub use channel::{Position, Proposal};
+pub use connect::{ForDevice, Setup};
+pub use difference::calls_digest;
+pub use error::{Agreed, AgreedError, Local, LocalError};
+pub use gather::{gather, share};
+pub use header::Decision;
+pub use location::{Cluster, Location};
+pub use verify::{Manifest, verify};
+
+use crate::topology::Topology;
+use crate::transport::SharedTransport;
+use crate::{Error, Result, Stats};
+use channel::{Channel, Facts, Topic};
+use header::{FAILED, REFUSED, RELAYED};
+
+/// The ranks that take part in an exchange.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Among {
+    /// Those that run the hook together. With one level, that is all ranks.
+    Peers,
+    /// Those of this rank's node.
+    Node,
+}
+
+/// Once it has failed it sends nothing more, and every call returns that failure.
+#[doc(hidden)]
+pub struct Comm {
+    pub(crate) topology: Arc<Topology>,
+    /// For what all ranks do together between steps.
+    pub(crate) world: SharedTransport,
+    /// Among peers, one for each lane.
+    pub(crate) data: Vec<SharedTransport>,
+    /// These two go into the next header.
+    pub(crate) position: Position,
+    pub(crate) facts: Facts,
+    /// Peers have agreed on the whole step, and launch its collectives with no further header.
+    pub(crate) is_step_agreed: bool,
+    /// No rank had any state in the last step.
+    pub(crate) is_stateless: bool,
+    peers: Channel,
+    /// None if the rank has its node to itself.
+    node: Option<Channel>,
+    /// What [`Facts::suspects_state`] becomes at the node's next exchange.
+    suspects_state_alone: bool,
+    failure: Option<AgreedError>,
+}
+
+impl Comm {
+    /// Gives this rank's error to all ranks, in place of the header that those `among` expect next.
+    /// Success costs no exchange. It is the only way from a local error to an agreed one:
+    ///
+    /// ```
+    /// use gradhook::engine::{AgreedError, Among, Comm, LocalError};
+    ///
+    /// fn step(comm: &mut Comm, own: Result<(), LocalError>) -> Result<(), AgreedError> {
+    ///     comm.agree(Among::Peers, own)?;
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// ```compile_fail,E0277
+    /// use gradhook::engine::{AgreedError, Among, Comm, LocalError};
+    ///
+    /// fn step(comm: &mut Comm, own: Result<(), LocalError>) -> Result<(), AgreedError> {
+    ///     own?;
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn agree<T>(&mut self, among: Among, own: Result<T, impl Into<LocalError>>) -> Agreed<T> {
+        let among = if self.node.is_some() { among } else { Among::Peers };
+        own.map_err(|own| match own.into() {
+            LocalError { error, is_after_agreement: true } => self.abort(error, Some(among)),
+            LocalError { error, .. } => self.tell(among, error, FAILED, 0),
+        })
+    }
+
+    /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
+    /// If they have all refused, the job can go on.
+    pub(crate) fn refuse(&mut self, error: Error) -> AgreedError {
+        let among = if self.node.is_some() { Among::Node } else { Among::Peers };
+        let refused = self.tell(among, error, REFUSED, 0);
+        let all = self.topology.world_size();
+        self.failure.take_if(|failure| failure.refusals == all);
+        refused
+    }
+
+    /// For an error that no header could carry, such as that of a collective on [`Self::world`].
+    pub(crate) fn or_abort<T>(&mut self, own: Result<T>) -> Agreed<T> {
+        own.map_err(|error| self.abort(error, None))
+    }
+
+    pub(crate) fn check(&self) -> Agreed<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Goes on after a failure that [allows a fallback](AgreedError::allows_fallback).
+    pub(crate) fn recover(&mut self) {
+        self.failure.take_if(|failure| failure.allows_fallback());
+    }
+
+    /// None for a node that the rank has to itself.
+    pub(crate) fn transport(&self, among: Among) -> Option<&SharedTransport> {
+        let channel = if among == Among::Peers { Some(&self.peers) } else { self.node.as_ref() };
+        channel.map(|channel| &channel.transport)
+    }
+
+    pub(crate) fn has_node(&self) -> bool {
+        self.node.is_some()
+    }
+
+    /// Inside a node only the time counts.
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.peers.stats.clone();
+        stats.seconds.agree += self.node.as_ref().map_or(0.0, |node| node.stats.seconds.agree);
+        stats
+    }
+
+    pub(crate) fn reset_stats(&mut self) {
+        self.node.iter_mut().chain([&mut self.peers]).for_each(|all| all.stats = Stats::default());
+    }
+
+    fn channel(&mut self, among: Among) -> &mut Channel {
+        self.node.as_mut().filter(|_| among == Among::Node).unwrap_or(&mut self.peers)
+    }
+
+    /// Every header goes through here. A node that the rank has to itself has nothing to exchange.
+    fn exchange(&mut self, among: Among, topic: Topic) -> Agreed<Decision> {
+        self.check()?;
+        let is_last_relay = among == Among::Node && matches!(topic, Topic::Error(_, RELAYED, _));
+        let outcome = match (among, &mut self.node) {
+            (Among::Peers, _) => self.peers.exchange(&self.position, &mut self.facts, topic),
+            (Among::Node, None) => return Ok(Decision::Run),
+            (Among::Node, Some(node)) => {
+                let suspects_state = std::mem::take(&mut self.suspects_state_alone);
+                let mut facts = Facts { suspects_state, ..Facts::default() };
+                let outcome = node.exchange(&self.position, &mut facts, topic);
+                self.facts.suspects_state |= facts.suspects_state && !self.is_stateless;
+                outcome
+            }
+        };
+        let verdict = outcome.map_err(|error| self.abort(error, (!is_last_relay).then_some(among)));
+        verdict?.map_err(|error| self.spread(among, error))
+    }
+
+    /// Sends an error as the next header, if any rank is going to read one.
+    fn tell(&mut self, among: Among, error: Error, failed: u8, refusals: usize) -> AgreedError {
+        if among == Among::Peers && self.is_step_agreed && self.peers.transport.world_size > 1 {
+            return self.abort(error, Some(among));
+        }
+        let told = self.exchange(among, Topic::Error(error.clone(), failed, refusals));
+        told.err().unwrap_or_else(|| self.abort(error, None))
+    }
+
+    /// Makes an error that the ranks `among` have into one that all have.
+    fn spread(&mut self, among: Among, error: Error) -> AgreedError {
+        self.is_step_agreed &= among == Among::Node;
+        let channel = self.channel(among);
+        let refusals = match among {
+            // Each of these comes from other peers, which have all counted the same ranks.
+            Among::Node if channel.was_relayed() => channel.refusals().max().unwrap_or(0),
+            Among::Node => {
+                let refusals = channel.refusals().sum();
+                return self.tell(Among::Peers, error, RELAYED, refusals);
+            }
+            Among::Peers => channel.refusals().fold(0, usize::saturating_add),
+        };
+        if among == Among::Peers && self.node.is_some() {
+            return self.tell(Among::Node, error, RELAYED, refusals);
+        }
+        self.is_step_agreed = false;
+        self.failure.insert(AgreedError { error, refusals, is_aborted: false }).clone()
+    }
+
+    /// Gives up all transports, so that no rank waits for this one. Where a transport can't do that,
+    /// the level that has not `failed` still hears by a header.
+    fn abort(&mut self, error: Error, failed: Option<Among>) -> AgreedError {
+        let is_transports = matches!(error, Error::Transport(_));
+        if let Some(first) = self.failure.as_ref().filter(|first| first.is_aborted) {
+            // A lane's own failure may come to light after the transport error that it has caused.
+            if is_transports || !matches!(first.error, Error::Transport(_)) {
+                return first.clone();
+            }
+        }
+        let control = self.node.iter().chain([&self.peers]).map(|channel| &channel.transport);
+        control.chain([&self.world]).for_each(|transport| transport.abort(&error));
+        let other = match failed.filter(|_| self.failure.is_none()) {
+            Some(Among::Peers) => self.node.as_mut(),
+            Some(Among::Node) if !self.is_step_agreed => Some(&mut self.peers),
+            _ => None,
+        };
+        let notice = Topic::Error(self.world.notice_of(&error), RELAYED, 0);
+        let heard =
+            other.map(|other| other.exchange(&self.position, &mut Facts::default(), notice));
+        // These come last, since a lane may be in a collective, which this waits for.
+        self.data.iter().for_each(|transport| transport.abort(&error));
+        let error = match heard {
+            Some(Ok(Err(common))) if is_transports => common,
+            _ => error,
+        };
+        self.failure.insert(AgreedError { error, refusals: 0, is_aborted: true }).clone()
+    }
+}

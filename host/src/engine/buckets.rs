@@ -1,0 +1,178 @@
+//! Takes the caller's buckets into steps, and works out where a training step ends.
+
+use super::Reducer;
+use super::staging::{self, Staged};
+use crate::comm::{Agreed, Among};
+use crate::executor::Lookahead;
+use crate::guards::{Guards, faults};
+use crate::job::splitter::GroupSplitter;
+use crate::runtime::Runtime;
+use crate::step::Step;
+use crate::{Bucket, Device, Level, Result};
+
+impl Reducer {
+    /// Ends a step that has left some parameters out, so that it can be saved. Otherwise it ends
+    /// when one of its parameters comes again.
+    pub fn end_step(&mut self) -> Result<()> {
+        self.check_idle()?;
+        if self.rt.job.steps.is_under_way { self.deliver(true) } else { Ok(()) }
+    }
+
+    /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
+    #[doc(hidden)]
+    pub fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
+        self.reduce_or_refuse(self.cut(whole, bytes))
+    }
+
+    /// The same, up to the last collective. If the rest would wait for the device, this returns true,
+    /// and leaves it to [`Self::deliver`].
+    pub(super) fn launch_in_pieces(
+        &mut self,
+        whole: Result<Bucket<'static>>,
+        bytes: usize,
+    ) -> Result<bool> {
+        let _mode = crate::float_mode::standard();
+        let staged = self.push_all(self.cut(whole, bytes))?;
+        if staged.is_empty() && self.in_step(Step::launch)? {
+            return Ok(true);
+        }
+        self.deliver_staged(&staged).map(|()| false)
+    }
+
+    pub(super) fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
+        let _mode = crate::float_mode::standard();
+        let staged = self.push_all(buckets)?;
+        self.deliver_staged(&staged)
+    }
+
+    /// Starts on some of a step's buckets, which are checked and know whether they end a group.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Step::push`].
+    pub(super) unsafe fn submit(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<()> {
+        for bucket in self.accept(buckets)? {
+            let lookahead =
+                if bucket.may_be_skipped { Lookahead::None } else { Lookahead::SameOnAllRanks };
+            // SAFETY: the caller vouches for the memory.
+            unsafe { self.push(bucket, lookahead) }?;
+            self.in_step(Step::advance)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves every bucket with its result. A training step also ends once every parameter has come.
+    pub(super) fn deliver(&mut self, ends_step: bool) -> Result<()> {
+        self.finish(ends_step)?;
+        self.pass_on_warnings();
+        let Runtime { job, router, .. } = &self.rt;
+        // The step in which the host takes over may send its buckets twice.
+        let has_failed = router.hooks.routes.iter().any(|route| route.has_fallen_back);
+        if !has_failed && !job.steps.is_under_way {
+            let warning = self.traffic.step_ended(&self.rt.stats(), job, &router.hooks);
+            warning.iter().for_each(|warning| (job.logger)(Level::Warning, warning));
+        }
+        Ok(())
+    }
+
+    /// For the buckets up to the next delivery.
+    pub(super) fn splitter(&self) -> GroupSplitter {
+        self.rt.job.last_step_bytes.splitter(self.rt.router.hooks.config.hold_bytes)
+    }
+
+    fn cut<'a>(&self, whole: Result<Bucket<'a>>, bytes: usize) -> Result<Vec<Bucket<'a>>> {
+        let model = &self.rt.job.parameters;
+        whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)))
+    }
+
+    fn push_all(&mut self, buckets: Result<Vec<Bucket>>) -> Result<Vec<Staged>> {
+        self.check_idle()?;
+        let Runtime { job, lanes, comm, .. } = &mut self.rt;
+        let lane = comm.agree(Among::Node, lanes.lane())?;
+        let ready = buckets.and_then(|mut buckets| {
+            buckets.iter().try_for_each(|bucket| bucket.check(&job.parameters))?;
+            let staged = match self.settings.backend.device {
+                Device::Cpu => Vec::new(),
+                _ => staging::copy_in(&mut self.staging, lane, &mut buckets)?,
+            };
+            Ok((buckets, staged))
+        });
+        let (buckets, staged) = self.accept(ready)?;
+
+        let (mut splitter, lookahead) = (self.splitter(), Lookahead::of(&buckets));
+        for mut bucket in buckets {
+            bucket.ends_group = splitter.ends_group(bucket.whole_bytes(&self.rt.job.parameters));
+            // SAFETY: the caller lends the gradients until their delivery. If it panics instead,
+            // `check_idle` keeps them from being used.
+            unsafe { self.push(bucket, lookahead) }?;
+        }
+        Ok(staged)
+    }
+
+    /// Takes this rank's turn with any error in place of its buckets. If all ranks do so, the job
+    /// can go on.
+    fn accept<T>(&mut self, buckets: Result<T>) -> Agreed<T> {
+        self.rt.comm.check()?;
+        let accepted = buckets.map_err(|error| {
+            self.rt.start("a refused bucket");
+            self.rt.report_bad_index(false).refuse(error)
+        });
+        self.drop_step_after_failure(accepted)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Step::push`].
+    unsafe fn push(&mut self, bucket: Bucket, lookahead: Lookahead) -> Agreed<()> {
+        if self.rt.job.steps.has_seen_any(&bucket.parameters) {
+            self.finish(true)?;
+        }
+        let step = self.step.get_or_insert_with(|| Step::begin(&mut self.rt, lookahead));
+        // SAFETY: the caller vouches for the memory.
+        unsafe { step.push(&mut self.rt, &self.guards, bucket) };
+        Ok(())
+    }
+
+    fn finish(&mut self, ends_step: bool) -> Agreed<()> {
+        self.rt.comm.check()?;
+        self.in_step(Step::finish)?;
+        self.step = None;
+        faults::report_lost_state(&mut self.rt);
+        let Runtime { job, router, lanes, .. } = &mut self.rt;
+        if job.steps.leave(ends_step) {
+            self.guards.spikes.schedule.end_step();
+            lanes.idle().for_each(|lane| lane.end_step(job.step()));
+            router.end_step(job);
+            self.guards.capture.take_if(|capture| capture.end_step(job.step()));
+        }
+        Ok(())
+    }
+
+    fn deliver_staged(&mut self, staged: &[Staged]) -> Result<()> {
+        self.deliver(false)?;
+        let Runtime { lanes, comm, .. } = &mut self.rt;
+        // SAFETY: see `push_all`.
+        let copied = unsafe { staging::copy_out(comm.agree(Among::Node, lanes.lane())?, staged) };
+        Ok(comm.or_abort(copied)?)
+    }
+
+    /// With no step, it does nothing.
+    fn in_step<T: Default>(
+        &mut self,
+        call: fn(&mut Step, &mut Runtime, &mut Guards) -> Agreed<T>,
+    ) -> Agreed<T> {
+        let Some(step) = &mut self.step else { return Ok(T::default()) };
+        let outcome = call(step, &mut self.rt, &mut self.guards);
+        self.drop_step_after_failure(outcome)
+    }
+
+    /// No batch may outlast a failure, since the caller then has its memory back.
+    fn drop_step_after_failure<T>(&mut self, outcome: Agreed<T>) -> Agreed<T> {
+        if self.rt.comm.check().is_err() {
+            let joined = self.rt.locally(|rt| rt.lanes.join());
+            (self.step, self.guards.capture) = (None, None);
+            joined?;
+        }
+        outcome
+    }
+}
