@@ -135,7 +135,7 @@ def matches_stock_hsdp(rank: Rank, transport: str, names_replicas: bool) -> str:
 
 def takes_turns_with_fsdp(rank: Rank, transport: str, names_replicas: bool) -> str:
     outcome = matches_stock_hsdp(rank, transport, names_replicas)
-    assert rank.hook._gpu.holds_up_caller(), "gradhook left the order of launches to NCCL"
+    assert rank.hook._session.gpu.holds_up_caller(), "gradhook left the order of launches to NCCL"
     return outcome
 
 

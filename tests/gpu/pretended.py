@@ -25,7 +25,7 @@ def ranks(count: int) -> Iterator[None]:
         yield
         return
     with (
-        mock.patch.object(_groups, "place_in", lambda _: _groups.Place(0, count)),
+        mock.patch.object(_groups, "rank_info", lambda _: _groups.RankInfo(0, count)),
         mock.patch.object(_link, "connect", lambda *_: Link(count)),
         mock.patch.multiple(
             dist,

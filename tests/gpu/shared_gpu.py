@@ -92,7 +92,9 @@ def shares_backward(rank: Rank, transport: str) -> str:
     rank.start(transport, nn.SyncBatchNorm(512) if is_gpu else nn.BatchNorm1d(512))
     if is_gpu:
         waits = transport == "nccl" and os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] != "1"
-        assert rank.hook._gpu.holds_up_caller() == waits, "gradhook misjudged NCCL's launch order"
+        assert rank.hook._session.gpu.holds_up_caller() == waits, (
+            "gradhook misjudged NCCL's launch order"
+        )
     return rank.train()
 
 

@@ -34,11 +34,10 @@ def _foreach_copy(targets, sources):
 
 def register(model, *arguments, **keywords):
     """Returns the hook, and what to call after each backward pass. Replicas must start alike."""
-    _fsdp_session.torch = Overlay(
-        torch, cuda=_cuda.torch.cuda, empty=empty, _foreach_copy_=_foreach_copy
-    )
+    _fsdp_session.torch = Overlay(torch, cuda=_cuda.torch.cuda, empty=empty)
+    _fsdp_session.foreach_copy_ = _foreach_copy
     _fsdp_session._fsdp_model = Overlay(_fsdp_model, describe=_describe)
-    _fsdp_session.FsdpHook._copy_first_replicas_weights = lambda _: None
+    _fsdp_session.FsdpSession._copy_first_replicas_weights = lambda _: None
     hook = gradhook.register(model, *arguments, **keywords)
     reduce_scatter, all_reduce, results = Stream(), Stream(), []
 
@@ -48,7 +47,7 @@ def register(model, *arguments, **keywords):
         # A reduce-scatter inside the node is over long before the last unit's exchange.
         reduce_scatter.synchronize()
         with on_stream(all_reduce):
-            hook._all_reduce(buffer)
+            hook._session._all_reduce(buffer)
             results.append((gradients.zero_(), buffer.clone()))
 
     def end_backward():
@@ -57,5 +56,5 @@ def register(model, *arguments, **keywords):
             gradients, result = results.pop()
             gradients.add_(result.read())
 
-    hook._set_all_reduce(on_gpu)
+    hook._session._set_all_reduce(on_gpu)
     return hook, end_backward

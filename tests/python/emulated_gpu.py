@@ -356,7 +356,7 @@ def install(folder, ordinal, group_has_nccl=True):
     _cuda.dist = Overlay(dist, **{name: through_gloo(name) for name in COLLECTIVES})
     _cuda.Future = Future
     if group_has_nccl:
-        _cuda._has_nccl = lambda group: group is not None
+        _cuda.has_nccl = lambda group: group is not None
     return thread
 
 

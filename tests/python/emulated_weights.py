@@ -8,7 +8,7 @@ import types
 
 import emulated_gpu
 import torch
-from gradhook._local_sgd import _weight_samples
+from gradhook._common import _tensors
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 IN_PLACE = {"add_", "copy_", "mul_", "nan_to_num_", "sub_", "zero_"}
@@ -93,7 +93,7 @@ def mirror(model):
         is_current_stream_capturing=lambda: False,
         current_stream=lambda device: types.SimpleNamespace(record_event=LateCopies),
     )
-    _weight_samples.torch = emulated_gpu.Overlay(torch, cuda=cuda)
+    _tensors.torch = emulated_gpu.Overlay(torch, cuda=cuda)
     copy = torch.nn.Module()
     for name, tensor in model.state_dict(keep_vars=True).items():
         on_gpu, key = upload(tensor), name.replace(".", "_")

@@ -159,7 +159,7 @@ def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
 
     # Only rank 0 fails, while the other is busy.
     _gathered_states._EMERGENCY_PATIENCE_SECONDS = 0.2
-    states = _gathered_states.GatheredStates(hook)
+    states = _gathered_states.GatheredStates(hook._session)
     if dist.get_rank() == 0:
         [own] = states.gather(2, is_emergency=True)
         assert '"rank":0' in own["gradhook"] and "not all ranks saved" in logged()

@@ -117,7 +117,7 @@ def test_no_thread_makes_a_context_on_another_gpu(standin):
     model = ddp_mlp()
     hook = emulated_gpu.register(model, "dense")
     backward(model, 0)
-    hook._workers.close()
+    hook._session.workers.close()
     assert emulated_gpu.contexts() == [3]
 
     # As in a script that names its device, and never calls `set_device`.
@@ -162,7 +162,7 @@ def test_a_wait_for_a_stuck_gpu_times_out(standin, tmp_path):
     reducer = gradhook.Reducer(SHAPES, config, device="cuda")
     is_stalled = ctypes.c_bool(True)
     emulated_gpu.driver.standin_stall_stream(gpu.stream.handle, ctypes.byref(is_stalled))
-    reducer._gpu.run(None, lambda: None)
+    reducer._session.gpu.run(None, lambda: None)
     with pytest.raises(gradhook.TransportError, match="not finished its collectives in 1 s"):
         reducer.save(tmp_path / "checkpoint")
     is_stalled.value = False

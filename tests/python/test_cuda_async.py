@@ -44,7 +44,9 @@ def test_a_large_model_is_launched_without_a_wait_for_the_link(
         gpu.collectives.clear()
         with emulated_gpu.stalled_link():
             handle = reducer.reduce(flat, async_op=True)
-            assert gpu.collectives and gpu.stream.query() and not reducer._gpu._stream.query()
+            assert (
+                gpu.collectives and gpu.stream.query() and not reducer._session.gpu._stream.query()
+            )
             launched = len(gpu.collectives)
         handle.wait()
         assert len(gpu.collectives) == launched, "a collective has lost its place in NCCL's order"
@@ -86,7 +88,7 @@ def test_a_step_that_cannot_overlap_gets_one_warning(standin):
     reducer, logged = gradhook.Reducer(SHAPES, "dense", device="cuda"), warnings()
     reducer.reduce(upload(batch(0, 650)), async_op=True).wait()
     # As with a communicator of its own, which test_launch_order.py makes.
-    reducer._gpu.holds_up_caller = lambda: True
+    reducer._session.gpu.holds_up_caller = lambda: True
     reducer.reduce(upload(batch(1, 650)))
     assert logged() == ""
     for step in [2, 3]:

@@ -8,7 +8,8 @@ import gradhook
 import pytest
 import torch
 import torch.distributed as dist
-from gradhook._comm._link import Link, store_of
+from gradhook._comm._link import Link
+from gradhook._torch_compat import store_of
 from models import (
     CONSERVING_DGC,
     POWERSGD,

@@ -48,4 +48,4 @@ def test_the_hook_knows_the_streams_of_fsdps_collectives(standin):
     hsdp.backward(model, 0)
     context = model._get_fsdp_state()._comm_ctx
     streams = {context.all_gather_stream, context.reduce_scatter_stream, gpu.stream}
-    assert streams <= hook._gpu._other_streams
+    assert streams <= hook._session.gpu._other_streams

@@ -120,7 +120,7 @@ def test_local_steps_need_no_torchrun_for_nodes_and_resume_in_others():
     paid = []
     for local in old, new:
         local.reducer.swap("dense", spread_over=1)
-        local.reducer.reduce(flat := torch.zeros(local.reducer._length))
+        local.reducer.reduce(flat := torch.zeros(local.reducer._session._length))
         paid.append(flat)
     torch.testing.assert_close(*paid)
     assert paid[0].any()
@@ -214,7 +214,7 @@ def lose_a_rank(lost):
     dist.barrier()
     if dist.get_rank() == lost:
         # As for a kill, its sockets close with no word to its peers.
-        return hook._workers.close()
+        return hook._session.workers.close()
     with pytest.raises(gradhook.TransportError):
         backward(model, 4)
     # The others must hear of it through gradhook, and not by this process's end.

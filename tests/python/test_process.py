@@ -59,7 +59,7 @@ def test_a_hook_that_has_failed_is_freed(tmp_path, keywords):
         for _ in range(2):
             with pytest.raises(gradhook.HookError):
                 backward(model, 0)
-        return weakref.ref(hook)
+        return weakref.ref(hook._session)
 
     hook = fail()
     gc.collect()
@@ -70,7 +70,7 @@ def test_a_hook_that_has_failed_is_freed(tmp_path, keywords):
 @on_ranks(2)
 def test_a_hook_that_was_interrupted_is_freed_once_gloo_has_let_go():
     reducer = gradhook.Reducer(SHAPES, "dense")
-    link = weakref.ref(reducer._workers._links[0])
+    link = weakref.ref(reducer._session.workers._links[0])
     if dist.get_rank() == 0:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 1)

@@ -104,8 +104,8 @@ def test_the_gil_is_free_while_the_hook_runs(test_hooks, tmp_path):
     config = tmp_path / "gradhook.toml"
     config.write_text(f"[hook]\nuse = '{test_hooks}/misbehaving.wasm'\n[limits]\nguest_seconds = 1")
     reducer = gradhook.Reducer(SHAPES, config, {"fault": "endless_loop"})
-    flat, engine, order = torch.ones(650), reducer._engine, []
-    bucket = reducer._describe_bucket(flat, [0, 1])
+    flat, engine, order = torch.ones(650), reducer._session.engine, []
+    bucket = reducer._session._describe_bucket(flat, [0, 1])
     # With this interval, the other thread runs only if this one gives the GIL up.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)

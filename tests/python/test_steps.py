@@ -150,7 +150,7 @@ def test_on_a_gpu_a_read_does_not_hold_up_backward(standin):
     hook = emulated_gpu.register(model, "dgc", AT_ONCE["dgc"])
     for step in range(3):
         backward(model, step)
-    is_stalled, stream = ctypes.c_bool(True), hook._gpu.stream_handle
+    is_stalled, stream = ctypes.c_bool(True), hook._session.gpu.stream_handle
     emulated_gpu.driver.standin_stall_stream(ctypes.c_void_p(stream), ctypes.byref(is_stalled))
     # No read can return until backward has come to the first layer.
     model.module[0].weight.register_hook(lambda _: setattr(is_stalled, "value", False))

@@ -1,9 +1,12 @@
 """What can go wrong. A collective call raises the same error on every rank."""
 
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+
+log = logging.getLogger("gradhook")
 
 
 class Error(RuntimeError):
@@ -52,3 +55,10 @@ def attempt(work: Callable[[], T]) -> T | Exception:
         return work()
     except Exception as error:
         return error
+
+
+def or_raise(outcome: T | Exception) -> T:
+    """The reverse of `attempt`."""
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

@@ -2,22 +2,24 @@
 
 Undoing a step exactly needs a copy of the state from before it, which is too slow for every step. So
 one is made only for a kind of backward pass that is new, or that has been thrown away of late.
+
+A pickle of a registered model names `_InputCheck` in this module, so neither can move.
 """
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from gradhook import _native
-from gradhook._common._optimizers import innermost, parameters_of
+from gradhook._common._optimizers import before_update, innermost, parameters_of
 from gradhook._errors import UsageError
 from gradhook._trainer import _scalers
 from gradhook._trainer._momentum import MomentumGuard
-from gradhook._trainer._tracker import Fate, Run, Track
-from gradhook._trainer._watch import Watch, listen
+from gradhook._trainer._tracker import Accumulation, GradientTracker, Outcome
+from gradhook._trainer._watch import Watch
 
 # How many passes get a copy, by whether they go on through the model's inputs, as a GAN's do.
 _FIRST_COPIES = {False: 2, True: 8}
@@ -29,139 +31,142 @@ _MOST_ELEMENTS_TO_COPY = 1 << 26
 class ModelWatch(Watch):
     def __init__(
         self,
+        engine: _native.Engine,
+        model: torch.nn.Module,
         weights: Sequence[torch.Tensor],
         momentum: MomentumGuard,
-        indices: Mapping[int, int],
     ) -> None:
+        """The trainer calls `model` to run a forward pass."""
+        super().__init__(engine)
         trained = [weight for weight in weights if weight.requires_grad]
         # Each optimizer may apply a pass that another throws away.
         shares = [_held(innermost(each), trained) for each in momentum.optimizers()]
-        self._tracks = [Track(share, has_optimizer=True) for share in shares if share]
-        self._tracks = self._tracks or [Track(trained, has_optimizer=False)]
-        self._indices, self._momentum = indices, momentum
+        self._trackers = [GradientTracker(share, has_optimizer=True) for share in shares if share]
+        self._trackers = self._trackers or [GradientTracker(trained, has_optimizer=False)]
+        self._momentum = momentum
         self._is_small = sum(weight.numel() for weight in trained) <= _MOST_ELEMENTS_TO_COPY
         self._copies_left = dict(_FIRST_COPIES)
         self._was_dropped = {False: False, True: False}
         """Whether the trainer has thrown away a pass of each kind, while they have had copies."""
-        self.may_take_back = True
         self.passes_through = False
         self._unscaled_at: int | None = None
         """When the state last took gradients for which no scaler was found."""
-        listen(self)
-
-    def follow_inputs(self, model: torch.nn.Module) -> None:
+        before_update.listen(self._note_step)
         handle = model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True)
         weakref.finalize(self, handle.remove)
 
-    def begin_step(self, engine: _native.Engine) -> None:
+    def begin_step(self) -> None:
         self._refuse_hidden_scale()
-        self.settle(engine)
+        self.settle()
         kind, self.passes_through = self.passes_through, False
-        if not (idle := [track for track in self._tracks if track.run is None]):
+        if not (idle := [tracker for tracker in self._trackers if tracker.run is None]):
             return
-        is_copied = self._copies_left[kind] > 0 and (kind or self._is_small) and self.may_take_back
+        is_copied = self._copies_left[kind] > 0 and (kind or self._is_small) and self.may_roll_back
         self._copies_left[kind] -= is_copied
         self._was_dropped[kind] &= is_copied
-        run = Run(kind, engine.savepoint() if is_copied else None)
-        for track in idle:
-            track.run = run
+        run = Accumulation(kind, self._engine.savepoint() if is_copied else None)
+        for tracker in idle:
+            tracker.run = run
 
-    def note_results(self, scaler: Any, has_state: bool, has_momentum: bool) -> None:
+    def note_gradients(self, scaler: Any, has_momentum: bool) -> None:
+        has_state = self._engine.has_state()
         self._unscaled_at = _scalers.now() if has_state and scaler is None else None
-        for track in self._tracks:
-            is_copied = track.run is not None and track.run.savepoint is not None
-            track.note_result(scaler, has_state or is_copied, has_momentum)
+        for tracker in self._trackers:
+            is_copied = tracker.run is not None and tracker.run.savepoint is not None
+            tracker.note_result(scaler, has_state or is_copied, has_momentum)
 
-    def note_step(self, optimizer: Any) -> None:
-        for track in self._tracks:
-            if track.holds(optimizer):
-                self._momentum.note_optimizer(optimizer)
-                track.note_step(optimizer)
+    def _note_step(self, optimizer: Any) -> None:
+        for tracker in self._trackers:
+            if tracker.holds(optimizer):
+                self._momentum.check(optimizer)
+                tracker.note_step(optimizer)
 
-    def settle(self, engine: _native.Engine) -> None:
+    def settle(self) -> None:
         factors, dropped = [], []
-        for track in self._tracks:
-            track.look()
-            if track.fate is Fate.APPLIED:
-                track.refuse_feedback()
-                factors.append(track.take_factor())
-            elif track.fate is Fate.DROPPED and track.run and track.throws_away(track.run):
-                dropped.append(track)
-            elif track.fate is Fate.SKIPPED:
+        for tracker in self._trackers:
+            tracker.look()
+            if tracker.outcome is Outcome.APPLIED:
+                tracker.refuse_feedback()
+                factors.append(tracker.take_factor())
+            elif (
+                tracker.outcome is Outcome.DROPPED
+                and tracker.run
+                and tracker.throws_away(tracker.run)
+            ):
+                dropped.append(tracker)
+            elif tracker.outcome is Outcome.SKIPPED:
                 factors.append(0.0)
-        if dropped and not self._undo(engine, dropped) and any(t.is_trained for t in dropped):
+        if dropped and not self._undo(dropped) and any(t.is_trained for t in dropped):
             factors.append(0.0)
         if known := [factor for factor in factors if factor is not None]:
-            engine.note_clipping(min(known))
-        for track in self._tracks:
-            if track.fate is not None:
-                track.run = track.fate = None
+            self._engine.note_clipping(min(known))
+        for tracker in self._trackers:
+            if tracker.outcome is not None:
+                tracker.run = tracker.outcome = None
 
     @contextlib.contextmanager
-    def as_applied(self, engine: _native.Engine) -> Iterator[None]:
-        self.settle(engine)
+    def as_applied(self) -> Iterator[None]:
+        self.settle()
         # The result may yet be applied, and other ranks may not be making this call.
-        present = engine.savepoint() if (doomed := self._doomed()) else None
+        present = self._engine.savepoint() if (doomed := self._doomed()) else None
         try:
-            self._roll_back(engine, doomed)
+            self._roll_back(doomed)
             yield
         finally:
             if present is not None:
-                engine.roll_back(present, None)
+                self._engine.roll_back(present, None)
 
-    def conclude(self, engine: _native.Engine) -> None:
-        self.settle(engine)
-        self._roll_back(engine, self._doomed())
+    def conclude(self) -> None:
+        self.settle()
+        self._roll_back(self._doomed())
         self.forget()
 
-    def take_back(self, engine: _native.Engine) -> bool:
-        is_undone = self._undo(engine, [track for track in self._tracks if track.run])
+    def take_back(self) -> bool:
+        is_undone = self._undo([tracker for tracker in self._trackers if tracker.run])
         self.forget()
         return is_undone
 
     def forget(self) -> None:
-        for track in self._tracks:
-            track.forget()
-
-    def close(self) -> None:
-        super().close()
-        for track in self._tracks:
-            track.close()
+        for tracker in self._trackers:
+            tracker.forget()
 
     def _refuse_hidden_scale(self) -> None:
         offered = [] if self._unscaled_at is None else _scalers.offered_since(self._unscaled_at)
-        if any(track.holds(optimizer) for optimizer in offered for track in self._tracks):
+        if any(tracker.holds(optimizer) for optimizer in offered for tracker in self._trackers):
             raise UsageError(
                 "a GradScaler unscales this model's gradients, but backward did not start from its "
                 "scale(loss), so the hook's state would be wrong once the scale changes; pass "
                 "scaler= to register"
             )
 
-    def _undo(self, engine: _native.Engine, dropped: list[Track]) -> bool:
-        for track in dropped:
+    def _undo(self, dropped: list[GradientTracker]) -> bool:
+        for tracker in dropped:
             # A loop that never steps its optimizer, such as a benchmark's, is left alone.
-            if track.run and (track.is_trained or track.run.passes_through):
-                kind = track.run.passes_through
+            if tracker.run and (tracker.is_trained or tracker.run.passes_through):
+                kind = tracker.run.passes_through
                 self._copies_left[kind], self._was_dropped[kind] = _COPIES_AFTER_A_DROP[kind], True
-        return self._roll_back(engine, dropped)
+        return self._roll_back(dropped)
 
-    def _roll_back(self, engine: _native.Engine, tracks: list[Track]) -> bool:
-        runs = [(track, track.run.savepoint) for track in tracks if track.run]
-        copied = [(track, savepoint) for track, savepoint in runs if savepoint is not None]
-        if not copied or not self.may_take_back:
+    def _roll_back(self, trackers: list[GradientTracker]) -> bool:
+        runs = [(tracker, tracker.run.savepoint) for tracker in trackers if tracker.run]
+        copied = [(tracker, savepoint) for tracker, savepoint in runs if savepoint is not None]
+        if not copied or not self.may_roll_back:
             return False
-        if len(copied) == len(self._tracks) and all(each is copied[0][1] for _, each in copied):
-            engine.roll_back(copied[0][1], None)
+        if len(copied) == len(self._trackers) and all(each is copied[0][1] for _, each in copied):
+            self._engine.roll_back(copied[0][1], None)
             return True
-        for track, savepoint in copied:
-            indices = [self._indices.get(id(weight)) for weight in track.weights]
-            engine.roll_back(savepoint, [index for index in indices if index is not None])
-        return len(copied) == len(tracks)
+        for tracker, savepoint in copied:
+            self._engine.roll_back(savepoint, self._momentum.indices_of(tracker.weights))
+        return len(copied) == len(trackers)
 
-    def _doomed(self) -> list[Track]:
+    def _doomed(self) -> list[GradientTracker]:
         """Those whose last result is still in the gradients, in a loop that throws such ones away."""
-        copied = [(track, track.run) for track in self._tracks if track.run and track.run.savepoint]
-        return [track for track, run in copied if self._was_dropped[run.passes_through]]
+        copied = [
+            (tracker, tracker.run)
+            for tracker in self._trackers
+            if tracker.run and tracker.run.savepoint
+        ]
+        return [tracker for tracker, run in copied if self._was_dropped[run.passes_through]]
 
 
 class _InputCheck:

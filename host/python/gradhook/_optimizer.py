@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from gradhook._errors import UsageError
+from gradhook._torch_compat import foreach_add_, foreach_mul_
 
 # In each parameter group, where a framework's wrapper around the optimizer can't hide it.
 DECAY_ONLY = "momentum_on_decay_only"
@@ -47,23 +48,23 @@ class DGCSGD(torch.optim.Optimizer):
                     self._decay(weights, group)
                 if weights:
                     gradients = [weight.grad for weight in weights]
-                    torch._foreach_add_(weights, gradients, alpha=-float(group["lr"]))
+                    foreach_add_(weights, gradients, alpha=-float(group["lr"]))
         return loss
 
     def _decay(self, weights: list[torch.Tensor], group: dict[str, Any]) -> None:
         lr, momentum, decay = float(group["lr"]), group["momentum"], group["weight_decay"]
         if not momentum:
-            torch._foreach_mul_(weights, 1 - lr * decay)
+            foreach_mul_(weights, 1 - lr * decay)
             return
         for weight in weights:
             if "momentum_buffer" not in self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_mul_(buffers, momentum)
-        torch._foreach_add_(buffers, weights, alpha=decay)
+        foreach_mul_(buffers, momentum)
+        foreach_add_(buffers, weights, alpha=decay)
         if group["nesterov"]:
-            torch._foreach_mul_(weights, 1 - lr * decay)
-        torch._foreach_add_(weights, buffers, alpha=-lr * (momentum if group["nesterov"] else 1))
+            foreach_mul_(weights, 1 - lr * decay)
+        foreach_add_(weights, buffers, alpha=-lr * (momentum if group["nesterov"] else 1))
 
 
 @dataclass(frozen=True)

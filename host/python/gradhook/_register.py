@@ -7,15 +7,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradhook._common import _wrappers
-from gradhook._common._arguments import Options, Path, Rules
-from gradhook._core._session import Keywords
-from gradhook._ddp import DdpHook, _ddp_tensor_parallel
+from gradhook._common._arguments import Keywords, Options, Path, Rules
+from gradhook._common._optimizers import Optimizers
+from gradhook._core._model_session import ModelSession
+from gradhook._ddp import DdpSession, _ddp_tensor_parallel
 from gradhook._errors import UsageError
 from gradhook._fsdp import _fsdp_model
-from gradhook._fsdp._fsdp_session import FsdpHook
+from gradhook._fsdp._fsdp_session import FsdpSession
 from gradhook._hook import Hook
-from gradhook._tensor_parallel._copies import Declared
-from gradhook._trainer._momentum import Optimizers
+from gradhook._torch_compat import ddp_of_replicated, is_replicated
 
 
 def register(
@@ -67,43 +67,24 @@ def register(
         copies: Patterns for the plain tensors that each tensor-parallel rank holds whole, which are
             kept equal. Among DTensors, the default is all of them.
     """
-    keywords = Keywords(
-        options,
-        optimizer,
-        _wrappers.scaler_of(model) if scaler is None else scaler,
-        on_failure,
-        exclude,
-        seed,
-        transport,
-        between,
-        ranks_per_node,
-        rules,
-        measure_every,
-    )
-    inner, declared = _wrappers.unwrap(model), Declared(tensor_group, copies)
-    registered = _hook_for(model, inner, hook, keywords, replicate_group, declared)
-    registered._watch.follow_inputs(inner)
-    return registered
+    scaler = _wrappers.scaler_of(model) if scaler is None else scaler
+    keywords, inner = Keywords.among(locals()), _wrappers.unwrap(model)
+    session = _session_for(model, inner, keywords)
+    session.watch_trainer(inner)
+    return Hook(session)
 
 
-def _hook_for(
-    model: object,
-    inner: torch.nn.Module,
-    hook: Path,
-    keywords: Keywords,
-    replicate_group: object,
-    declared: Declared,
-) -> Hook:
+def _session_for(model: object, inner: torch.nn.Module, keywords: Keywords) -> ModelSession:
     if not isinstance(inner, DistributedDataParallel) and _fsdp_model.is_sharded(inner):
-        return FsdpHook(inner, hook, keywords, replicate_group, declared)
-    ddp = _wrappers.ddp_of_replicated(inner) if _wrappers.is_replicated(inner) else inner
+        return FsdpSession(inner, keywords)
+    ddp = ddp_of_replicated(inner) if is_replicated(inner) else inner
     if not isinstance(ddp, DistributedDataParallel):
         raise UsageError(
             "register needs a DistributedDataParallel or fully_shard model, and got "
             f"{type(inner).__name__}; {_wrappers.advice(model, inner)}"
         )
-    if replicate_group is not None:
+    if keywords.replicate_group is not None:
         raise UsageError("replicate_group is for a fully_shard model; leave it out under DDP")
-    if _ddp_tensor_parallel.applies_to(ddp, declared):
-        return _ddp_tensor_parallel.TensorParallelDdpHook(ddp, hook, keywords, declared)
-    return DdpHook(ddp, hook, keywords)
+    if _ddp_tensor_parallel.applies_to(ddp, keywords):
+        return _ddp_tensor_parallel.TensorParallelDdpSession(ddp, keywords)
+    return DdpSession(ddp, keywords)

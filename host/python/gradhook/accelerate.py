@@ -1,6 +1,5 @@
 """gradhook for Hugging Face Accelerate."""
 
-import contextlib
 import os
 import weakref
 from typing import Any
@@ -13,6 +12,8 @@ from gradhook._checkpoint._folder_checkpoints import FolderCheckpoints, Request
 from gradhook._checkpoint._rank_files import Folder
 from gradhook._comm._peers import Peers
 from gradhook._common._arguments import Path
+from gradhook._core._front_end import session_of
+from gradhook._core._session import Session
 from gradhook._hook import Hook
 
 __all__ = ["register"]
@@ -34,16 +35,17 @@ def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: A
         model, accelerator.num_processes, hook, defaults | keywords
     )
     if registered is not None:
+        session = session_of(registered)
         handles = vars(accelerator).setdefault("_gradhook_handles", {})
         if place is None:
             # Only the ranks of its own group are known to have this model.
-            name, job = f"{_FIRST}_unprepared_{len(handles)}", registered._group
+            name, job = f"{_FIRST}_unprepared_{len(handles)}", session.group
         else:
             name, job = f"{_FIRST}_{place}" if place else _FIRST, dist.group.WORLD
-        _join_checkpoints(accelerator, name, FolderCheckpoints(registered, job), loaded)
-        _join_logs(accelerator, name, registered)
+        _join_checkpoints(accelerator, name, FolderCheckpoints(session, job), loaded)
+        _join_logs(accelerator, name, session)
         for method in ("clip_grad_norm_", "clip_grad_value_"):
-            _watch_clipping(accelerator, method, registered)
+            _watch_clipping(accelerator, method, session)
     return registered
 
 
@@ -61,7 +63,7 @@ def _loaded_folder(accelerator: Any, place: int) -> str | None:
     if accelerator.num_processes == 1 or not dist.is_initialized():
         return None
     model = accelerator._models[place]
-    with contextlib.closing(Peers(dist.group.WORLD)) as peers:
+    with Peers(dist.group.WORLD) as peers:
         folders = peers.gather(lambda: _earlier_loads.folder_for(accelerator, model))
     return next(filter(None, [folders[dist.get_rank()], *folders]), None)
 
@@ -95,9 +97,9 @@ def _join_checkpoints(
         checkpoints.load(request(loaded))
 
 
-def _join_logs(accelerator: Any, name: str, registered: Hook) -> None:
+def _join_logs(accelerator: Any, name: str, session: Session) -> None:
     """Accelerate has no setting for how often to log, and no step of its own. The loop has both."""
-    log, reference, logged_steps = accelerator.log, weakref.ref(registered), 0
+    log, reference, logged_steps = accelerator.log, weakref.ref(session), 0
 
     def with_figures(values: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
         nonlocal logged_steps
@@ -109,9 +111,9 @@ def _join_logs(accelerator: Any, name: str, registered: Hook) -> None:
     accelerator.log = with_figures
 
 
-def _watch_clipping(accelerator: Any, method: str, registered: Hook) -> None:
+def _watch_clipping(accelerator: Any, method: str, session: Session) -> None:
     """Accelerate has no setting for clipping. The loop calls it."""
-    clip, reference = getattr(accelerator, method), weakref.ref(registered)
+    clip, reference = getattr(accelerator, method), weakref.ref(session)
 
     def watched(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
         listed = parameters if torch.is_tensor(parameters) else list(parameters)

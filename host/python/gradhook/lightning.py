@@ -13,6 +13,8 @@ from gradhook._checkpoint import _saved_states
 from gradhook._checkpoint._gathered_states import GatheredStates
 from gradhook._common._arguments import Path
 from gradhook._common._optimizers import parameters_of
+from gradhook._core._front_end import session_of
+from gradhook._core._session import Session
 from gradhook._hook import Hook
 
 __all__ = ["Callback"]
@@ -66,20 +68,20 @@ class Callback(LightningCallback):
         keywords = {"optimizer": trainer.optimizers, "scaler": scaler} | self._keywords
         earlier, goes_on = self.hook, self._states is not None
         if earlier is not None:
-            earlier._leave_model()
+            session_of(earlier).leave_model()
         self.hook = _frameworks.register_unless_alone(
             trainer.strategy.model, trainer.world_size, self._policy, keywords
         )
         loaded, self._loaded = self._loaded, None
         if self.hook is None:
             return
-        self._states, self._is_training = GatheredStates(self.hook), True
+        self._states, self._is_training = GatheredStates(session_of(self.hook)), True
         if loaded is not None:
-            _load(self.hook, loaded)
+            _load(session_of(self.hook), loaded)
         elif earlier is not None and goes_on:
             _frameworks.carry_over(earlier, self.hook)
         cure = "leave gradient_clip_val out of the Trainer"
-        _clipping.note_setting(self.hook, trainer.gradient_clip_val, cure)
+        _clipping.note_setting(session_of(self.hook), trainer.gradient_clip_val, cure)
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -93,7 +95,9 @@ class Callback(LightningCallback):
             return
         # `pl_module.log` would go on repeating the last error of a layer that is no longer worst.
         for logger in trainer.loggers:
-            logger.log_metrics(_figures.of(self.hook), step=loop.epoch_loop._batches_that_stepped)
+            logger.log_metrics(
+                _figures.of(session_of(self.hook)), step=loop.epoch_loop._batches_that_stepped
+            )
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" not in checkpoint:
@@ -112,7 +116,7 @@ class Callback(LightningCallback):
         self._has_loaded = True
         ours = {_KEY: checkpoint[_KEY]} if _KEY in checkpoint else {}
         if self._is_training and self.hook is not None:
-            _load(self.hook, ours)
+            _load(session_of(self.hook), ours)
         elif trainer.state.fn == "fit" or self._states is not None or self._loaded is not None:
             # A test of the best checkpoint also takes the weights back, for the next `fit`.
             self._loaded = ours
@@ -132,16 +136,18 @@ class Callback(LightningCallback):
     ) -> None:
         if self.hook is not None and self._is_training and clip_val > 0:
             weights = parameters_of(optimizer)
-            _clipping.check_call(self.hook, weights, clip_val, "don't call clip_gradients")
+            _clipping.check_call(
+                session_of(self.hook), weights, clip_val, "don't call clip_gradients"
+            )
         clip(optimizer, clip_val, *rest, **named)
 
 
-def _load(hook: Hook, checkpoint: dict[str, Any]) -> None:
+def _load(session: Session, checkpoint: dict[str, Any]) -> None:
     """An empty list is from before the first step."""
     if _KEY not in checkpoint:
-        _saved_states.start_without_state(hook)
-    elif not _saved_states.load(hook, _saved_states.Listed(checkpoint[_KEY]), dist.group.WORLD):
-        _saved_states.start_over(hook)
+        _saved_states.start_without_state(session)
+    elif not _saved_states.load(session, _saved_states.Listed(checkpoint[_KEY]), dist.group.WORLD):
+        _saved_states.start_over(session)
 
 
 def _refers_to(reference: weakref.ref[Any] | None, target: object) -> bool:

@@ -12,6 +12,7 @@ from gradhook._checkpoint._folder_checkpoints import FolderCheckpoints, Request
 from gradhook._checkpoint._rank_files import Folder
 from gradhook._comm._peers import Peers
 from gradhook._common._arguments import Path
+from gradhook._core._front_end import session_of
 from gradhook._hook import Hook
 
 __all__ = ["Callback", "register"]
@@ -72,7 +73,7 @@ class Callback(TrainerCallback):
 
         def log_with_hook(logs: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
             if self.hook is not None and "loss" in logs:
-                logs.update(_figures.of(self.hook))
+                logs.update(_figures.of(session_of(self.hook)))
             return log(logs, *arguments, **keywords)
 
         trainer.log = log_with_hook
@@ -87,11 +88,11 @@ class Callback(TrainerCallback):
             self._register(goes_on=is_same_model and folder is None)
         elif self.hook is not None and "optimizer" not in self._keywords:
             # The script may have replaced it since the last call.
-            self.hook._momentum.follow(self._trainer.optimizer)
+            session_of(self.hook).momentum.follow(self._trainer.optimizer)
         if self.hook is None or self._checkpoints is None:
             return
         cure = "set max_grad_norm=0 in the TrainingArguments"
-        _clipping.note_setting(self.hook, args.max_grad_norm, cure)
+        _clipping.note_setting(session_of(self.hook), args.max_grad_norm, cure)
         self._take_over_jit_checkpoints()
         if folder is not None:
             self._checkpoints.load(Request(Folder(os.path.join(folder, _FOLDER))))
@@ -116,14 +117,14 @@ class Callback(TrainerCallback):
         """`auto_find_batch_size` wraps the model anew for each try, and keeps its weights."""
         trainer, earlier = self._trainer, self.hook
         if earlier is not None:
-            earlier._leave_model()
+            session_of(earlier).leave_model()
         defaults = {"optimizer": trainer.optimizer, "scaler": trainer.accelerator.scaler}
         self.hook = _frameworks.register_unless_alone(
             trainer.model_wrapped, trainer.args.world_size, self._policy, defaults | self._keywords
         )
         self._wrapped, self._model = weakref.ref(trainer.model_wrapped), weakref.ref(trainer.model)
         if self.hook is not None:
-            self._checkpoints = FolderCheckpoints(self.hook, dist.group.WORLD)
+            self._checkpoints = FolderCheckpoints(session_of(self.hook), dist.group.WORLD)
             if goes_on and earlier is not None:
                 _frameworks.carry_over(earlier, self.hook)
 
@@ -140,10 +141,10 @@ class Callback(TrainerCallback):
         """On all ranks, once any has been told to stop."""
         if self._jit is None or self.hook is None:
             return False
-        manager = self._jit.jit_manager
+        manager, session = self._jit.jit_manager, session_of(self.hook)
         is_due: bool = manager.is_checkpoint_requested
-        if self.hook._place.world_size == dist.get_world_size():
-            is_due = self.hook._engine.holds_anywhere("a look for a signal to stop", is_due)
+        if session.rank_info.world_size == dist.get_world_size():
+            is_due = session.engine.holds_anywhere("a look for a signal to stop", is_due)
         else:
             # The other groups of a tensor-parallel job must stop at the same step.
             self._all_ranks = self._all_ranks or Peers(dist.group.WORLD)

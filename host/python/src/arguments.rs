@@ -102,7 +102,7 @@ struct BucketSpec {
     loss_scale: Option<f32>,
     loss_scale_address: Option<usize>,
     used: Option<Vec<bool>>,
-    is_shadow: bool,
+    is_joined_rank: bool,
     discards_unused: bool,
     may_be_skipped: bool,
 }
@@ -126,7 +126,7 @@ pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
             bucket = bucket.with_used(used);
         }
         let bucket = bucket.unused(spec.discards_unused, spec.may_be_skipped);
-        Ok(bucket.joined(spec.is_shadow).into_owned())
+        Ok(bucket.joined(spec.is_joined_rank).into_owned())
     }
 }
 

@@ -207,7 +207,7 @@ impl Engine {
         self.read(py, |reducer| reducer.claims().applies_momentum)
     }
 
-    fn governed(&self, py: Python) -> PyResult<Vec<usize>> {
+    fn momentum_parameters(&self, py: Python) -> PyResult<Vec<usize>> {
         self.read(py, Reducer::momentum_parameters)
     }
 

@@ -121,7 +121,7 @@ class Rank:
 
     def overlaps(self):
         """Whether the caller's stream can go on while the side stream is stuck."""
-        gpu, is_stalled = self.hooks[0]._gpu, ctypes.c_bool(True)
+        gpu, is_stalled = self.hooks[0]._session.gpu, ctypes.c_bool(True)
         stall = emulated_gpu.driver.standin_stall_stream
         gpu.run(None, lambda: stall(thread.stream.handle, byref(is_stalled)))
         is_free, is_stalled.value = thread.stream.query(), False
@@ -164,7 +164,7 @@ def a_collective_on_another_group(rank):
 
 def a_collective_on_a_stream_of_fsdps(rank):
     rank.add_model(group := rank.group("model"), "nccl")
-    rank.hooks[0]._gpu.order_with([all_gathers := emulated_gpu.Stream()])
+    rank.hooks[0]._session.gpu.order_with([all_gathers := emulated_gpu.Stream()])
 
     def launch():
         with emulated_gpu.on_stream(all_gathers):
@@ -181,7 +181,7 @@ def a_collective_on_a_stream_of_fsdps(rank):
 def two_hooks(rank, transport, has_nccl):
     for name in ["first", "second"]:
         rank.add_model(rank.group(name, has_nccl), transport)
-    rank.in_backward(lambda: rank.hooks[0]._gpu.wait())
+    rank.in_backward(lambda: rank.hooks[0]._session.gpu.wait())
 
 
 def two_hooks_with_a_communicator_each(rank):
@@ -195,7 +195,7 @@ def two_hooks_on_two_groups(rank):
 def one_rank(case, number):
     emulated_gpu.install(STANDIN, number, group_has_nccl=False)
     all_here.wait()
-    _cuda.dist.all_reduce, _cuda._has_nccl = all_reduce, backends.__contains__
+    _cuda.dist.all_reduce, _cuda.has_nccl = all_reduce, backends.__contains__
     all_here.wait()
     rank = Rank(case, number)
     with contextlib.ExitStack() as rank.clean_up:

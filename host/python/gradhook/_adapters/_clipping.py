@@ -6,23 +6,25 @@ from typing import Any
 
 import torch
 
+from gradhook._core._session import Session
 from gradhook._errors import ConfigError
-from gradhook._hook import Hook
 
 
-def note_setting(hook: Hook, limit: float | None, cure: str) -> None:
+def note_setting(session: Session, limit: float | None, cure: str) -> None:
     """Called on all ranks. While the trainer clips, a swap to such a hook is refused too."""
     is_on = limit is not None and 0 < limit < math.inf
-    hook._momentum.rule_out(_conflict(cure) if is_on else None)
-    hook._all_check("the start of training", hook._check_momentum)
+    session.momentum.clipping_conflict = _conflict(cure) if is_on else None
+    session.agree("the start of training", session.momentum.check)
 
 
-def check_call(hook: Hook, parameters: Iterable[torch.Tensor], limit: Any, cure: str) -> None:
+def check_call(session: Session, parameters: Iterable[torch.Tensor], limit: Any, cure: str) -> None:
     """Call it before these parameters' gradients are clipped. An infinite limit only measures."""
-    if hook._applies_momentum and limit != math.inf:
-        governed = set(hook._engine.governed())
-        if any(hook._indices.get(id(parameter)) in governed for parameter in parameters):
-            raise ConfigError(_conflict(cure))
+    if (
+        session.momentum.applies_momentum
+        and limit != math.inf
+        and session.momentum.sees(parameters)
+    ):
+        raise ConfigError(_conflict(cure))
 
 
 def _conflict(cure: str) -> str:

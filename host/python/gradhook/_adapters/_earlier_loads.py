@@ -12,8 +12,9 @@ from typing import Any
 import accelerate  # type: ignore[import-untyped]
 import torch
 
+from gradhook._common._optimizers import has_stepped
 from gradhook._errors import UsageError
-from gradhook._trainer import _late_start
+from gradhook._torch_compat import takes_step_hooks
 
 _MAY_HAVE_MISSED_A_LOAD = bool(accelerate.state.AcceleratorState._shared_state)
 
@@ -27,7 +28,7 @@ class _Load:
         self.handles = [
             inner.register_step_post_hook(self._note_step)
             for inner in (each.optimizer for each in accelerator._optimizers)
-            if hasattr(inner, "_optimizer_step_post_hooks")
+            if takes_step_hooks(inner)
         ]
 
     def _note_step(self, *_: object) -> None:
@@ -54,7 +55,7 @@ def folder_for(accelerator: Any, prepared: torch.nn.Module) -> str | None:
 
 def _seems_loaded(accelerator: Any, optimizer: Any) -> bool:
     if accelerator.distributed_type == accelerate.DistributedType.FSDP:
-        return _late_start.has_stepped(optimizer)
+        return has_stepped(optimizer)
     # The one trace that a load leaves in every optimizer: keys read from a file are not interned.
     keys = [key for group in optimizer.param_groups for key in group if key == "params"]
     return any(key is not sys.intern("params") for key in keys)

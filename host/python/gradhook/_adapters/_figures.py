@@ -3,21 +3,22 @@
 import math
 import re
 
-from gradhook._hook import Hook
+from gradhook._core._session import Session
 
 _WORST_LAYERS = 3
 # MLflow refuses a key of over 250 characters.
 _LONGEST_NAME = 200
 
 
-def of(hook: Hook, prefix: str = "gradhook") -> dict[str, float]:
+def of(session: Session, prefix: str = "gradhook") -> dict[str, float]:
     """Only finite numbers, since some loggers take a string for Markdown, and others refuse NaN."""
-    recent, figures = hook.stats()["recent"], {}
+    recent, figures = session.stats()["recent"], {}
     if recent["steps"]:
         figures["compression"] = recent["compression"]
         figures["wait_seconds_per_step"] = recent["wait_seconds"] / recent["steps"]
-    errors = {name: layer["error"] for name, layer in hook.layers().items()}
-    errors = {name: error for name, error in errors.items() if _is_finite(error)}
+    errors = {
+        name: each["error"] for name, each in session.layers().items() if _is_finite(each["error"])
+    }
     if errors:
         figures["worst_error"] = max(errors.values())
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST_LAYERS]:

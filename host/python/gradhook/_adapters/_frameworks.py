@@ -1,18 +1,15 @@
 """How the adapters for training frameworks put a hook on a model."""
 
-import logging
 from typing import Any
 
 import torch
 
 from gradhook._common import _wrappers
 from gradhook._common._arguments import Path
-from gradhook._errors import CheckpointError, attempt
+from gradhook._core._front_end import session_of
+from gradhook._errors import CheckpointError, attempt, log
 from gradhook._hook import Hook
 from gradhook._register import register
-from gradhook._trainer import _late_start
-
-log = logging.getLogger("gradhook")
 
 
 def register_unless_alone(
@@ -32,7 +29,7 @@ def carry_over(earlier: Hook, hook: Hook) -> None:
     try:
         hook.load_state_dict([] if isinstance(state, Exception) else state)
     except CheckpointError as error:
-        _late_start.dismiss(hook)
+        session_of(hook).may_warn_of_late_start = False
         cause = state if isinstance(state, Exception) else error
         log.warning(
             "the hook starts at its step 0, without its state from earlier training: %s", cause

@@ -1,27 +1,26 @@
 """Brings every rank's state to rank 0, for a framework whose checkpoint is one file."""
 
 import io
-import logging
 
 import torch
 import torch.distributed as dist
 
-from gradhook._checkpoint._saved_states import State
-from gradhook._comm import _link, _store_barrier
-from gradhook._errors import UsageError, attempt
-from gradhook._hook import Hook
-
-log = logging.getLogger("gradhook")
+from gradhook._comm import _store_barrier
+from gradhook._comm._groups import Timeout
+from gradhook._comm._peers import Peers
+from gradhook._core._session import Session
+from gradhook._core._state import State
+from gradhook._errors import UsageError, attempt, log
 
 # A save in an emergency gets no second try, so it waits longer for the other ranks.
 _EMERGENCY_PATIENCE_SECONDS = 20.0
 
 
 class GatheredStates:
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, session: Session) -> None:
         """Called on all of the job's ranks, whichever group's hook they have."""
-        self._hook, self._meetings = hook, _store_barrier.Meetings(dist.group.WORLD)
-        self._timeout = _link.Timeout(hook._peers, hook._policy.timeout_seconds)
+        self._session, self._barrier = session, _store_barrier.StoreBarrier(dist.group.WORLD)
+        self._timeout = Timeout(session.replicas, session.policy.timeout_seconds)
         self._has_missed_ranks = False
         self._is_second_try = False
         """All ranks are known to come, so none gives up on the others."""
@@ -29,7 +28,7 @@ class GatheredStates:
     def gather(self, step: int, is_emergency: bool) -> list[State]:
         """On rank 0, the states of all ranks, or only its own if some don't save in time."""
         is_second_try, self._is_second_try = self._is_second_try, False
-        state = attempt(self._hook.state_dict)
+        state = attempt(self._session.state_dict)
         own = [] if isinstance(state, Exception) else [state]
         if isinstance(state, Exception):
             # The weights matter more, above all in the checkpoint that follows a failure.
@@ -42,8 +41,8 @@ class GatheredStates:
         elif dist.get_rank() == 0 and not is_second_try:
             patience = _store_barrier.PATIENCE_SECONDS
         try:
-            if self._meetings.attend(patience, step):
-                self._meetings.adjourn()
+            if self._barrier.wait(patience, step):
+                self._barrier.reset()
                 return self._send_to_rank_0(own)
         except RuntimeError as error:
             log.warning("the checkpoint goes without the other ranks' residuals: %s", error)
@@ -56,8 +55,8 @@ class GatheredStates:
     def were_ranks_late(self) -> bool:
         """Call it after the barrier that ends a save. If so, all ranks should save again."""
         has_missed_ranks, self._has_missed_ranks = self._has_missed_ranks, False
-        if has_missed_ranks and self._meetings.have_all_come():
-            self._meetings.adjourn()
+        if has_missed_ranks and self._barrier.have_all_come():
+            self._barrier.reset()
             self._is_second_try = True
             return True
         if has_missed_ranks:
@@ -66,14 +65,10 @@ class GatheredStates:
 
     def _send_to_rank_0(self, own: list[State]) -> list[State]:
         """Over a Gloo link of their own, since NCCL would put them all on rank 0's GPU."""
-        link = _link.connect(dist.group.WORLD, self._timeout)
-        try:
-            sizes, parts = link.gather(_as_bytes(own[0] if own and link.rank > 0 else None))
-        finally:
-            link.disconnect()
-        if link.rank > 0:
-            return own
-        return own + [state for state in map(_from_bytes, parts.split(sizes)) if state is not None]
+        with Peers(dist.group.WORLD, self._timeout) as peers:
+            sent = own[0] if own and peers.rank > 0 else None
+            parts = peers.gather_to_first(lambda: _as_bytes(sent))
+        return own if peers.rank > 0 else own + [*filter(None, map(_from_bytes, parts))]
 
 
 def _warn_of_absent_ranks() -> None:

@@ -1,23 +1,19 @@
 """A hook's folder in a framework's checkpoint, where each process writes a file on its own."""
 
-import ctypes
 import json
 import os
 import re
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradhook._checkpoint import _saved_states
-from gradhook._checkpoint._saved_states import State
 from gradhook._common import _arguments
+from gradhook._common._tensors import bytes_at
+from gradhook._core._state import State, header
 from gradhook._errors import CheckpointError, attempt
-
-if TYPE_CHECKING:
-    from gradhook._hook import Hook
 
 _FILE = re.compile(r"rank-(\d+)\.pt")
 # What `Hook.save` writes, as the adapters of earlier releases did.
@@ -56,6 +52,7 @@ class Folder:
         return {rank: self._open(rank) for rank in sorted(self.ranks())}
 
     def read(self, key: int) -> State:
+        """One that `own` or `all` has listed, checked for damage."""
         state, checksum = self._opened[key]
         if _checksum(state) != checksum:
             raise _damaged(self._file(key), "its checksum differs")
@@ -71,7 +68,7 @@ class Folder:
             generation = json.loads((self.path / _INDEX).read_text())["generation"]
             with open(self.path / f"gradhook-{generation}-rank-{rank}.safetensors", "rb") as file:
                 index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            return _saved_states.header(index["__metadata__"])
+            return header(index["__metadata__"])
 
         found = attempt(read)
         return None if isinstance(found, Exception) else found
@@ -101,14 +98,6 @@ class Folder:
         return os.listdir(self.path) if self.path.is_dir() else []
 
 
-def load_if_there(hook: "Hook", path: _arguments.Path) -> bool:
-    """Called on all of the hook's ranks, for a folder that may be an adapter's or `Hook.save`'s."""
-    is_there = attempt(lambda: bool(Folder(path).ranks()) and not Folder(path).has_index()) is True
-    if not hook._engine.holds_anywhere("a load", is_there):
-        return False
-    return _saved_states.load(hook, Folder(path), hook._group)
-
-
 def _write_whole(state: State, path: Path) -> None:
     partial = path.with_suffix(".partial")
     try:
@@ -130,7 +119,7 @@ def _checksum(state: State) -> int:
             total = zlib.crc32(value.encode(), total)
         elif value.nbytes:
             dense = value.contiguous()
-            total = zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), total)
+            total = zlib.crc32(bytes_at(dense.data_ptr(), dense.nbytes), total)
     return total
 
 

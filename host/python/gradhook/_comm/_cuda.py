@@ -15,9 +15,11 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook._comm import _launch_order, _link
+from gradhook._comm import _launch_order
+from gradhook._comm._groups import Timeout
 from gradhook._common._specs import DTYPES
 from gradhook._errors import OutOfMemoryError, TransportError, UsageError
+from gradhook._torch_compat import all_groups, backend_of, loss_scale
 
 Region = tuple[torch.Tensor | None, int, int]
 """A tensor, an offset in it and a size, or else `None`, an address in a bucket and a size."""
@@ -43,9 +45,9 @@ class Gpu:
         """Those that collectives may be given."""
         self.ordinal = device.index
         self.stream_handle: int = self._stream.cuda_stream
-        self.group_has_nccl = _has_nccl(group)
+        self.group_has_nccl = has_nccl(group)
         self.route = "nccl" if transport == "nccl" else "group" if self.group_has_nccl else "gloo"
-        self._timeout = _link.Timeout(group, timeout_seconds)
+        self._timeout = Timeout(group, timeout_seconds)
         # The collectives of a rank that is alone wait for nobody.
         self._has_nccl_peers = self.route != "gloo" and group is not None and group.size() > 1
         self.must_order = (
@@ -120,8 +122,8 @@ class Gpu:
 
     def holds_up_caller(self) -> bool:
         """PyTorch's next collective follows only its caller's stream, so that must follow ours."""
-        groups = [self._group, *dist.distributed_c10d._world.pg_map] if self.must_order else []
-        return any(_has_nccl(group) and group.size() > 1 for group in groups)
+        groups = [self._group, *all_groups()] if self.must_order else []
+        return any(has_nccl(group) and group.size() > 1 for group in groups)
 
     def average(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         """The exact mean over an NCCL group, in order with the hooks' collectives."""
@@ -154,13 +156,12 @@ class Gpu:
         return event
 
     def scale_address(self, scaler: torch.amp.GradScaler) -> int | None:
-        """Reading the scale through `get_scale` would wait for the GPU."""
-        scale = getattr(scaler, "_scale", None)
+        scale = loss_scale(scaler)
         return scale.data_ptr() if scale is not None and self._is_here(scale) else None
 
     def copy_scale(self, scaler: Any) -> torch.Tensor:
         """For a step that the scaler's next update could overtake."""
-        scale: torch.Tensor = scaler._scale.clone()
+        scale: torch.Tensor = loss_scale(scaler).clone()
         scale.record_stream(self._stream)
         return scale
 
@@ -250,7 +251,7 @@ def open_gpu(
     if transport not in ("torch", "nccl"):
         raise UsageError(f'transport must be "torch" or "nccl", and is {transport!r}')
     if device.type == "cuda" and torch.version.hip is None:
-        needs_own = is_split and _has_nccl(group)
+        needs_own = is_split and has_nccl(group)
         return Gpu(device, group, "nccl" if needs_own else str(transport), timeout_seconds)
     if device.type != "cpu":
         raise UsageError(
@@ -263,8 +264,8 @@ def open_gpu(
     return None
 
 
-def _has_nccl(group: Any) -> bool:
+def has_nccl(group: Any) -> bool:
     try:
-        return group is not None and "nccl" in group._get_backend(torch.device("cuda")).name()
+        return group is not None and "nccl" in backend_of(group, torch.device("cuda")).name()
     except RuntimeError:
         return False

@@ -1,25 +1,26 @@
 """Where a rank is: in its group, and in the cluster."""
 
+import datetime
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradhook._comm._link import store_of
 from gradhook._common import _arguments
 from gradhook._common._specs import LocationSpec
 from gradhook._errors import UsageError, attempt
+from gradhook._torch_compat import backend_options, global_ranks, store_of, timeout_of
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int = 0
     world_size: int = 1
     group: int = 0
     """The global rank of the group's first member, which tells a job's groups apart."""
 
 
-class Members:
+class RankSubset:
     """Some of the job's ranks that have no process group, with all that a link needs of one."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
@@ -34,30 +35,39 @@ class Members:
     def get_group_store(self) -> Any:
         return dist.PrefixStore(f"{self.size()} from {self.ranks[0]}", store_of(dist.group.WORLD))
 
-    # Their timeout is the default group's.
-    @property
-    def _device_types(self) -> Any:
-        return dist.distributed_c10d._get_default_group()._device_types
 
-    def _get_backend(self, device: Any) -> Any:
-        return dist.distributed_c10d._get_default_group()._get_backend(device)
+class Timeout:
+    """The configured one, or else the group's, which a job may change at any time."""
+
+    def __init__(self, group: Any, seconds: float | None = None) -> None:
+        timed = dist.group.WORLD if isinstance(group, RankSubset) else group
+        self._options = backend_options(timed) if seconds is None else []
+        self._otherwise = (
+            dist.default_pg_timeout if seconds is None else datetime.timedelta(seconds=seconds)
+        )
+
+    def now(self) -> datetime.timedelta:
+        return min(map(timeout_of, self._options), default=self._otherwise)
 
 
-def place_in(group: Any) -> Place:
-    return Place() if group is None else Place(group.rank(), group.size(), _global_rank(group, 0))
+def rank_info(group: Any) -> RankInfo:
+    return (
+        RankInfo()
+        if group is None
+        else RankInfo(group.rank(), group.size(), _global_rank(group, 0))
+    )
 
 
 def ranks_of(group: Any) -> list[int]:
     """Global ones. Without a group, this rank is alone."""
-    if isinstance(group, Members):
+    if isinstance(group, RankSubset):
         return group.ranks
     return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
 
 
 def group_of(ranks: Sequence[int], like: Any) -> Any:
     """Called on those ranks. A mesh has usually made their group already."""
-    known: dict[Any, Any] = dist.distributed_c10d._world.pg_group_ranks
-    for group, members in known.items():
+    for group, members in global_ranks().items():
         if list(members) == sorted(ranks) and dist.get_backend(group) == dist.get_backend(like):
             return group
     return dist.new_group(ranks, backend=dist.get_backend(like), use_local_synchronization=True)
@@ -70,12 +80,12 @@ def locate(group: Any, ranks_per_node: object) -> LocationSpec:
         rank = 0 if group is None else _global_rank(group, group.rank())
         return LocationSpec(counted=(count, rank))
     # A process that is alone needs no launcher to say where it is.
-    node = os.environ.get("GROUP_RANK", "0" if place_in(group).world_size == 1 else "")
+    node = os.environ.get("GROUP_RANK", "0" if rank_info(group).world_size == 1 else "")
     return LocationSpec(node=int(node) if node.isdecimal() else None)
 
 
 def _global_rank(group: Any, rank: int) -> int:
-    if isinstance(group, Members):
+    if isinstance(group, RankSubset):
         return group.ranks[rank]
     # PyTorch has no global ranks for a group that was made by hand.
     found = attempt(lambda: dist.get_global_rank(group, rank))

@@ -17,8 +17,11 @@ import torch
 import torch.distributed as dist
 
 from gradhook._comm import _forks
+from gradhook._comm._groups import Timeout
 from gradhook._common._specs import DTYPES
-from gradhook._errors import TransportError, UsageError
+from gradhook._common._tensors import bytes_at
+from gradhook._errors import TransportError
+from gradhook._torch_compat import set_timeout, store_of
 
 Memory = tuple[int, int]
 """An address, and a size in bytes."""
@@ -62,23 +65,6 @@ def _free_abandoned() -> None:
             del _abandoned[at]
 
 
-class Timeout:
-    """The configured one, or else the group's, which a job may change at any time."""
-
-    def __init__(self, group: Any, seconds: float | None) -> None:
-        is_configured = seconds is not None
-        # Ranks that have no process group of their own have no backend either.
-        kinds = [] if is_configured else getattr(group, "_device_types", [])
-        options = [getattr(group._get_backend(kind), "options", None) for kind in kinds]
-        self._options: list[Any] = [own for own in options if hasattr(own, "_timeout")]
-        self._otherwise = (
-            dist.default_pg_timeout if seconds is None else datetime.timedelta(seconds=seconds)
-        )
-
-    def now(self) -> datetime.timedelta:
-        return min([own._timeout for own in self._options], default=self._otherwise)
-
-
 def connect(group: Any, timeout: Timeout) -> "Link":
     """Only the group's ranks take part."""
     _free_abandoned()
@@ -93,18 +79,6 @@ def fresh_store(group: Any, timeout: Timeout) -> Any:
         store = dist.PrefixStore("gradhook", store_of(group))
         name = _agree_on_name(store, group.rank(), group.size(), timeout.now())
         return dist.PrefixStore(name, store)
-
-
-def store_of(group: Any) -> Any:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    try:
-        return dist.distributed_c10d._get_process_group_store(group)
-    except KeyError:
-        raise UsageError(
-            f"PyTorch {torch.__version__} doesn't give the store of a process group that was built "
-            "by hand, or destroyed; make the group with torch.distributed.new_group"
-        ) from None
 
 
 @contextlib.contextmanager
@@ -178,7 +152,7 @@ class Link:
         self._gloo: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("gloo", store), rank, size, self._limit
         )
-        self._closing: threading.Event = whole._closing if whole else threading.Event()
+        self.closing: threading.Event = whole.closing if whole else threading.Event()
         self.family.append(self)
         self._sent, self._received = _Staging(), _Staging()
         # Gloo's thread must not be the last to hold a tensor: freeing one takes the GIL, which
@@ -224,19 +198,16 @@ class Link:
             self._run("broadcast", [staged], options)
             _copy_out(staged, data)
 
-    def gather(self, own: torch.Tensor) -> tuple[list[int], torch.Tensor]:
-        """Gives all ranks the size of each one's bytes, and rank 0 the bytes, end to end."""
-        sizes = torch.zeros(self.world_size, dtype=torch.int64, device="cpu")
-        sizes[self.rank] = len(own)
-        self._run("allreduce", [sizes])
-        received = sizes.tolist() if self.rank == 0 else [0] * self.world_size
+    def gather(self, own: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+        """Gives rank 0 every rank's bytes, of which there are `sizes`."""
+        received = sizes if self.rank == 0 else [0] * self.world_size
         parts = torch.empty(sum(received), dtype=torch.uint8, device="cpu")
         self._run("alltoall_base", parts, own, received, [len(own)] + [0] * (self.world_size - 1))
-        return sizes.tolist(), parts
+        return tuple(parts.split(received))
 
     def interrupt(self) -> None:
         """Fails every link's collectives, now and later. Any thread may call it."""
-        self._closing.set()
+        self.closing.set()
 
     def disconnect(self) -> None:
         """Closes the sockets, which is how peers learn that this rank has gone."""
@@ -254,7 +225,7 @@ class Link:
         try:
             self._check_open()
             if (limit := self._timeout.now()) != self._limit:
-                gloo._set_default_timeout(limit)
+                set_timeout(gloo, limit)
                 self._limit = limit
             work = getattr(gloo, collective)(*arguments)
             self._latest_work, self._latest_arguments = work, arguments
@@ -277,7 +248,7 @@ class Link:
             raise
 
     def _check_open(self) -> None:
-        if self._closing.is_set():
+        if self.closing.is_set():
             raise RuntimeError("another collective has failed, or this process is ending")
 
 
@@ -292,7 +263,7 @@ def _has_ended(work: Any) -> bool:
 
 
 def _borrow(data: Memory, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer((ctypes.c_char * data[1]).from_address(data[0]), dtype=dtype)
+    return torch.frombuffer(bytes_at(*data), dtype=dtype)
 
 
 def _copy_out(staged: torch.Tensor, target: Memory) -> None:

@@ -2,34 +2,38 @@
 
 import ctypes
 import functools
-import hashlib
 import json
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from gradhook import _native
 from gradhook._comm import _link
-from gradhook._errors import Error, attempt
+from gradhook._comm._groups import Timeout
+from gradhook._common._tensors import copy_to_cpu
+from gradhook._errors import Error, T, attempt, or_raise
 
 
 class Peers:
     """Every rank of the group makes each call. Without a group, this process is alone."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, timeout: Timeout | None = None) -> None:
         self._link: _link.Link | None = None
         self._threads: list[threading.Thread] = []
         self.rank = 0 if group is None else group.rank()
         if group is not None and group.size() > 1:
-            self._link = _link.connect(group, _link.Timeout(group, None))
+            self._link = _link.connect(group, timeout or Timeout(group))
             weakref.finalize(self, _close, self._link, self._threads, os.getpid())
 
-    def close(self) -> None:
+    def __enter__(self) -> "Peers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """A peer that is still waiting then gets an error."""
         if self._link is not None:
             self._link.disconnect()
@@ -41,6 +45,17 @@ class Peers:
             return [json.loads(text) for text in _native.share(self._link, own)]
         except Error as error:
             raise error from (None if isinstance(own, str | Error) else own)
+
+    def agree(self, work: Callable[[], T]) -> T:
+        """This rank's result, unless `work` fails on any."""
+        results: list[T] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
+
+    def gather_to_first(self, work: Callable[[], torch.Tensor]) -> Sequence[torch.Tensor]:
+        """For results that are too large for all ranks to get: bytes, which only rank 0 gets."""
+        own = self.agree(work)
+        return [own] if self._link is None else self._link.gather(own, self.gather(own.numel))
 
     def start_union(self, flags: int) -> Callable[[], int]:
         """Exchanges a byte in the background, and returns what waits for the OR of all ranks'.
@@ -60,9 +75,7 @@ class Peers:
 
         def wait() -> int:
             thread.join()
-            if isinstance(outcome[0], Exception):
-                raise outcome[0]
-            return outcome[0]
+            return or_raise(outcome[0])
 
         return wait
 
@@ -86,17 +99,6 @@ class Peers:
             finally:
                 _link.keep_for_abandoned([self._link], tensor)
         return tensor
-
-
-def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain, contiguous one."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-
-
-def digest(tensor: torch.Tensor) -> str:
-    staged = copy_to_cpu(tensor)
-    contents = (ctypes.c_char * staged.nbytes).from_address(staged.data_ptr())
-    return hashlib.sha256(contents).hexdigest()[:32]
 
 
 def _union(link: _link.Link, flags: int) -> int:

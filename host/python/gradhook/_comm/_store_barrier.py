@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gradhook._comm import _link
+from gradhook._comm._groups import Timeout
 
 PATIENCE_SECONDS = 5.0
 """How long a call waits for ranks that may never make it. Those that are merely late lose nothing."""
@@ -13,17 +14,17 @@ _NAP_SECONDS = 0.01
 _VERDICT, _ALL, _SOME = "verdict", "all", "some"
 
 
-class Meetings:
-    """They go through the group's store, since a collective that a rank stays out of ends the job."""
+class StoreBarrier:
+    """A barrier that may fail. It uses the store, since a collective that a rank stays out of ends the job."""
 
     def __init__(self, group: Any) -> None:
         """Called on all ranks."""
         self._rank, self._size = group.rank(), group.size()
-        self._store = _link.fresh_store(group, _link.Timeout(group, None))
+        self._store = _link.fresh_store(group, Timeout(group))
         self._round = 0
         self._latest: Any = None
 
-    def attend(self, patience_seconds: float, occasion: object = "") -> bool:
+    def wait(self, patience_seconds: float, occasion: object = "") -> bool:
         """Whether all ranks have come in time. All that come get the same answer."""
         store = self._latest = dist.PrefixStore(f"{self._round} {occasion}", self._store)
         store.set(str(self._rank), "here")
@@ -37,9 +38,9 @@ class Meetings:
         return verdict == _ALL.encode()
 
     def have_all_come(self) -> bool:
-        """To the meeting that this rank last attended, in time or not."""
+        """To where this rank last waited, in time or not."""
         return bool(self._latest.check([str(rank) for rank in range(self._size)]))
 
-    def adjourn(self) -> None:
-        """Called on all ranks. Until then, a meeting keeps its verdict."""
+    def reset(self) -> None:
+        """Called on all ranks. Until then, the barrier keeps its verdict."""
         self._round += 1

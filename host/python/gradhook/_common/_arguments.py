@@ -4,7 +4,10 @@ import contextlib
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
 
 from gradhook import _native
 from gradhook._common._specs import PolicySpec, RuleSpec
@@ -15,6 +18,30 @@ Options = Mapping[str, object]
 Rules = Sequence[Mapping[str, Any]]
 
 _RULE = 'a dict such as {"match": ["*embed*"], "use": "quantize", "options": {"format": "int8"}}'
+
+
+class Keywords(NamedTuple):
+    """The arguments of `register`, which has their meanings. Other front ends take most of them."""
+
+    hook: Path | _native.Policy
+    options: Options | None
+    optimizer: object
+    on_failure: str | None
+    exclude: Sequence[str]
+    seed: int
+    between: str | None
+    ranks_per_node: int | None
+    rules: Rules | None
+    measure_every: int | None
+    scaler: torch.amp.GradScaler | None = None
+    transport: str = "torch"
+    replicate_group: object = None
+    tensor_group: object = None
+    copies: Sequence[str] | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Keywords":
+        return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
 
 
 def path(name: str, given: object) -> str:
@@ -47,31 +74,29 @@ def pairs(options: Options | None) -> list[tuple[str, object]]:
     return [(str(name), value) for name, value in (options or {}).items() if value is not None]
 
 
-def policy(
-    hook: Path | _native.Policy,
-    options: Options | None,
-    on_failure: str | None,
-    exclude: Sequence[str],
-    between: str | None = None,
-    replaces: _native.Policy | None = None,
-    rules: Rules | None = None,
-    measure_every: int | None = None,
-) -> _native.Policy:
-    if isinstance(hook, _native.Policy):
-        return hook
-    if isinstance(rules, str) or not isinstance(rules, Sequence | None):
+def process_group(given: object) -> dist.ProcessGroup | None:
+    """None stands for the default group, and without one for this process alone."""
+    if not isinstance(given, dist.ProcessGroup | None):
+        raise UsageError(f"group must be a process group that this rank is in, not {given!r}")
+    return dist.group.WORLD if given is None and dist.is_initialized() else given
+
+
+def policy(given: Keywords, replaces: _native.Policy | None = None) -> _native.Policy:
+    if isinstance(given.hook, _native.Policy):
+        return given.hook
+    if isinstance(rules := given.rules, str) or not isinstance(rules, Sequence | None):
         raise UsageError(f"rules must be a list, each item {_RULE}, and is {rules!r}")
     spec = PolicySpec(
-        None if on_failure is None else str(on_failure),
-        _patterns(exclude or ()),
-        None if between is None else str(between),
+        None if given.on_failure is None else str(given.on_failure),
+        patterns(given.exclude or ()),
+        None if given.between is None else str(given.between),
         None if rules is None else [_rule(number, rule) for number, rule in enumerate(rules, 1)],
-        None if measure_every is None else count("measure_every", measure_every),
+        None if given.measure_every is None else count("measure_every", given.measure_every),
     )
-    return _native.Policy(path("the hook", hook), pairs(options), spec, replaces)
+    return _native.Policy(path("the hook", given.hook), pairs(given.options), spec, replaces)
 
 
-def _patterns(given: Iterable[object]) -> list[str]:
+def patterns(given: Iterable[object]) -> list[str]:
     return [given] if isinstance(given, str) else [str(each) for each in given]
 
 
@@ -83,4 +108,4 @@ def _rule(number: int, given: object) -> RuleSpec:
     ):
         raise UsageError(f"rule {number} must be {_RULE}, and is {given!r}")
     hook = None if given.get("use") is None else path(f"rule {number}'s hook", given["use"])
-    return RuleSpec(_patterns(given["match"]), hook, pairs(given.get("options")))
+    return RuleSpec(patterns(given["match"]), hook, pairs(given.get("options")))

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-# The levels that `torch.compile` and activation checkpointing add.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+from gradhook._torch_compat import WRAPPED_MODULES
 
 
 class Named(NamedTuple):
@@ -16,7 +15,7 @@ class Named(NamedTuple):
 
 
 def unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES)
 
 
 def parameters(model: torch.nn.Module) -> list[Named]:

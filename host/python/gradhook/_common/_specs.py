@@ -26,11 +26,11 @@ class LocationSpec(NamedTuple):
 
 class SettingsSpec(NamedTuple):
     threads: int
-    seed: int
     group: int
-    location: LocationSpec
     lanes: int
-    bucket_bytes: int
+    seed: int = 0
+    location: LocationSpec = LocationSpec()
+    bucket_bytes: int = 0
     prefers_nodes: bool = False
     """What ranks have agreed on, for a job that doesn't say where to compress."""
 
@@ -54,8 +54,8 @@ class BucketSpec(NamedTuple):
     length: int
     loss_scale: float | None
     loss_scale_address: int | None
-    used: list[bool] | None
-    is_shadow: bool
+    used: list[bool] | None = None
+    is_joined_rank: bool = False
     discards_unused: bool = False
     may_be_skipped: bool = False
 

@@ -1,11 +1,11 @@
 """Finds the parallel model inside what `register` was given, or names the call to make instead."""
 
-import sys
 from typing import Any
 
 import torch
 
 from gradhook._common import _names
+from gradhook._torch_compat import COMPILED_MODULE, is_replicated, own_children
 
 _LIGHTNING = (
     "put gradhook.lightning.Callback(hook) in the Trainer's callbacks, which registers the hook "
@@ -31,8 +31,8 @@ _RIGHT_CALLS = {
 
 def unwrap(model: Any) -> Any:
     """Takes off Fabric's and `torch.compile`'s wrappers."""
-    modules = vars(model).get("_modules", {}) if isinstance(model, torch.nn.Module) else {}
-    for name in "_forward_module", "_orig_mod":
+    modules = own_children(model) if isinstance(model, torch.nn.Module) else {}
+    for name in "_forward_module", COMPILED_MODULE:
         if name in modules:
             return unwrap(modules[name])
     return model
@@ -45,28 +45,6 @@ def scaler_of(model: object) -> Any:
     return getattr(vars(model)["_strategy"].precision, "scaler", None)
 
 
-def is_replicated(model: object) -> bool:
-    """Whether the composable `replicate()`, which is DDP inside, was called on it."""
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    return composable is not None and isinstance(model, composable.DDP)
-
-
-def ddp_of_replicated(module: Any) -> Any:
-    """Called on all ranks, since `replicate()` makes its DDP only at the first forward pass."""
-    state = sys.modules["torch.distributed._composable.replicate"].replicate.state(module)
-    if not state.has_initialized:
-        state.lazy_init()
-    ddp = state._ddp
-    if ddp.module is not module:
-        # It wraps a bare list of parameters, and is never called. A hook needs names and forwards.
-        own = set(map(id, ddp._module_parameters))
-        named = module.named_parameters()
-        ddp.parameters_to_ignore = {name for name, each in named if id(each) not in own}
-        ddp.module = module
-        module.register_forward_pre_hook(_RunPreHooks(ddp), prepend=True, with_kwargs=True)
-    return ddp
-
-
 def advice(given: object, inner: object) -> str:
     """What to do about something that is no parallel model."""
     for key in _classes(given):
@@ -76,16 +54,6 @@ def advice(given: object, inner: object) -> str:
         if is_replicated(module) or isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return f"register on each part that is replicated, such as `{_names.unwrapped(name)}`"
     return "wrap the model first, or use gradhook.Reducer in a loop of your own"
-
-
-class _RunPreHooks:
-    def __init__(self, ddp: Any) -> None:
-        self._ddp = ddp
-
-    def __call__(self, _: object, arguments: object, keywords: object) -> None:
-        for key, hook in list(self._ddp._forward_pre_hooks.items()):
-            wants_keywords = key in self._ddp._forward_pre_hooks_with_kwargs
-            hook(self._ddp, arguments, *[keywords] if wants_keywords else [])
 
 
 def _classes(value: object) -> list[tuple[str, str]]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from gradhook._torch_compat import make_subclass, own_buffers, own_parameters
+
 
 @contextlib.contextmanager
 def generators(device: torch.device) -> Iterator[None]:
@@ -41,7 +43,7 @@ def modules(model: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(_restore, vars(module), dict(vars(module)))
-        undo.enter_context(_replaced(model, "_buffers", torch.clone))
+        undo.enter_context(_replaced(model, own_buffers, torch.clone))
         yield
 
 
@@ -52,7 +54,7 @@ def aliased_parameters(model: torch.nn.Module) -> Iterator[None]:
     So nothing that waits for their gradients, as DDP's reducer does, learns of a backward pass.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    with _replaced(model, "_parameters", _alias):
+    with _replaced(model, own_parameters, _alias):
         try:
             for parameter in trained:
                 parameter.requires_grad = False
@@ -65,17 +67,19 @@ def aliased_parameters(model: torch.nn.Module) -> Iterator[None]:
 def _alias(parameter: torch.Tensor) -> torch.Tensor:
     if not parameter.requires_grad:
         return parameter
-    alias = torch.Tensor._make_subclass(type(parameter), parameter.detach(), True)
+    alias = make_subclass(type(parameter), parameter.detach(), True)
     vars(alias).update(vars(parameter))
     return alias
 
 
 @contextlib.contextmanager
 def _replaced(
-    model: torch.nn.Module, kind: str, replace: Callable[[torch.Tensor], torch.Tensor]
+    model: torch.nn.Module,
+    table_of: Callable[[Any], Any],
+    replace: Callable[[torch.Tensor], torch.Tensor],
 ) -> Iterator[None]:
     """Tensors that modules share stay shared."""
-    tables = [getattr(module, kind) for module in model.modules()]
+    tables = [table_of(module) for module in model.modules()]
     earlier = [dict(table.items()) for table in tables]
     replacements: dict[int, torch.Tensor] = {}
     try:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 
 from gradhook import _native
-from gradhook._comm._peers import Peers, copy_to_cpu
+from gradhook._comm._peers import Peers
 from gradhook._common._specs import ParameterSpec
+from gradhook._common._tensors import copy_to_cpu
 
 
 class Probe:

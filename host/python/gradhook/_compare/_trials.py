@@ -4,8 +4,9 @@ import contextlib
 import json
 import logging
 import time
+import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -13,11 +14,11 @@ from gradhook import _native
 from gradhook._comm._peers import Peers
 from gradhook._common import _arguments
 from gradhook._common._arguments import Options, Path
+from gradhook._compare import _preserve
 from gradhook._compare._probe import Probe
-from gradhook._errors import HookError, MismatchError, OutOfMemoryError, UsageError
-
-if TYPE_CHECKING:
-    from gradhook._hook import Hook
+from gradhook._core._model_session import ModelSession
+from gradhook._errors import HookError, MismatchError, OutOfMemoryError, UsageError, log
+from gradhook._torch_compat import version_of
 
 Candidate = Path | tuple[Path, Options | None]
 
@@ -30,13 +31,13 @@ _ONLY_BACKWARD = "have it run only a forward and a backward pass"
 
 
 def compare(
-    job: "Hook",
+    job: ModelSession,
     run_backward: Callable[[], object],
     hooks: Sequence[Candidate],
     steps: int,
     report: Path | None,
 ) -> list[dict[str, Any]]:
-    is_first = job._place.rank == 0
+    is_first = job.rank_info.rank == 0
     candidates: list[_native.Candidate] = []
     page: _native.Report | None = None
 
@@ -51,7 +52,7 @@ def compare(
             raise UsageError(
                 f"steps must be at least {_FEWEST_STEPS}, since a hook takes that many to warm up"
             )
-        job._check_between_steps()
+        job.check_between_steps()
         candidates.extend(_enter(job, hooks))
         if report is not None and is_first:
             page = _native.Report(_arguments.path("the report", report))
@@ -60,15 +61,15 @@ def compare(
 
     # Over links of its own, so that the job's statistics and order of collectives stay as they are.
     with contextlib.ExitStack() as stack:
-        everyone = stack.enter_context(contextlib.closing(Peers(job._group)))
+        everyone = stack.enter_context(Peers(job.group))
         _check_same(everyone.gather(prepare))
         replicas = everyone
-        if job._peers is not job._group:
-            replicas = stack.enter_context(contextlib.closing(Peers(job._peers)))
+        if job.replicas is not job.group:
+            replicas = stack.enter_context(Peers(job.replicas))
         stack.callback(register_optimizer_step_pre_hook(_refuse_step).remove)
         trials = _Trials(job, run_backward, steps, everyone, replicas)
         measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
-        names = [parameter.name for parameter in job._model.parameters]
+        names = [parameter.name for parameter in job.model.parameters]
         comparison = _native.Comparison(measured, names, steps)
         if is_first:
             print(comparison.render(), flush=True)
@@ -77,12 +78,12 @@ def compare(
     return rows
 
 
-def _enter(job: "Hook", hooks: Sequence[Candidate]) -> list[_native.Candidate]:
+def _enter(job: ModelSession, hooks: Sequence[Candidate]) -> list[_native.Candidate]:
     """The baseline, and then each of the others once."""
     if not isinstance(hooks, Sequence) or isinstance(hooks, str | bytes):
         raise UsageError(f'hooks must be a list such as ["int8", "powersgd"], and is {hooks!r}')
-    between = "nodes" if job._is_split or job._model.mesh else "ranks"
-    is_chosen = job._chosen_between is not None or job._model.mesh is not None
+    between = "nodes" if job.is_between_nodes or job.model.mesh else "ranks"
+    is_chosen = job.chosen_between is not None or job.model.mesh is not None
     candidates: dict[str, _native.Candidate] = {}
     for given in [_native.Candidate.BASELINE, *hooks]:
         hook, options = (
@@ -90,7 +91,7 @@ def _enter(job: "Hook", hooks: Sequence[Candidate]) -> list[_native.Candidate]:
         )
         hook = _arguments.path("a hook that is not a (hook, options) pair", hook)
         candidate = _native.Candidate(
-            hook, _arguments.pairs(options), job._policy, between, is_chosen
+            hook, _arguments.pairs(options), job.policy, between, is_chosen
         )
         candidates.setdefault(candidate.label, candidate)
     return list(candidates.values())
@@ -114,7 +115,7 @@ def _refuse_step(*_: object) -> NoReturn:
 class _Trials:
     def __init__(
         self,
-        job: "Hook",
+        job: ModelSession,
         run_backward: Callable[[], object],
         steps: int,
         everyone: Peers,
@@ -127,36 +128,36 @@ class _Trials:
         """Each rank's measurement."""
         with _warnings() as warnings, contextlib.ExitStack() as stack:
             try:
-                trial = stack.enter_context(self._job._lend_model(candidate.policy))
-                if trial._is_split and self._job._chosen_between is None:
+                trial = stack.enter_context(_lend_model(self._job, candidate.policy))
+                if trial.is_between_nodes and self._job.chosen_between is None:
                     warnings[_BETWEEN_NODES] = None
                 own = {"squares": self._measure_error(trial)} | self._time(trial)
-                own["claims"] = json.loads(trial._engine.claims())
+                own["claims"] = trial.claims()
             except (HookError, OutOfMemoryError) as failure:
                 own = {"failure": str(failure)}
             # Before the trial's links close, since a peer may still be using them.
             return self._everyone.gather(lambda: own | {"warnings": list(warnings)})
 
-    def _measure_error(self, trial: "Hook") -> object:
+    def _measure_error(self, trial: ModelSession) -> object:
         """These steps also warm the trial up."""
-        trial._probe = probe = Probe(trial._model.parameters)
+        trial.probe = probe = Probe(trial.model.parameters)
         for _ in range(self._steps):
             self._step(trial)
             probe.measure(self._replicas)
-        trial._probe = None
+        trial.probe = None
         return probe.squares()
 
-    def _time(self, trial: "Hook") -> dict[str, Any]:
+    def _time(self, trial: ModelSession) -> dict[str, Any]:
         before = _totals(trial)
         # Ranks start together, or the first step would include the wait for the last of them.
         self._everyone.gather(lambda: None)
         seconds = [self._step(trial) for _ in range(self._steps)]
         return {"seconds": seconds, "before": before, "after": _totals(trial)}
 
-    def _step(self, trial: "Hook") -> float:
+    def _step(self, trial: ModelSession) -> float:
         """Returns how long it took."""
-        weights, steps = trial._weights(), trial.stats()["steps"]
-        versions = [weight._version for weight in weights]
+        weights, steps = trial.weights(), trial.stats()["steps"]
+        versions = [*map(version_of, weights)]
         for weight in weights:
             weight.grad = None
         _wait_for_gpu(trial)
@@ -164,7 +165,7 @@ class _Trials:
         self._run_backward()
         _wait_for_gpu(trial)
         seconds = time.perf_counter() - started
-        if versions != [weight._version for weight in weights]:
+        if versions != [*map(version_of, weights)]:
             raise UsageError(
                 f"run_backward has changed the model's weights, which can't be undone; {_ONLY_BACKWARD}"
             )
@@ -176,14 +177,34 @@ class _Trials:
         return seconds
 
 
-def _totals(trial: "Hook") -> dict[str, Any]:
+@contextlib.contextmanager
+def _lend_model(job: ModelSession, policy: _native.Policy) -> Iterator[ModelSession]:
+    """Gives a new session, whose steps leave no trace in the job's or in the model."""
+    # It needs the optimizer's rates, but must neither watch the optimizer nor be refused by it.
+    rates = job.momentum.learning_rates() or [None]
+    optimizer: Any = types.SimpleNamespace(
+        param_groups=[{"params": [], "lr": rate} for rate in rates]
+    )
+    with (
+        _preserve.generators(job.model.device),
+        _preserve.gradients(job.weights()),
+        _preserve.modules(job.root_module()),
+        job.replaced_by(job.keywords._replace(hook=policy, optimizer=optimizer)) as trial,
+        contextlib.closing(trial.workers),
+    ):
+        for name, value in job.values.items():
+            trial.set_value(name, value)
+        yield trial
+
+
+def _totals(trial: ModelSession) -> dict[str, Any]:
     """Without the numbers that JSON may be unable to hold."""
     return {key: value for key, value in trial.stats().items() if key not in ("metrics", "recent")}
 
 
-def _wait_for_gpu(trial: "Hook") -> None:
-    if trial._gpu is not None:
-        trial._in_order(trial._gpu.wait)
+def _wait_for_gpu(trial: ModelSession) -> None:
+    if trial.gpu is not None:
+        trial.in_stream_order(trial.gpu.wait)
 
 
 @contextlib.contextmanager
@@ -196,9 +217,8 @@ def _warnings() -> Iterator[dict[str, None]]:
             collected[record.getMessage()] = None
         return record.levelno < logging.WARNING
 
-    logger = logging.getLogger("gradhook")
-    logger.addFilter(divert)
+    log.addFilter(divert)
     try:
         yield collected
     finally:
-        logger.removeFilter(divert)
+        log.removeFilter(divert)

@@ -8,17 +8,17 @@ import torch
 
 from gradhook import _native
 from gradhook._common._specs import DTYPE_NAMES, DTYPES, StateSpec
-from gradhook._errors import CheckpointError, attempt
+from gradhook._errors import CheckpointError, attempt, or_raise
 
-StateDict = Mapping[str, Any]
+State = dict[str, Any]
 
 # Slots' keys all hold a slash, so none can be this.
-_HEADER = "gradhook"
+HEADER = "gradhook"
 
 
-def take(engine: _native.Engine) -> dict[str, Any]:
-    header, tensors = engine.snapshot()
-    state: dict[str, Any] = {_HEADER: header}
+def take(engine: _native.Engine) -> State:
+    text, tensors = engine.snapshot()
+    state: State = {HEADER: text}
     for key, (dtype, shape, data) in tensors.items():
         state[key] = (
             torch.frombuffer(data, dtype=DTYPES[dtype]).reshape(shape)
@@ -30,28 +30,27 @@ def take(engine: _native.Engine) -> dict[str, Any]:
 
 def restore(engine: _native.Engine, given: object) -> None:
     """Takes a state or a list of them. Anything else, such as an exception, fails all ranks."""
-    if isinstance(given, Exception):
-        return engine.restore(given)
     states = given if isinstance(given, list | tuple) else [given]
     borrowed: list[torch.Tensor] = []
-    engine.restore(attempt(lambda: [_describe(state, borrowed) for state in states]))
+    engine.restore(attempt(lambda: [_describe(or_raise(state), borrowed) for state in states]))
 
 
-def summary(state: StateDict) -> tuple[int, bool]:
-    """How many ranks saved, and whether this one had state of its own."""
-    header = json.loads(state[_HEADER])
-    roles = {slot["role"] for slot in header["slots"].values()}
-    return int(header["world_size"]), bool(roles - {"shared"})
+def header(state: object) -> dict[str, Any]:
+    text = state.get(HEADER) if isinstance(state, Mapping) else None
+    found = attempt(lambda: json.loads(text or ""))
+    if not isinstance(found, dict) or not {"step", "rank", "world_size"} <= found.keys():
+        raise CheckpointError("the checkpoint's gradhook state is damaged; use an earlier one")
+    return found
 
 
 def _describe(state: object, borrowed: list[torch.Tensor]) -> StateSpec:
-    if not isinstance(state, Mapping) or not isinstance(state.get(_HEADER), str):
+    if not isinstance(state, Mapping) or not isinstance(state.get(HEADER), str):
         raise CheckpointError(
-            f"the state has no {_HEADER!r} entry; load what gradhook's state_dict() returned"
+            f"the state has no {HEADER!r} entry; load what gradhook's state_dict() returned"
         )
-    spec = StateSpec(state[_HEADER], {})
+    spec = StateSpec(state[HEADER], {})
     for key, value in state.items():
-        if key == _HEADER:
+        if key == HEADER:
             continue
         if not isinstance(value, torch.Tensor) or value.dtype not in DTYPE_NAMES:
             kind = getattr(value, "dtype", type(value).__name__)

@@ -1,11 +1,11 @@
 """The communication hook for PyTorch DDP.
 
-DDP compares a hook's annotations with the real classes, so they can't be strings here.
+DDP compares a hook's annotations with the real classes, so they can't be strings here. A pickle
+of a registered model names `gradhook_hook`, `_BeforeForward` and `_fail_again`, so they can't move.
 """
 
 import contextlib
 import functools
-import logging
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,22 +14,26 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from gradhook import _native
-from gradhook._common._arguments import Path
+from gradhook._common._arguments import Keywords
 from gradhook._common._specs import GRADIENT_DTYPES, BucketSpec
 from gradhook._compare import _preserve
-from gradhook._core._session import Keywords
+from gradhook._core._model_session import ModelSession
 from gradhook._ddp import _ddp_model
 from gradhook._errors import UsageError, attempt
-from gradhook._hook import Hook
-from gradhook._model_watch import ModelWatch
-from gradhook._torch_compat import after_backward, is_in_backward
+from gradhook._torch_compat import (
+    after_backward,
+    divides_by_initial_world_size,
+    is_in_backward,
+    is_under_join,
+    new_ddp_reducer,
+)
 
 
-class DdpHook(Hook):
-    def __init__(self, ddp: Any, hook: Path | _native.Policy, keywords: Keywords) -> None:
+class DdpSession(ModelSession):
+    def __init__(self, ddp: Any, keywords: Keywords) -> None:
         describe = functools.partial(_ddp_model.describe, ddp)
-        super().__init__(describe, hook, keywords, ddp.process_group)
+        super().__init__(describe, keywords, ddp.process_group)
+        self._indices = self.model.indices or {}
         # DDP holds this object from C++, where the garbage collector would not find a cycle.
         self._ddp = weakref.ref(ddp)
         self._used = (
@@ -38,31 +42,36 @@ class DdpHook(Hook):
         self._is_first_step = True
         self._pending: list[tuple[torch.Tensor, Future[torch.Tensor]]] = []
         self._ticket: int | None = None
-        self._has_warned_of_unknown_parameters = False
         self._fail_again: Callable[[], NoReturn] | None = None
-        self._watch_model()
         ddp.register_forward_pre_hook(_BeforeForward(self))
         ddp.register_comm_hook(_Attachment(self), gradhook_hook)
 
-    def _root(self) -> torch.nn.Module:
+    def root_module(self) -> torch.nn.Module:
         ddp: torch.nn.Module | None = self._ddp()
         if ddp is None:
             raise UsageError("the model has been freed; keep the DistributedDataParallel wrapper")
         return ddp
 
-    def _check_between_steps(self) -> None:
-        super()._check_between_steps()
-        self._root()
+    def check_between_steps(self) -> None:
+        super().check_between_steps()
+        self.root_module()
         if self._fail_again is not None:
             self._fail_again()
         if self._pending:
             raise UsageError("the last backward pass did not end; call compare between steps")
 
     @contextlib.contextmanager
-    def _replaced_by(self, policy: _native.Policy, keywords: Keywords) -> Iterator[Hook]:
-        ddp = self._root()
-        with _preserve.aliased_parameters(ddp), _ddp_model.new_reducer(ddp):
-            yield DdpHook(ddp, policy, keywords)
+    def replaced_by(self, keywords: Keywords) -> Iterator[ModelSession]:
+        ddp = self.root_module()
+        with _preserve.aliased_parameters(ddp), new_ddp_reducer(ddp):
+            yield type(self)(ddp, keywords)
+
+    def finish_failed_backward(self) -> None:
+        """One that failed halfway has left buckets, which new gradients are about to fill."""
+        if self._pending and not is_in_backward():
+            self._finish_buckets()
+            if self.gpu is not None:
+                self.gpu.hand_back()
 
     def _watch_use(self, ddp: Any) -> set[int]:
         """The parameters that have a gradient to send. DDP knows, but only after the last bucket."""
@@ -75,50 +84,51 @@ class DdpHook(Hook):
                 weakref.finalize(self, parameter.register_post_accumulate_grad_hook(mark).remove)
         return used
 
-    def _reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    def reduce(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         ddp, gradients = self._ddp(), bucket.buffer()
         assert ddp is not None
         # Under `join`, a rank that has run out of data is called outside backward.
-        is_shadow = not is_in_backward()
+        is_joined_rank = not is_in_backward()
         found = [self._indices.get(id(parameter)) for parameter in bucket.parameters()]
         parameters = [index for index in found if index is not None]
         if len(parameters) < len(found) or gradients.is_sparse:
             future = self._average_exactly(gradients, ddp.process_group)
         else:
-            spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_shadow))
+            spec = attempt(lambda: self._describe(ddp, gradients, parameters, is_joined_rank))
             future = self._submit(gradients, spec)
 
-        if bucket.is_last() and self._gpu is None and self._pending:
+        if bucket.is_last() and self.gpu is None and self._pending:
             # The rest of backward may be another model's, which must not hold these buckets up.
-            self._ticket = self._engine.end_step()
+            self._ticket = self.engine.end_step()
 
         # DDP's own wait would ignore Ctrl-C, and lose the error's class.
-        if bucket.is_last() and (is_shadow or (ddp.static_graph and self._is_first_step)):
+        if bucket.is_last() and (is_joined_rank or (ddp.static_graph and self._is_first_step)):
             self._end_step()
-        elif not is_shadow and (bucket.is_last() or ddp.skip_all_reduce_unused_params):
+        elif not is_joined_rank and (bucket.is_last() or ddp.skip_all_reduce_unused_params):
             after_backward(self._end_step)
         return future
 
     def _describe(
-        self, ddp: Any, gradients: torch.Tensor, parameters: list[int], is_shadow: bool
+        self, ddp: Any, gradients: torch.Tensor, parameters: list[int], is_joined_rank: bool
     ) -> BucketSpec:
-        if not getattr(ddp, "_divide_by_initial_world_size", True):
+        if not divides_by_initial_world_size(ddp):
             raise UsageError(
                 "DDP doesn't tell a hook how many ranks have joined, so "
                 "join(divide_by_initial_world_size=False) can't work; leave it True"
             )
-        if ddp.process_group is not self._group:
+        if ddp.process_group is not self.group:
             raise UsageError("the model's process group has changed; wrap and register it anew")
         if not self._pending:
-            if isinstance(self._watch, ModelWatch):
-                # A rank that has joined sees no gradients, and would take nothing back.
-                self._watch.may_take_back = not ddp._join_config.enable
+            # A rank that has joined sees no gradients, and would take nothing back.
+            self.watch.may_roll_back = not is_under_join(ddp)
             self._begin_step()
         used = None
         if self._used is not None:
             used = [index in self._used for index in parameters]
             self._used.difference_update(parameters)
-        return self._describe_bucket(gradients, parameters, used, is_shadow)._replace(
+        return self._describe_bucket(gradients, parameters)._replace(
+            used=used,
+            is_joined_rank=is_joined_rank,
             # A view of the bucket is the parameter's gradient, whatever DDP copies back.
             discards_unused=not ddp.gradient_as_bucket_view,
             may_be_skipped=ddp.skip_all_reduce_unused_params,
@@ -127,7 +137,7 @@ class DdpHook(Hook):
     def _submit(
         self, gradients: torch.Tensor, spec: BucketSpec | Exception
     ) -> Future[torch.Tensor]:
-        future = self._gpu.promise() if self._gpu else Future()
+        future = self.gpu.promise() if self.gpu else Future()
         self._pending.append((gradients, future))
         self._hand_over(gradients, spec)
         return future
@@ -150,9 +160,9 @@ class DdpHook(Hook):
                 ddp.register_forward_pre_hook(self._fail_again)
             raise
         for gradients, future in pending:
-            self._gpu.fulfil(future, gradients) if self._gpu else future.set_result(gradients)
-        if self._gpu is not None:
-            self._gpu.buckets.clear()
+            self.gpu.fulfil(future, gradients) if self.gpu else future.set_result(gradients)
+        if self.gpu is not None:
+            self.gpu.buckets.clear()
 
     def _end_step(self) -> None:
         self._is_first_step, has_buckets = False, bool(self._pending)
@@ -162,18 +172,16 @@ class DdpHook(Hook):
             after_backward(self._note_result)
 
     def _note_result(self) -> None:
-        self._note_results(may_feed_back=True)
+        self.watch.note_gradients(self._scaler, self.momentum.applies_momentum)
 
     def _average_exactly(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
-        is_compressible = gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse
-        if is_compressible and not self._has_warned_of_unknown_parameters:
-            self._has_warned_of_unknown_parameters = True
-            logging.getLogger("gradhook").warning(
+        if gradients.dtype in GRADIENT_DTYPES and not gradients.is_sparse:
+            self.warn_once(
                 "a bucket is averaged without compression, since one of its parameters was "
                 "frozen or replaced after DDP wrapped the model; do that before wrapping it"
             )
-        if self._gpu is not None and self._gpu.group_has_nccl and not gradients.is_sparse:
-            return self._gpu.average(gradients, group)
+        if self.gpu is not None and self.gpu.group_has_nccl and not gradients.is_sparse:
+            return self.gpu.average(gradients, group)
         work: Any = dist.all_reduce(gradients.div_(group.size()), group=group, async_op=True)
         future: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
         return future
@@ -182,32 +190,27 @@ class DdpHook(Hook):
 class _Attachment:
     """A copy or a pickle of a DDP model has no hook, whoever made it. This lets one be made."""
 
-    def __init__(self, hook: DdpHook) -> None:
-        self.hook = hook
+    def __init__(self, session: DdpSession) -> None:
+        self.session = session
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return object, ()
 
 
 class _BeforeForward:
-    """Finishes the buckets of a backward that failed halfway, before new gradients fill them."""
-
-    def __init__(self, hook: DdpHook | None) -> None:
-        self._hook = hook and weakref.ref(hook)
+    def __init__(self, session: DdpSession | None) -> None:
+        self._session = session and weakref.ref(session)
 
     def __call__(self, *arguments: object) -> None:
-        hook = self._hook and self._hook()
-        if hook and hook._pending and not is_in_backward():
-            hook._finish_buckets()
-            if hook._gpu is not None:
-                hook._gpu.hand_back()
+        if session := self._session and self._session():
+            session.finish_failed_backward()
 
     def __reduce__(self) -> tuple[type, tuple[None]]:
         return _BeforeForward, (None,)
 
 
 def gradhook_hook(state: _Attachment, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-    return state.hook._reduce(bucket)
+    return state.session.reduce(bucket)
 
 
 def _mark(used: set[int], index: int, parameter: torch.Tensor) -> None:

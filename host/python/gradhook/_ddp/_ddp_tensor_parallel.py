@@ -1,44 +1,35 @@
 """The hook for DDP on a model that is also split over tensor-parallel ranks."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradhook import _native
-from gradhook._checkpoint._group_folders import GroupFolders
 from gradhook._common import _names
-from gradhook._common._arguments import Path
+from gradhook._common._arguments import Keywords
 from gradhook._common._specs import BucketSpec
-from gradhook._compare import _preserve
-from gradhook._core._session import Keywords
-from gradhook._ddp import DdpHook, _ddp_model
-from gradhook._tensor_parallel._copies import Copies, Declared, Held
+from gradhook._ddp import DdpSession, _ddp_model
+from gradhook._tensor_parallel._copies import Copies
+from gradhook._torch_compat import ddp_parameters
 
 
-def applies_to(ddp: Any, declared: Declared) -> bool:
-    is_split = any(_ddp_model.splits(ddp, each) for each in ddp._module_parameters)
-    return is_split or declared != Declared()
+def applies_to(ddp: Any, keywords: Keywords) -> bool:
+    is_split = any(_ddp_model.splits(ddp, each) for each in ddp_parameters(ddp))
+    return is_split or keywords.tensor_group is not None or keywords.copies is not None
 
 
-class TensorParallelDdpHook(GroupFolders, DdpHook):
-    def __init__(
-        self, ddp: Any, hook: Path | _native.Policy, keywords: Keywords, declared: Declared
-    ) -> None:
+class TensorParallelDdpSession(DdpSession):
+    def __init__(self, ddp: Any, keywords: Keywords) -> None:
         _ddp_model.put_back_split_parameters(ddp)
-        replicas = frozenset(dist.get_process_group_ranks(ddp.process_group))
-        trained = {id(each) for each in ddp._module_parameters if each.requires_grad}
+        replicas = dist.get_process_group_ranks(ddp.process_group)
+        trained = {id(each) for each in ddp_parameters(ddp) if each.requires_grad}
         named = [each for each in _names.parameters(ddp.module) if id(each.tensor) in trained]
-        held = [
-            Held((name, *aliases), tensor, _ddp_model.splits(ddp, tensor), replicas)
-            for name, aliases, tensor in named
-        ]
-        self._copies, self._declared = Copies(held, declared, replicas), declared
+        self._copies = Copies(ddp, (each.name for each in named), keywords, replicas, replicas)
+        self.tensor_parallel_place = self._copies.place
         # DDP has given all replicas the same weights, so all come to the same verdict.
         self._copies.check_weights(ddp.device)
-        super().__init__(ddp, hook, keywords)
+        super().__init__(ddp, keywords)
         # Sparse and float64 parameters are not the hook's.
         self._as_held = {
             self._indices[id(each.tensor)]: (place, _length(each.tensor))
@@ -47,19 +38,12 @@ class TensorParallelDdpHook(GroupFolders, DdpHook):
         }
         self._bucket_parameters: dict[int, list[int]] = {}
 
-    def _check_between_steps(self) -> None:
-        super()._check_between_steps()
-        _ddp_model.put_back_split_parameters(self._root())
+    def check_between_steps(self) -> None:
+        super().check_between_steps()
+        _ddp_model.put_back_split_parameters(self.root_module())
 
-    def _weights(self) -> list[torch.Tensor]:
-        ddp: Any = self._root()
-        return list(ddp._module_parameters)
-
-    @contextlib.contextmanager
-    def _replaced_by(self, policy: _native.Policy, keywords: Keywords) -> Iterator[DdpHook]:
-        ddp = self._root()
-        with _preserve.aliased_parameters(ddp), _ddp_model.new_reducer(ddp):
-            yield TensorParallelDdpHook(ddp, policy, keywords, self._declared)
+    def weights(self) -> list[torch.Tensor]:
+        return list(ddp_parameters(self.root_module()))
 
     def _hand_over(self, gradients: torch.Tensor, spec: BucketSpec | Exception) -> None:
         if not isinstance(spec, Exception):
@@ -74,7 +58,7 @@ class TensorParallelDdpHook(GroupFolders, DdpHook):
             held = [self._as_held[index] for index in parameters[id(bucket)]]
             parts = bucket.split([length for _, length in held])
             results.update(zip((place for place, _ in held), parts, strict=True))
-        self._in_order(lambda: self._copies.equalize(results, self._model.device))
+        self.in_stream_order(lambda: self._copies.equalize(results, self.model.device))
 
 
 def _length(parameter: torch.Tensor) -> int:

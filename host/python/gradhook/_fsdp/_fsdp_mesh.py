@@ -11,39 +11,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gradhook._comm._groups import Members, group_of, ranks_of
+from gradhook._comm._groups import RankSubset, group_of, ranks_of
 from gradhook._common._specs import LocationSpec
 from gradhook._errors import UsageError
+from gradhook._torch_compat import FsdpUnit, fsdp_shape
 
 # Float32 weights, gradients and Adam's two moments, our copy of the gradients, and a residual.
 _BYTES_PER_PARAMETER = 24
 _USUAL_GPU_BYTES = 80 << 30
 
 
-class Unit(NamedTuple):
-    """Parameters that `fully_shard` reduces together."""
-
-    module: Any
-    state: Any
-    parameters: Any
-    """FSDP2's parameter group."""
-
-    @property
-    def shards(self) -> Any:
-        return getattr(self.parameters.mesh_info, "shard_process_group", None)
-
-    @property
-    def replicas(self) -> Any:
-        return getattr(self.parameters.mesh_info, "replicate_process_group", None)
-
-    @property
-    def ranks(self) -> frozenset[int]:
-        return frozenset(self.parameters.mesh_info.mesh.mesh.flatten().tolist())
-
-
 class Mesh(NamedTuple):
     everyone: Any
-    """A process group or `Members`."""
+    """A process group or `RankSubset`."""
     shards: Any
     """The process group of this rank's replica."""
     replicas: Any
@@ -57,13 +37,13 @@ class Mesh(NamedTuple):
         shards, replicas = ([ranks.index(rank) for rank in line] for line in lines)
         return LocationSpec(mesh=(shards, replicas))
 
-    def twins(self, unit: Unit) -> Any:
+    def twins(self, unit: FsdpUnit) -> Any:
         """The group of this replica's ranks that have the same shard of a unit, if several do."""
         ranks = [rank for rank in ranks_of(unit.replicas) if rank in self.replica_ranks]
         return group_of(ranks, like=unit.replicas) if len(ranks) > 1 else None
 
 
-def replicated(units: Sequence[Unit], replicate_group: object) -> list[Unit]:
+def replicated(units: Sequence[FsdpUnit], replicate_group: object) -> list[FsdpUnit]:
     """The others send nothing between replicas."""
     if replicate_group is None:
         found = [unit for unit in units if len(ranks_of(unit.replicas)) > 1]
@@ -88,7 +68,7 @@ def replicated(units: Sequence[Unit], replicate_group: object) -> list[Unit]:
     return found
 
 
-def find(units: Sequence[Unit], replicate_group: Any) -> Mesh:
+def find(units: Sequence[FsdpUnit], replicate_group: Any) -> Mesh:
     """The `units` are those that have replicas."""
     widest = max(units, key=lambda unit: len(unit.ranks))
     peers = replicate_group or min((unit.replicas for unit in units), key=lambda each: each.size())
@@ -109,13 +89,13 @@ def find(units: Sequence[Unit], replicate_group: Any) -> Mesh:
     for unit in units:
         _check(set(ranks_of(unit.shards)) <= set(own), unit, widest)
     ranks = widest.ranks.union(*(row for _, row in rows))
-    return Mesh(dist.group.WORLD if is_whole_job else Members(list(ranks)), shards, peers, own)
+    return Mesh(dist.group.WORLD if is_whole_job else RankSubset(list(ranks)), shards, peers, own)
 
 
-def _check(fits: bool, unit: Unit, other: Unit) -> None:
+def _check(fits: bool, unit: FsdpUnit, other: FsdpUnit) -> None:
     if not fits:
         one, another = (
-            f"{type(each.module).__name__} on the mesh {each.parameters.mesh_info.mesh.mesh.tolist()}"
+            f"{type(each.module).__name__} on the mesh {each.mesh.tolist()}"
             for each in (unit, other)
         )
         raise UsageError(
@@ -124,9 +104,9 @@ def _check(fits: bool, unit: Unit, other: Unit) -> None:
         )
 
 
-def _without_replicas(units: Sequence[Unit]) -> str:
+def _without_replicas(units: Sequence[FsdpUnit]) -> str:
     widest = max(units, key=lambda unit: len(unit.ranks))
-    device, ranks = widest.parameters.device, len(widest.ranks)
+    device, ranks = widest.device, len(widest.ranks)
     local = os.environ.get("LOCAL_WORLD_SIZE", "")
     per_node = int(local) if local.isdecimal() else 0
     if not 0 < per_node < ranks or ranks % per_node:
@@ -135,9 +115,9 @@ def _without_replicas(units: Sequence[Unit]) -> str:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     elements = sum(
-        each._orig_size.numel() * ranks // len(unit.ranks)
+        fsdp_shape(each).numel() * ranks // len(unit.ranks)
         for unit in units
-        for each in unit.parameters.fsdp_params
+        for each in unit.parameters
     )
     shape = max(ranks // per_node, 2), per_node
     return (

@@ -1,6 +1,5 @@
 """Describes the part of a `fully_shard` parameter that this rank gives to the hook."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,9 +8,10 @@ import torch.distributed as dist
 
 from gradhook._comm._groups import ranks_of
 from gradhook._common._specs import GRADIENT_DTYPES, ParameterSpec
-from gradhook._fsdp._fsdp_mesh import Mesh, Unit
+from gradhook._fsdp._fsdp_mesh import Mesh
 from gradhook._tensor_parallel import _splits
 from gradhook._tensor_parallel._splits import Split
+from gradhook._torch_compat import FsdpUnit, fsdp_shape, fsdp_shard_axis, spec_before_fsdp
 
 
 class Shard(NamedTuple):
@@ -23,23 +23,20 @@ class Shard(NamedTuple):
     """The replica's ranks that have the same shard, if several do."""
     share: tuple[slice, ...]
     """What this rank compresses for them."""
-    splits: list[Split] | None
-    data_parallel: frozenset[int]
 
 
 def describe(
-    name: str, parameter: Any, unit: Unit, dtype: torch.dtype, on: Mesh
+    name: str, parameter: Any, unit: FsdpUnit, dtype: torch.dtype, on: Mesh
 ) -> tuple[ParameterSpec, Shard]:
-    axis, shape = parameter.fsdp_placement.dim, list(parameter._orig_size)
+    axis, shape = fsdp_shard_axis(parameter), list(fsdp_shape(parameter))
     start, shape[axis] = _own_chunk(shape[axis], unit.shards)
     bounds, twins = tuple(map(slice, shape)), on.twins(unit)
     offset, shape[axis] = _own_chunk(shape[axis], twins)
     share = (*[slice(None)] * axis, slice(offset, offset + shape[axis]))
 
-    whole = spec_before_sharding(parameter)
-    data_parallel = unit.ranks.union(ranks_of(on.replicas))
-    splits = _splits.of(whole, data_parallel)
-    cuts = {axis: (0, parameter._orig_size[axis])} | _among_experts(
+    whole = spec_before_fsdp(parameter)
+    splits = _splits.of(whole, unit.ranks.union(ranks_of(on.replicas)))
+    cuts = {axis: (0, fsdp_shape(parameter)[axis])} | _among_experts(
         parameter, whole, splits, unit, on
     )
     cuts[axis] = (cuts[axis][0] + start + offset, cuts[axis][1])
@@ -51,33 +48,7 @@ def describe(
         cuts=tuple((along, first, size) for along, (first, size) in cuts.items()),
         tensor_part=_splits.in_words([split for split in splits if split.leaves(job)]),
     )
-    known = None if whole is None else splits
-    return spec, Shard(parameter, bounds, twins, share, known, data_parallel)
-
-
-def spec_before_sharding(parameter: Any) -> Any:
-    """None unless `fully_shard` was given a DTensor. Older PyTorch has the second name."""
-    return getattr(parameter, "_unsharded_dtensor_spec", getattr(parameter, "_tp_spec", None))
-
-
-def reduce_dtype(unit: Unit) -> torch.dtype:
-    """The widest that FSDP2 reduces the unit's gradients in. It settles that only in backward."""
-    trained = [each for each in unit.parameters.fsdp_params if each.sharded_param.requires_grad]
-    dtypes = [_gradient_dtype(each, unit.state._mp_policy) for each in trained]
-    return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32
-
-
-def _gradient_dtype(parameter: Any, units_policy: Any) -> torch.dtype:
-    policy, weight = getattr(parameter, "mp_policy", units_policy), parameter.sharded_param
-    dtype: torch.dtype
-    if hasattr(type(parameter), "unsharded_grad_dtype"):
-        # With `grad_dtype=None`, a gradient stays as it was computed.
-        asked = weight.grad_dtype or torch.promote_types(weight.dtype, torch.float32)
-        dtype = policy.reduce_dtype or asked
-    else:
-        # Older PyTorch reduces in the dtype that it computes in.
-        dtype = policy.reduce_dtype or policy.param_dtype or weight.dtype
-    return dtype
+    return spec, Shard(parameter, bounds, twins, share)
 
 
 def _own_chunk(size: int, group: Any) -> tuple[int, int]:
@@ -85,7 +56,7 @@ def _own_chunk(size: int, group: Any) -> tuple[int, int]:
 
 
 def _among_experts(
-    parameter: Any, whole: Any, splits: list[Split], unit: Unit, on: Mesh
+    parameter: Any, whole: Any, splits: list[Split], unit: FsdpUnit, on: Mesh
 ) -> dict[int, tuple[int, int]]:
     """By axis, where this rank's experts start among all, and the size of all.
 
@@ -108,5 +79,5 @@ def _among_experts(
         free := free - {min(free) + place - places[0] for place in places}
     ):
         index += 1
-    rows = parameter._orig_size[0]
+    rows = fsdp_shape(parameter)[0]
     return {0: (index * rows, count * rows)}

@@ -5,7 +5,6 @@ replicas that sends many times what a hook does. So Muon gets the same memory on
 """
 
 import functools
-import logging
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from gradhook._comm._groups import ranks_of
-from gradhook._common._optimizers import parameters_of
-from gradhook._trainer._watch import Watch, listen
+from gradhook._common._optimizers import before_update, parameters_of
+from gradhook._errors import log
+from gradhook._torch_compat import wrap_init_group
 
 _WARNING = (
     "%s may send whole matrices between replicas, as Muon does on such a mesh. That is many times "
@@ -24,15 +24,15 @@ _WARNING = (
 )
 
 
-class MuonWatch(Watch):
+class MuonWatch:
     """It meets each optimizer at its first step."""
 
     def __init__(self, weights: Sequence[torch.Tensor], peers: Any) -> None:
         self._weights, self._peers = {id(each) for each in weights}, set(ranks_of(peers))
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()
-        listen(self)
+        before_update.listen(self._note_step)
 
-    def note_step(self, optimizer: Any) -> None:
+    def _note_step(self, optimizer: Any) -> None:
         if optimizer in self._met:
             return
         self._met.add(optimizer)
@@ -43,9 +43,9 @@ class MuonWatch(Watch):
         kept = {mesh: _inside_replica(mesh, self._peers) for mesh in meshes}
         # A subclass may use what `_init_group` gives it in other ways.
         if kept and type(optimizer) is getattr(torch.optim, "Muon", None):
-            optimizer._init_group = functools.partial(_init_group, optimizer._init_group, kept)
+            wrap_init_group(optimizer, functools.partial(_init_group, kept))
         elif kept:
-            logging.getLogger("gradhook").warning(_WARNING, type(optimizer).__name__)
+            log.warning(_WARNING, type(optimizer).__name__)
 
 
 def _inside_replica(mesh: Any, peers: set[int]) -> tuple[Any, list[int]]:
@@ -57,9 +57,8 @@ def _inside_replica(mesh: Any, peers: set[int]) -> tuple[Any, list[int]]:
 
 
 def _init_group(
-    original: Any, kept: Mapping[Any, tuple[Any, list[int]]], group: Any, *lists: list[Any]
+    kept: Mapping[Any, tuple[Any, list[int]]], original: Any, group: Any, *lists: list[Any]
 ) -> Any:
-    """Muon's own fills the `lists` with the weights, gradients and momenta that it then works on."""
     outcome = original(group, *lists)
     # Autograd would not learn of writes through other tensors.
     torch.autograd.graph.increment_version(lists[0])

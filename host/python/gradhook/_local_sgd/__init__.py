@@ -1,7 +1,6 @@
 """Local steps, with an exchange of the weights' change every so often: DiLoCo through a hook."""
 
 import enum
-import logging
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,36 +10,36 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from gradhook import _dcp
 from gradhook._comm._peers import Peers
 from gradhook._common import _arguments
-from gradhook._common._arguments import Options, Path, Rules
-from gradhook._errors import CheckpointError, ConfigError, MismatchError, UsageError, attempt
-from gradhook._local_sgd import (
-    _inner_optimizers,
-    _local_copies,
-    _replica_groups,
-    _round_reducer,
-    _settle,
+from gradhook._common._arguments import Keywords, Options, Path, Rules
+from gradhook._common._optimizers import Optimizers
+from gradhook._errors import (
+    CheckpointError,
+    ConfigError,
+    MismatchError,
+    UsageError,
+    attempt,
+    log,
+    or_raise,
 )
+from gradhook._local_sgd import _inner_optimizers, _replica_groups, _round_reducer, _settle
 from gradhook._local_sgd._ddp_guard import DDPGuard
 from gradhook._local_sgd._edits import EditDetector, Edits
 from gradhook._local_sgd._inner_optimizers import InnerOptimizers
-from gradhook._local_sgd._replica import BUFFER_PREFIX, Replica, Tensors, is_buffer
+from gradhook._local_sgd._replica import Replica, Tensors, is_buffer
 from gradhook._local_sgd._replica_groups import Description
-from gradhook._local_sgd._round_reducer import RoundReducer
+from gradhook._local_sgd._round_reducer import RoundReducer, RoundSession
 from gradhook._local_sgd._shared_weights import SharedWeights
 from gradhook._optimizer import LateShares, OuterSGD
 from gradhook._reducer import Handle, Reducer
-from gradhook._tensor_parallel._copies import Declared
-from gradhook._trainer._momentum import Optimizers
+from gradhook._tensor_parallel._copies import Copies
+from gradhook._torch_compat import global_ranks, is_dcp_calling
 
 _FORMAT = "gradhook.LocalSGD 2"
 _FORMAT_1 = "gradhook.LocalSGD 1"
 # With so many dropped among the last rounds, the cause is no single bad batch.
 _MOST_DROPPED, _RECENT_ROUNDS = 4, 10
-
-_logger = logging.getLogger("gradhook")
 
 
 class _Status(enum.IntFlag):
@@ -93,9 +92,7 @@ class LocalSGD:
         tensor_group: dist.ProcessGroup | None = None,
         copies: Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(group, dist.ProcessGroup | None):
-            raise UsageError(f"group must be a process group that this rank is in, not {group!r}")
-        whole = dist.group.WORLD if group is None and dist.is_initialized() else group
+        keywords, whole = Keywords.among(locals()), _arguments.process_group(group)
         self._all_ranks = Peers(whole)
 
         def describe() -> Description:
@@ -116,33 +113,12 @@ class LocalSGD:
         self._peers = self._all_ranks if replicas is whole else Peers(replicas)
         weights = self._replica.weights()
         device = torch.device("cpu") if offload else next(iter(weights.values())).device
-
-        def refuse_ddp() -> None:
-            self._ddp_guard = DDPGuard(model, replicas)
-
-        def make_reducer() -> None:
-            patterns = [exclude] if isinstance(exclude, str) else [*(exclude or ())]
-            self.reducer = self._reducer = RoundReducer(
-                {name: weight.shape for name, weight in weights.items()},
-                hook,
-                options,
-                replicas,
-                aliases=self._replica.aliases,
-                outer=self._outer,
-                overlaps=self._overlap > 0,
-                on_failure=on_failure,
-                exclude=patterns + [f"{BUFFER_PREFIX}*"] * any(map(is_buffer, weights)),
-                seed=seed,
-                device=device,
-                between=between,
-                ranks_per_node=ranks_per_node,
-                rules=rules,
-                measure_every=measure_every,
-            )
-            self._reducer._check_suits_rounds(self._every)
-
-        self._all_ranks.gather(refuse_ddp)
-        self._all_ranks.gather(make_reducer)
+        self._ddp_guard = self._all_ranks.agree(lambda: DDPGuard(model, replicas))
+        schedule = self._outer, self._every, self._overlap > 0
+        self._session = self._all_ranks.agree(
+            lambda: RoundSession(self._replica, device, keywords, replicas, *schedule)
+        )
+        self.reducer = RoundReducer(self._session)
         tensors = self._replica.all_tensors()
         for name in _replica_groups.unequal_tensors(ranks, self._replica.shard):
             self._peers.broadcast(tensors[name])
@@ -150,8 +126,8 @@ class LocalSGD:
         self._model_device = next(iter(weights.values())).device
 
         def find_copies() -> None:
-            declared = Declared(tensor_group, copies)
-            self._copies = _local_copies.find(model, self._trained, declared, replicas)
+            ranks = global_ranks().get(replicas, ())
+            self._copies = Copies(model, self._trained, keywords, replicas=(), job=ranks)
             self._copies.check_weights(self._model_device)
 
         self._all_ranks.gather(find_copies)
@@ -223,7 +199,7 @@ class LocalSGD:
             **self._weights.state_dict(self._replica.weights()),
         }
         # DCP keeps one copy of each key for all ranks, and stores a tuple whole.
-        return {self._holder(): (state,)} if _dcp.is_calling() else state
+        return {self._holder(): (state,)} if is_dcp_calling() else state
 
     @torch.inference_mode(False)
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -270,7 +246,7 @@ class LocalSGD:
         self._wait()
         if edits and not isinstance(edits, Exception):
             own |= _Status.HAS_EDITS
-        if self._reducer._has_residual_under_momentum():
+        if self._session.has_residual_under_momentum():
             own |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM
         self._wait_for_status = self._peers.start_union(own)
 
@@ -280,18 +256,17 @@ class LocalSGD:
         self._stats = self.reducer.stats()
 
         def own_change() -> torch.Tensor:
-            if isinstance(edits, Exception):
-                raise edits
+            edited = or_raise(edits)
             # The hook may have been swapped.
-            self._reducer._check_suits_rounds(self._every)
-            return self._weights.begin_round(self._replica.weights(), edits, is_late)
+            self._session.check_suits_rounds()
+            return self._weights.begin_round(self._replica.weights(), edited, is_late)
 
         change = attempt(own_change)
         if isinstance(change, Exception):
             # The step that other ranks are about to take then fails with this error.
-            self.reducer._in_order(lambda: self.reducer._engine.reduce(change, 0))
+            self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
         else:
-            self._exchange = self.reducer._start(change, runs_ahead=self._overlap > 0)
+            self._exchange = Handle(self._session.start(change, runs_ahead=self._overlap > 0))
         if not is_late and not isinstance(edits, Exception):
             self._apply_round(edits)
 
@@ -354,7 +329,7 @@ class LocalSGD:
             self._optimizers.reset_non_finite_state()
         if loaded := [name for name, source in sources.items() if source.is_load]:
             # A residual is progress on weights that are gone.
-            self._reducer._forget(set(loaded))
+            self._session.forget(set(loaded))
         if lost := [name for name in loaded if not sources[name].ranks]:
             raise UsageError(
                 f"`{lost[0]}` was loaded, and is not finite on any rank that loaded it, so all ranks "
@@ -371,22 +346,22 @@ class LocalSGD:
                 "loss, lower the learning rate, or skip such steps, as a GradScaler does. All "
                 "ranks have the weights of the last good round"
             )
-        _logger.warning(
+        log.warning(
             "a rank's weights were not finite, so this round is dropped: all ranks go back to the "
             "weights from before it, and optimizer state that is not finite starts anew"
         )
 
     def _refuse_residual_under_momentum(self) -> None:
         """A new hook is checked in its first round. The status tells of a residual made later."""
-        is_new = self._checked_policy is not self.reducer._policy
-        self._checked_policy = self.reducer._policy
+        is_new = self._checked_policy is not self._session.policy
+        self._checked_policy = self._session.policy
         is_due = is_new or _Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._status
         if not self._outer.momentum or not is_due:
             return
-        if any(self._peers.gather(self._reducer._has_residual_under_momentum)):
+        if any(self._peers.gather(self._session.has_residual_under_momentum)):
             self._weights.cancel_round()
             self._optimizers.has_stepped = True
-            self._reducer._forget(self._replica.weights())
+            self._session.forget(self._replica.weights())
             raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)
 
     def _wait(self) -> None:
@@ -399,13 +374,10 @@ class LocalSGD:
     def _holder(self) -> str:
         """The global rank tells apart the shards, and the groups of a model-parallel job."""
         rank = dist.get_rank() if dist.is_initialized() else 0
-        return f"rank {rank} with {self.reducer._place.world_size} replicas"
+        return f"rank {rank} with {self._session.rank_info.world_size} replicas"
 
     def _check_state(self, state: object) -> int:
-        if not isinstance(state, Mapping) or state.get("format") not in (
-            _FORMAT,
-            _FORMAT_1,
-        ):
+        if not isinstance(state, Mapping) or state.get("format") not in (_FORMAT, _FORMAT_1):
             raise CheckpointError("this is not what LocalSGD's state_dict() returned; load that")
         if state.get("holder") != self._holder():
             raise CheckpointError(

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch.distributed._composable.contract import _get_registry
-from torch.distributed._composable.replicate import replicate
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gradhook._errors import UsageError
+from gradhook._torch_compat import ddp_parameters, global_ranks, will_replicate_on_all_ranks
 
 _REFUSAL = (
     "DistributedDataParallel, or replicate(), averages at every step, which LocalSGD is there to "
@@ -25,11 +24,11 @@ _made_later: list[weakref.ref[DistributedDataParallel]] = []
 
 class DDPGuard:
     def __init__(self, model: torch.nn.Module, replicas: dist.ProcessGroup | None) -> None:
-        self._model, self._ranks = model, _ranks_of(replicas)
+        self._model, self._ranks = model, set(global_ranks().get(replicas, ()))
         self._has_peers = replicas is not None and replicas.size() > 1
         _register_hook()
         self._checked = len(_made_later)
-        if self._has_peers and any(map(self._will_replicate, model.modules())):
+        if self._has_peers and any(map(will_replicate_on_all_ranks, model.modules())):
             raise UsageError(_REFUSAL)
         self._refuse([weakref.ref(each) for each in _all_wrappers()])
 
@@ -51,17 +50,9 @@ class DDPGuard:
         if wrapper is None or not hasattr(wrapper, "reducer"):
             return False
         own = {id(each) for each in self._model.parameters() if each.requires_grad}
-        is_shared = not own.isdisjoint(map(id, wrapper._module_parameters))
-        return self._has_peers and is_shared and self._ranks <= _ranks_of(wrapper.process_group)
-
-    def _will_replicate(self, module: torch.nn.Module) -> bool:
-        """`replicate()` makes its wrapper in the first forward pass, by default for all ranks."""
-        if "replicate" not in (_get_registry(module) or {}):
-            return False
-        state = replicate.state(module)
-        if not getattr(state, "_init_args", None):
-            return False
-        return all(state._init_kwargs.get(key) is None for key in ("process_group", "device_mesh"))
+        is_shared = not own.isdisjoint(map(id, ddp_parameters(wrapper)))
+        averaged = global_ranks().get(wrapper.process_group, ())
+        return self._has_peers and is_shared and self._ranks.issubset(averaged)
 
 
 def _all_wrappers() -> Iterable[DistributedDataParallel]:
@@ -72,13 +63,6 @@ def _all_wrappers() -> Iterable[DistributedDataParallel]:
 
 def _subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_subclasses, kind.__subclasses__()))
-
-
-def _ranks_of(group: dist.ProcessGroup | None) -> set[int]:
-    """A group that was built by hand, or destroyed, has no global ranks."""
-    return (
-        set() if group is None else set(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
-    )
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradhook._local_sgd._weight_samples import Sampler, Transfer
+from gradhook._common._tensors import HostCopy
+from gradhook._local_sgd._weight_samples import Sampler
 
 # A write is a habit once this many steps in a row have had one, and may then grow by this factor.
 _HABIT_STEPS = 3
@@ -36,7 +37,7 @@ class EditDetector:
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._sampler = Sampler(parameters)
         self._lengths = torch.tensor(self._sampler.lengths, dtype=torch.int64, device="cpu")
-        self._unread: deque[tuple[Transfer, Callable[..., None], tuple[object, ...]]] = deque()
+        self._unread: deque[tuple[HostCopy, Callable[..., None], tuple[object, ...]]] = deque()
         self.restart(parameters)
 
     def restart(self, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -119,7 +120,7 @@ class EditDetector:
     def _observe(self, use: Callable[..., None], *arguments: object) -> None:
         """Calls `use` with a sample of the weights as they are now, once that has arrived."""
         sample = self._sampler.take()
-        if isinstance(sample, Transfer):
+        if isinstance(sample, HostCopy):
             self._unread.append((sample, use, arguments))
             self._read(_MOST_UNREAD)
         elif sample is not None:
@@ -130,7 +131,7 @@ class EditDetector:
         unread = self._unread
         while unread and (len(unread) > most_unread or unread[0][0].has_arrived()):
             transfer, use, arguments = unread.popleft()
-            use(self, transfer.wait(), *arguments)
+            use(self, transfer.wait().float(), *arguments)
 
     def _accept(self, values: torch.Tensor) -> None:
         self._samples["latest"] = values

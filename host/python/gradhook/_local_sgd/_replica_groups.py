@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradhook._comm import _link
-from gradhook._comm._peers import digest
+from gradhook._comm._groups import Timeout
+from gradhook._common._tensors import digest
 from gradhook._errors import MismatchError, UsageError
 from gradhook._local_sgd._replica import Replica
 
@@ -73,7 +73,7 @@ def own_group(groups: list[list[int]], whole: Any) -> Any:
     """Several groups come only from the default one, whose ranks must all make each of them."""
     if len(groups) == 1:
         return whole
-    timeout = _link.Timeout(whole, None).now()
+    timeout = Timeout(whole).now()
     return dist.new_subgroups_by_enumeration(groups, timeout)[0]
 
 

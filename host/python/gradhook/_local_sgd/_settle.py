@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from gradhook._comm._peers import Peers, copy_to_cpu, digest
+from gradhook._comm._peers import Peers
+from gradhook._common._tensors import copy_to_cpu, digest
 from gradhook._errors import MismatchError
 from gradhook._local_sgd._edits import PARTIAL, Edit, Edits
 from gradhook._local_sgd._replica import Tensors, is_buffer

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gradhook._comm._peers import copy_to_cpu
+from gradhook._common._tensors import copy_to_cpu
 from gradhook._errors import CheckpointError
 from gradhook._local_sgd._replica import Tensors, current_name, is_buffer
 from gradhook._local_sgd._settle import is_placeholder

@@ -3,29 +3,14 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
 
 import torch
 
-from gradhook._common._optimizers import local
+from gradhook._common._tensors import HostCopy, is_capturing
+from gradhook._torch_compat import local
 
 # Of one tensor. The largest vocabularies still have an element of each row in it.
 _LARGEST_SAMPLE = 1 << 18
-
-
-class Transfer(NamedTuple):
-    """A sample on its way from a GPU to main memory."""
-
-    parts: list[torch.Tensor]
-    events: list[Any]
-
-    def has_arrived(self) -> bool:
-        return all(event.query() for event in self.events)
-
-    def wait(self) -> torch.Tensor:
-        for event in self.events:
-            event.synchronize()
-        return (self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)).float()
 
 
 class Sampler:
@@ -47,7 +32,7 @@ class Sampler:
             name: parameters.get(name, old) for name, old in self._parameters.items()
         }
 
-    def take(self) -> torch.Tensor | Transfer | None:
+    def take(self) -> torch.Tensor | HostCopy | None:
         """There is none while a weight's memory is freed, or a CUDA graph is being captured."""
         tensors: Collection[torch.Tensor] = self._parameters.values()
         if self._is_sharded:
@@ -56,17 +41,9 @@ class Sampler:
             return None
         if len(self._by_device) == 1 and self._views[0].device.type == "cpu":
             return torch.cat(self._views).float()
-        transfer = Transfer([], [])
-        for views in self._by_device:
-            device = views[0].device
-            if device.type != "cuda":
-                transfer.parts.append(torch.cat(views).cpu())
-            elif torch.cuda.is_current_stream_capturing():
-                return None
-            else:
-                transfer.parts.append(torch.cat(views).to(torch.device("cpu"), non_blocking=True))
-                transfer.events.append(torch.cuda.current_stream(device).record_event())
-        return transfer if transfer.parts else None
+        if not self._by_device or any(is_capturing(views[0].device) for views in self._by_device):
+            return None
+        return HostCopy([torch.cat(views) for views in self._by_device])
 
     def _point_at(self, tensors: Collection[torch.Tensor]) -> bool:
         self._addresses = []

@@ -6,15 +6,27 @@ copies get the mean of their results. That conserves the gradient, as each hook 
 """
 
 import fnmatch
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from gradhook._common import _arguments
+from gradhook._common import _arguments, _names
+from gradhook._common._arguments import Keywords
 from gradhook._errors import UsageError
+from gradhook._tensor_parallel import _splits
 from gradhook._tensor_parallel._splits import Split
+from gradhook._torch_compat import (
+    dtensor_spec,
+    foreach_copy_,
+    fsdp_parameters,
+    fsdp_units,
+    fsdp_weight,
+    local,
+    spec_before_ddp,
+    spec_before_fsdp,
+)
 
 # So many of a weight's elements show whether it is a copy.
 _SAMPLE = 1024
@@ -22,14 +34,7 @@ _SAMPLE = 1024
 _LARGEST_DRIFT = 0.25
 
 
-class Declared(NamedTuple):
-    """What the caller says of layers that were split by hand."""
-
-    tensor_group: object = None
-    copies: Sequence[str] | None = None
-
-
-class Held(NamedTuple):
+class _Parameter(NamedTuple):
     """What this rank has of one of the hook's parameters."""
 
     names: tuple[str, ...]
@@ -42,8 +47,15 @@ class Held(NamedTuple):
 
 class Copies:
     def __init__(
-        self, parameters: Sequence[Held], declared: Declared, job: Collection[int]
+        self,
+        model: torch.nn.Module,
+        names: Iterable[str],
+        declared: Keywords,
+        replicas: Collection[int],
+        job: Collection[int],
     ) -> None:
+        """Parameters go by their index in `names`. The `replicas` average their gradients."""
+        parameters = list(_describe(model, names, frozenset(replicas)))
         self._holders: dict[frozenset[int], tuple[Split, set[int]]] = {}
         """Each group that the model is split over, and the parameters that it has copies of."""
         self._plain = {index: each for index, each in enumerate(parameters) if each.splits is None}
@@ -97,22 +109,17 @@ class Copies:
         `device` is where the groups' collectives work, which need not be where the results are.
         """
         present = [(index, results[index].view(-1)) for index in sorted(results)]
-        # A void result is NaN from its start.
-        starts = [part[:1] for _, part in present if part.numel()]
+        first = next((part[:1] for _, part in present if part.numel()), None)
         for split, indices in self._holders.values():
             parts = [part for index, part in present if index in indices]
-            first = (
-                torch.cat(starts)
-                if starts
-                else torch.zeros(1, device=parts[0].device if parts else device)
-            )
-            mean = torch.cat([*parts, first.float().mul(0).sum(0, keepdim=True)]).to(device)
+            flag = overflow_flag(results.values()) if results else torch.zeros(1, device=device)
+            mean = torch.cat([*parts, flag]).to(device)
             dist.all_reduce(mean.div_(len(split.ranks)), group=split.group)
-            *means, zero_or_nan = mean.split([*map(len, parts), 1])
+            *means, flag = mean.split([*map(len, parts), 1])
             if parts:
-                torch._foreach_copy_(parts, means)
-            if starts:
-                starts[0].add_(zero_or_nan.to(starts[0].device))
+                foreach_copy_(parts, means)
+            if first is not None:
+                first.add_(flag.to(first.device))
 
     def __bool__(self) -> bool:
         return bool(self._holders)
@@ -121,7 +128,29 @@ class Copies:
         self._holders.setdefault(split.ranks, (split, set()))[1].update(copies)
 
 
-def _split_by_hand(declared: Declared, job: Collection[int]) -> list[Split]:
+def overflow_flag(results: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Zero or NaN, for ranks to add up and add to a result. An overflow is NaN from its start."""
+    return torch.cat([each.view(-1)[:1] for each in results]).float().mul(0).sum(0, keepdim=True)
+
+
+def _describe(
+    model: torch.nn.Module, names: Iterable[str], replicas: frozenset[int]
+) -> Iterator[_Parameter]:
+    spec_of: Callable[[torch.Tensor], Any] = dtensor_spec
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model, spec_of = model.module, spec_before_ddp
+    named = {each.name: each for each in _names.parameters(model)}
+    sharded = fsdp_parameters(fsdp_units(model))
+    for name, aliases, tensor in map(named.__getitem__, names):
+        weight, spec, ranks = tensor, spec_of(tensor), replicas
+        if id(tensor) in sharded:
+            own, unit = sharded[id(tensor)]
+            weight, spec, ranks = fsdp_weight(own), spec_before_fsdp(own), replicas | unit.ranks
+        splits = None if spec is None else _splits.of(spec, ranks)
+        yield _Parameter((name, *aliases), local(weight), splits, ranks)
+
+
+def _split_by_hand(declared: Keywords, job: Collection[int]) -> list[Split]:
     group: Any = declared.tensor_group
     if group is None:
         return []
@@ -142,11 +171,11 @@ def _split_by_hand(declared: Declared, job: Collection[int]) -> list[Split]:
     return [split] if group.size() > 1 else []
 
 
-def _named(plain: Mapping[int, Held], patterns: Sequence[str] | None) -> list[int]:
+def _named(plain: Mapping[int, _Parameter], patterns: Sequence[str] | None) -> list[int]:
     if patterns is None:
         return list(plain)
     found: set[int] = set()
-    for pattern in _arguments._patterns(patterns):
+    for pattern in _arguments.patterns(patterns):
         # As in `exclude`, only * and ? are special.
         literal = pattern.replace("[", "[[]")
         matches = {

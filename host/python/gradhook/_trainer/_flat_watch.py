@@ -7,15 +7,18 @@ from typing import Any
 import torch
 
 from gradhook import _native
-from gradhook._common._optimizers import innermost, parameters_of
+from gradhook._common._optimizers import before_update, innermost, parameters_of
 from gradhook._common._specs import ParameterSpec
 from gradhook._trainer import _gradient_sample
-from gradhook._trainer._watch import Watch, listen
+from gradhook._trainer._watch import Watch
 
 
 class FlatWatch(Watch):
-    def __init__(self, parameters: Sequence[ParameterSpec], optimizers: Sequence[Any]) -> None:
+    def __init__(
+        self, engine: _native.Engine, parameters: Sequence[ParameterSpec], optimizers: Sequence[Any]
+    ) -> None:
         """Without `optimizers`, any may be the one."""
+        super().__init__(engine)
         sizes = [math.prod(parameter.shape) for parameter in parameters]
         # It is the first of its shape, and so is the optimizer's parameter that it is for.
         at = min(range(len(sizes)), key=lambda at: _gradient_sample.cost(sizes[at]), default=0)
@@ -24,13 +27,13 @@ class FlatWatch(Watch):
         self._optimizers = [innermost(each) for each in optimizers]
         self._expects_steps = bool(optimizers)
         self._sample: _gradient_sample.Sample | None = None
-        listen(self)
+        before_update.listen(self._note_step)
 
     def note_result(self, flat: torch.Tensor, scaler: Any) -> None:
         if self._expects_steps:
             self._sample = _gradient_sample.Sample(flat.view(-1)[self._span], scaler)
 
-    def note_step(self, optimizer: Any) -> None:
+    def _note_step(self, optimizer: Any) -> None:
         self._expects_steps = True
         if self._sample is None or (self._optimizers and optimizer not in self._optimizers):
             return
@@ -39,10 +42,10 @@ class FlatWatch(Watch):
         if gradient is not None and not gradient.is_sparse and not gradient.is_complex():
             self._sample.note_applied(gradient, optimizer)
 
-    def settle(self, engine: _native.Engine) -> None:
+    def settle(self) -> None:
         factor = self._sample.take_factor() if self._sample else None
         if factor is not None and not math.isnan(factor):
-            engine.note_clipping(factor)
+            self._engine.note_clipping(factor)
 
     def forget(self) -> None:
         self._sample = None

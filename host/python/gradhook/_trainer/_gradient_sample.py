@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from gradhook._common._optimizers import local
+from gradhook._common._tensors import HostCopy, is_capturing
+from gradhook._torch_compat import local, loss_scale
 
 # Enough that the sparsest result has some that aren't 0.
 _MOST_ELEMENTS = 1 << 16
@@ -29,10 +30,9 @@ def head(tensor: torch.Tensor) -> torch.Tensor:
 class Sample:
     def __init__(self, result: torch.Tensor, scaler: Any) -> None:
         self._given = head(result)
-        self._scale = getattr(scaler, "_scale", None)
+        self._scale = loss_scale(scaler)
         self._pair: torch.Tensor | None = None
-        self._products: torch.Tensor | None = None
-        self._copied: torch.cuda.Event | None = None
+        self._products: HostCopy | None = None
 
     def is_zero(self) -> bool:
         return not self._given.any()
@@ -44,7 +44,7 @@ class Sample:
         applied = head(gradient)
         if (applied.shape, applied.device) != (self._given.shape, self._given.device):
             return
-        if applied.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(applied.device):
             return
         pair = self._pair = torch.stack([self._given, applied]).double()
         # A fused optimizer unscales by itself. Without one, the scale may have moved on.
@@ -52,9 +52,7 @@ class Sample:
             if optimizer is None:
                 return
             pair[1] *= self._scale.to(pair.device)
-        self._products = (pair[:, None] * pair).sum(2).to("cpu", non_blocking=True)
-        if pair.is_cuda:
-            self._copied = torch.cuda.current_stream(pair.device).record_event()
+        self._products = HostCopy([(pair[:, None] * pair).sum(2).view(-1)])
 
     def take_factor(self) -> float | None:
         """What the trainer multiplied the result by, if that shows. It is NaN for a sample of zeros.
@@ -64,9 +62,7 @@ class Sample:
         products, self._products = self._products, None
         if products is None:
             return None
-        if self._copied is not None:
-            self._copied.synchronize()
-        (given, both), (_, applied) = products.tolist()
+        given, both, _, applied = products.wait().tolist()
         if given == 0:
             return math.nan
         is_alike = both > 0 and both**2 > _LEAST_LIKENESS * given * applied

@@ -13,7 +13,7 @@ import torch
 from torch.amp import GradScaler
 
 from gradhook._common._optimizers import innermost
-from gradhook._torch_compat import after_backward
+from gradhook._torch_compat import after_backward, unscaled_optimizers
 
 
 class _Events:
@@ -60,7 +60,7 @@ def of_last_backward(optimizers: Sequence[Any]) -> GradScaler | None:
     if scaler is None or not offered:
         return scaler
     # A scaler's `update` forgets its optimizers.
-    has_updated = not scaler._per_optimizer_states
+    has_updated = not unscaled_optimizers(scaler)
     are_others = bool(optimizers) and not any(innermost(each) in offered for each in optimizers)
     return scaler if are_others and not has_updated else None
 

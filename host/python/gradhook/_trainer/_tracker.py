@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from gradhook import _native
-from gradhook._common._optimizers import live_optimizers, local, parameters_of
+from gradhook._common._optimizers import live_optimizers, parameters_of
 from gradhook._errors import UsageError
-from gradhook._torch_compat import backward_id, is_in_backward
+from gradhook._torch_compat import backward_id, is_in_backward, local, version_of
 from gradhook._trainer import _gradient_sample, _scalers
 
 
-class Fate(enum.Enum):
+class Outcome(enum.Enum):
     APPLIED = enum.auto()
     SKIPPED = enum.auto()
     """A scaler has looked at it, and the optimizer has not stepped."""
@@ -26,7 +26,7 @@ class Fate(enum.Enum):
 
 
 @dataclass
-class Run:
+class Accumulation:
     """The steps whose results have gone into the gradients since those were last used or zeroed."""
 
     passes_through: bool
@@ -38,7 +38,7 @@ class _Result:
     def __init__(self, weight: torch.Tensor, scaler: Any, is_sampled: bool) -> None:
         assert weight.grad is not None
         self.weight, self.gradient = weight, weight.grad
-        self.versions = weight._version, weight.grad._version
+        self.versions = version_of(weight), version_of(weight.grad)
         self.sample = _gradient_sample.Sample(weight.grad, scaler) if is_sampled else None
         self.weights_then = _gradient_sample.head(weight) if is_sampled else None
         self.time = _scalers.now()
@@ -52,18 +52,18 @@ class _Result:
         if (gradient := self.weight.grad) is None:
             return True
         own = local(gradient)
-        if gradient._version == self.versions[1] or own.any():
+        if version_of(gradient) == self.versions[1] or own.any():
             return False
         # Views of a bucket share a version, so a result of zeros shows nothing. But a shard of
         # zeros must come to the same verdict as the other shards.
         return own is not gradient or self.sample is None or not self.sample.is_zero()
 
 
-class Track:
+class GradientTracker:
     def __init__(self, weights: Sequence[torch.Tensor], has_optimizer: bool) -> None:
         self.weights = weights
-        self.run: Run | None = None
-        self.fate: Fate | None = None
+        self.run: Accumulation | None = None
+        self.outcome: Outcome | None = None
         self.is_trained = False
         self.is_fed_back = False
         """Backward has added to a result with the hook's momentum, which has then gone in again."""
@@ -86,14 +86,15 @@ class Track:
     def note_result(self, scaler: Any, is_sampled: bool, has_momentum: bool) -> None:
         weight = next(filter(_has_dense_gradient, self._candidates), None)
         self._result = None if weight is None else _Result(weight, scaler, is_sampled)
-        self.fate, self.is_fed_back = None, has_momentum and self._momentum is not None
+        self.outcome, self.is_fed_back = None, has_momentum and self._momentum is not None
         self._momentum = (
             weakref.ref(self._result.gradient) if has_momentum and self._result else None
         )
         if weight is None:
             self.run = None
         elif self._hook is None or self._hook[0] is not weight:
-            self.close()
+            if self._hook is not None:
+                self._hook[1]()
             handle = weight.register_hook(functools.partial(_look, weakref.ref(self)))
             self._hook = weight, weakref.finalize(self, handle.remove)
 
@@ -109,7 +110,7 @@ class Track:
             if result.sample is not None and result.weight.grad is not None:
                 result.sample.note_applied(result.weight.grad, optimizer)
             self._has_optimizer = self._has_seen_step = True
-            self._end(Fate.APPLIED)
+            self._end(Outcome.APPLIED)
 
     def look(self) -> None:
         """In a backward pass, the first call must come before it adds to the gradient."""
@@ -142,7 +143,7 @@ class Track:
             return None
         return factor
 
-    def throws_away(self, run: Run) -> bool:
+    def throws_away(self, run: Accumulation) -> bool:
         """Whether a result that is zeroed is gone. Some loops keep copies, and add those up."""
         is_alone = self._applied.was_applied_alone() if self._applied else None
         if is_alone is not None and (self._has_optimizer or not is_alone):
@@ -155,12 +156,8 @@ class Track:
         return bool(self._has_optimizer)
 
     def forget(self) -> None:
-        self.run = self.fate = self._result = self._momentum = None
+        self.run = self.outcome = self._result = self._momentum = None
         self.is_fed_back = False
-
-    def close(self) -> None:
-        if self._hook is not None:
-            self._hook[1]()
 
     def _was_written(self, result: _Result) -> bool:
         """Weights that one rank has swapped out and back in must not change its verdict.
@@ -168,36 +165,36 @@ class Track:
         Once is enough for that. A compiled step, too, may leave a weight or a shard as it was.
         """
         weight = result.weight
-        if weight._version == result.versions[0]:
+        if version_of(weight) == result.versions[0]:
             return False
         is_copied = self.run is not None and self.run.savepoint is not None
         is_whole = local(weight) is weight
         if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
             return True
-        self._has_seen_step, result.versions = False, (weight._version, result.versions[1])
+        self._has_seen_step, result.versions = False, (version_of(weight), result.versions[1])
         return False
 
-    def _end(self, fate: Fate) -> None:
-        result, self._result, self.fate = self._result, None, fate
-        if result and fate is Fate.APPLIED:
+    def _end(self, outcome: Outcome) -> None:
+        result, self._result, self.outcome = self._result, None, outcome
+        if result and outcome is Outcome.APPLIED:
             self.is_trained, self._applied = True, result.sample or self._applied
 
     def _end_by_hand(self, result: _Result) -> None:
         if result.sample is not None:
             result.sample.note_applied(result.gradient)
-        self._end(Fate.APPLIED)
+        self._end(Outcome.APPLIED)
 
     def _end_unused(self, result: _Result) -> None:
         if result.has_moved():
             self._end_by_hand(result)
         elif any(map(self.holds, _scalers.offered_since(result.time))):
-            self._end(Fate.SKIPPED)
+            self._end(Outcome.SKIPPED)
         else:
-            self._end(Fate.DROPPED)
+            self._end(Outcome.DROPPED)
 
 
-def _look(track: "weakref.ref[Track]", _: object) -> None:
-    if (live := track()) is not None:
+def _look(tracker: "weakref.ref[GradientTracker]", _: object) -> None:
+    if (live := tracker()) is not None:
         live.look()
 
 
