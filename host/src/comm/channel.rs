@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::difference::{Work, different_work, failure, mismatch, relayed_failure};
-use super::gather::gather;
+use super::difference::{Work, different_work, failure};
+use super::gather::{contrast_among, gather};
 use super::header::{
     Decision, FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, Phase, REFUSED, RELAYED,
     SUSPECTS_STATE, Verdict, judge,
@@ -82,12 +82,13 @@ impl Channel {
         self.headers.iter().any(|header| header.failed == RELAYED)
     }
 
-    /// How many refusals each rank told of in the last exchange.
-    pub fn refusals(&self) -> impl Iterator<Item = usize> {
-        self.headers.iter().map(|header| match header.failed {
+    /// How many ranks have refused, as the last exchange told.
+    pub fn refusals(&self) -> usize {
+        let each = self.headers.iter().map(|header| match header.failed {
             RELAYED => header.packing as usize,
             failed => usize::from(failed == REFUSED),
-        })
+        });
+        each.fold(0, usize::saturating_add)
     }
 
     /// Every rank's [`Topic::Number`], from the last exchange.
@@ -129,7 +130,10 @@ impl Channel {
 
         let (transport, headers) = (&mut **self.transport.lock(), &self.headers);
         let ranks = &self.transport.names[..];
-        let each = |describe: fn(&Header) -> String| headers.iter().map(describe).collect();
+        let mismatch = |describe: fn(&Header) -> String, fix| {
+            let difference = contrast_among(ranks, headers.iter().map(describe), "");
+            Error::Mismatch(format!("{}; {fix}", difference.unwrap_or_default()))
+        };
         Ok(Err(match judge(headers) {
             Verdict::Go(decision) => return Ok(Ok(decision)),
             Verdict::Postponed => return Ok(Ok(Decision::Run)),
@@ -141,19 +145,14 @@ impl Channel {
                     _ => None,
                 };
                 let errors = ranks.iter().copied().zip(gather(transport, &own)?);
-                match self.was_relayed() {
-                    true => relayed_failure(errors),
-                    false => failure(position, headers[0].step, errors),
-                }
+                failure(&position.hook, headers[0].step, self.was_relayed(), errors)
             }
             Verdict::DifferentSteps => mismatch(
-                ranks,
-                each(|header| format!("reached step {}", header.step)),
+                |header| format!("reached step {}", header.step),
                 "every rank must reduce every step",
             ),
             Verdict::DifferentEpochs => mismatch(
-                ranks,
-                each(|header| format!("epoch {}", header.epoch)),
+                |header| format!("epoch {}", header.epoch),
                 "set the epoch on every rank at the same step, which is outside DDP's `join`",
             ),
             Verdict::DifferentWork => {
@@ -172,9 +171,9 @@ impl Channel {
         for (&rank, bytes) in self.transport.names.iter().zip(self.received.chunks(sent.len())) {
             let header: Header = bytemuck::pod_read_unaligned(&bytes[..size_of::<Header>()]);
             facts.suspects_state |= header.facts & SUSPECTS_STATE != 0;
-            facts
-                .ranks_that_lost_state
-                .extend((header.facts & HAS_LOST_STATE != 0).then_some(rank));
+            if header.facts & HAS_LOST_STATE != 0 {
+                facts.ranks_that_lost_state.insert(rank);
+            }
             self.headers.push(header);
         }
         self.stats.agreements += 1;

@@ -41,45 +41,29 @@ impl Work {
     }
 }
 
-fn contrast(ranks: &[usize], values: impl IntoIterator<Item = String>) -> Option<String> {
-    contrast_among(ranks.iter().copied(), values, "")
-}
-
-pub fn mismatch(ranks: &[usize], values: Vec<String>, fix: &str) -> Error {
-    let difference = contrast(ranks, values).unwrap_or_else(|| "ranks differ".into());
-    Error::Mismatch(format!("{difference}; {fix}"))
-}
-
+/// Errors that are relayed name their ranks already.
 pub fn failure(
-    position: &Position,
+    hook: &str,
     step: u64,
+    is_relayed: bool,
     errors: impl Iterator<Item = (usize, Option<Error>)>,
 ) -> Error {
-    let describe = |error: &Error, ranks: &[usize]| match error {
-        Error::Hook(cause) => format!(
-            "the hook {} failed on {} at step {step}: {cause}",
-            position.hook,
-            text::ranks(ranks)
-        ),
-        other => format!("on {} at step {step}: {other}", text::ranks(ranks)),
+    let describe = |error: &Error, ranks: &[usize]| match (error, text::ranks(ranks)) {
+        _ if is_relayed => error.to_string(),
+        (Error::Hook(cause), ranks) => {
+            format!("the hook {hook} failed on {ranks} at step {step}: {cause}")
+        }
+        (other, ranks) => format!("on {ranks} at step {step}: {other}"),
     };
+    let no_cause = || Error::Transport("a rank failed and gave no cause".into());
     merge(errors, describe).unwrap_or_else(no_cause)
-}
-
-/// These name their ranks already.
-pub fn relayed_failure(errors: impl Iterator<Item = (usize, Option<Error>)>) -> Error {
-    merge(errors, |error, _| error.to_string()).unwrap_or_else(no_cause)
-}
-
-fn no_cause() -> Error {
-    Error::Transport("a rank failed and gave no cause".into())
 }
 
 /// Blames the caller for the first bucket that differs, and the hook for the first collective.
 pub fn different_work(position: &Position, ranks: &[usize], by_rank: &[Vec<Work>]) -> Error {
     let in_bucket = |index: usize| {
         let works = || by_rank.iter().map(|works| &works[index]);
-        if let Some(buckets) = contrast(ranks, works().map(|work| work.bucket.clone())) {
+        if let Some(buckets) = contrast_among(ranks, works().map(|work| work.bucket.clone()), "") {
             return Some(Error::Mismatch(format!("{buckets}; {SAME_BUCKETS}")));
         }
         let reads = works().any(|work| work.calls.last().is_some_and(|end| end == "a read"));
@@ -89,7 +73,7 @@ pub fn different_work(position: &Position, ranks: &[usize], by_rank: &[Vec<Work>
         let longest = works().map(|work| work.calls.len()).max().unwrap_or(0);
         (0..longest).find_map(|call| {
             let words = |work: &Work| work.calls.get(call).map_or("none".into(), String::clone);
-            let calls = contrast(ranks, works().map(words))?;
+            let calls = contrast_among(ranks, works().map(words), "")?;
             Some(Error::Hook(format!(
                 "the hook {} called different collectives on different ranks at step {}: at collective {}, {calls}",
                 position.hook,

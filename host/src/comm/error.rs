@@ -10,22 +10,36 @@ pub type Agreed<T> = Result<T, AgreedError>;
 /// [`Comm::agree`]: super::Comm::agree
 #[doc(hidden)]
 #[derive(Debug)]
-pub struct LocalError {
-    pub(super) error: Error,
-    /// The other ranks are in collectives, where they read no header.
-    pub(super) is_after_agreement: bool,
+pub struct LocalError(pub(super) Error, pub(super) Moment);
+
+#[derive(Debug)]
+pub(super) enum Moment {
+    BeforeHeader,
+    /// Other nodes may have returned the step's results, so it is too late to fall back.
+    AfterLastHeader,
+    /// The other ranks read no header there.
+    InCollectives,
 }
 
 impl LocalError {
-    /// From work that ranks have agreed on, and begun.
-    pub(crate) fn after_agreement(error: Error) -> Self {
-        Self { error, is_after_agreement: true }
+    pub(crate) fn in_collectives(error: Error) -> Self {
+        Self(error, Moment::InCollectives)
+    }
+
+    pub(crate) fn after_last_header(self) -> Self {
+        match self {
+            Self(error, Moment::BeforeHeader) => Self(error, Moment::AfterLastHeader),
+            later => later,
+        }
     }
 }
 
 impl From<Error> for LocalError {
     fn from(error: Error) -> Self {
-        Self { is_after_agreement: matches!(error, Error::Transport(_)), error }
+        match error {
+            Error::Transport(_) => Self::in_collectives(error),
+            _ => Self(error, Moment::BeforeHeader),
+        }
     }
 }
 

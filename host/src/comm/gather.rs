@@ -57,22 +57,22 @@ pub fn groups<T: PartialEq>(by_rank: impl IntoIterator<Item = (usize, T)>) -> Ve
 
 /// "rank 2 has 5 parameters and ranks 0, 1 and 3 have 6", or None if all have the same.
 /// `unit` follows the first value only.
-pub fn contrast(values: impl IntoIterator<Item = String>, unit: &str) -> Option<String> {
-    contrast_among(0.., values, unit)
+pub fn contrast(values: impl ExactSizeIterator<Item = String>, unit: &str) -> Option<String> {
+    contrast_among(&Vec::from_iter(0..values.len()), values, unit)
 }
 
 /// Fails unless all ranks have the same value.
-pub fn require_same(values: impl Iterator<Item = String>, fix: &str) -> Result<()> {
+pub fn require_same(values: impl ExactSizeIterator<Item = String>, fix: &str) -> Result<()> {
     contrast(values, "").map_or(Ok(()), |found| Err(Error::Mismatch(format!("{found}; {fix}"))))
 }
 
 /// [`contrast`] for some of a job's ranks.
 pub fn contrast_among(
-    ranks: impl IntoIterator<Item = usize>,
-    values: impl IntoIterator<Item = String>,
+    ranks: &[usize],
+    values: impl Iterator<Item = String>,
     unit: &str,
 ) -> Option<String> {
-    let groups = groups(ranks.into_iter().zip(values));
+    let groups = groups(ranks.iter().copied().zip(values));
     let clause = |(position, (value, ranks)): (usize, &(String, Vec<usize>))| {
         let verb = if ranks.len() == 1 { "has" } else { "have" };
         let unit = match (position, value.as_str()) {

@@ -28,7 +28,7 @@ pub struct Header {
 
 /// This rank has an error to tell.
 pub const FAILED: u8 = 1;
-/// The same, and it has not touched its state.
+/// The same, and no fallback can mend it.
 pub const REFUSED: u8 = 2;
 /// It passes on what another group of ranks has agreed on. `packing` counts those that refused.
 pub const RELAYED: u8 = 3;

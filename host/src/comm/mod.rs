@@ -1,7 +1,7 @@
 //! A rank's connection to the others: its topology, its transports, and whether the job has failed.
 //!
-//! A failure spreads in the headers that ranks exchange anyway. Peers pass it on to their nodes, and
-//! a node's ranks pass it on to their peers, which pass it on to their own nodes.
+//! A failure spreads in the headers that ranks exchange anyway. A rank that hears of it at one level
+//! relays it at the other, so each node and each set of peers has one failed exchange.
 
 mod channel;
 mod connect;
@@ -28,6 +28,7 @@ use crate::topology::Topology;
 use crate::transport::SharedTransport;
 use crate::{Error, Result, Stats};
 use channel::{Channel, Facts, Topic};
+use error::Moment;
 use header::{FAILED, REFUSED, RELAYED};
 
 /// The ranks that take part in an exchange.
@@ -84,18 +85,17 @@ impl Comm {
     /// }
     /// ```
     pub fn agree<T>(&mut self, among: Among, own: Result<T, impl Into<LocalError>>) -> Agreed<T> {
-        let among = if self.node.is_some() { among } else { Among::Peers };
         own.map_err(|own| match own.into() {
-            LocalError { error, is_after_agreement: true } => self.abort(error, Some(among)),
-            LocalError { error, .. } => self.tell(among, error, FAILED, 0),
+            LocalError(error, Moment::BeforeHeader) => self.tell(among, error, FAILED, 0),
+            LocalError(error, Moment::AfterLastHeader) => self.tell(among, error, REFUSED, 0),
+            LocalError(error, Moment::InCollectives) => self.abort(error, Some(self.level(among))),
         })
     }
 
     /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
     /// If they have all refused, the job can go on.
     pub(crate) fn refuse(&mut self, error: Error) -> AgreedError {
-        let among = if self.node.is_some() { Among::Node } else { Among::Peers };
-        let refused = self.tell(among, error, REFUSED, 0);
+        let refused = self.tell(Among::Node, error, REFUSED, 0);
         let all = self.topology.world_size();
         self.failure.take_if(|failure| failure.refusals == all);
         refused
@@ -136,6 +136,11 @@ impl Comm {
         self.node.iter_mut().chain([&mut self.peers]).for_each(|all| all.stats = Stats::default());
     }
 
+    /// Without a node, the peers are all there is.
+    fn level(&self, among: Among) -> Among {
+        if self.has_node() { among } else { Among::Peers }
+    }
+
     fn channel(&mut self, among: Among) -> &mut Channel {
         self.node.as_mut().filter(|_| among == Among::Node).unwrap_or(&mut self.peers)
     }
@@ -143,7 +148,7 @@ impl Comm {
     /// Every header goes through here. A node that the rank has to itself has nothing to exchange.
     fn exchange(&mut self, among: Among, topic: Topic) -> Agreed<Decision> {
         self.check()?;
-        let is_last_relay = among == Among::Node && matches!(topic, Topic::Error(_, RELAYED, _));
+        let is_relay = matches!(topic, Topic::Error(_, RELAYED, _));
         let outcome = match (among, &mut self.node) {
             (Among::Peers, _) => self.peers.exchange(&self.position, &mut self.facts, topic),
             (Among::Node, None) => return Ok(Decision::Run),
@@ -155,12 +160,13 @@ impl Comm {
                 outcome
             }
         };
-        let verdict = outcome.map_err(|error| self.abort(error, (!is_last_relay).then_some(among)));
-        verdict?.map_err(|error| self.spread(among, error))
+        let verdict = outcome.map_err(|error| self.abort(error, (!is_relay).then_some(among)));
+        verdict?.map_err(|error| self.spread(among, error, is_relay))
     }
 
     /// Sends an error as the next header, if any rank is going to read one.
     fn tell(&mut self, among: Among, error: Error, failed: u8, refusals: usize) -> AgreedError {
+        let among = self.level(among);
         if among == Among::Peers && self.is_step_agreed && self.peers.transport.world_size > 1 {
             return self.abort(error, Some(among));
         }
@@ -169,23 +175,18 @@ impl Comm {
     }
 
     /// Makes an error that the ranks `among` have into one that all have.
-    fn spread(&mut self, among: Among, error: Error) -> AgreedError {
-        self.is_step_agreed &= among == Among::Node;
+    fn spread(&mut self, among: Among, error: Error, has_relayed: bool) -> AgreedError {
         let channel = self.channel(among);
-        let refusals = match among {
-            // Each of these comes from other peers, which have all counted the same ranks.
-            Among::Node if channel.was_relayed() => channel.refusals().max().unwrap_or(0),
-            Among::Node => {
-                let refusals = channel.refusals().sum();
-                return self.tell(Among::Peers, error, RELAYED, refusals);
-            }
-            Among::Peers => channel.refusals().fold(0, usize::saturating_add),
-        };
-        if among == Among::Peers && self.node.is_some() {
-            return self.tell(Among::Node, error, RELAYED, refusals);
+        let (refusals, is_second_hand) = (channel.refusals(), channel.was_relayed());
+        // Peers that are in an agreed step all hear from their nodes at the same bucket.
+        let is_known = has_relayed || among == Among::Node && is_second_hand && self.is_step_agreed;
+        self.is_step_agreed &= among == Among::Node && !is_known;
+        if is_known || !self.has_node() {
+            return self.failure.insert(AgreedError { error, refusals, is_aborted: false }).clone();
         }
-        self.is_step_agreed = false;
-        self.failure.insert(AgreedError { error, refusals, is_aborted: false }).clone()
+        let other = if among == Among::Node { Among::Peers } else { Among::Node };
+        // Refusals add up to all ranks only if each node tells of its own.
+        self.tell(other, error, RELAYED, if is_second_hand { refusals.min(1) } else { refusals })
     }
 
     /// Gives up all transports, so that no rank waits for this one. Where a transport can't do that,

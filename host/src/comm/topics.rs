@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use super::channel::Topic;
 use super::gather::{gather, groups};
 use super::header::{HAS_STATE, IS_REPEATABLE, Phase};
-use super::{Agreed, Among, Comm, Decision, Proposal};
+use super::{Agreed, Among, Comm, Decision, Local, Proposal};
 use crate::stats::timed;
 use crate::{DType, Error, Operator, text};
 
@@ -14,6 +14,13 @@ impl Comm {
     /// Waits for the other ranks, and brings out their failures.
     pub(crate) fn barrier(&mut self, among: Among) -> Agreed<()> {
         self.exchange(among, Topic::Number(Phase::Barrier, 0)).map(drop)
+    }
+
+    /// Ends work among peers so that all ranks hear of a failure in it before they go on.
+    pub(crate) fn all_succeed(&mut self, own: Local<()>) -> Agreed<()> {
+        self.agree(Among::Peers, own)?;
+        self.barrier(Among::Peers)?;
+        self.sum_up_node(()).map(drop)
     }
 
     /// After a barrier, gives every rank's value.
@@ -110,7 +117,7 @@ impl Comm {
             text::ranks(usual),
             self.position.step
         );
-        Err(self.spread(among, Error::Hook(message)))
+        Err(self.spread(among, Error::Hook(message), false))
     }
 
     /// This and the next two are as of the peers' last exchange.

@@ -12,18 +12,11 @@ use crate::{Error, Parameter, Result, text};
 /// What one rank is about to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
-    parameters: Vec<Described>,
+    /// Each one's name, shape, dtype and strides, in words.
+    parameters: Vec<[String; 4]>,
     hook_digest: String,
     /// Options and the like, as a config would write them.
     settings: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Described {
-    name: String,
-    shape: String,
-    dtype: String,
-    strides: String,
 }
 
 impl Manifest {
@@ -32,14 +25,13 @@ impl Manifest {
         hook_digest: &str,
         settings: BTreeMap<String, String>,
     ) -> Self {
-        let describe = |parameter: &Parameter| Described {
-            name: format!("`{}`", parameter.name()),
-            shape: format!("the shape {:?}", parameter.whole_shape()),
-            dtype: parameter.dtype().to_string(),
-            strides: match parameter.shard() {
+        let describe = |parameter: &Parameter| {
+            let strides = match parameter.shard() {
                 Some(shard) => format!("shards along axis {}", shard.axis),
                 None => format!("the strides {:?}", parameter.effective_strides()),
-            },
+            };
+            let shape = format!("the shape {:?}", parameter.whole_shape());
+            [format!("`{}`", parameter.name()), shape, parameter.dtype().to_string(), strides]
         };
         Self {
             parameters: parameters.iter().map(describe).collect(),
@@ -73,20 +65,13 @@ fn difference(manifests: &[Manifest]) -> Option<String> {
     {
         return Some(format!("{counts}; {SAME_MODEL}"));
     }
-    for (index, first) in manifests.first()?.parameters.iter().enumerate() {
-        let field = |field: fn(&Described) -> &String| {
-            compare(&|manifest| field(&manifest.parameters[index]).clone(), "")
-        };
-        if let Some(names) = field(|parameter| &parameter.name) {
+    for (index, [name, ..]) in manifests.first()?.parameters.iter().enumerate() {
+        let field = |at: usize| compare(&|manifest| manifest.parameters[index][at].clone(), "");
+        if let Some(names) = field(0) {
             return Some(format!("as parameter {index}, {names}; {SAME_MODEL}"));
-        }
-        let layouts =
-            field(|p| &p.shape).or_else(|| field(|p| &p.dtype)).or_else(|| field(|p| &p.strides));
-        if let Some(layouts) = layouts {
-            return Some(format!(
-                "for the parameter {}, {layouts}; {SAME_MODEL}",
-                text::printable(&first.name)
-            ));
+        } else if let Some(layouts) = (1..4).find_map(field) {
+            let name = text::printable(name);
+            return Some(format!("for the parameter {name}, {layouts}; {SAME_MODEL}"));
         }
     }
     if let Some(digests) = compare(&|manifest| manifest.hook_digest.clone(), "") {

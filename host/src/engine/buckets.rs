@@ -52,8 +52,7 @@ impl Reducer {
     /// As for [`Step::push`].
     pub(super) unsafe fn submit(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<()> {
         for bucket in self.accept(buckets)? {
-            let lookahead =
-                if bucket.may_be_skipped { Lookahead::None } else { Lookahead::SameOnAllRanks };
+            let lookahead = (!bucket.may_be_skipped).then_some(Lookahead::SameOnAllRanks);
             // SAFETY: the caller vouches for the memory.
             unsafe { self.push(bucket, lookahead) }?;
             self.in_step(Step::advance)?;
@@ -97,11 +96,11 @@ impl Reducer {
             };
             Ok((buckets, staged))
         });
-        let (buckets, staged) = self.accept(ready)?;
+        let (mut buckets, staged) = self.accept(ready)?;
 
-        let (mut splitter, lookahead) = (self.splitter(), Lookahead::of(&buckets));
-        for mut bucket in buckets {
-            bucket.ends_group = splitter.ends_group(bucket.whole_bytes(&self.rt.job.parameters));
+        self.splitter().split(&mut buckets, &self.rt.job.parameters);
+        let lookahead = Lookahead::of(&buckets);
+        for bucket in buckets {
             // SAFETY: the caller lends the gradients until their delivery. If it panics instead,
             // `check_idle` keeps them from being used.
             unsafe { self.push(bucket, lookahead) }?;
@@ -123,7 +122,7 @@ impl Reducer {
     /// # Safety
     ///
     /// As for [`Step::push`].
-    unsafe fn push(&mut self, bucket: Bucket, lookahead: Lookahead) -> Agreed<()> {
+    unsafe fn push(&mut self, bucket: Bucket, lookahead: Option<Lookahead>) -> Agreed<()> {
         if self.rt.job.steps.has_seen_any(&bucket.parameters) {
             self.finish(true)?;
         }

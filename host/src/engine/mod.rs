@@ -13,6 +13,8 @@ mod rollback;
 mod settings;
 mod staging;
 mod swap;
+#[cfg(test)]
+mod tests;
 mod traffic;
 mod worker;
 

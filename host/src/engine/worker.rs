@@ -22,9 +22,8 @@ enum Command {
     Push(Result<Vec<Bucket<'static>>>, Option<Prelude>),
     /// A whole step, in buckets that end once they have so many bytes.
     Reduce(Result<Bucket<'static>>, usize),
-    Finish {
-        ends_step: bool,
-    },
+    /// With whether the step ends even if some parameter has not come.
+    Finish(bool),
 }
 
 #[derive(Default)]
@@ -229,9 +228,7 @@ impl Worker {
             bucket.check(model)?;
             let is_unusual = bucket.is_larger_than_any_that_ends_at(model, usual_bytes);
             let mut pieces = if is_unusual { bucket.cut(model, usual_bytes) } else { vec![bucket] };
-            pieces
-                .iter_mut()
-                .for_each(|piece| piece.ends_group = splitter.ends_group(piece.whole_bytes(model)));
+            splitter.split(&mut pieces, model);
             Ok(pieces)
         });
         drop(step);
@@ -246,7 +243,7 @@ impl Worker {
     /// Ends the step, whether or not every parameter has come. Returns a ticket to wait for.
     pub fn end_step(&self) -> u64 {
         *lock(&self.step) = None;
-        self.give(Command::Finish { ends_step: true })
+        self.give(Command::Finish(true))
     }
 
     /// Has the worker reduce a whole step, as [`Reducer::reduce_in_pieces`] does. Returns a ticket.
@@ -258,7 +255,7 @@ impl Worker {
     /// The same on this thread. Only checks that would wait for the GPU go to the worker.
     pub fn launch(&self, whole: Result<Bucket<'static>>, bytes: usize) -> Result<Option<u64>> {
         let has_checks = self.between_steps(|reducer| reducer.launch_in_pieces(whole, bytes))?;
-        Ok(has_checks.then(|| self.give(Command::Finish { ends_step: false })))
+        Ok(has_checks.then(|| self.give(Command::Finish(false))))
     }
 
     /// The first error since the ticket before, which is given once. None if the time runs out.
@@ -311,7 +308,7 @@ impl Worker {
             let mut reducer = lock(&self.reducer);
             // A caller that has locked the reducer launches its collectives itself.
             reducer.rt.lanes.gate = gate.clone();
-            let has_outcome = matches!(command, Command::Reduce(..) | Command::Finish { .. });
+            let has_outcome = matches!(command, Command::Reduce(..) | Command::Finish(_));
             let outcome = command.run(&mut reducer);
             reducer.rt.lanes.gate = None;
             drop(reducer);
@@ -337,7 +334,7 @@ impl Command {
                 unsafe { reducer.submit(ready) }?
             }
             Self::Reduce(whole, bytes) => reducer.reduce_in_pieces(whole, bytes)?,
-            Self::Finish { ends_step } => reducer.deliver(ends_step)?,
+            Self::Finish(ends_step) => reducer.deliver(ends_step)?,
         }
         Ok(())
     }

@@ -120,7 +120,7 @@ impl Lanes {
         let lane = self.lane()?;
         if !(may_overlap && has_thread) {
             // SAFETY: the caller vouches for the batch.
-            return unsafe { batch.run(lane) }.map_err(LocalError::after_agreement);
+            return unsafe { batch.run(lane) }.map_err(LocalError::in_collectives);
         }
         let running = LaneState::Running(Box::new(lane.stats.clone()));
         if let LaneState::Idle(lane) = std::mem::replace(&mut self.lanes[index], running) {
@@ -162,11 +162,11 @@ impl Lanes {
             && let Some(Ok((lane, outcome))) = self.remotes.get(index).map(|end| end.returns.recv())
         {
             self.lanes[index] = LaneState::Idle(lane);
-            outcome.map_err(LocalError::after_agreement)?;
+            outcome.map_err(LocalError::in_collectives)?;
         }
         match &mut self.lanes[index] {
             LaneState::Idle(lane) => Ok(lane),
-            LaneState::Running(_) => Err(LocalError::after_agreement(Error::Usage(
+            LaneState::Running(_) => Err(LocalError::in_collectives(Error::Usage(
                 "a thread of gradhook's has ended in mid-step; restart the job".into(),
             ))),
         }

@@ -10,10 +10,8 @@ use crate::Bucket;
 use crate::plan::virtual_bucket;
 
 /// What the caller knows of the buckets that it will hand over before it wants their results.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Lookahead {
-    /// Nothing, or that this is the only one.
-    None,
     /// The digest of them all.
     These(u64),
     /// Only that all ranks will have the same, as under DDP.
@@ -21,11 +19,9 @@ pub enum Lookahead {
 }
 
 impl Lookahead {
-    pub fn of(buckets: &[Bucket]) -> Self {
-        match buckets {
-            [] | [_] => Self::None,
-            _ => Self::These(buckets.iter().fold(0, extend_digest)),
-        }
+    /// None for a single bucket, whose own header is the only one anyway.
+    pub fn of(buckets: &[Bucket]) -> Option<Self> {
+        (buckets.len() > 1).then(|| Self::These(buckets.iter().fold(0, extend_digest)))
     }
 }
 

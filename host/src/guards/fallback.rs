@@ -59,7 +59,7 @@ impl Backups {
             Ok(lane.wait()?)
         });
         rt.report_bad_index(true).facts.has_bad_index = false;
-        all_succeed(rt, restored)
+        rt.comm.all_succeed(restored)
     }
 
     /// Then has the host average for the hooks that any rank has seen fail. Ops of the buckets that
@@ -85,7 +85,7 @@ impl Backups {
             .layers
             .retain(|&index, _| !rt.job.scopes.route_of(index).is_some_and(has_fallen_back));
         guards.backup_memory = Arena::default();
-        all_succeed(rt, restored.and_then(|()| Ok(restarted?)))
+        rt.comm.all_succeed(restored.and_then(|()| Ok(restarted?)))
     }
 
     /// The parameters whose residual on this rank is, once the state is restored, exactly what is
@@ -118,11 +118,4 @@ impl Backups {
         })?;
         Ok(lane.wait()?)
     }
-}
-
-/// Ranks go on at different levels after a fallback, so they hear of a failure in it at once.
-fn all_succeed(rt: &mut Runtime, own: Local<()>) -> Agreed<()> {
-    rt.comm.agree(Among::Peers, own)?;
-    rt.comm.barrier(Among::Peers)?;
-    rt.comm.barrier(Among::Node)
 }

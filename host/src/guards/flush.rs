@@ -56,7 +56,7 @@ pub fn start(
     let nonzero = norms.into_iter().filter(|(_, norm)| *norm > 0.0);
     let owners = rt.union(nonzero.map(|((owner, _), _)| owner).collect())?;
     take_residuals(rt, owners)?;
-    rt.comm.sum_up_node(()).map(drop)
+    rt.comm.all_succeed(Ok(()))
 }
 
 /// Has what the host pays, now or when a hook leaves its residual unclaimed, go in equal shares.
@@ -90,7 +90,9 @@ pub fn add_to_results(rt: &mut Runtime, buckets: &[Bucket]) -> Agreed<()> {
 
 /// Makes their means into payouts. All ranks name the same.
 fn take_residuals(rt: &mut Runtime, owners: BTreeSet<Owner>) -> Agreed<()> {
-    average(rt, owners.iter().copied())?;
+    let is_mean = |owner| rt.job.state.get(owner, RESIDUAL).is_some_and(|slot| slot.is_mean);
+    let unequal = owners.iter().copied().filter(|&owner| !is_mean(owner)).collect();
+    average(rt, unequal)?;
     rt.locally(|rt| owners.into_iter().try_for_each(|owner| take_residual(rt, owner)))
 }
 

@@ -56,7 +56,7 @@ impl GradientNorms {
         let norms = slot_norms(rt, |(owner, name)| name == RESIDUAL && self.0.contains_key(owner))?;
         let large =
             norms.iter().filter(|((owner, _), norm)| *norm > LARGEST_RESIDUAL * self.0[owner]);
-        average(rt, large.map(|((owner, _), _)| *owner))
+        average(rt, large.map(|((owner, _), _)| *owner).collect())
     }
 }
 
@@ -66,8 +66,10 @@ pub fn level(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> Agreed<()> {
         return Ok(());
     }
     rt.start("a residual to hand over");
-    average(rt, parameters.iter().copied().map(Owner::Parameter))?;
-    rt.comm.sum_up_node(()).map(drop)
+    let is_own = |&index: &usize| rt.job.slot(index, RESIDUAL).is_some_and(|slot| !slot.is_mean);
+    let own = parameters.iter().copied().filter(is_own).map(Owner::Parameter).collect();
+    average(rt, own)?;
+    rt.comm.all_succeed(Ok(()))
 }
 
 /// The norms of some of the float slots. No task may be using them.
@@ -87,14 +89,11 @@ pub fn slot_norms(
     })
 }
 
-/// Those that any peer names, unless they are known to be the mean. No task may be held or running.
-pub fn average(rt: &mut Runtime, own: impl Iterator<Item = Owner>) -> Agreed<()> {
+/// Those that any peer names. No task may be held or running.
+pub fn average(rt: &mut Runtime, own: Vec<Owner>) -> Agreed<()> {
     if rt.job.world_size == 1 {
         return Ok(());
     }
-    let is_own =
-        |&owner: &Owner| rt.job.state.get(owner, RESIDUAL).is_some_and(|slot| !slot.is_mean);
-    let own = own.filter(is_own).collect();
     let owners = rt.union(own)?.into_iter();
     let buffers: Vec<_> =
         rt.locally(|rt| owners.filter_map(|owner| to_average(rt, owner).transpose()).collect())?;

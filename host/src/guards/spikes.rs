@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::faults;
 use super::residuals::slot_norms;
-use crate::comm::{Agreed, Local};
+use crate::comm::{Agreed, Among, Local};
 use crate::job::norm_schedule::NormSchedule;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotKey};
 use crate::runtime::Runtime;
@@ -73,7 +73,10 @@ impl SpikeGuard {
             return Ok(());
         }
         rt.start("a step to take back");
-        self.remove_spikes(rt)?;
+        if rt.comm.facts.suspects_state {
+            self.remove_spikes(rt)?;
+            rt.comm.barrier(Among::Peers)?;
+        }
         rt.comm.sum_up_node(())?;
         faults::report_lost_state(rt);
         Ok(())

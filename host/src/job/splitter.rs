@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Bucket, Parameter};
+
 /// Buckets that wait together all keep their scratch memory, so a group ends at about this much.
 const MOST_SCRATCH_BYTES: f64 = (64 << 20) as f64;
 
@@ -43,8 +45,14 @@ impl StepBytes {
 }
 
 impl GroupSplitter {
-    /// Takes the next bucket's size.
-    pub fn ends_group(&mut self, bytes: usize) -> bool {
+    /// Marks those of the next buckets that end a group. They must be checked.
+    pub fn split(&mut self, buckets: &mut [Bucket], model: &[Parameter]) {
+        buckets
+            .iter_mut()
+            .for_each(|each| each.ends_group = self.ends_group(each.whole_bytes(model)));
+    }
+
+    fn ends_group(&mut self, bytes: usize) -> bool {
         self.room -= bytes as f64;
         let is_full = self.room <= 0.0;
         if is_full {

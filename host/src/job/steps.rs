@@ -4,7 +4,6 @@
 pub struct Steps {
     pub completed: u64,
     seen: Vec<bool>,
-    seen_count: usize,
     /// What the step before had.
     seen_before: Vec<bool>,
     pub is_under_way: bool,
@@ -13,7 +12,7 @@ pub struct Steps {
 impl Steps {
     pub fn new(parameters: usize) -> Self {
         let (seen, seen_before) = (vec![false; parameters], vec![true; parameters]);
-        Self { completed: 0, seen, seen_count: 0, seen_before, is_under_way: false }
+        Self { completed: 0, seen, seen_before, is_under_way: false }
     }
 
     pub fn has_seen_any(&self, parameters: &[usize]) -> bool {
@@ -23,13 +22,12 @@ impl Steps {
     /// Takes parameters that this step has not seen.
     pub fn enter(&mut self, parameters: &[usize]) {
         parameters.iter().for_each(|&index| self.seen[index] = true);
-        self.seen_count += parameters.len();
         self.is_under_way = true;
     }
 
     /// Returns whether a step ends. `is_last` ends one without some parameters.
     pub fn leave(&mut self, is_last: bool) -> bool {
-        let ends = self.is_under_way && (is_last || self.seen_count == self.seen.len());
+        let ends = self.is_under_way && (is_last || !self.seen.contains(&false));
         if ends {
             self.end();
         }
@@ -58,6 +56,6 @@ impl Steps {
             self.seen_before.copy_from_slice(&self.seen);
         }
         self.seen.fill(false);
-        (self.seen_count, self.is_under_way) = (0, false);
+        self.is_under_way = false;
     }
 }

@@ -12,11 +12,8 @@ use crate::plan::{Attribution, Gradient, Recorder, virtual_bucket};
 use crate::sandbox::{Guest, Recording};
 use crate::{Bucket, Error, Result, text};
 
-/// A bucket's gradients, by who reduces them. Each has its index in the model.
-struct Shares {
-    by_route: Vec<Vec<(usize, Gradient)>>,
-    for_host: Vec<(usize, Gradient)>,
-}
+/// Each with its index in the model.
+type Gradients = Vec<(usize, Gradient)>;
 
 impl Router {
     pub(super) fn record_beginning(
@@ -44,7 +41,7 @@ impl Router {
         earlier: Option<Replay>,
         planner: &mut Planner,
     ) -> Result<(Task, Option<Replay>)> {
-        let Shares { by_route, for_host } = self.share_out(job, &mut recording.recorder, bucket);
+        let (by_route, for_host) = self.share_out(job, &mut recording.recorder, bucket);
         for (route, gradients) in by_route.iter().enumerate().filter(|(_, all)| !all.is_empty()) {
             let (guest, context) = self.turn_to(route, job, bucket, &mut recording);
             let reduced = guest.reduce(context, recording, planner, gradients);
@@ -93,9 +90,15 @@ impl Router {
         self.hooks.blame(route, error)
     }
 
-    fn share_out(&self, job: &Job, recorder: &mut Recorder, bucket: &Bucket) -> Shares {
+    /// A bucket's gradients for each route, and those that the host averages.
+    fn share_out(
+        &self,
+        job: &Job,
+        recorder: &mut Recorder,
+        bucket: &Bucket,
+    ) -> (Vec<Gradients>, Gradients) {
         let routes = &self.hooks.routes;
-        let mut shares = Shares { by_route: vec![Vec::new(); routes.len()], for_host: Vec::new() };
+        let (mut by_route, mut for_host) = (vec![Vec::new(); routes.len()], Vec::new());
         let spans = bucket.spans(&job.parameters, virtual_bucket(bucket.address));
         for (index, span) in bucket.only_active(spans) {
             let (shape, is_scaled) =
@@ -105,11 +108,11 @@ impl Router {
                 attribution.add_gradient(index, &gradient);
             }
             match job.scopes.route_of(index).filter(|&route| routes[route].is_working()) {
-                Some(route) => shares.by_route[route].push((index, gradient)),
-                None => shares.for_host.push((index, gradient)),
+                Some(route) => by_route[route].push((index, gradient)),
+                None => for_host.push((index, gradient)),
             }
         }
-        shares
+        (by_route, for_host)
     }
 }
 

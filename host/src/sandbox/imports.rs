@@ -23,14 +23,14 @@ const READ_WORK: f64 = 1000.0;
 type Reply<T> = wasmtime::Result<T>;
 
 /// What a tensor call works with.
-struct Call<'a> {
+struct TensorCall<'a> {
     context: &'a mut HookContext<'a>,
     open: &'a mut Recording,
     host: &'a mut dyn Host,
     handles: &'a Handles,
 }
 
-impl Call<'_> {
+impl TensorCall<'_> {
     fn view(&self, handle: u64) -> Result<View> {
         self.handles.view(handle).cloned()
     }
@@ -51,18 +51,27 @@ impl Call<'_> {
 
 impl Session {
     /// Runs a tensor call, and puts its name in any error.
-    fn call<T>(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<T>) -> Reply<T> {
+    fn call<T>(&mut self, name: &str, call: impl FnOnce(&mut TensorCall) -> Result<T>) -> Reply<T> {
         let outcome = match self.open.as_mut().map(|open| open.split()) {
             Some((open, host)) => {
                 open.has_tensor_calls = true;
-                call(&mut Call { context: self.context.get()?, open, host, handles: &self.handles })
+                call(&mut TensorCall {
+                    context: self.context.get()?,
+                    open,
+                    host,
+                    handles: &self.handles,
+                })
             }
             None => Err(Error::Hook("tensors exist only in `begin_step` and `reduce`".into())),
         };
         Ok(outcome.map_err(|error| error.reworded(|cause| format!("{name}: {cause}")))?)
     }
 
-    fn make(&mut self, name: &str, call: impl FnOnce(&mut Call) -> Result<View>) -> Reply<u64> {
+    fn make(
+        &mut self,
+        name: &str,
+        call: impl FnOnce(&mut TensorCall) -> Result<View>,
+    ) -> Reply<u64> {
         let view = self.call(name, |made| {
             made.open.recorder.meter.charge(Limit::Handles, 1.0)?;
             call(made)
@@ -194,7 +203,7 @@ impl tensors::Host for Session {
         shape: Vec<u64>,
     ) -> Reply<tensors::Slot> {
         let (mut is_new, mut waited) = (false, Duration::ZERO);
-        let tensor = self.make("state", |Call { context, open, host, .. }| {
+        let tensor = self.make("state", |TensorCall { context, open, host, .. }| {
             let role = pick(&[Role::Residual, Role::PerRank, Role::Shared], role, "role")?;
             let spec = SlotSpec { role, dtype: decode::dtype(dtype)?, shape: decode::shape(&shape) };
             require!(!spec.dtype.is_fp8(), "state can't be {}; keep it in bf16", spec.dtype);
@@ -369,7 +378,7 @@ impl ops::Host for Session {
 
     fn read(&mut self, sources: Vec<u64>) -> Reply<Vec<f64>> {
         let started = Instant::now();
-        let values = self.call("read", |Call { open, host, handles, .. }| {
+        let values = self.call("read", |TensorCall { open, host, handles, .. }| {
             let sources: Vec<View> = sources
                 .iter()
                 .map(|&source| handles.view(source).cloned())

@@ -6,7 +6,7 @@ mod node_traffic;
 use std::ops::Range;
 
 use crate::Bucket;
-use crate::comm::{Agreed, AgreedError, Among};
+use crate::comm::{Agreed, Among};
 use crate::executor::{Lookahead, PendingTasks};
 use crate::guards::fallback::Backups;
 use crate::guards::layers::LayerSketches;
@@ -23,7 +23,7 @@ use node::NodeLevel;
 /// the caller asks for results in between. After an error, the lanes must be joined and the step dropped.
 pub struct Step {
     buckets: Vec<Bucket<'static>>,
-    lookahead: Lookahead,
+    lookahead: Option<Lookahead>,
     /// These are a training step's first buckets, and none has been recorded.
     is_new: bool,
     /// What hooks had sent before them.
@@ -55,7 +55,7 @@ impl Attempt {
 }
 
 impl Step {
-    pub fn begin(rt: &mut Runtime, lookahead: Lookahead) -> Self {
+    pub fn begin(rt: &mut Runtime, lookahead: Option<Lookahead>) -> Self {
         let is_new = !rt.job.steps.is_under_way;
         if is_new {
             let totals = rt.stats();
@@ -73,6 +73,10 @@ impl Step {
     ///
     /// Its memory must be live, and used by nothing else, until the step fails or is finished.
     pub unsafe fn push(&mut self, rt: &mut Runtime, guards: &Guards, bucket: Bucket) {
+        if self.is_new && self.buckets.is_empty() && rt.comm.has_node() {
+            // The node's first header must tell of them.
+            guards.spikes.collect_faults(rt, &bucket);
+        }
         // SAFETY: the caller vouches for the memory.
         let (mut bucket, job) = (unsafe { bucket.into_owned() }, &mut rt.job);
         job.steps.enter(&bucket.parameters);
@@ -119,7 +123,7 @@ impl Step {
 
     /// The whole way of a step. Unless it `closes`, it returns when it needs more buckets.
     fn run(&mut self, rt: &mut Runtime, guards: &mut Guards, closes: bool) -> Agreed<()> {
-        while let Some(group) = self.next_group(rt, guards, closes)? {
+        while let Some(group) = self.next_group(rt, closes)? {
             for index in group {
                 let (bucket, attempt) = (&self.buckets[index], &mut self.attempt);
                 move_to(rt, bucket);
@@ -136,11 +140,7 @@ impl Step {
                     attempt.sketches.sketch_inputs(rt, &self.buckets, index)
                 })?;
                 let may_repeat = index == 0 && guards.capture.is_none();
-                attempt.record(
-                    rt,
-                    bucket,
-                    if may_repeat { self.lookahead } else { Lookahead::None },
-                )?;
+                attempt.record(rt, bucket, self.lookahead.filter(|_| may_repeat))?;
             }
         }
         if !closes {
@@ -182,33 +182,19 @@ impl Step {
             rt.locally(|rt| rt.lanes.join())?;
             rt.comm.recover();
             self.attempt.backups.restore_buckets(rt, &self.buckets)?;
-            outcome =
-                self.fall_back(rt, guards, &error).and_then(|()| self.run(rt, guards, closes));
+            let failed = std::mem::replace(&mut self.attempt, Attempt::begin(rt));
+            let begun = if failed.pending.has_run { failed.recorded + 1 } else { 0 };
+            let begun = &self.buckets[..begun.min(self.buckets.len())];
+            rt.job.last_step_bytes = StepBytes::default();
+            let dropped = failed.backups.drop_failed_hooks(rt, guards, begun, error.error());
+            outcome = dropped.and_then(|()| self.run(rt, guards, closes));
         }
         Ok(())
     }
 
-    fn fall_back(
-        &mut self,
-        rt: &mut Runtime,
-        guards: &mut Guards,
-        error: &AgreedError,
-    ) -> Agreed<()> {
-        let failed = std::mem::replace(&mut self.attempt, Attempt::begin(rt));
-        let begun =
-            if failed.pending.has_run { self.buckets.len().min(failed.recorded + 1) } else { 0 };
-        rt.job.last_step_bytes = StepBytes::default();
-        failed.backups.drop_failed_hooks(rt, guards, &self.buckets[..begun], error.error())
-    }
-
     /// The buckets that can be recorded next. They have their node's mean, and it is known which of
     /// their parameters any rank has used.
-    fn next_group(
-        &mut self,
-        rt: &mut Runtime,
-        guards: &Guards,
-        closes: bool,
-    ) -> Agreed<Option<Range<usize>>> {
+    fn next_group(&mut self, rt: &mut Runtime, closes: bool) -> Agreed<Option<Range<usize>>> {
         let start = self.attempt.recorded;
         let last = self.buckets[start..].iter().position(|bucket| bucket.ends_group);
         let end = last.map_or(self.buckets.len(), |last| start + last + 1);
@@ -216,9 +202,6 @@ impl Step {
             return Ok(None);
         }
         let has_unused = self.buckets[start..end].iter().any(|bucket| bucket.used.is_some());
-        if self.is_new && rt.comm.has_node() && self.node.averaged == 0 {
-            guards.spikes.collect_faults(rt, &self.buckets[0]);
-        }
         self.node.average(rt, &mut self.buckets[..end])?;
         // One exchange serves a whole group. Between nodes, a rank that went ahead of its group could
         // wait for its peers while they wait for their nodes.
@@ -227,7 +210,7 @@ impl Step {
         }
         if has_unused {
             if last.is_none() {
-                self.lookahead = Lookahead::None;
+                self.lookahead = None;
             }
             let (group, mut used) =
                 (&mut self.buckets[start..end], vec![false; rt.job.parameters.len()]);
@@ -246,7 +229,12 @@ impl Step {
 impl Attempt {
     /// Replays a bucket or has its hooks record it, and adds its task to those that are pending.
     /// With a `lookahead`, ranks may first agree on the whole step.
-    fn record(&mut self, rt: &mut Runtime, bucket: &Bucket, lookahead: Lookahead) -> Agreed<()> {
+    fn record(
+        &mut self,
+        rt: &mut Runtime,
+        bucket: &Bucket,
+        lookahead: Option<Lookahead>,
+    ) -> Agreed<()> {
         let placement = rt.locally(|rt| {
             // SAFETY: the bucket borrows its loss scale.
             Ok(unsafe { rt.lanes.lane_with_scratch()?.begin(bucket.address, bucket.scale()) }?)
@@ -256,7 +244,9 @@ impl Attempt {
         let entered = router.enter(job, bucket, &mut planner);
         let recording = planner.comm.agree(Among::Peers, entered)?;
         let last = &planner.pending.last;
-        if lookahead != Lookahead::None && last.is_kept_everywhere && router.may_replay(job) {
+        if let Some(lookahead) =
+            lookahead.filter(|_| last.is_kept_everywhere && router.may_replay(job))
+        {
             planner.lanes.report_bad_index(planner.comm, false);
             planner.comm.propose_step(last.digest(router.cache_generation(), lookahead))?;
         }

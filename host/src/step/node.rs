@@ -4,7 +4,7 @@
 use super::{move_to, node_traffic};
 use crate::Bucket;
 use crate::backend::LossScale;
-use crate::comm::{Agreed, Among};
+use crate::comm::{Agreed, Among, LocalError};
 use crate::guards::layers::Measures;
 use crate::job::splitter::StepBytes;
 use crate::runtime::Runtime;
@@ -13,7 +13,7 @@ use crate::topology::Inside;
 #[derive(Default)]
 pub struct NodeLevel {
     /// How many of the step's buckets hold the node's mean.
-    pub averaged: usize,
+    averaged: usize,
     /// In a step in which some of its ranks have run out of data, the others' loss scale.
     loss_scale: Option<f32>,
 }
@@ -71,7 +71,7 @@ pub fn gather_results(rt: &mut Runtime, buckets: &[Bucket], measures: &mut Measu
     if !rt.comm.has_node() {
         return Ok(());
     }
-    let planned = node_traffic::plan_gathers(rt, buckets);
+    let planned = node_traffic::plan_gathers(rt, buckets).map_err(LocalError::after_last_header);
     let gathers = rt.comm.agree(Among::Node, planned)?;
     let own = (rt.job.last_step_bytes, rt.comm.is_stateless, std::mem::take(measures));
     let all = rt.comm.sum_up_node(own)?;

@@ -99,7 +99,7 @@ impl NodeTraffic {
             }
             self.after.iter_mut().try_for_each(|after| lane.compute(after))
         };
-        comm.agree(Among::Node, run().map_err(LocalError::after_agreement))
+        comm.agree(Among::Node, run().map_err(LocalError::in_collectives))
     }
 }
 
