@@ -10,7 +10,7 @@ use super::elementwise::{Instruction, TILE};
 use super::lookahead::{INTERVAL, Lookahead};
 use super::scalar::{Real, has_exact_reciprocal};
 use super::simd::{LANES, LINE, Lanes, PREFETCH_BYTES, kernel, prefetch};
-use super::steps::{Code, Setup, Step, Value};
+use super::steps::{AccumulatorStep, Code, Setup, Value};
 use super::tensor::{Core, Tensor};
 use crate::DType;
 use crate::dtype::{E4M3, E5M2};
@@ -218,7 +218,7 @@ unsafe fn reaches<L: Lanes, const N: usize>(block: &[L; N], lanes: usize, bits: 
 #[inline(always)]
 unsafe fn run_block<L: Lanes, const N: usize>(
     evaluation: &Evaluation,
-    steps: &[Step],
+    steps: &[AccumulatorStep],
     extent: BlockExtent,
 ) {
     let mut block = [L::splat(0.0); N];
@@ -257,8 +257,8 @@ unsafe fn run_block<L: Lanes, const N: usize>(
 
     for &step in steps {
         match step {
-            Step::Load(value) => update!(_x, y = value => y),
-            Step::Widen(at, dtype) => match dtype {
+            AccumulatorStep::Load(value) => update!(_x, y = value => y),
+            AccumulatorStep::Widen(at, dtype) => match dtype {
                 DType::F16 => widen::<L, f16, N>(&mut block, evaluation.slot(at), extent),
                 DType::BF16 => widen::<L, bf16, N>(&mut block, evaluation.slot(at), extent),
                 DType::I8 => widen::<L, i8, N>(&mut block, evaluation.slot(at), extent),
@@ -267,35 +267,35 @@ unsafe fn run_block<L: Lanes, const N: usize>(
                 DType::F8E5M2 => widen::<L, E5M2, N>(&mut block, evaluation.slot(at), extent),
                 _ => widen::<L, f32, N>(&mut block, evaluation.slot(at), extent),
             },
-            Step::Times(factor) => update!(x => x.times(factor)),
-            Step::Clean => {
+            AccumulatorStep::Times(factor) => update!(x => x.times(factor)),
+            AccumulatorStep::Clean => {
                 let limit = overflow_bits(DType::F32);
                 if reaches(&block, extent.lanes, limit) {
                     evaluation.core.raise(Flag::BadInput);
                     update!(x => x.zero_from(limit));
                 }
             }
-            Step::Spill(at) => {
+            AccumulatorStep::Spill(at) => {
                 let tile = evaluation.tile(at);
                 (*evaluation.slot(at)).values = tile.wrapping_sub(extent.offset);
                 unrolled!(i in N {
                     block[i].store(tile.add(i * LANES));
                 });
             }
-            Step::Unary(op) => each_unary!(op => update!(x => x.unary(op))),
-            Step::Left(Binary::Divide, Value { at, is_scalar: true })
+            AccumulatorStep::Unary(op) => each_unary!(op => update!(x => x.unary(op))),
+            AccumulatorStep::Left(Binary::Divide, Value { at, is_scalar: true })
                 if has_exact_reciprocal((*evaluation.slot(at)).scalar) =>
             {
                 let factor = (*evaluation.slot(at)).scalar.recip();
                 update!(x => x.times(factor));
             }
-            Step::Left(op, value) => {
+            AccumulatorStep::Left(op, value) => {
                 each_binary!(op => update!(x, y = value => x.binary(op, y)))
             }
-            Step::Right(op, value) => {
+            AccumulatorStep::Right(op, value) => {
                 each_binary!(op => update!(y, x = value => x.binary(op, y)))
             }
-            Step::Select(first, second) => {
+            AccumulatorStep::Select(first, second) => {
                 update!(x, yes = first, no = second => x.select(yes, no))
             }
         }

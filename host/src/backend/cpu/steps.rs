@@ -36,7 +36,7 @@ pub enum Setup {
 }
 
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum AccumulatorStep {
     Load(Value),
     Widen(u8, DType),
     /// Undoes the loss scale.
@@ -58,7 +58,7 @@ pub struct Code {
     /// Setups that hold for any number of runs, by position.
     pub once: SmallVec<[(u8, Setup); 4]>,
     pub each_run: SmallVec<[(u8, Setup); 4]>,
-    pub steps: SmallVec<[Step; 6]>,
+    pub steps: SmallVec<[AccumulatorStep; 6]>,
     /// Its length, or `usize::MAX` if all elements are one run.
     pub run: usize,
     /// Whether it needs tiles, and so takes at most one at a time.
@@ -109,13 +109,15 @@ impl Code {
                 self.set_up(varies, at, Setup::Scalar(positions));
                 return true;
             }
-            (&Instruction::Binary(op), &[x, y]) if *held == Some(y.at) => Step::Right(op, x),
+            (&Instruction::Binary(op), &[x, y]) if *held == Some(y.at) => {
+                AccumulatorStep::Right(op, x)
+            }
             _ => {
                 self.hold(arguments[0], held);
                 match *instruction {
-                    Instruction::Unary(op) => Step::Unary(op),
-                    Instruction::Binary(op) => Step::Left(op, arguments[1]),
-                    _ => Step::Select(arguments[1], arguments[2]),
+                    Instruction::Unary(op) => AccumulatorStep::Unary(op),
+                    Instruction::Binary(op) => AccumulatorStep::Left(op, arguments[1]),
+                    _ => AccumulatorStep::Select(arguments[1], arguments[2]),
                 }
             }
         };
@@ -145,18 +147,19 @@ impl Code {
         };
         self.set_up(run != usize::MAX, at, setup);
         if stride == 1 && !is_plain {
-            self.steps.extend(held.replace(at).map(Step::Spill));
-            self.steps.push(Step::Widen(at, tensor.dtype));
-            self.steps.extend((tensor.scale != 1.0).then(|| Step::Times(1.0 / tensor.scale)));
-            self.steps.extend(tensor.is_input.then_some(Step::Clean));
+            self.steps.extend(held.replace(at).map(AccumulatorStep::Spill));
+            self.steps.push(AccumulatorStep::Widen(at, tensor.dtype));
+            self.steps
+                .extend((tensor.scale != 1.0).then(|| AccumulatorStep::Times(1.0 / tensor.scale)));
+            self.steps.extend(tensor.is_input.then_some(AccumulatorStep::Clean));
         }
         stride == 0
     }
 
     fn hold(&mut self, value: Value, held: &mut Option<u8>) {
         if *held != Some(value.at) {
-            self.steps.extend(held.replace(value.at).map(Step::Spill));
-            self.steps.push(Step::Load(value));
+            self.steps.extend(held.replace(value.at).map(AccumulatorStep::Spill));
+            self.steps.push(AccumulatorStep::Load(value));
         }
     }
 }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::grid::{Grid, Tiling};
 use super::reduce::Fold;
-use super::{Packed, Sink, Start, Step, repeated, repeated_down};
+use super::{FusedStep, Packed, Sink, Start, repeated, repeated_down};
 use crate::backend::cuda::code::Reloc;
 use crate::backend::cuda::generate::{
     Access, Action, KernelKey, Layout, Merge, Skeleton, Statement, Type, Value,
@@ -69,7 +69,7 @@ impl<'a> Body<'a> {
         self.accesses.push(Access::Floats(Layout::Strided));
     }
 
-    pub fn finish(mut self, steps: &[Step], skeleton: Skeleton, tiling: Tiling) -> KernelJob {
+    pub fn finish(mut self, steps: &[FusedStep], skeleton: Skeleton, tiling: Tiling) -> KernelJob {
         self.shares_columns = skeleton.shares_columns();
         steps.iter().for_each(|step| self.step(step));
         for Held { position, mut bits, is_stored, .. } in std::mem::take(&mut self.held) {
@@ -106,7 +106,7 @@ impl<'a> Body<'a> {
         KernelJob { key, words, blocks: matrices * row_blocks * column_blocks }
     }
 
-    fn step(&mut self, Step { start, formula, sink, .. }: &Step) {
+    fn step(&mut self, FusedStep { start, formula, sink, .. }: &FusedStep) {
         let given = match start {
             Start::Nothing => None,
             Start::Outer(_) => Some(self.emit(Action::Product, Type::Float)),

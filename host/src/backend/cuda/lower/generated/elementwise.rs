@@ -2,7 +2,7 @@
 
 use super::body::Body;
 use super::grid::{Grid, Tiling};
-use super::{Start, Step};
+use super::{FusedStep, Start};
 use crate::backend::cuda::generate::{MapKind, Skeleton};
 use crate::backend::cuda::kernel::{THREADS, WARP};
 use crate::backend::cuda::lower::Lowering;
@@ -55,14 +55,15 @@ fn tiling_that(
 }
 
 impl Lowering<'_> {
-    pub(super) fn map(&mut self, steps: &[Step], columns: Option<usize>) -> KernelJob {
+    pub(super) fn map(&mut self, steps: &[FusedStep], columns: Option<usize>) -> KernelJob {
         let grid = Grid::fit(steps, columns, None);
         let has_long_loop = steps.iter().any(|step| {
             matches!(&step.start, Start::Loop(looped) if looped.is_of_parts || looped.turns > SHORT_LOOP)
         });
         let quads = if has_long_loop { 1 } else { QUADS };
         let is_by_column = |[.., down, across]: [usize; 4]| down == 0 && across > 0;
-        let mut strides = steps.iter().flat_map(Step::operands).map(|x| x.strides_on(grid.shape()));
+        let mut strides =
+            steps.iter().flat_map(FusedStep::operands).map(|x| x.strides_on(grid.shape()));
         // A thread then loads a column's values once for all its quads.
         let prefers_down = strides.any(|strides| strides.is_some_and(is_by_column));
         let (skeleton, tiling) = tiling_that(prefers_down, grid, quads, 1, MapKind::Plain);

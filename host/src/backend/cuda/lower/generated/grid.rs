@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Packed, Step};
+use super::{FusedStep, Packed};
 use crate::backend::cuda::lower::tensor::Operand;
 
 /// Each matrix takes a block at least, which smaller ones would leave mostly idle.
@@ -38,7 +38,7 @@ impl Grid {
 
     /// One on which as many operands as possible have plain strides. The length of a row, or of
     /// a matrix, may be given.
-    pub fn fit(steps: &[Step], columns: Option<usize>, matrix: Option<usize>) -> Self {
+    pub fn fit(steps: &[FusedStep], columns: Option<usize>, matrix: Option<usize>) -> Self {
         let (len, mut cuts) = (steps[0].len, SmallVec::<[usize; 8]>::new());
         for step in steps {
             cuts.extend(step.operands().flat_map(ends_of_axes));

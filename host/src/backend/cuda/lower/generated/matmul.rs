@@ -5,7 +5,7 @@ use super::body::Body;
 use super::elementwise::{QUADS, map_tiling};
 use super::grid::{Grid, Tiling};
 use super::reduce::{Fold, Loop};
-use super::{Sink, Start, Step};
+use super::{FusedStep, Sink, Start};
 use crate::Result;
 use crate::backend::cuda::generate::{MapKind, Merge, Skeleton, Tile};
 use crate::backend::cuda::kernel::{THREADS, WARP};
@@ -124,7 +124,7 @@ impl Sums {
 }
 
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, matmul: &Matmul) -> Result<Step> {
+    pub(super) fn product(&mut self, matmul: &Matmul) -> Result<FusedStep> {
         let &Matmul { ref target, ref a, ref b, ref epilogue, streamed, may_differ } = matmul;
         let [n, k, m] = matmul.sizes();
         // A plan never streams a stack of right operands, though these kernels can.
@@ -146,8 +146,8 @@ impl Lowering<'_> {
                 let factors = [self.matrices_of(a)?, self.matrices_of(&transposed(b))?];
                 let grid = Grid::of_matrices(&epilogue.shape);
                 let outer = Outer { grid, factors, depth: k, may_differ };
-                let step = Step::store(self.operand(target), self.formula(epilogue));
-                return Ok(Step { start: Start::Outer(Box::new(outer)), ..step });
+                let step = FusedStep::store(self.operand(target), self.formula(epilogue));
+                return Ok(FusedStep { start: Start::Outer(Box::new(outer)), ..step });
             }
         };
         if thin > LONGEST_SPAN {
@@ -156,7 +156,7 @@ impl Lowering<'_> {
         let (grid, along_rows) = (Grid::of_matrices(&walked.shape), streamed == Streamed::A);
         let target = self.operand(&target);
         let sums = Sums { grid, along_rows, thin, factor, target, epilogue, may_differ };
-        Ok(Step::new(walked.len(), self.formula(walked), Sink::Sums(Box::new(sums))))
+        Ok(FusedStep::new(walked.len(), self.formula(walked), Sink::Sums(Box::new(sums))))
     }
 
     fn matrices_of(&mut self, expr: &Expr) -> Result<Factor> {
@@ -168,7 +168,7 @@ impl Lowering<'_> {
     }
 
     /// For steps of which one has a product.
-    pub(super) fn product_job(&mut self, mut steps: Vec<Step>) -> Result<()> {
+    pub(super) fn product_job(&mut self, mut steps: Vec<FusedStep>) -> Result<()> {
         for step in &steps {
             if let Start::Outer(outer) = &step.start {
                 let job = self.outer_job(outer, &steps);
@@ -180,12 +180,15 @@ impl Lowering<'_> {
             let Some(parts) = self.sums_job(sums, &steps) else { break };
             let Sink::Sums(sums) = steps.swap_remove(position).sink else { break };
             let start = Start::Loop(Box::new(parts));
-            return self.generate(vec![Step { start, ..Step::store(sums.target, sums.epilogue) }]);
+            return self.generate(vec![FusedStep {
+                start,
+                ..FusedStep::store(sums.target, sums.epilogue)
+            }]);
         }
         Ok(())
     }
 
-    fn outer_job(&mut self, outer: &Outer, steps: &[Step]) -> KernelJob {
+    fn outer_job(&mut self, outer: &Outer, steps: &[FusedStep]) -> KernelJob {
         let &Outer { grid, ref factors, depth, may_differ } = outer;
         let mut body = Body::new(&mut self.tables, grid);
         let grids = [grid.rows, grid.columns].map(|side| grid.with(side, depth));
@@ -210,9 +213,9 @@ impl Lowering<'_> {
     }
 
     /// Returns the parts that are left to add, unless the sums went straight to their target.
-    fn sums_job(&mut self, sums: &Sums, steps: &[Step]) -> Option<Loop> {
+    fn sums_job(&mut self, sums: &Sums, steps: &[FusedStep]) -> Option<Loop> {
         let (&Sums { grid, along_rows, thin, .. }, target) = (sums, &sums.target);
-        let loads = steps.iter().flat_map(Step::operands).count();
+        let loads = steps.iter().flat_map(FusedStep::operands).count();
         let ((skeleton, tiling), (lines, depth)) = (sums.tiling(loads), sums.lines_and_depth());
         let turns = if along_rows { tiling.column_blocks } else { tiling.row_blocks };
         let is_direct = turns == 1

@@ -43,7 +43,7 @@ enum Sink {
 }
 
 /// One op's share of a job.
-struct Step {
+struct FusedStep {
     len: usize,
     start: Start,
     formula: Formula,
@@ -87,7 +87,7 @@ impl SkeletonKind {
     }
 }
 
-impl Step {
+impl FusedStep {
     fn new(len: usize, formula: Formula, sink: Sink) -> Self {
         Self { len, start: Start::Nothing, formula, sink, is_by_column: false }
     }
@@ -154,13 +154,13 @@ fn repeated(operand: &Operand, times: usize) -> Operand {
 }
 
 /// A long reduction along a leading axis walks its source, and not its results as the pass does.
-fn has_own_walk(op: &Op, step: &Step) -> bool {
+fn has_own_walk(op: &Op, step: &FusedStep) -> bool {
     matches!((op, &step.sink), (Op::Reduce { inner: 2.., .. }, Sink::Rows { .. }))
 }
 
 /// Puts as many steps in a row together as one skeleton can hold.
-fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, SkeletonKind)> {
-    let mut jobs: Vec<(Vec<Step>, SkeletonKind)> = Vec::new();
+fn into_jobs(steps: Vec<FusedStep>) -> Vec<(Vec<FusedStep>, SkeletonKind)> {
+    let mut jobs: Vec<(Vec<FusedStep>, SkeletonKind)> = Vec::new();
     for mut step in steps.into_iter().filter(|step| step.len > 0) {
         if let Some((together, kind)) = jobs.last_mut() {
             let len = together[0].len;
@@ -189,24 +189,29 @@ fn into_jobs(steps: Vec<Step>) -> Vec<(Vec<Step>, SkeletonKind)> {
 
 impl Lowering<'_> {
     /// None for an op that takes more than a step.
-    fn step(&self, op: &Op, walk: Option<Walk>) -> Option<Step> {
+    fn step(&self, op: &Op, walk: Option<Walk>) -> Option<FusedStep> {
         let is_by_column = walk.is_some_and(|walk| walk.each(op) == Each::Column);
         Some(match *op {
-            Op::Assign { ref target, ref source } => {
-                Step { is_by_column, ..Step::store(self.operand(target), self.formula(source)) }
-            }
+            Op::Assign { ref target, ref source } => FusedStep {
+                is_by_column,
+                ..FusedStep::store(self.operand(target), self.formula(source))
+            },
             Op::Random { ref target, law: Law::Dither, parameters: [position, _], stream } => {
                 let (stream, position) = (Reloc::random_stream(stream), Reloc::number(position));
                 let start = Start::Dither { stream, position };
-                Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
+                FusedStep { start, ..FusedStep::store(self.operand(target), Node::Given.into()) }
             }
             Op::Reduce { ref target, ref source, reduction, length, inner } if is_by_column => {
                 let (target, fold, tile) =
                     (self.operand(target), reduction.into(), [length, inner]);
-                Step::new(source.len(), self.formula(source), Sink::Columns { target, fold, tile })
+                FusedStep::new(
+                    source.len(),
+                    self.formula(source),
+                    Sink::Columns { target, fold, tile },
+                )
             }
             Op::Inspect { ref source } => {
-                Step::new(source.len(), self.operand(source).into(), Sink::Nowhere)
+                FusedStep::new(source.len(), self.operand(source).into(), Sink::Nowhere)
             }
             Op::Reduce { ref target, ref source, reduction, length, inner } => {
                 self.reduction(target, source, reduction, [length, inner])
@@ -214,12 +219,12 @@ impl Lowering<'_> {
             Op::Pack { ref target, ref source, bits } => {
                 let fields = source.shape.last().copied().unwrap_or(1);
                 let packed = Packed { bytes: self.operand(target), bits: bits as u8, fields };
-                Step::new(source.len(), self.formula(source), Sink::Pack(packed))
+                FusedStep::new(source.len(), self.formula(source), Sink::Pack(packed))
             }
             Op::Unpack { ref target, ref source, bits } => {
                 let (bytes, fields) = (self.operand(source), last_axis(target));
                 let start = Start::Unpack(Packed { bytes, bits: bits as u8, fields });
-                Step { start, ..Step::store(self.operand(target), Node::Given.into()) }
+                FusedStep { start, ..FusedStep::store(self.operand(target), Node::Given.into()) }
             }
             _ => return None,
         })
@@ -251,9 +256,15 @@ impl Lowering<'_> {
                 (None, Op::TopK { values, indices, source }) => {
                     let mut selection = self.selection(source, indices, values, true);
                     let rows = selection.source.clone();
-                    steps.extend(selection.values.take().map(|all| Step::store(rows.clone(), all)));
+                    steps.extend(
+                        selection.values.take().map(|all| FusedStep::store(rows.clone(), all)),
+                    );
                     steps.extend(selection.first_digits().map(|(length, histograms)| {
-                        Step::new(rows.len(), rows.into(), Sink::FirstDigits { length, histograms })
+                        FusedStep::new(
+                            rows.len(),
+                            rows.into(),
+                            Sink::FirstDigits { length, histograms },
+                        )
                     }));
                     self.generate(std::mem::take(&mut steps))?;
                     self.select(selection, true)?;
@@ -271,25 +282,23 @@ impl Lowering<'_> {
         if target.len() == 0 {
             return Ok(());
         }
-        let step = Step::store(target, source);
+        let step = FusedStep::store(target, source);
         let job = self.map(std::slice::from_ref(&step), None);
         match step {
-            Step { len: ..=NOT_WORTH_A_LAUNCH, formula, sink: Sink::Store(target), .. }
-                if !self.tables.has_launch(&job.key) =>
-            {
-                self.interpreted_assign(target, formula)?
-            }
+            FusedStep {
+                len: ..=NOT_WORTH_A_LAUNCH, formula, sink: Sink::Store(target), ..
+            } if !self.tables.has_launch(&job.key) => self.interpreted_assign(target, formula)?,
             _ => self.tables.add_generated(job),
         }
         Ok(())
     }
 
     /// Runs steps in order, element by element.
-    fn generate(&mut self, steps: Vec<Step>) -> Result<()> {
+    fn generate(&mut self, steps: Vec<FusedStep>) -> Result<()> {
         into_jobs(steps).into_iter().try_for_each(|(steps, kind)| self.generated_job(steps, kind))
     }
 
-    fn generated_job(&mut self, steps: Vec<Step>, kind: SkeletonKind) -> Result<()> {
+    fn generated_job(&mut self, steps: Vec<FusedStep>, kind: SkeletonKind) -> Result<()> {
         let job = match kind {
             SkeletonKind::Any => self.map(&steps, None),
             SkeletonKind::Rows(length) => self.map(&steps, Some(length)),

@@ -4,7 +4,7 @@
 use super::body::Body;
 use super::elementwise::{QUADS, map_tiling};
 use super::grid::{Grid, Tiling};
-use super::{Sink, Start, Step};
+use super::{FusedStep, Sink, Start};
 use crate::Result;
 use crate::backend::cuda::generate::{MapKind, Merge, Skeleton};
 use crate::backend::cuda::kernel::{THREADS, WARP};
@@ -53,12 +53,12 @@ impl Lowering<'_> {
         source: &Expr,
         reduction: Reduction,
         [length, inner]: [usize; 2],
-    ) -> Step {
+    ) -> FusedStep {
         let fold = Fold::from(reduction);
         let (target, mut formula) = (self.operand(target), self.formula(source));
         // Rows may come from earlier ops of the pass, whose stores a loop's loads would not see.
         if inner == 1 {
-            return Step::new(source.len(), formula, Sink::Rows { target, fold, length });
+            return FusedStep::new(source.len(), formula, Sink::Rows { target, fold, length });
         }
 
         let ends_axis =
@@ -74,13 +74,16 @@ impl Lowering<'_> {
             operand.turn = if loops { reduced.stride } else { 0 };
         }
         if !loops {
-            return Step::new(source.len(), formula, Sink::Rows { target, fold, length });
+            return FusedStep::new(source.len(), formula, Sink::Rows { target, fold, length });
         }
         let looped = Loop { source: formula, turns: length, fold, is_of_parts: false };
-        Step { start: Start::Loop(Box::new(looped)), ..Step::store(target, Node::Given.into()) }
+        FusedStep {
+            start: Start::Loop(Box::new(looped)),
+            ..FusedStep::store(target, Node::Given.into())
+        }
     }
 
-    pub(super) fn lines(&mut self, steps: &[Step], length: usize) -> KernelJob {
+    pub(super) fn lines(&mut self, steps: &[FusedStep], length: usize) -> KernelJob {
         let grid = Grid::fit(steps, Some(length), None);
         // Packing needs pairs of threads.
         let width = length.div_ceil(4 * QUADS).next_power_of_two().max(2);
@@ -90,7 +93,7 @@ impl Lowering<'_> {
         Body::new(&mut self.tables, grid).finish(steps, skeleton, tiling)
     }
 
-    pub(super) fn tiles(&mut self, steps: &[Step], [height, width]: [usize; 2]) -> KernelJob {
+    pub(super) fn tiles(&mut self, steps: &[FusedStep], [height, width]: [usize; 2]) -> KernelJob {
         let grid = Grid::fit(steps, Some(width), Some(height * width));
         let tiling = Tiling { row_blocks: 1, column_blocks: 1, ..Tiling::default() };
         let skeleton = Skeleton::Tiles { rows: if height <= TILE_ROWS_AT_ONCE { 1 } else { 4 } };
@@ -98,7 +101,7 @@ impl Lowering<'_> {
     }
 
     /// For steps of which one leaves something for each run of `length` elements.
-    pub(super) fn map_to_parts(&mut self, steps: &[Step], length: usize) -> Result<()> {
+    pub(super) fn map_to_parts(&mut self, steps: &[FusedStep], length: usize) -> Result<()> {
         let grid = Grid::fit(steps, None, Some(length));
         let tiled = |kind| map_tiling(grid, QUADS, SPAN / (4 * QUADS * THREADS), kind);
         for step in steps {
@@ -121,7 +124,7 @@ impl Lowering<'_> {
 
                     let (target, fold) = (target.clone(), Fold { squares: false, ..fold });
                     let sink = Sink::Rows { target, fold, length: count };
-                    self.generate(vec![Step::new(parts.len(), parts.into(), sink)])?;
+                    self.generate(vec![FusedStep::new(parts.len(), parts.into(), sink)])?;
                 }
                 _ => {}
             }

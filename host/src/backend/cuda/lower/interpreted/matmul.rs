@@ -2,7 +2,7 @@
 
 use super::elementwise::Given;
 use super::grid::Grid;
-use super::pass::{Axis, PassJob, Sink, Step};
+use super::pass::{Axis, InterpretedStep, PassJob, Sink};
 use crate::Result;
 use crate::backend::cuda::code::{Reloc, relocatable};
 use crate::backend::cuda::lower::formula::Formula;
@@ -53,7 +53,11 @@ impl Parts {
 
 impl Lowering<'_> {
     /// `earlier` has the pass's steps so far, and may get one more.
-    pub(super) fn matmul(&mut self, matmul: &Matmul, earlier: &mut Vec<Step>) -> Result<Step> {
+    pub(super) fn matmul(
+        &mut self,
+        matmul: &Matmul,
+        earlier: &mut Vec<InterpretedStep>,
+    ) -> Result<InterpretedStep> {
         let Matmul { a, b, .. } = matmul;
         let (target, epilogue) = (self.operand(&matmul.target), self.formula(&matmul.epilogue));
         let [n, k, m] = matmul.sizes();
@@ -68,7 +72,11 @@ impl Lowering<'_> {
                 let given =
                     Some(Given::Product(Box::new(Factors { for_rows, for_columns, depth: k })));
                 let grid = Some(Grid::new(batch, n, m));
-                return Ok(Step { given, grid, ..Step::store(target, epilogue) });
+                return Ok(InterpretedStep {
+                    given,
+                    grid,
+                    ..InterpretedStep::store(target, epilogue)
+                });
             }
         };
         let product = Product { axis, thin, factor, target, epilogue };
@@ -76,10 +84,10 @@ impl Lowering<'_> {
         if source.is_wide() {
             // Only the f32 kernel sums products.
             let narrow = self.temporary(Format::F32, len);
-            earlier.push(Step::store(narrow.clone(), source));
+            earlier.push(InterpretedStep::store(narrow.clone(), source));
             source = narrow.into();
         }
-        Ok(Step {
+        Ok(InterpretedStep {
             source,
             given: None,
             sink: Sink::Product(Box::new(product)),
@@ -103,7 +111,7 @@ impl Lowering<'_> {
         job: &mut PassJob,
         Product { factor, target, epilogue, .. }: Product,
         count: usize,
-    ) -> Option<Step> {
+    ) -> Option<InterpretedStep> {
         (job.is_product, job.factor, job.part_len) = (true, factor, target.len());
         if count == 1 && epilogue.is_just_given() {
             job.result = target.describe(&mut self.tables);
@@ -113,6 +121,6 @@ impl Lowering<'_> {
         job.result = partial.describe(&mut self.tables);
         let first = Operand::contiguous(partial.address, Format::F32, target.len());
         let given = Some(Given::Parts(Parts { first, count }));
-        Some(Step { given, ..Step::store(target, epilogue) })
+        Some(InterpretedStep { given, ..InterpretedStep::store(target, epilogue) })
     }
 }

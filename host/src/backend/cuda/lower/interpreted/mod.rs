@@ -12,7 +12,7 @@ use super::formula::Formula;
 use super::tensor::Operand;
 use crate::Result;
 use crate::plan::Op;
-use pass::Step;
+use pass::InterpretedStep;
 
 impl Lowering<'_> {
     pub(super) fn interpreted_pass<'o>(&mut self, ops: impl Iterator<Item = &'o Op>) -> Result<()> {
@@ -20,9 +20,9 @@ impl Lowering<'_> {
         for op in ops {
             let step = match *op {
                 Op::Assign { ref target, ref source } => {
-                    Step::store(self.operand(target), self.formula(source))
+                    InterpretedStep::store(self.operand(target), self.formula(source))
                 }
-                Op::Inspect { ref source } => Step::inspect(self.operand(source)),
+                Op::Inspect { ref source } => InterpretedStep::inspect(self.operand(source)),
                 Op::Reduce { ref target, ref source, reduction, length, inner } => {
                     let (target, source) = (self.operand(target), self.formula(source));
                     reduce::step(target, source, reduction, [length, inner])
@@ -44,6 +44,6 @@ impl Lowering<'_> {
     }
 
     pub(super) fn interpreted_assign(&mut self, target: Operand, source: Formula) -> Result<()> {
-        self.walk(vec![Step::store(target, source)])
+        self.walk(vec![InterpretedStep::store(target, source)])
     }
 }

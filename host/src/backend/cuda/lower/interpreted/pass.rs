@@ -69,7 +69,7 @@ pub enum Sink {
 }
 
 /// One op's share of a job.
-pub struct Step {
+pub struct InterpretedStep {
     pub source: Formula,
     pub given: Option<Given>,
     pub sink: Sink,
@@ -78,7 +78,7 @@ pub struct Step {
     pub grid: Option<Grid>,
 }
 
-impl Step {
+impl InterpretedStep {
     pub fn store(target: Operand, source: Formula) -> Self {
         Self { source, given: None, len: target.len(), sink: Sink::Store(target), grid: None }
     }
@@ -189,8 +189,8 @@ fn common_divisor(a: usize, b: usize) -> usize {
 
 impl Lowering<'_> {
     /// Runs steps in order, element by element.
-    pub(super) fn walk(&mut self, steps: Vec<Step>) -> Result<()> {
-        let mut together: Vec<Step> = Vec::new();
+    pub(super) fn walk(&mut self, steps: Vec<InterpretedStep>) -> Result<()> {
+        let mut together: Vec<InterpretedStep> = Vec::new();
         for step in steps.into_iter().filter(|step| step.len > 0) {
             if !together.iter().all(|other| step.can_follow(other)) {
                 self.job(std::mem::take(&mut together))?;
@@ -200,7 +200,7 @@ impl Lowering<'_> {
         self.job(together)
     }
 
-    fn job(&mut self, steps: Vec<Step>) -> Result<()> {
+    fn job(&mut self, steps: Vec<InterpretedStep>) -> Result<()> {
         let Some(first) = steps.first() else { return Ok(()) };
         let grid = steps.iter().find_map(|step| step.grid).unwrap_or_else(|| {
             let operands =
@@ -219,7 +219,7 @@ impl Lowering<'_> {
         }
         let (program, program_length) = program.finish();
 
-        let (axis, thin) = steps.iter().find_map(Step::sums).unwrap_or((Axis::None, 1));
+        let (axis, thin) = steps.iter().find_map(InterpretedStep::sums).unwrap_or((Axis::None, 1));
         let Tiling { width, steps: tiles, row_blocks, column_blocks } =
             Tiling::new(grid, axis, thin);
         let thin_blocks = thin.div_ceil(SIDE);

@@ -1,7 +1,7 @@
 //! Sums, extremes and norms. Blocks that share a result leave parts, which a later job reduces.
 
 use super::grid::Grid;
-use super::pass::{Axis, PassJob, Sink, Step};
+use super::pass::{Axis, InterpretedStep, PassJob, Sink};
 use crate::backend::cuda::code::without_relocs;
 use crate::backend::cuda::generate::Merge;
 use crate::backend::cuda::lower::Lowering;
@@ -20,14 +20,19 @@ pub struct Fold {
 }
 
 /// Reduces the middle axis of `source` seen as `[_, length, inner]`.
-pub fn step(target: Operand, source: Formula, reduction: Reduction, sizes: [usize; 2]) -> Step {
+pub fn step(
+    target: Operand,
+    source: Formula,
+    reduction: Reduction,
+    sizes: [usize; 2],
+) -> InterpretedStep {
     let merge = reduction.into();
     let is_norm = reduction == Reduction::Norm;
     Fold { axis: Axis::All, target, merge, squares: is_norm, takes_root: is_norm }.of(source, sizes)
 }
 
 impl Fold {
-    fn of(self, source: Formula, [length, inner]: [usize; 2]) -> Step {
+    fn of(self, source: Formula, [length, inner]: [usize; 2]) -> InterpretedStep {
         let results = self.target.len();
         let (axis, grid) = match (results, inner) {
             (1, _) => (Axis::All, None),
@@ -35,7 +40,7 @@ impl Fold {
             _ => (Axis::Columns, Some(Grid::new(results / inner, length, inner))),
         };
         let (sink, len) = (Sink::Fold(Self { axis, ..self }), results * length);
-        Step { source, given: None, sink, len, grid }
+        InterpretedStep { source, given: None, sink, len, grid }
     }
 }
 
@@ -46,7 +51,7 @@ impl Lowering<'_> {
         job: &mut PassJob,
         fold: Fold,
         parts: usize,
-    ) -> Option<Step> {
+    ) -> Option<InterpretedStep> {
         let results = fold.target.len();
         (job.merge, job.squares, job.part_len) = (fold.merge, fold.squares, results);
         if parts == 1 {
