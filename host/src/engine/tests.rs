@@ -22,12 +22,14 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 const SHAPES: [&[usize]; 4] = [&[24, 16], &[16], &[16, 20], &[20, 18]];
 const BUCKETS: [&[usize]; 3] = [&[0, 1], &[2], &[3]];
 
+type ErrorKind = fn(String) -> Error;
+
 /// Counts one rank's fallible calls, and fails the chosen one.
 #[derive(Clone, Default)]
 struct Tripwire {
     /// None outside the part of the run that is tested.
     calls: Arc<Mutex<Option<Vec<&'static str>>>>,
-    fails: Option<(usize, fn(String) -> Error)>,
+    fails: Option<(usize, ErrorKind)>,
 }
 
 impl Tripwire {
@@ -246,7 +248,7 @@ impl Case {
                 at < healthy[rank].calls.len()
             });
             let ranks = Vec::from_iter((0..self.ranks()).filter(has_call));
-            let kind: fn(String) -> Error =
+            let kind: ErrorKind =
                 if draw >> 20 & 1 == 0 { Error::Device } else { Error::OutOfMemory };
             let failing = ranks[draw % ranks.len()];
             let ended =

@@ -72,8 +72,8 @@ pub fn bytes_by_parameter(
     all
 }
 
-/// Each parameter is a bucket, so that the small ones that a hook leaves
-/// uncompressed can't outweigh the others.
+/// Each parameter is a bucket, so that the small ones that a hook leaves uncompressed can't
+/// outweigh the others.
 fn record_step(hooks: &mut Hooks, route: usize, job: &mut Job, host: &mut DryHost) -> Result<()> {
     for (place, index) in job.scopes.all[route].visible.clone().into_iter().enumerate() {
         let parameter = job.parameters[index].clone();

@@ -20,7 +20,9 @@ use crate::topology::Inside;
 use node::NodeLevel;
 
 /// The buckets whose results the caller doesn't have yet. That is all of a training step's, unless
-/// the caller asks for results in between. After an error, the lanes must be joined and the step dropped.
+/// the caller asks for results in between.
+///
+/// After an error, the lanes must be joined and the step dropped.
 pub struct Step {
     buckets: Vec<Bucket<'static>>,
     lookahead: Option<Lookahead>,
