@@ -52,7 +52,7 @@ class Bucket:
 
 
 class PyTorch:
-    """One of PyTorch's hooks, with the options of our built-in, on buckets of DDP's size."""
+    """One of PyTorch's hooks, at the rank in our built-in's options, on buckets of DDP's size."""
 
     def __init__(self, shapes: Shapes, hook: str, options: dict[str, Any]) -> None:
         self.hook, self.state = HOOKS[hook], None
