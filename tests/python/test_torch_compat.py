@@ -44,7 +44,8 @@ NAMES = {
     "DDP": """_build_debug_param_to_name_mapping _build_params_for_reducer _comm_hooks
         _ddp_init_helper _delay_all_reduce_all_params _divide_by_initial_world_size
         _get_ddp_logging_data _join_config _module_parameters
-        _static_graph_delay_allreduce_enqueued _use_python_reducer""",
+        _static_graph_delay_allreduce_enqueued _use_python_reducer bucket_bytes_cap reducer
+        require_manual_backward_finalization>=2.16""",
     "DDP.reducer": "_remove_autograd_hooks _set_static_graph",
     "tensor-parallel DDP's parameter": "_st_info",
     "torch.distributed": "_composable",
@@ -59,14 +60,15 @@ NAMES = {
     "locals of dcp.load": "storage_reader",
     "FSDPModule": "_get_fsdp_state",
     "FSDPState": """_comm_ctx _fsdp_param_groups|_fsdp_param_group _mp_policy
-        _root_post_backward_final_callback _state_ctx""",
+        _root_post_backward_final_callback _state_ctx finalize_backward>=2.16""",
     "FSDPStateContext": "all_states post_backward_final_callback_queued",
     "FSDPCommContext": "all_gather_stream reduce_scatter_stream",
     "FSDPParamGroup": """_all_reduce_comm>=2.16 _all_reduce_hook _partial_reduce_output device
         fsdp_params mesh_info""",
     "HSDPMeshInfo": "mesh replicate_process_group shard_process_group",
     "FSDPParam": """_orig_size _unsharded_dtensor_spec|_tp_spec _unsharded_param fsdp_placement
-        offload_to_cpu padded_sharded_param_size sharded_param unsharded_grad_dtype>=2.16""",
+        mp_policy offload_to_cpu padded_sharded_param_size sharded_param
+        unsharded_accumulated_grad unsharded_grad_dtype>=2.16""",
 }
 CASES = [(owner, entry) for owner, entries in NAMES.items() for entry in entries.split()]
 
@@ -198,6 +200,13 @@ def test_the_list_has_every_private_name_that_is_used():
     assert private_names(COMPAT) == listed
 
 
+def test_the_list_has_every_name_whose_absence_would_go_unnoticed():
+    listed = {name for _, entry in CASES for name in re.findall(r"\w+", entry)}
+    optional = set(re.findall(r'(?:get|has)attr\([^"\n]+"(\w+)"', COMPAT.read_text()))
+    assert "mp_policy" in optional
+    assert optional - listed <= {"grad", "get_group_store"}  # These are public.
+
+
 def test_no_other_module_has_a_private_name_of_pytorchs(repository):
     # Ruff lets the adapters use a few of the frameworks' names, and lists them.
     allowed = set(re.findall(r'"(_\w+)",', (repository / "pyproject.toml").read_text()))
@@ -208,6 +217,8 @@ def test_no_other_module_has_a_private_name_of_pytorchs(repository):
         ours |= {path.stem, path.parent.name}
         ours |= set(re.findall(r"(?m)(?:def |self\.|^)(_\w+)", path.read_text()))
     pytorchs = private_names(COMPAT)
+    # Otherwise ruff would let other modules reach into our own member of that name.
+    assert not allowed & {*re.findall(r"self\.(_\w+)", "".join(map(Path.read_text, OTHERS)))}
     for path in OTHERS:
         used = private_names(path)
         assert not used - ours - allowed, path

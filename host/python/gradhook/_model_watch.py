@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gradhook import _native
-from gradhook._common._optimizers import before_update, innermost, parameters_of
+from gradhook._common._optimizers import after_closure, innermost, parameters_of
 from gradhook._errors import UsageError
 from gradhook._trainer import _scalers
 from gradhook._trainer._momentum import MomentumGuard
@@ -51,7 +51,7 @@ class ModelWatch(Watch):
         self.passes_through = False
         self._unscaled_at: int | None = None
         """When the state last took gradients for which no scaler was found."""
-        before_update.listen(self._note_step)
+        after_closure.listen(self._note_step)
         handle = model.register_forward_pre_hook(_InputCheck(self), with_kwargs=True)
         weakref.finalize(self, handle.remove)
 
@@ -59,20 +59,22 @@ class ModelWatch(Watch):
         self._refuse_hidden_scale()
         self.settle()
         kind, self.passes_through = self.passes_through, False
-        if not (idle := [tracker for tracker in self._trackers if tracker.run is None]):
+        if not (idle := [tracker for tracker in self._trackers if tracker.accumulation is None]):
             return
         is_copied = self._copies_left[kind] > 0 and (kind or self._is_small) and self.may_roll_back
         self._copies_left[kind] -= is_copied
         self._was_dropped[kind] &= is_copied
-        run = Accumulation(kind, self._engine.savepoint() if is_copied else None)
+        accumulation = Accumulation(kind, self._engine.savepoint() if is_copied else None)
         for tracker in idle:
-            tracker.run = run
+            tracker.accumulation = accumulation
 
     def note_gradients(self, scaler: Any, has_momentum: bool) -> None:
         has_state = self._engine.has_state()
         self._unscaled_at = _scalers.now() if has_state and scaler is None else None
         for tracker in self._trackers:
-            is_copied = tracker.run is not None and tracker.run.savepoint is not None
+            is_copied = (
+                tracker.accumulation is not None and tracker.accumulation.savepoint is not None
+            )
             tracker.note_result(scaler, has_state or is_copied, has_momentum)
 
     def _note_step(self, optimizer: Any) -> None:
@@ -90,8 +92,8 @@ class ModelWatch(Watch):
                 factors.append(tracker.take_factor())
             elif (
                 tracker.outcome is Outcome.DROPPED
-                and tracker.run
-                and tracker.throws_away(tracker.run)
+                and tracker.accumulation
+                and tracker.throws_away(tracker.accumulation)
             ):
                 dropped.append(tracker)
             elif tracker.outcome is Outcome.SKIPPED:
@@ -102,15 +104,15 @@ class ModelWatch(Watch):
             self._engine.note_clipping(min(known))
         for tracker in self._trackers:
             if tracker.outcome is not None:
-                tracker.run = tracker.outcome = None
+                tracker.accumulation = tracker.outcome = None
 
     @contextlib.contextmanager
     def as_applied(self) -> Iterator[None]:
         self.settle()
         # The result may yet be applied, and other ranks may not be making this call.
-        present = self._engine.savepoint() if (doomed := self._doomed()) else None
+        present = self._engine.savepoint() if (likely_dropped := self._likely_dropped()) else None
         try:
-            self._roll_back(doomed)
+            self._roll_back(likely_dropped)
             yield
         finally:
             if present is not None:
@@ -118,11 +120,11 @@ class ModelWatch(Watch):
 
     def conclude(self) -> None:
         self.settle()
-        self._roll_back(self._doomed())
+        self._roll_back(self._likely_dropped())
         self.forget()
 
     def take_back(self) -> bool:
-        is_undone = self._undo([tracker for tracker in self._trackers if tracker.run])
+        is_undone = self._undo([tracker for tracker in self._trackers if tracker.accumulation])
         self.forget()
         return is_undone
 
@@ -142,14 +144,20 @@ class ModelWatch(Watch):
     def _undo(self, dropped: list[GradientTracker]) -> bool:
         for tracker in dropped:
             # A loop that never steps its optimizer, such as a benchmark's, is left alone.
-            if tracker.run and (tracker.is_trained or tracker.run.passes_through):
-                kind = tracker.run.passes_through
+            if tracker.accumulation and (tracker.is_trained or tracker.accumulation.passes_through):
+                kind = tracker.accumulation.passes_through
                 self._copies_left[kind], self._was_dropped[kind] = _COPIES_AFTER_A_DROP[kind], True
         return self._roll_back(dropped)
 
     def _roll_back(self, trackers: list[GradientTracker]) -> bool:
-        runs = [(tracker, tracker.run.savepoint) for tracker in trackers if tracker.run]
-        copied = [(tracker, savepoint) for tracker, savepoint in runs if savepoint is not None]
+        savepoints = [
+            (tracker, tracker.accumulation.savepoint)
+            for tracker in trackers
+            if tracker.accumulation
+        ]
+        copied = [
+            (tracker, savepoint) for tracker, savepoint in savepoints if savepoint is not None
+        ]
         if not copied or not self.may_roll_back:
             return False
         if len(copied) == len(self._trackers) and all(each is copied[0][1] for _, each in copied):
@@ -159,14 +167,18 @@ class ModelWatch(Watch):
             self._engine.roll_back(savepoint, self._momentum.indices_of(tracker.weights))
         return len(copied) == len(trackers)
 
-    def _doomed(self) -> list[GradientTracker]:
+    def _likely_dropped(self) -> list[GradientTracker]:
         """Those whose last result is still in the gradients, in a loop that throws such ones away."""
         copied = [
-            (tracker, tracker.run)
+            (tracker, tracker.accumulation)
             for tracker in self._trackers
-            if tracker.run and tracker.run.savepoint
+            if tracker.accumulation and tracker.accumulation.savepoint
         ]
-        return [tracker for tracker, run in copied if self._was_dropped[run.passes_through]]
+        return [
+            tracker
+            for tracker, accumulation in copied
+            if self._was_dropped[accumulation.passes_through]
+        ]
 
 
 class _InputCheck:

@@ -64,7 +64,7 @@ class Reducer(FrontEnd[FlatSession]):
         rules: Rules | None = None,
         measure_every: int | None = None,
     ) -> None:
-        keywords, group = Keywords.among(locals()), _arguments.process_group(group)
+        keywords, group = Keywords.from_arguments(locals()), _arguments.process_group(group)
         describe = functools.partial(_describe, shapes, device, bucket_mb)
         super().__init__(_GradientSession(describe, keywords, group))
 

@@ -68,7 +68,7 @@ def register(
             kept equal. Among DTensors, the default is all of them.
     """
     scaler = _wrappers.scaler_of(model) if scaler is None else scaler
-    keywords, inner = Keywords.among(locals()), _wrappers.unwrap(model)
+    keywords, inner = Keywords.from_arguments(locals()), _wrappers.unwrap(model)
     session = _session_for(model, inner, keywords)
     session.watch_trainer(inner)
     return Hook(session)

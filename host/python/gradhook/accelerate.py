@@ -39,10 +39,10 @@ def register(accelerator: Any, model: torch.nn.Module, hook: Path, **keywords: A
         handles = vars(accelerator).setdefault("_gradhook_handles", {})
         if place is None:
             # Only the ranks of its own group are known to have this model.
-            name, job = f"{_FIRST}_unprepared_{len(handles)}", session.group
+            name, everyone = f"{_FIRST}_unprepared_{len(handles)}", session.group
         else:
-            name, job = f"{_FIRST}_{place}" if place else _FIRST, dist.group.WORLD
-        _join_checkpoints(accelerator, name, FolderCheckpoints(session, job), loaded)
+            name, everyone = f"{_FIRST}_{place}" if place else _FIRST, dist.group.WORLD
+        _join_checkpoints(accelerator, name, FolderCheckpoints(session, everyone), loaded)
         _join_logs(accelerator, name, session)
         for method in ("clip_grad_norm_", "clip_grad_value_"):
             _watch_clipping(accelerator, method, session)
@@ -103,9 +103,9 @@ def _join_logs(accelerator: Any, name: str, session: Session) -> None:
 
     def with_figures(values: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
         nonlocal logged_steps
-        hook = reference() if accelerator.trackers else None
-        if hook is not None and (steps := hook.stats()["steps"]) != logged_steps:
-            logged_steps, values = steps, {**_figures.of(hook, name), **values}
+        live = reference() if accelerator.trackers else None
+        if live is not None and (steps := live.stats()["steps"]) != logged_steps:
+            logged_steps, values = steps, {**_figures.of(live, name), **values}
         return log(values, *arguments, **keywords)
 
     accelerator.log = with_figures
@@ -117,10 +117,10 @@ def _watch_clipping(accelerator: Any, method: str, session: Session) -> None:
 
     def watched(parameters: Any, *arguments: Any, **keywords: Any) -> Any:
         listed = parameters if torch.is_tensor(parameters) else list(parameters)
-        if (hook := reference()) is not None:
+        if (live := reference()) is not None:
             limit = arguments[0] if arguments else keywords.get("max_norm")
             tensors = [listed] if torch.is_tensor(listed) else listed
-            _clipping.check_call(hook, tensors, limit, f"don't call the accelerator's {method}")
+            _clipping.check_call(live, tensors, limit, f"don't call the accelerator's {method}")
         return clip(listed, *arguments, **keywords)
 
     setattr(accelerator, method, watched)

@@ -34,9 +34,13 @@ class _Postponed(NamedTuple):
 
 
 class FolderCheckpoints:
-    def __init__(self, session: ModelSession, job: Any) -> None:
-        """Called on all ranks of `job`, each of which has a hook on this model."""
-        self._session, self._job, self._barrier = session, job, _store_barrier.StoreBarrier(job)
+    def __init__(self, session: ModelSession, everyone: Any) -> None:
+        """Called on all ranks of `everyone`, each of which has a hook on this model."""
+        self._session, self._everyone, self._barrier = (
+            session,
+            everyone,
+            _store_barrier.StoreBarrier(everyone),
+        )
         self._postponed: _Postponed | None = None
 
     def save(self, path: str) -> None:
@@ -75,7 +79,7 @@ class FolderCheckpoints:
         """Called on all ranks."""
         self._cancel()
         self._barrier.reset()
-        if _saved_states.load(self._session, request.folder, self._job):
+        if _saved_states.load(self._session, request.folder, self._everyone):
             return
         if any(map(self._load_indexed, filter(None, [request.folder, request.older]))):
             return
@@ -132,7 +136,7 @@ class FolderCheckpoints:
         return True
 
     def _gather(self, work: Callable[[], object]) -> list[Any]:
-        with Peers(self._job) as peers:
+        with Peers(self._everyone) as peers:
             return peers.gather(work)
 
     def _cancel(self) -> None:

@@ -62,19 +62,19 @@ def is_own(state: State, session: Session) -> bool:
     return session.rank_info == (saved["rank"], saved["world_size"], group_of(saved))
 
 
-def load(session: Session, source: Source, job: Any) -> bool:
-    """Called on all ranks of `job`, which all get any error. Returns whether there was any state."""
+def load(session: Session, source: Source, everyone: Any) -> bool:
+    """Called on all ranks of `everyone`, which all get any error. Returns whether there was any state."""
 
     def own_states() -> dict[int, State]:
         return {key: state for key, state in source.own().items() if is_own(state, session)}
 
-    with Peers(job) as peers:
+    with Peers(everyone) as peers:
         # Most resumes need no other rank's state, and opening all would be slow in a large job.
         views = _share(peers, session, own_states)
-        chosen = _choose(views, job)
+        chosen = _choose(views, everyone)
         if not all(chosen.get(view.group) in view.saves for view in views):
             views = _share(peers, session, source.all)
-            chosen = _choose(views, job)
+            chosen = _choose(views, everyone)
         if not chosen:
             return False
         peers.gather(lambda: _load_group(session, source, views, chosen))
@@ -120,7 +120,7 @@ def _share(peers: Peers, session: Session, read: Callable[[], dict[int, State]])
     ]
 
 
-def _choose(views: list[_View], job: Any) -> dict[int, _Save]:
+def _choose(views: list[_View], everyone: Any) -> dict[int, _Save]:
     """The save that each of today's groups goes on from."""
     firsts = {(min(keys.values()), save) for view in views for save, keys in view.saves.items()}
     # The first is the main process's, which also wrote the weights.
@@ -128,7 +128,7 @@ def _choose(views: list[_View], job: Any) -> dict[int, _Save]:
     saved = {save.group: save for save in reversed(saves) if save.step == saves[0].step}
     groups = sorted({view.group for view in views})
     # A group goes by its first rank, which can change with the number of replicas.
-    if job is dist.group.WORLD and len(groups) == len(saved):
+    if everyone is dist.group.WORLD and len(groups) == len(saved):
         return dict(zip(groups, sorted(saved.values()), strict=True))
     return saved
 

@@ -128,16 +128,18 @@ class Gpu:
     def average(self, gradients: torch.Tensor, group: Any) -> Future[torch.Tensor]:
         """The exact mean over an NCCL group, in order with the hooks' collectives."""
         self.run(gradients, lambda: dist.all_reduce(gradients.div_(group.size()), group=group))
-        return self.fulfil(self.promise(), gradients)
+        return self.complete_future(self.new_future(), gradients)
 
     @functools.cached_property
     def _idle_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self._device)
 
-    def promise(self) -> Future[torch.Tensor]:
+    def new_future(self) -> Future[torch.Tensor]:
         return Future(devices=[self._device])
 
-    def fulfil(self, future: Future[torch.Tensor], result: torch.Tensor) -> Future[torch.Tensor]:
+    def complete_future(
+        self, future: Future[torch.Tensor], result: torch.Tensor
+    ) -> Future[torch.Tensor]:
         """Whoever waits for it has their stream follow the side stream's work so far."""
         with self.on_stream():
             future.set_result(result)

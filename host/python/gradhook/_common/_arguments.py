@@ -40,7 +40,7 @@ class Keywords(NamedTuple):
     copies: Sequence[str] | None = None
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Keywords":
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Keywords":
         return cls(**{name: arguments[name] for name in cls._fields if name in arguments})
 
 

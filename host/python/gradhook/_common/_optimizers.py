@@ -78,13 +78,13 @@ class StepHook:
             self._listeners = [*live, weakref.WeakMethod(method)]
 
     def run(self, optimizer: Any, *_: Any) -> Any:
-        (self._tell_uncompiled if torch.compiler.is_compiling() else self._tell)(optimizer)
+        (self._notify_uncompiled if torch.compiler.is_compiling() else self._notify)(optimizer)
 
     def _install(self) -> None:
-        self._tell_uncompiled = torch.compiler.disable(self._tell)
+        self._notify_uncompiled = torch.compiler.disable(self._notify)
         self._register(self.run)
 
-    def _tell(self, optimizer: Any) -> None:
+    def _notify(self, optimizer: Any) -> None:
         for listener in self._listeners:
             if method := listener():
                 method(optimizer)
@@ -98,26 +98,26 @@ class _GradientsHook(StepHook):
 
     def run(self, optimizer: Any, *call: Any) -> Any:
         # A compiled step shows in the weights, and must not break its graph here.
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not any(each() for each in self._listeners):
             return None
         arguments, keywords = call
         if callable(closure := keywords.get("closure")):
-            return arguments, {**keywords, "closure": self._then_tell(closure, optimizer)}
+            return arguments, {**keywords, "closure": self._wrap_closure(closure, optimizer)}
         given = arguments[1] if len(arguments) == 2 else None
         if callable(given) and not isinstance(given, torch.nn.Module):
-            return (arguments[0], self._then_tell(given, optimizer)), keywords
-        return self._tell(optimizer)
+            return (arguments[0], self._wrap_closure(given, optimizer)), keywords
+        return self._notify(optimizer)
 
-    def _then_tell(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+    def _wrap_closure(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
         @functools.wraps(closure, updated=())
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             loss = closure(*arguments, **keywords)
-            self._tell(optimizer)
+            self._notify(optimizer)
             return loss
 
         return wrapper
 
 
 before_step = StepHook(register_optimizer_step_pre_hook)
-before_update = _GradientsHook(register_optimizer_step_pre_hook)
+after_closure = _GradientsHook(register_optimizer_step_pre_hook)
 after_step = StepHook(register_optimizer_step_post_hook)

@@ -31,13 +31,13 @@ _ONLY_BACKWARD = "have it run only a forward and a backward pass"
 
 
 def compare(
-    job: ModelSession,
+    session: ModelSession,
     run_backward: Callable[[], object],
     hooks: Sequence[Candidate],
     steps: int,
     report: Path | None,
 ) -> list[dict[str, Any]]:
-    is_first = job.rank_info.rank == 0
+    is_first = session.rank_info.rank == 0
     candidates: list[_native.Candidate] = []
     page: _native.Report | None = None
 
@@ -52,8 +52,8 @@ def compare(
             raise UsageError(
                 f"steps must be at least {_FEWEST_STEPS}, since a hook takes that many to warm up"
             )
-        job.check_between_steps()
-        candidates.extend(_enter(job, hooks))
+        session.check_between_steps()
+        candidates.extend(_load_candidates(session, hooks))
         if report is not None and is_first:
             page = _native.Report(_arguments.path("the report", report))
             stack.callback(page.close)
@@ -61,15 +61,15 @@ def compare(
 
     # Over links of its own, so that the job's statistics and order of collectives stay as they are.
     with contextlib.ExitStack() as stack:
-        everyone = stack.enter_context(Peers(job.group))
+        everyone = stack.enter_context(Peers(session.group))
         _check_same(everyone.gather(prepare))
         replicas = everyone
-        if job.replicas is not job.group:
-            replicas = stack.enter_context(Peers(job.replicas))
+        if session.replicas is not session.group:
+            replicas = stack.enter_context(Peers(session.replicas))
         stack.callback(register_optimizer_step_pre_hook(_refuse_step).remove)
-        trials = _Trials(job, run_backward, steps, everyone, replicas)
+        trials = _Trials(session, run_backward, steps, everyone, replicas)
         measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
-        names = [parameter.name for parameter in job.model.parameters]
+        names = [parameter.name for parameter in session.model.parameters]
         comparison = _native.Comparison(measured, names, steps)
         if is_first:
             print(comparison.render(), flush=True)
@@ -78,12 +78,12 @@ def compare(
     return rows
 
 
-def _enter(job: ModelSession, hooks: Sequence[Candidate]) -> list[_native.Candidate]:
+def _load_candidates(session: ModelSession, hooks: Sequence[Candidate]) -> list[_native.Candidate]:
     """The baseline, and then each of the others once."""
     if not isinstance(hooks, Sequence) or isinstance(hooks, str | bytes):
         raise UsageError(f'hooks must be a list such as ["int8", "powersgd"], and is {hooks!r}')
-    between = "nodes" if job.is_between_nodes or job.model.mesh else "ranks"
-    is_chosen = job.chosen_between is not None or job.model.mesh is not None
+    between = "nodes" if session.is_between_nodes or session.model.mesh else "ranks"
+    is_chosen = session.chosen_between is not None or session.model.mesh is not None
     candidates: dict[str, _native.Candidate] = {}
     for given in [_native.Candidate.BASELINE, *hooks]:
         hook, options = (
@@ -91,7 +91,7 @@ def _enter(job: ModelSession, hooks: Sequence[Candidate]) -> list[_native.Candid
         )
         hook = _arguments.path("a hook that is not a (hook, options) pair", hook)
         candidate = _native.Candidate(
-            hook, _arguments.pairs(options), job.policy, between, is_chosen
+            hook, _arguments.pairs(options), session.policy, between, is_chosen
         )
         candidates.setdefault(candidate.label, candidate)
     return list(candidates.values())
@@ -115,21 +115,21 @@ def _refuse_step(*_: object) -> NoReturn:
 class _Trials:
     def __init__(
         self,
-        job: ModelSession,
+        session: ModelSession,
         run_backward: Callable[[], object],
         steps: int,
         everyone: Peers,
         replicas: Peers,
     ) -> None:
-        self._job, self._run_backward, self._steps = job, run_backward, steps
+        self._session, self._run_backward, self._steps = session, run_backward, steps
         self._everyone, self._replicas = everyone, replicas
 
     def run(self, candidate: _native.Candidate) -> list[Any]:
         """Each rank's measurement."""
         with _warnings() as warnings, contextlib.ExitStack() as stack:
             try:
-                trial = stack.enter_context(_lend_model(self._job, candidate.policy))
-                if trial.is_between_nodes and self._job.chosen_between is None:
+                trial = stack.enter_context(_lend_model(self._session, candidate.policy))
+                if trial.is_between_nodes and self._session.chosen_between is None:
                     warnings[_BETWEEN_NODES] = None
                 own = {"squares": self._measure_error(trial)} | self._time(trial)
                 own["claims"] = trial.claims()
@@ -178,21 +178,21 @@ class _Trials:
 
 
 @contextlib.contextmanager
-def _lend_model(job: ModelSession, policy: _native.Policy) -> Iterator[ModelSession]:
+def _lend_model(session: ModelSession, policy: _native.Policy) -> Iterator[ModelSession]:
     """Gives a new session, whose steps leave no trace in the job's or in the model."""
     # It needs the optimizer's rates, but must neither watch the optimizer nor be refused by it.
-    rates = job.momentum.learning_rates() or [None]
+    rates = session.momentum.learning_rates() or [None]
     optimizer: Any = types.SimpleNamespace(
         param_groups=[{"params": [], "lr": rate} for rate in rates]
     )
     with (
-        _preserve.generators(job.model.device),
-        _preserve.gradients(job.weights()),
-        _preserve.modules(job.root_module()),
-        job.replaced_by(job.keywords._replace(hook=policy, optimizer=optimizer)) as trial,
+        _preserve.generators(session.model.device),
+        _preserve.gradients(session.weights()),
+        _preserve.modules(session.root_module()),
+        session.replaced_by(session.keywords._replace(hook=policy, optimizer=optimizer)) as trial,
         contextlib.closing(trial.workers),
     ):
-        for name, value in job.values.items():
+        for name, value in session.values.items():
             trial.set_value(name, value)
         yield trial
 

@@ -26,16 +26,16 @@ class _AllSaved(dict[str, Any]):
 
 
 def pack(
-    place: RankInfo, take_state: Callable[[], object], saved_world_size: int | None = None
+    rank_info: RankInfo, take_state: Callable[[], object], saved_world_size: int | None = None
 ) -> dict[str, Any]:
     # A model-parallel job may have one key for the hooks of all its groups.
-    prefix = f"group_{place.group}_rank_" if place.group else "rank_"
-    saved, everyone = _saved_keys(prefix), _keys(prefix, place.world_size)
+    prefix = f"group_{rank_info.group}_rank_" if rank_info.group else "rank_"
+    saved, everyone = _saved_keys(prefix), _keys(prefix, rank_info.world_size)
     if saved is not None and saved != everyone:
         return {_RANKS: _AllSaved({key: _Placeholder() for key in sorted(saved)})}
     if saved is None and saved_world_size is not None:
         return {_RANKS: {key: _Placeholder() for key in _keys(prefix, saved_world_size)}}
-    own = {f"{prefix}{place.rank}": (take_state(),)}
+    own = {f"{prefix}{rank_info.rank}": (take_state(),)}
     return {_RANKS: own if saved is None else _AllSaved(own)}
 
 

@@ -66,7 +66,9 @@ class FlatSession(Session):
         if gpu is None:
             follow = None
         else:
-            follow = gpu.fulfil(gpu.promise(), flat).wait if launches_here else gpu.hand_back
+            follow = (
+                gpu.complete_future(gpu.new_future(), flat).wait if launches_here else gpu.hand_back
+            )
         return functools.partial(self._wait, ticket, lent, follow)
 
     def _wait(

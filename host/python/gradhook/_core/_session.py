@@ -69,17 +69,17 @@ class Session:
         _scalers.follow()
         # A rank that fails here still connects, to tell the others.
         self._settings = SettingsSpec(torch.get_num_threads(), self.rank_info.group, self._lanes)
-        job = attempt(lambda: self._prepare(describe()))
-        is_ready, link = not isinstance(job, Exception), None
+        prepared = attempt(lambda: self._prepare(describe()))
+        is_ready, link = not isinstance(prepared, Exception), None
         if self.rank_info.world_size > 1:
             timeout = self.policy.timeout_seconds if is_ready else None
             link = _link.connect(group, _groups.Timeout(self.replicas, timeout))
             obstacle = self._obstacle_to_nodes() if is_ready else None
-            prefers_nodes = _native.prefers_nodes(job, link, self._settings, obstacle)
+            prefers_nodes = _native.prefers_nodes(prepared, link, self._settings, obstacle)
             self._settings = self._settings._replace(prefers_nodes=prefers_nodes)
         if is_ready and (failure := attempt(self._open_gpu)):
-            job = failure
-        self.engine = _native.Engine(job, link, self._settings, self.gpu)
+            prepared = failure
+        self.engine = _native.Engine(prepared, link, self._settings, self.gpu)
         self.workers = Workers(self.engine, link.family if link else [], self.gpu)
         self._clock, self.watch = WaitClock(self.engine, self.gpu), Watch(self.engine)
         weakref.finalize(self, self.workers.close)
@@ -213,7 +213,8 @@ class Session:
         if not is_due or self.stats()["steps"] != 1:
             return
         has_warm_up = self.claims()["first_compressed_step"] > 0
-        if (has_warm_up or self.engine.has_state()) and any(map(has_stepped, self._optimizers())):
+        step_matters = has_warm_up or self.engine.has_state()
+        if step_matters and any(map(has_stepped, self._known_optimizers())):
             log.warning(
                 "the optimizer has already taken steps, but the hook starts at its step 0, with %s. "
                 "If this run resumes one that had the hook, restore the hook too, with load or "
@@ -221,7 +222,7 @@ class Session:
                 "its warm-up ahead" if has_warm_up else "no residual or other state",
             )
 
-    def _optimizers(self) -> list[Any]:
+    def _known_optimizers(self) -> list[Any]:
         if (given := self.momentum.optimizers()) or not self.model.indices:
             return given
         alive = live_optimizers()

@@ -137,7 +137,7 @@ class DdpSession(ModelSession):
     def _submit(
         self, gradients: torch.Tensor, spec: BucketSpec | Exception
     ) -> Future[torch.Tensor]:
-        future = self.gpu.promise() if self.gpu else Future()
+        future = self.gpu.new_future() if self.gpu else Future()
         self._pending.append((gradients, future))
         self._hand_over(gradients, spec)
         return future
@@ -160,7 +160,9 @@ class DdpSession(ModelSession):
                 ddp.register_forward_pre_hook(self._fail_again)
             raise
         for gradients, future in pending:
-            self.gpu.fulfil(future, gradients) if self.gpu else future.set_result(gradients)
+            self.gpu.complete_future(future, gradients) if self.gpu else future.set_result(
+                gradients
+            )
         if self.gpu is not None:
             self.gpu.buckets.clear()
 

@@ -37,7 +37,7 @@ class Mesh(NamedTuple):
         shards, replicas = ([ranks.index(rank) for rank in line] for line in lines)
         return LocationSpec(mesh=(shards, replicas))
 
-    def twins(self, unit: FsdpUnit) -> Any:
+    def shard_holders(self, unit: FsdpUnit) -> Any:
         """The group of this replica's ranks that have the same shard of a unit, if several do."""
         ranks = [rank for rank in ranks_of(unit.replicas) if rank in self.replica_ranks]
         return group_of(ranks, like=unit.replicas) if len(ranks) > 1 else None

@@ -165,8 +165,8 @@ class FsdpSession(ModelSession):
             part.view(fsdp_padded_shape(shard.parameter))[shard.bounds]
             for part, shard in zip(padded, known, strict=True)
         ]
-        if (twins := known[0].twins) is not None:
-            dist.all_reduce(tensor.div_(twins.size()), group=twins)
+        if (shard_holders := known[0].shard_holders) is not None:
+            dist.all_reduce(tensor.div_(shard_holders.size()), group=shard_holders)
             shares = [whole[shard.share] for whole, shard in zip(shards, known, strict=True)]
         bucket = _pack(shares, indices, dtype, factor)
         # Replicas may leave out different parameters, so they agree on every group of buckets.
@@ -254,14 +254,14 @@ class FsdpSession(ModelSession):
 
     def _join_shares(self, bucket: _Bucket) -> list[torch.Tensor]:
         shards = [self._shards[index] for index in bucket.indices]
-        if shards[0].twins is None:
+        if shards[0].shard_holders is None:
             return bucket.parts
         shapes = [torch.Size(each.stop for each in shard.bounds) for shard in shards]
         flat = bucket.flat.new_zeros(sum(shape.numel() for shape in shapes))
         wholes = _views(flat, shapes)
         for whole, shard, part in zip(wholes, shards, bucket.parts, strict=True):
             whole[shard.share] = part
-        dist.all_reduce(flat, group=shards[0].twins)
+        dist.all_reduce(flat, group=shards[0].shard_holders)
         return wholes
 
     def _spread_non_finite(self, buckets: list[_Bucket]) -> None:

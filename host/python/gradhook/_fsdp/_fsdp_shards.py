@@ -19,7 +19,7 @@ class Shard(NamedTuple):
     """FSDP2's object."""
     bounds: tuple[slice, ...]
     """Where it lies in the padded shard."""
-    twins: Any
+    shard_holders: Any
     """The replica's ranks that have the same shard, if several do."""
     share: tuple[slice, ...]
     """What this rank compresses for them."""
@@ -30,8 +30,8 @@ def describe(
 ) -> tuple[ParameterSpec, Shard]:
     axis, shape = fsdp_shard_axis(parameter), list(fsdp_shape(parameter))
     start, shape[axis] = _own_chunk(shape[axis], unit.shards)
-    bounds, twins = tuple(map(slice, shape)), on.twins(unit)
-    offset, shape[axis] = _own_chunk(shape[axis], twins)
+    bounds, shard_holders = tuple(map(slice, shape)), on.shard_holders(unit)
+    offset, shape[axis] = _own_chunk(shape[axis], shard_holders)
     share = (*[slice(None)] * axis, slice(offset, offset + shape[axis]))
 
     whole = spec_before_fsdp(parameter)
@@ -40,15 +40,15 @@ def describe(
         parameter, whole, splits, unit, on
     )
     cuts[axis] = (cuts[axis][0] + start + offset, cuts[axis][1])
-    job = ranks_of(on.everyone)
+    hook_ranks = ranks_of(on.everyone)
     spec = ParameterSpec(
         name,
         tuple(shape),
         GRADIENT_DTYPES[dtype],
         cuts=tuple((along, first, size) for along, (first, size) in cuts.items()),
-        tensor_part=_splits.in_words([split for split in splits if split.leaves(job)]),
+        tensor_part=_splits.in_words([split for split in splits if split.leaves(hook_ranks)]),
     )
-    return spec, Shard(parameter, bounds, twins, share)
+    return spec, Shard(parameter, bounds, shard_holders, share)
 
 
 def _own_chunk(size: int, group: Any) -> tuple[int, int]:
@@ -67,8 +67,8 @@ def _among_experts(
     count = len(on.replica_ranks) // len(places)
     if count == 1:
         return {}
-    job = ranks_of(on.everyone)
-    inside = [(each.axis, len(each.ranks)) for each in splits if not each.leaves(job)]
+    hook_ranks = ranks_of(on.everyone)
+    inside = [(each.axis, len(each.ranks)) for each in splits if not each.leaves(hook_ranks)]
     cut = [(axis, parts) for axis, parts in inside if axis is not None]
     if math.prod(parts for _, parts in cut) >= count:
         sizes = {axis: whole.shape[axis] for axis, _ in cut}

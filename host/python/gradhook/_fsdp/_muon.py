@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook._comm._groups import ranks_of
-from gradhook._common._optimizers import before_update, parameters_of
+from gradhook._common._optimizers import after_closure, parameters_of
 from gradhook._errors import log
 from gradhook._torch_compat import wrap_init_group
 
@@ -30,7 +30,7 @@ class MuonWatch:
     def __init__(self, weights: Sequence[torch.Tensor], peers: Any) -> None:
         self._weights, self._peers = {id(each) for each in weights}, set(ranks_of(peers))
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()
-        before_update.listen(self._note_step)
+        after_closure.listen(self._note_step)
 
     def _note_step(self, optimizer: Any) -> None:
         if optimizer in self._met:

@@ -92,7 +92,7 @@ class LocalSGD:
         tensor_group: dist.ProcessGroup | None = None,
         copies: Sequence[str] | None = None,
     ) -> None:
-        keywords, whole = Keywords.among(locals()), _arguments.process_group(group)
+        keywords, whole = Keywords.from_arguments(locals()), _arguments.process_group(group)
         self._all_ranks = Peers(whole)
 
         def describe() -> Description:
@@ -127,7 +127,7 @@ class LocalSGD:
 
         def find_copies() -> None:
             ranks = global_ranks().get(replicas, ())
-            self._copies = Copies(model, self._trained, keywords, replicas=(), job=ranks)
+            self._copies = Copies(model, self._trained, keywords, replicas=(), hook_ranks=ranks)
             self._copies.check_weights(self._model_device)
 
         self._all_ranks.gather(find_copies)
@@ -135,7 +135,7 @@ class LocalSGD:
         late = LateShares.of(self._every, self._overlap, self._outer, inner_momentum)
         self._weights = SharedWeights(weights, self._outer, late, device)
         self._detector = EditDetector(self._replica.parameters())
-        self._optimizers = InnerOptimizers(model, optimizer, self._detector)
+        self._inner = InnerOptimizers(model, optimizer, self._detector)
         self._steps_in_round = 0
         self._exchange: Handle | None = None
         self._status = _Status(0)
@@ -147,7 +147,7 @@ class LocalSGD:
     def step(self) -> None:
         """Call it on all ranks after each step of the optimizer, even one that a scaler skipped."""
         self._ddp_guard.check()
-        self._optimizers.end_step()
+        self._inner.end_step()
         self._detector.end_step()
         self._steps_in_round += 1
         if self._steps_in_round >= self._overlap:
@@ -164,7 +164,7 @@ class LocalSGD:
         A rank that comes early takes part in the others' rounds until they have come too.
         """
         self._ddp_guard.check()
-        self._optimizers.end_step()
+        self._inner.end_step()
         self._end_round(is_final=True)
         while True:
             edits = attempt(lambda: self._find_edits(is_final=True))
@@ -192,7 +192,7 @@ class LocalSGD:
             "format": _FORMAT,
             "holder": self._holder(),
             "steps_in_round": self._steps_in_round,
-            "has_stepped": self._optimizers.has_stepped,
+            "has_stepped": self._inner.has_stepped,
             "status": int(self._status),
             "detector": self._detector.state_dict(),
             "hook": self.reducer.state_dict(),
@@ -217,24 +217,24 @@ class LocalSGD:
         self._weights.load_state_dict(self._weights.check_state(state), self._replica.weights())
         self._steps_in_round = state["steps_in_round"]
         self._were_dropped.clear()
-        self._optimizers.end_step()
+        self._inner.end_step()
         self._detector.restart(self._replica.parameters())
         if state["format"] == _FORMAT:
             self._status = _Status(state["status"])
-            self._optimizers.has_stepped = state["has_stepped"]
+            self._inner.has_stepped = state["has_stepped"]
             self._detector.load_state_dict(state["detector"])
         else:
-            self._status, self._optimizers.has_stepped = _Status.HAS_EDITS, False
+            self._status, self._inner.has_stepped = _Status.HAS_EDITS, False
             self._detector.note_partial(self._weights.restore_placeholders(self._replica.weights()))
 
     def _has_progress(self) -> bool:
-        return self._steps_in_round > 0 or self._optimizers.has_stepped
+        return self._steps_in_round > 0 or self._inner.has_stepped
 
     def _find_edits(self, is_final: bool = False) -> Edits:
         """The tensors that something other than training has written to."""
         self._replica.refresh()
         self._detector.follow(self._replica.parameters())
-        self._optimizers.look_again()
+        self._inner.look_again()
         weights = self._replica.weights()
         if self._has_progress():
             self._detector.note_partial(self._weights.with_changed_placeholders(weights))
@@ -252,7 +252,7 @@ class LocalSGD:
 
     @torch.inference_mode(False)
     def _begin_round(self, edits: Edits | Exception, is_late: bool) -> None:
-        self._steps_in_round, self._optimizers.has_stepped = 0, False
+        self._steps_in_round, self._inner.has_stepped = 0, False
         self._stats = self.reducer.stats()
 
         def own_change() -> torch.Tensor:
@@ -326,7 +326,7 @@ class LocalSGD:
         self._weights.reset({name: weights[name] for name in weights.keys() & sources})
         self._detector.after_round(sources)
         if sources:
-            self._optimizers.reset_non_finite_state()
+            self._inner.reset_non_finite_state()
         if loaded := [name for name, source in sources.items() if source.is_load]:
             # A residual is progress on weights that are gone.
             self._session.forget(set(loaded))
@@ -338,7 +338,7 @@ class LocalSGD:
             )
 
     def _recover_from_dropped_round(self) -> None:
-        self._optimizers.reset_non_finite_state()
+        self._inner.reset_non_finite_state()
         if (dropped := sum(self._were_dropped)) > _MOST_DROPPED:
             raise UsageError(
                 f"in {dropped} of the last {len(self._were_dropped)} rounds a rank's weights were "
@@ -360,7 +360,7 @@ class LocalSGD:
             return
         if any(self._peers.gather(self._session.has_residual_under_momentum)):
             self._weights.cancel_round()
-            self._optimizers.has_stepped = True
+            self._inner.has_stepped = True
             self._session.forget(self._replica.weights())
             raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)
 

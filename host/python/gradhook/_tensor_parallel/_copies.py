@@ -52,7 +52,7 @@ class Copies:
         names: Iterable[str],
         declared: Keywords,
         replicas: Collection[int],
-        job: Collection[int],
+        hook_ranks: Collection[int],
     ) -> None:
         """Parameters go by their index in `names`. The `replicas` average their gradients."""
         parameters = list(_describe(model, names, frozenset(replicas)))
@@ -64,7 +64,7 @@ class Copies:
             for split in each.splits or ():
                 beside.setdefault(each.data_parallel, {})[split.ranks] = split
                 self._add(split, [index] if split.axis is None else [])
-        by_hand = _split_by_hand(declared, job)
+        by_hand = _split_by_hand(declared, hook_ranks)
         for split in by_hand:
             self._add(split, [])
         # As everywhere in PyTorch, a plain tensor among DTensors is taken to be replicated.
@@ -76,7 +76,9 @@ class Copies:
                 "copies is for a tensor-parallel model, and this one has no DTensor that says "
                 "which ranks hold them; pass tensor_group= too"
             )
-        self.place = [split.place for split, _ in self._holders.values() if split.leaves(job)]
+        self.place = [
+            split.place for split, _ in self._holders.values() if split.leaves(hook_ranks)
+        ]
         """Which of the model's hooks this is. Empty if it has only one."""
 
     @torch.no_grad()
@@ -150,7 +152,7 @@ def _describe(
         yield _Parameter((name, *aliases), local(weight), splits, ranks)
 
 
-def _split_by_hand(declared: Keywords, job: Collection[int]) -> list[Split]:
+def _split_by_hand(declared: Keywords, hook_ranks: Collection[int]) -> list[Split]:
     group: Any = declared.tensor_group
     if group is None:
         return []
@@ -163,7 +165,7 @@ def _split_by_hand(declared: Keywords, job: Collection[int]) -> list[Split]:
             "tensor_group needs copies=[...], with patterns for the parameters that are not split"
         )
     split = Split(group, None, group.rank(), frozenset(dist.get_process_group_ranks(group)))
-    if not split.leaves(job):
+    if not split.leaves(hook_ranks):
         raise UsageError(
             "tensor_group has ranks that the model is averaged over; give the ranks that hold the "
             "other parts of this rank's layers"

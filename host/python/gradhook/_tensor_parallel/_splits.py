@@ -15,9 +15,9 @@ class Split(NamedTuple):
     place: int
     ranks: frozenset[int]
 
-    def leaves(self, job: Collection[int]) -> bool:
+    def leaves(self, hook_ranks: Collection[int]) -> bool:
         """Whether all its other ranks belong to other hooks."""
-        return len(self.ranks.intersection(job)) == 1
+        return len(self.ranks.intersection(hook_ranks)) == 1
 
 
 def of(spec: Any, data_parallel: Collection[int]) -> list[Split]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gradhook import _native
-from gradhook._common._optimizers import before_update, innermost, parameters_of
+from gradhook._common._optimizers import after_closure, innermost, parameters_of
 from gradhook._common._specs import ParameterSpec
 from gradhook._trainer import _gradient_sample
 from gradhook._trainer._watch import Watch
@@ -24,10 +24,10 @@ class FlatWatch(Watch):
         at = min(range(len(sizes)), key=lambda at: _gradient_sample.cost(sizes[at]), default=0)
         self._shape = parameters[at].shape if parameters else None
         self._span = slice(sum(sizes[:at]), sum(sizes[: at + 1]))
-        self._optimizers = [innermost(each) for each in optimizers]
+        self._given = [innermost(each) for each in optimizers]
         self._expects_steps = bool(optimizers)
         self._sample: _gradient_sample.Sample | None = None
-        before_update.listen(self._note_step)
+        after_closure.listen(self._note_step)
 
     def note_result(self, flat: torch.Tensor, scaler: Any) -> None:
         if self._expects_steps:
@@ -35,7 +35,7 @@ class FlatWatch(Watch):
 
     def _note_step(self, optimizer: Any) -> None:
         self._expects_steps = True
-        if self._sample is None or (self._optimizers and optimizer not in self._optimizers):
+        if self._sample is None or (self._given and optimizer not in self._given):
             return
         held = parameters_of(optimizer)
         gradient = next((each.grad for each in held if each.shape == self._shape), None)

@@ -23,7 +23,7 @@ class MomentumGuard:
         self, given: object, indices: Mapping[int, int] | None, warn_once: Callable[[str], None]
     ) -> None:
         """`indices` gives the model's parameters by `id`. Without it, every group counts."""
-        self._optimizers, self._indices, self._warn_once = listed(given), indices, warn_once
+        self._given, self._indices, self._warn_once = listed(given), indices, warn_once
         self._visible: set[int] = set()
         self.applies_momentum = False
         self.clipping_conflict: str | None = None
@@ -32,7 +32,7 @@ class MomentumGuard:
     def adopt(self, applies_momentum: bool, visible: Collection[int]) -> None:
         """Takes note of a new hook, which sees the parameters with these indices."""
         self._visible, self.applies_momentum = set(visible), applies_momentum
-        groups = groups_of(*self._optimizers)
+        groups = groups_of(*self._given)
         if not applies_momentum:
             if any(group.get(DECAY_ONLY) and group["momentum"] for group in groups):
                 self._warn_once(
@@ -52,12 +52,12 @@ class MomentumGuard:
 
     def follow(self, optimizer: Any) -> None:
         """It takes the place of those that were given."""
-        self._optimizers = [optimizer]
+        self._given = [optimizer]
 
     def optimizers(self) -> list[Any]:
         """Those of this model. One that has copies of the weights can't be told from another's."""
-        own = [each for each in self._optimizers if self.indices_of(parameters_of(each)) != []]
-        return own or self._optimizers
+        own = [each for each in self._given if self.indices_of(parameters_of(each)) != []]
+        return own or self._given
 
     def check(self, *others: Any) -> None:
         """Fails if the hook can't apply its momentum now. Schedulers can change that."""
@@ -67,13 +67,13 @@ class MomentumGuard:
 
     def learning_rates(self) -> list[object]:
         """Those of the groups with parameters that the hook sees, or else of all groups."""
-        groups = groups_of(*self._optimizers)
+        groups = groups_of(*self._given)
         seen = [group for group in groups if self._holds(group, seen=True)]
         return [group["lr"] for group in seen or groups if group.get("lr") is not None]
 
     def conflicts(self, *others: Any) -> Iterator[Conflict]:
         """An optimizer that was not given counts only as it steps, since it may be done with."""
-        for optimizer in [*self._optimizers, *others]:
+        for optimizer in [*self._given, *others]:
             if isinstance(optimizer, OuterSGD) and optimizer.momentum:
                 reason = (
                     "the hook applies momentum, and LocalSGD would apply it again with "

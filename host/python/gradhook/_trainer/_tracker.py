@@ -62,7 +62,7 @@ class _Result:
 class GradientTracker:
     def __init__(self, weights: Sequence[torch.Tensor], has_optimizer: bool) -> None:
         self.weights = weights
-        self.run: Accumulation | None = None
+        self.accumulation: Accumulation | None = None
         self.outcome: Outcome | None = None
         self.is_trained = False
         self.is_fed_back = False
@@ -91,7 +91,7 @@ class GradientTracker:
             weakref.ref(self._result.gradient) if has_momentum and self._result else None
         )
         if weight is None:
-            self.run = None
+            self.accumulation = None
         elif self._hook is None or self._hook[0] is not weight:
             if self._hook is not None:
                 self._hook[1]()
@@ -121,7 +121,7 @@ class GradientTracker:
             self._end_by_hand(result)
         elif result and result.is_zeroed():
             self._end_unused(result)
-        elif result and self.run and self.run.savepoint and result.has_moved():
+        elif result and self.accumulation and self.accumulation.savepoint and result.has_moved():
             self._end_by_hand(result)
         if self._momentum is not None and self._hook is not None:
             gradient = self._hook[0].grad
@@ -143,20 +143,20 @@ class GradientTracker:
             return None
         return factor
 
-    def throws_away(self, run: Accumulation) -> bool:
+    def throws_away(self, accumulation: Accumulation) -> bool:
         """Whether a result that is zeroed is gone. Some loops keep copies, and add those up."""
         is_alone = self._applied.was_applied_alone() if self._applied else None
         if is_alone is not None and (self._has_optimizer or not is_alone):
             return is_alone
         if self.is_trained:
-            return run.passes_through or bool(self._has_optimizer)
-        if self._has_optimizer is None and run.savepoint is not None:
+            return accumulation.passes_through or bool(self._has_optimizer)
+        if self._has_optimizer is None and accumulation.savepoint is not None:
             # Only the first results of a loop that didn't name its optimizer cost this search.
             self._has_optimizer = any(map(self.holds, live_optimizers()))
         return bool(self._has_optimizer)
 
     def forget(self) -> None:
-        self.run = self.outcome = self._result = self._momentum = None
+        self.accumulation = self.outcome = self._result = self._momentum = None
         self.is_fed_back = False
 
     def _was_written(self, result: _Result) -> bool:
@@ -167,7 +167,7 @@ class GradientTracker:
         weight = result.weight
         if version_of(weight) == result.versions[0]:
             return False
-        is_copied = self.run is not None and self.run.savepoint is not None
+        is_copied = self.accumulation is not None and self.accumulation.savepoint is not None
         is_whole = local(weight) is weight
         if not (self._has_seen_step and is_copied and is_whole) or result.has_moved():
             return True
