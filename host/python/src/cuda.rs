@@ -200,6 +200,11 @@ impl Transport for GroupTransport {
         self.host.broadcast(data, root)
     }
 
+    /// The process group is the model's, and stays as it is.
+    fn abort(&mut self, error: &Error) {
+        self.host.abort(error);
+    }
+
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {
         Some(&mut self.pytorch)
     }

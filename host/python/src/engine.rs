@@ -66,10 +66,11 @@ impl Engine {
             let own = job.is_ok().then(|| Setup { route: route.into(), must_order, bucket_bytes });
             let setup = Setup::agree(&mut *world, own)?;
             let gpu = gpu.zip(setup.as_ref());
+            // With no lane, an error's header could meet a peer's gradients, which Gloo doesn't survive.
             let (settings, lanes, is_gated) = match &gpu {
                 // Buckets on a GPU are only enqueued, so there is no waiting to overlap.
-                Some((gpu, _)) => (gpu.apply(settings), lanes.min(1), lanes > 0),
-                None => (settings, lanes, false),
+                Some((gpu, _)) => (gpu.apply(settings), 1, lanes > 0),
+                None => (settings, lanes.max(1), false),
             };
             let mut for_device = |host| match &gpu {
                 Some((gpu, setup)) => gpu.connect(host, setup.must_order, nccl_timeout.clone()),

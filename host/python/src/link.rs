@@ -101,4 +101,9 @@ impl Transport for TorchTransport {
         let interruption = self.interruption.clone();
         self.on_link(|link| Self::direct(&link.call_method1("split", (ranks,))?, interruption))
     }
+
+    fn abort(&mut self, _error: &Error) {
+        // If this fails, peers still hear when the process ends.
+        let _ = self.call("abort", ());
+    }
 }

@@ -56,6 +56,8 @@ pub struct Facts {
     pub suspects_state: bool,
     pub has_lost_state: bool,
     pub scratch_bytes: u64,
+    /// Those launched with no header so far. Ranks compare this only after a failure.
+    pub batches: u64,
     /// Those that have said so, until the caller takes them.
     pub ranks_that_lost_state: BTreeSet<usize>,
 }
@@ -68,13 +70,15 @@ pub(super) struct Channel {
     pub headers: Vec<Header>,
     /// A bit for each parameter, which follows every header once masks have been exchanged.
     pub used_mask: Vec<u8>,
+    /// The last exchange has failed, and some rank had launched collectives that another never will.
+    pub is_out_of_step: bool,
     received: Vec<u8>,
 }
 
 impl Channel {
     pub fn new(transport: SharedTransport) -> Self {
-        let (stats, headers, used_mask, received) = Default::default();
-        Self { transport, stats, headers, used_mask, received }
+        let (stats, headers, used_mask, is_out_of_step, received) = Default::default();
+        Self { transport, stats, headers, used_mask, is_out_of_step, received }
     }
 
     /// Whether the last exchange ended in an error from another set of ranks.
@@ -144,7 +148,9 @@ impl Channel {
                     }
                     _ => None,
                 };
-                let errors = ranks.iter().copied().zip(gather(transport, &own)?);
+                let all = gather(transport, &(own, facts.batches))?;
+                self.is_out_of_step = all.iter().any(|&(_, batches)| batches != facts.batches);
+                let errors = ranks.iter().copied().zip(all.into_iter().map(|(error, _)| error));
                 failure(&position.hook, headers[0].step, self.was_relayed(), errors)
             }
             Verdict::DifferentSteps => mismatch(

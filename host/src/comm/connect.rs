@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
+use super::abort_timer::PATIENCE;
 use super::channel::Channel;
 use super::gather::{gather, require_same};
 use crate::topology::{Inside, Topology};
@@ -78,7 +79,9 @@ impl Comm {
             position: Default::default(),
             facts: Default::default(),
             is_step_agreed: false,
+            may_fall_back: false,
             is_stateless: false,
+            patience: PATIENCE,
             node: None,
             suspects_state_alone: false,
             failure: None,

@@ -36,10 +36,7 @@ impl LocalError {
 
 impl From<Error> for LocalError {
     fn from(error: Error) -> Self {
-        match error {
-            Error::Transport(_) => Self::in_collectives(error),
-            _ => Self(error, Moment::BeforeHeader),
-        }
+        Self(error, Moment::BeforeHeader)
     }
 }
 
@@ -50,8 +47,8 @@ pub struct AgreedError {
     pub(super) error: Error,
     /// How many ranks have refused a bucket.
     pub(super) refusals: usize,
-    /// The transports are given up, and other ranks may have a transport error in its place.
-    pub(super) is_aborted: bool,
+    /// Nothing can mend it, as when the transports are given up.
+    pub(super) is_final: bool,
 }
 
 impl AgreedError {
@@ -61,11 +58,15 @@ impl AgreedError {
 
     /// Whether plain averaging could succeed where this has failed.
     pub(crate) fn allows_fallback(&self) -> bool {
-        let is_the_hooks = matches!(self.error, Error::Hook(_) | Error::OutOfMemory(_));
-        is_the_hooks && self.refusals == 0 && !self.is_aborted
+        is_the_hooks(&self.error) && self.refusals == 0 && !self.is_final
     }
 }
 
+pub(super) fn is_the_hooks(error: &Error) -> bool {
+    matches!(error, Error::Hook(_) | Error::OutOfMemory(_))
+}
+
+/// For the public API and the sandbox. If it comes back as a [`LocalError`], `agree` sends nothing.
 impl From<AgreedError> for Error {
     fn from(agreed: AgreedError) -> Self {
         agreed.error

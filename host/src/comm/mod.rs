@@ -3,6 +3,7 @@
 //! A failure spreads in the headers that ranks exchange anyway. A rank that hears of it at one level
 //! relays it at the other, so each node and each set of peers has one failed exchange.
 
+mod abort_timer;
 mod channel;
 mod connect;
 mod difference;
@@ -14,6 +15,7 @@ mod topics;
 mod verify;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use channel::{Position, Proposal};
 pub use connect::{ForDevice, Setup};
@@ -27,8 +29,9 @@ pub use verify::{Manifest, verify};
 use crate::topology::Topology;
 use crate::transport::SharedTransport;
 use crate::{Error, Result, Stats};
+use abort_timer::with_abort_timer;
 use channel::{Channel, Facts, Topic};
-use error::Moment;
+use error::{Moment, is_the_hooks};
 use header::{FAILED, REFUSED, RELAYED};
 
 /// The ranks that take part in an exchange.
@@ -55,6 +58,10 @@ pub struct Comm {
     pub(crate) is_step_agreed: bool,
     /// No rank had any state in the last step.
     pub(crate) is_stateless: bool,
+    /// How long a rank that has failed in an agreed step waits for its peers to fail too.
+    pub(crate) patience: Duration,
+    /// In the agreed step.
+    may_fall_back: bool,
     peers: Channel,
     /// None if the rank has its node to itself.
     node: Option<Channel>,
@@ -85,17 +92,24 @@ impl Comm {
     /// }
     /// ```
     pub fn agree<T>(&mut self, among: Among, own: Result<T, impl Into<LocalError>>) -> Agreed<T> {
-        own.map_err(|own| match own.into() {
-            LocalError(error, Moment::BeforeHeader) => self.tell(among, error, FAILED, 0),
-            LocalError(error, Moment::AfterLastHeader) => self.tell(among, error, REFUSED, 0),
-            LocalError(error, Moment::InCollectives) => self.abort(error, Some(self.level(among))),
+        own.map_err(|own| match (own.into(), self.failure.clone()) {
+            (LocalError(error, Moment::InCollectives), _) => self.abort(error),
+            // It may be that failure itself, which has crossed the sandbox as a plain error.
+            (_, Some(failure)) => failure,
+            (LocalError(error @ Error::Transport(_), _), _) => self.abort(error),
+            (LocalError(error, Moment::BeforeHeader), _) => {
+                self.send_error(among, error, FAILED, 0)
+            }
+            (LocalError(error, Moment::AfterLastHeader), _) => {
+                self.send_error(among, error, REFUSED, 0)
+            }
         })
     }
 
     /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
     /// If they have all refused, the job can go on.
     pub(crate) fn refuse(&mut self, error: Error) -> AgreedError {
-        let refused = self.tell(Among::Node, error, REFUSED, 0);
+        let refused = self.send_error(Among::Node, error, REFUSED, 0);
         let all = self.topology.world_size();
         self.failure.take_if(|failure| failure.refusals == all);
         refused
@@ -103,7 +117,12 @@ impl Comm {
 
     /// For an error that no header could carry, such as that of a collective on [`Self::world`].
     pub(crate) fn or_abort<T>(&mut self, own: Result<T>) -> Agreed<T> {
-        own.map_err(|error| self.abort(error, None))
+        own.map_err(|error| self.abort(error))
+    }
+
+    /// For an error that all ranks have already, and after which the job can't go on.
+    pub(crate) fn or_stop<T>(&mut self, shared: Result<T>) -> Agreed<T> {
+        shared.map_err(|error| self.stop(error))
     }
 
     pub(crate) fn check(&self) -> Agreed<()> {
@@ -136,11 +155,6 @@ impl Comm {
         self.node.iter_mut().chain([&mut self.peers]).for_each(|all| all.stats = Stats::default());
     }
 
-    /// Without a node, the peers are all there is.
-    fn level(&self, among: Among) -> Among {
-        if self.has_node() { among } else { Among::Peers }
-    }
-
     fn channel(&mut self, among: Among) -> &mut Channel {
         self.node.as_mut().filter(|_| among == Among::Node).unwrap_or(&mut self.peers)
     }
@@ -149,72 +163,83 @@ impl Comm {
     fn exchange(&mut self, among: Among, topic: Topic) -> Agreed<Decision> {
         self.check()?;
         let is_relay = matches!(topic, Topic::Error(_, RELAYED, _));
-        let outcome = match (among, &mut self.node) {
-            (Among::Peers, _) => self.peers.exchange(&self.position, &mut self.facts, topic),
-            (Among::Node, None) => return Ok(Decision::Run),
-            (Among::Node, Some(node)) => {
+        let Self { peers, position, facts, .. } = self;
+        let outcome = match (among, &mut self.node, &topic) {
+            (Among::Peers, _, Topic::Error(error, ..)) if self.is_step_agreed => {
+                let own = error.clone();
+                let exchange = || peers.exchange(position, facts, topic).ok();
+                with_abort_timer(&self.data, &own, self.patience, exchange).flatten().ok_or(own)
+            }
+            (Among::Peers, ..) => peers.exchange(position, facts, topic),
+            (Among::Node, None, _) => return Ok(Decision::Run),
+            (Among::Node, Some(node), _) => {
                 let suspects_state = std::mem::take(&mut self.suspects_state_alone);
-                let mut facts = Facts { suspects_state, ..Facts::default() };
-                let outcome = node.exchange(&self.position, &mut facts, topic);
-                self.facts.suspects_state |= facts.suspects_state && !self.is_stateless;
+                let mut own = Facts { suspects_state, ..Facts::default() };
+                let outcome = node.exchange(position, &mut own, topic);
+                facts.suspects_state |= own.suspects_state && !self.is_stateless;
                 outcome
             }
         };
-        let verdict = outcome.map_err(|error| self.abort(error, (!is_relay).then_some(among)));
-        verdict?.map_err(|error| self.spread(among, error, is_relay))
+        let verdict = outcome.map_err(|error| self.abort(error))?;
+        verdict.map_err(|error| self.spread(among, error, is_relay))
     }
 
-    /// Sends an error as the next header, if any rank is going to read one.
-    fn tell(&mut self, among: Among, error: Error, failed: u8, refusals: usize) -> AgreedError {
-        let among = self.level(among);
-        if among == Among::Peers && self.is_step_agreed && self.peers.transport.world_size > 1 {
-            return self.abort(error, Some(among));
+    /// Sends an error as the next header. In an agreed step, only peers that have failed too read it,
+    /// which is worth waiting for only if the job could then go on.
+    fn send_error(
+        &mut self,
+        among: Among,
+        error: Error,
+        failed: u8,
+        refusals: usize,
+    ) -> AgreedError {
+        let among = if self.has_node() { among } else { Among::Peers };
+        let may_go_on =
+            failed == REFUSED || refusals > 0 || self.may_fall_back && is_the_hooks(&error);
+        let has_peers = among == Among::Peers && self.peers.transport.world_size > 1;
+        if has_peers && self.is_step_agreed && !may_go_on {
+            return self.abort(error);
         }
-        let told = self.exchange(among, Topic::Error(error.clone(), failed, refusals));
-        told.err().unwrap_or_else(|| self.abort(error, None))
+        let sent = self.exchange(among, Topic::Error(error.clone(), failed, refusals));
+        sent.err().unwrap_or_else(|| self.abort(error))
     }
 
     /// Makes an error that the ranks `among` have into one that all have.
     fn spread(&mut self, among: Among, error: Error, has_relayed: bool) -> AgreedError {
         let channel = self.channel(among);
+        if channel.is_out_of_step {
+            return self.abort(error);
+        }
         let (refusals, is_second_hand) = (channel.refusals(), channel.was_relayed());
         // Peers that are in an agreed step all hear from their nodes at the same bucket.
         let is_known = has_relayed || among == Among::Node && is_second_hand && self.is_step_agreed;
         self.is_step_agreed &= among == Among::Node && !is_known;
         if is_known || !self.has_node() {
-            return self.failure.insert(AgreedError { error, refusals, is_aborted: false }).clone();
+            return self.failure.insert(AgreedError { error, refusals, is_final: false }).clone();
         }
         let other = if among == Among::Node { Among::Peers } else { Among::Node };
         // Refusals add up to all ranks only if each node tells of its own.
-        self.tell(other, error, RELAYED, if is_second_hand { refusals.min(1) } else { refusals })
+        self.send_error(
+            other,
+            error,
+            RELAYED,
+            if is_second_hand { refusals.min(1) } else { refusals },
+        )
     }
 
-    /// Gives up all transports, so that no rank waits for this one. Where a transport can't do that,
-    /// the level that has not `failed` still hears by a header.
-    fn abort(&mut self, error: Error, failed: Option<Among>) -> AgreedError {
-        let is_transports = matches!(error, Error::Transport(_));
-        if let Some(first) = self.failure.as_ref().filter(|first| first.is_aborted) {
-            // A lane's own failure may come to light after the transport error that it has caused.
-            if is_transports || !matches!(first.error, Error::Transport(_)) {
-                return first.clone();
-            }
-        }
+    /// Gives up all transports, so that no rank waits for this one.
+    fn abort(&mut self, error: Error) -> AgreedError {
         let control = self.node.iter().chain([&self.peers]).map(|channel| &channel.transport);
-        control.chain([&self.world]).for_each(|transport| transport.abort(&error));
-        let other = match failed.filter(|_| self.failure.is_none()) {
-            Some(Among::Peers) => self.node.as_mut(),
-            Some(Among::Node) if !self.is_step_agreed => Some(&mut self.peers),
-            _ => None,
-        };
-        let notice = Topic::Error(self.world.notice_of(&error), RELAYED, 0);
-        let heard =
-            other.map(|other| other.exchange(&self.position, &mut Facts::default(), notice));
-        // These come last, since a lane may be in a collective, which this waits for.
-        self.data.iter().for_each(|transport| transport.abort(&error));
-        let error = match heard {
-            Some(Ok(Err(common))) if is_transports => common,
-            _ => error,
-        };
-        self.failure.insert(AgreedError { error, refusals: 0, is_aborted: true }).clone()
+        // Those for data come last, since a lane may be in a collective, which this waits for.
+        control.chain([&self.world]).chain(&self.data).for_each(|each| each.abort(&error));
+        // A lane's own failure may come to light after the transport error that it has caused.
+        let is_transports = |error: &Error| matches!(error, Error::Transport(_));
+        let first = self.failure.take().map(|first| first.error);
+        let first = first.filter(|first| !is_transports(first) || is_transports(&error));
+        self.stop(first.unwrap_or(error))
+    }
+
+    fn stop(&mut self, error: Error) -> AgreedError {
+        self.failure.insert(AgreedError { error, refusals: 0, is_final: true }).clone()
     }
 }

@@ -70,7 +70,12 @@ impl Comm {
     }
 
     /// Agrees on the whole step, if all peers are going to repeat the same signature.
-    pub(crate) fn propose_step(&mut self, signature: Option<u64>) -> Agreed<()> {
+    pub(crate) fn propose_step(
+        &mut self,
+        signature: Option<u64>,
+        may_fall_back: bool,
+    ) -> Agreed<()> {
+        self.may_fall_back = may_fall_back;
         let own = signature.map_or(0, |digest| digest.max(1));
         self.exchange(Among::Peers, Topic::Number(Phase::Opening, own))?;
         self.is_step_agreed = own != 0 && self.peers.numbers().all(|other| other == own);

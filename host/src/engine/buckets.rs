@@ -15,22 +15,23 @@ impl Reducer {
     /// when one of its parameters comes again.
     pub fn end_step(&mut self) -> Result<()> {
         self.check_idle()?;
-        if self.rt.job.steps.is_under_way { self.deliver(true) } else { Ok(()) }
+        if self.rt.job.steps.is_under_way { Ok(self.deliver(true)?) } else { Ok(()) }
     }
 
     /// Reduces gradients that lie one after another, in buckets that end once they have `bytes`.
     #[doc(hidden)]
     pub fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
-        self.reduce_or_refuse(self.cut(whole, bytes))
+        self.check_idle()?;
+        Ok(self.reduce_or_refuse(self.cut(whole, bytes))?)
     }
 
     /// The same, up to the last collective. If the rest would wait for the device, this returns true,
-    /// and leaves it to [`Self::deliver`].
+    /// and leaves it to [`Self::deliver`]. For this and the next, the reducer must be idle.
     pub(super) fn launch_in_pieces(
         &mut self,
         whole: Result<Bucket<'static>>,
         bytes: usize,
-    ) -> Result<bool> {
+    ) -> Agreed<bool> {
         let _mode = crate::float_mode::standard();
         let staged = self.push_all(self.cut(whole, bytes))?;
         if staged.is_empty() && self.in_step(Step::launch)? {
@@ -39,7 +40,7 @@ impl Reducer {
         self.deliver_staged(&staged).map(|()| false)
     }
 
-    pub(super) fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Result<()> {
+    pub(super) fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<()> {
         let _mode = crate::float_mode::standard();
         let staged = self.push_all(buckets)?;
         self.deliver_staged(&staged)
@@ -61,7 +62,7 @@ impl Reducer {
     }
 
     /// Leaves every bucket with its result. A training step also ends once every parameter has come.
-    pub(super) fn deliver(&mut self, ends_step: bool) -> Result<()> {
+    pub(super) fn deliver(&mut self, ends_step: bool) -> Agreed<()> {
         self.finish(ends_step)?;
         self.pass_on_warnings();
         let Runtime { job, router, .. } = &self.rt;
@@ -84,8 +85,7 @@ impl Reducer {
         whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)))
     }
 
-    fn push_all(&mut self, buckets: Result<Vec<Bucket>>) -> Result<Vec<Staged>> {
-        self.check_idle()?;
+    fn push_all(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<Vec<Staged>> {
         let Runtime { job, lanes, comm, .. } = &mut self.rt;
         let lane = comm.agree(Among::Node, lanes.lane())?;
         let ready = buckets.and_then(|mut buckets| {
@@ -147,12 +147,12 @@ impl Reducer {
         Ok(())
     }
 
-    fn deliver_staged(&mut self, staged: &[Staged]) -> Result<()> {
+    fn deliver_staged(&mut self, staged: &[Staged]) -> Agreed<()> {
         self.deliver(false)?;
         let Runtime { lanes, comm, .. } = &mut self.rt;
         // SAFETY: see `push_all`.
         let copied = unsafe { staging::copy_out(comm.agree(Among::Node, lanes.lane())?, staged) };
-        Ok(comm.or_abort(copied)?)
+        comm.or_abort(copied)
     }
 
     /// With no step, it does nothing.

@@ -114,10 +114,11 @@ impl Reducer {
     /// The same for several buckets, usually all of a step's. They share one agreement, and their
     /// small messages travel together, so this takes far fewer round trips than a call for each.
     pub fn reduce_all<'a>(&mut self, buckets: impl IntoIterator<Item = Bucket<'a>>) -> Result<()> {
+        self.check_idle()?;
         let (buckets, started) = (buckets.into_iter().collect(), Instant::now());
         let outcome = self.reduce_or_refuse(Ok(buckets));
         self.note_wait(started.elapsed().as_secs_f64());
-        outcome
+        Ok(outcome?)
     }
 
     /// Overwrites `values`, such as initial weights, with rank 0's.

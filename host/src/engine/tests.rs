@@ -1,12 +1,13 @@
-//! Makes each fallible call of a step fail on one rank, and checks what all ranks then get. A run
-//! without a failure counts those calls, so a new one is covered as soon as a step makes it.
+//! Makes each fallible call of a step fail, on one rank or on all, and checks what ranks then get. A
+//! run without a failure counts those calls, so a new one is covered as soon as a step makes it.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
+use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Reducer, Settings, Worker};
-use crate::backend::{self, Backend, Executable, LossScale, Memory, Segment};
+use crate::backend::{self, Backend, Executable, Gain, LossScale, Memory, Segment};
 use crate::comm::{AgreedError, LocalError};
 use crate::message::Message;
 use crate::plan::{Bindings, Faults, Operands, Plan, View};
@@ -17,31 +18,51 @@ use crate::{
 
 const SEED: u64 = 21;
 const CAUSE: &str = "a planted failure";
-/// A rank that waits this long fails with words of its own, which no assertion here accepts.
 const TIMEOUT: Duration = Duration::from_secs(20);
 const SHAPES: [&[usize]; 4] = [&[24, 16], &[16], &[16, 20], &[20, 18]];
 const BUCKETS: [&[usize]; 3] = [&[0, 1], &[2], &[3]];
 
+/// Those that replay the step before, and that ranks may agree on as a whole.
+const STEADY_STEPS: RangeInclusive<u64> = 208..=210;
+
 type ErrorKind = fn(String) -> Error;
+
+/// A kind of call, and how many such calls the rank has made before.
+type Point = (&'static str, usize);
+
+/// What one rank has done.
+#[derive(Default)]
+struct Log {
+    /// None outside the part of the run that is tested.
+    step: Option<u64>,
+    points: Vec<Point>,
+    failed_in_step: Option<u64>,
+    timeouts: usize,
+}
 
 /// Counts one rank's fallible calls, and fails the chosen one.
 #[derive(Clone, Default)]
 struct Tripwire {
-    /// None outside the part of the run that is tested.
-    calls: Arc<Mutex<Option<Vec<&'static str>>>>,
-    fails: Option<(usize, ErrorKind)>,
+    log: Arc<Mutex<Log>>,
+    fails: Option<(Point, ErrorKind)>,
 }
 
 impl Tripwire {
     fn pass(&self, call: &'static str) -> Result<()> {
-        let mut calls = self.calls.lock().unwrap();
-        let Some(calls) = &mut *calls else { return Ok(()) };
-        calls.push(call);
-        match self.fails.filter(|&(at, _)| at == calls.len() - 1) {
-            Some(_) if call == "collective" => Err(Error::Transport(CAUSE.into())),
-            Some((_, kind)) => Err(kind(CAUSE.into())),
-            None => Ok(()),
-        }
+        let log = &mut *self.log.lock().unwrap();
+        let point = (call, log.points.iter().filter(|(earlier, _)| *earlier == call).count());
+        log.points.extend(log.step.map(|_| point));
+        let Some((_, kind)) = self.fails.filter(|&(at, _)| at == point && log.step.is_some())
+        else {
+            return Ok(());
+        };
+        log.failed_in_step = log.step;
+        Err(if call == "collective" { Error::Transport(CAUSE.into()) } else { kind(CAUSE.into()) })
+    }
+
+    fn count_timeout(&self, error: &Error) {
+        let is_timeout = error.to_string().contains("did not join a collective within");
+        self.log.lock().unwrap().timeouts += usize::from(is_timeout);
     }
 }
 
@@ -53,7 +74,8 @@ macro_rules! wired {
         $($safety)? fn $name(&mut self, $($argument: $type),*) -> Result<$output> {
             self.0.pass($label)?;
             // SAFETY: the caller's contract is the same.
-            $($safety)? { self.1.$name($($argument),*) }
+            let outcome = $($safety)? { self.1.$name($($argument),*) };
+            outcome.inspect_err(|error| self.0.count_timeout(error))
         }
     )*};
 }
@@ -75,6 +97,11 @@ impl Backend for Wired<dyn Backend> {
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
         self.0.pass("allocate").and_then(|()| self.1.allocate(bytes))
+    }
+
+    /// As on a GPU, so that buckets run in lockstep.
+    fn gain_together(&self, _: &Executable, _: usize) -> Gain {
+        Gain::Small
     }
 
     fn kernels(&self) -> Kernels {
@@ -118,7 +145,8 @@ impl Transport for Wired<dyn Transport> {
 #[derive(Clone, Copy, Debug)]
 struct Case {
     nodes: Option<usize>,
-    /// With two, each has a thread and a transport of its own, as under DDP.
+    /// As under DDP, two have a thread each, and a single one is gated. With none, gradients share
+    /// the transport of the headers.
     lanes: usize,
     /// If not, ranks exchange a header for each group, as when DDP may skip a bucket.
     agrees_on_steps: bool,
@@ -127,9 +155,10 @@ struct Case {
 
 /// What one rank has come to.
 struct RankOutcome {
-    /// Its first error, or else its last step's result.
-    outcome: Result<Vec<Vec<f32>>>,
-    calls: Vec<&'static str>,
+    first_error: Option<Error>,
+    /// The last step's, if the job has gone on to its end.
+    results: Option<Vec<Vec<f32>>>,
+    log: Log,
     /// It keeps the transports open, as a process does that has caught the error.
     _worker: Worker,
 }
@@ -145,29 +174,38 @@ impl Case {
         config.measure_every(4).hold_bytes(300)
     }
 
-    /// `failing` is the rank whose tripwire that is.
-    fn run(self, failing: usize, tripwire: Tripwire) -> Vec<RankOutcome> {
+    /// The `failing` ranks fail at this point. No rank may run into its timeout.
+    fn run(self, failing: Range<usize>, point: Point, kind: ErrorKind) -> Vec<RankOutcome> {
         let folder = tempfile::tempdir().unwrap();
         let trace = &folder.path().join("trace");
-        std::thread::scope(|scope| {
+        let patience = if failing.len() == 1 { Duration::from_millis(1) } else { TIMEOUT };
+        let ended: Vec<_> = std::thread::scope(|scope| {
             let start = |transport: LocalTransport| {
-                let own = if transport.rank() == failing {
-                    tripwire.clone()
-                } else {
-                    Tripwire::default()
-                };
-                scope.spawn(move || self.run_rank(transport, own, trace))
+                let fails = failing.contains(&transport.rank()).then_some((point, kind));
+                let tripwire = Tripwire { fails, ..Tripwire::default() };
+                scope.spawn(move || self.run_rank(transport, tripwire, patience, trace))
             };
             let ranks = LocalTransport::group(self.ranks(), TIMEOUT).unwrap();
             let threads = Vec::from_iter(ranks.into_iter().map(start));
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        })
+        });
+        let timeouts: usize = ended.iter().map(|rank| rank.log.timeouts).sum();
+        assert_eq!(timeouts, 0, "{self:?}: {point:?} on ranks {failing:?}");
+        ended
+    }
+
+    /// Each rank's.
+    fn points(self) -> Vec<Vec<Point>> {
+        let healthy = self.run(0..0, ("", 0), Error::Device);
+        assert!(healthy.iter().all(|rank| rank.first_error.is_none()));
+        healthy.into_iter().map(|rank| rank.log.points).collect()
     }
 
     fn run_rank(
         self,
         transport: LocalTransport,
         tripwire: Tripwire,
+        patience: Duration,
         trace: &std::path::Path,
     ) -> RankOutcome {
         let name =
@@ -185,32 +223,42 @@ impl Case {
         // Residuals are looked at in step 210.
         reducer.rt.job.steps.restart_at(206);
 
-        let worker = Worker::new(reducer, false);
-        let (outcome, calls) = std::thread::scope(|scope| {
+        reducer.rt.comm.patience = patience;
+
+        let worker = Worker::new(reducer, self.lanes == 1);
+        let (first_error, results) = std::thread::scope(|scope| {
             let worker = &worker;
             (0..worker.threads())
                 .for_each(|thread| drop(scope.spawn(move || worker.serve(thread))));
-            *tripwire.calls.lock().unwrap() = Some(Vec::new());
-            let outcome = self.train(worker, rank, trace);
-            let calls = tripwire.calls.lock().unwrap().take().unwrap();
+            let (errors, results) = self.train(worker, &tripwire, rank, trace);
+            tripwire.log.lock().unwrap().step = None;
             // A failure after a step's last header is heard of in the next.
-            let last = |result| worker.between_steps(Reducer::synchronize).map(|()| result);
-            let outcome = outcome.and_then(last);
+            let last = worker.between_steps(Reducer::synchronize).err();
             worker.close();
-            (outcome, calls)
+            let results = last.is_none().then_some(results);
+            (errors.into_iter().chain(last).next(), results)
         });
-        RankOutcome { outcome, calls, _worker: worker }
+        let log = std::mem::take(&mut *tripwire.log.lock().unwrap());
+        RankOutcome { first_error, results, log, _worker: worker }
     }
 
     /// Every guard has work in one of these steps.
-    fn train(self, worker: &Worker, rank: usize, trace: &std::path::Path) -> Result<Vec<Vec<f32>>> {
-        let mut gradients = Vec::new();
+    fn train(
+        self,
+        worker: &Worker,
+        tripwire: &Tripwire,
+        rank: usize,
+        trace: &std::path::Path,
+    ) -> (Vec<Error>, Vec<Vec<f32>>) {
+        let (mut errors, mut gradients) = (Vec::new(), Vec::new());
         for step in 206..214 {
-            match step {
-                211 => worker.between_steps(|reducer| reducer.swap(&self.config("topk")))?,
-                212 => worker.between_steps(|reducer| reducer.record(trace, 1))?,
-                _ => {}
-            }
+            tripwire.log.lock().unwrap().step = Some(step);
+            let prepared = worker.between_steps(|reducer| match step {
+                211 => reducer.swap(&self.config("topk")),
+                212 => reducer.record(trace, 1),
+                _ => Ok(()),
+            });
+            errors.extend(prepared.err());
             gradients = Vec::from_iter(BUCKETS.iter().map(|parameters| {
                 let len: usize =
                     parameters.iter().map(|&at| SHAPES[at].iter().product::<usize>()).sum();
@@ -230,83 +278,96 @@ impl Case {
                     213 => bucket.with_loss_scale(2.0).joined(rank == 0),
                     _ => bucket,
                 };
-                // SAFETY: the gradients outlast the wait below, and `submit` fails only if nested.
-                unsafe { worker.submit(Ok(bucket.into_owned()), usize::MAX, None) }?;
+                // SAFETY: the gradients outlast the wait below.
+                let bucket = tripwire.pass("bucket").map(|()| unsafe { bucket.into_owned() });
+                let tripwire = tripwire.clone();
+                let prelude = Box::new(move || tripwire.pass("prelude"));
+                // SAFETY: as above.
+                unsafe { worker.submit(bucket, usize::MAX, Some(prelude)) }.unwrap();
             }
-            worker.wait(worker.end_step(), Duration::MAX).unwrap()?;
+            errors.extend(worker.wait(worker.end_step(), Duration::MAX).unwrap().err());
         }
-        Ok(gradients)
+        (errors, gradients)
     }
 
-    fn fail_at_every_point(self) {
-        let healthy = self.run(0, Tripwire::default());
-        assert!(healthy.iter().all(|rank| rank.outcome.is_ok()));
-        let most_calls = healthy.iter().map(|rank| rank.calls.len()).max().unwrap();
-        let (mut agreed, mut fallbacks, mut tripped) = (0, 0, Vec::new());
-        for at in 0..most_calls {
-            let (draw, has_call) = (random::bits(SEED, at as u64) as usize, |&rank: &usize| {
-                at < healthy[rank].calls.len()
-            });
-            let ranks = Vec::from_iter((0..self.ranks()).filter(has_call));
-            let kind: ErrorKind =
-                if draw >> 20 & 1 == 0 { Error::Device } else { Error::OutOfMemory };
-            let failing = ranks[draw % ranks.len()];
-            let ended =
-                self.run(failing, Tripwire { fails: Some((at, kind)), ..Tripwire::default() });
+    fn fail_one_rank_at_every_point(self) {
+        let by_rank = self.points();
+        let points = BTreeSet::from_iter(by_rank.iter().flatten().copied());
+        let mut fallbacks = 0;
+        for (at, &point) in points.iter().enumerate() {
+            let draw = random::bits(SEED, at as u64) as usize;
+            let has_point = |&rank: &usize| by_rank[rank].contains(&point);
+            let ranks = Vec::from_iter((0..self.ranks()).filter(has_point));
+            // Where there is a fallback, each point gets a failure that allows it.
+            let kinds = [Error::OutOfMemory, Error::Hook, Error::Device];
+            let kind =
+                kinds[(draw >> 20) % if self.on_failure == OnFailure::Dense { 2 } else { 3 }];
+            fallbacks += usize::from(self.fail_one_rank(ranks[draw % ranks.len()], point, kind));
+        }
+        let calls =
+            "allocate begin compile reserve run exchange read checksum wait copy_out collective";
+        let backs_up = (self.on_failure == OnFailure::Dense).then_some("copy");
+        for call in calls.split(' ').chain(backs_up) {
+            assert!(points.contains(&(call, 0)), "{self:?}: no step calls `{call}`");
+        }
+        assert_eq!(fallbacks > 0, self.on_failure == OnFailure::Dense);
+    }
 
-            let outcomes = Vec::from_iter(ended.iter().map(|rank| &rank.outcome));
-            let call = ended[failing].calls[at];
-            let errors = Vec::from_iter(outcomes.iter().map(|outcome| outcome.as_ref().err()));
-            let what = format!("{self:?}: call {at}, `{call}`, on rank {failing}: {errors:#?}");
-            tripped.push(call);
-            if outcomes.iter().all(|outcome| outcome.is_ok()) {
-                assert_eq!(
-                    (self.on_failure, kind(String::new())),
-                    (OnFailure::Dense, Error::OutOfMemory(String::new())),
+    /// Returns whether the job has fallen back.
+    fn fail_one_rank(self, failing: usize, point: Point, kind: ErrorKind) -> bool {
+        let ended = self.run(failing..failing + 1, point, kind);
+        let errors = Vec::from_iter(ended.iter().map(|rank| rank.first_error.as_ref()));
+        let (call, step) = (point.0, ended[failing].log.failed_in_step.unwrap());
+        let what = format!("{self:?}: {point:?} on rank {failing} in step {step}: {errors:#?}");
+        assert!(ended.iter().all(|rank| rank.results == ended[0].results), "{what}");
+        if errors.iter().all(Option::is_none) {
+            assert_eq!(self.on_failure, OnFailure::Dense, "{what}");
+            return true;
+        }
+        let names_it = |error: &Error| {
+            let text = error.to_string();
+            let names_rank = text.contains(&format!("rank {failing} ")) || call == "collective";
+            text.contains(CAUSE) && (names_rank || *error == kind(CAUSE.into()))
+        };
+        assert!(errors.iter().all(|error| error.is_some_and(names_it)), "{what}");
+        assert!(ended[0].results.is_none(), "{what}");
+        // Ranks that are in collectives read no header, so their transport gives them the cause.
+        let may_differ = ["run", "exchange"].contains(&call)
+            || call != "collective" && self.agrees_on_steps && STEADY_STEPS.contains(&step);
+        assert!(may_differ || errors.iter().all(|error| *error == errors[0]), "{what}");
+        false
+    }
+
+    /// The job goes on if all ranks refuse a bucket, or run out of memory where it can fall back.
+    fn fail_all_ranks_alike(self, calls: &[&str]) {
+        let by_rank = self.points();
+        let is_common = |point: &&Point| by_rank.iter().all(|points| points.contains(point));
+        for &point in by_rank[0].iter().filter(is_common).filter(|point| calls.contains(&point.0)) {
+            let ended = self.run(0..self.ranks(), point, Error::OutOfMemory);
+            let errors = Vec::from_iter(ended.iter().map(|rank| rank.first_error.as_ref()));
+            let step = ended[0].log.failed_in_step;
+            let what = format!("{self:?}: {point:?} in step {step:?}: {errors:#?}");
+            assert!(errors.iter().all(|error| *error == errors[0]), "{what}");
+            if ["bucket", "prelude"].contains(&point.0) {
+                let words = format!("at step {}: {CAUSE}", step.unwrap());
+                assert!(
+                    errors[0].is_some_and(|error| error.to_string().contains(&words)),
                     "{what}"
                 );
-                assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]), "{what}");
-                fallbacks += 1;
-                continue;
+                assert!(ended.iter().all(|rank| rank.results.is_some()), "{what}");
+            } else if step.is_some_and(|step| STEADY_STEPS.contains(&step)) {
+                assert!(errors[0].is_none(), "{what}");
+                assert!(ended.iter().all(|rank| rank.results == ended[0].results), "{what}");
             }
-            let names_it = |error: &Error| {
-                let text = error.to_string();
-                let names_rank = text.contains(&format!("rank {failing} ")) || call == "collective";
-                text.contains(CAUSE) && (names_rank || *error == kind(CAUSE.into()))
-            };
-            assert!(errors.iter().all(|error| error.is_some_and(names_it)), "{what}");
-            if errors.iter().all(|error| *error == errors[0]) {
-                agreed += 1;
-                continue;
-            }
-            // Ranks that are in collectives read no header, so their transport gives them the cause.
-            assert!(self.agrees_on_steps || ["run", "exchange"].contains(&call), "{what}");
         }
-        println!("{self:?}: {most_calls} points, {agreed} with one error, {fallbacks} fallbacks");
-        for call in [
-            "allocate",
-            "begin",
-            "compile",
-            "run",
-            "exchange",
-            "read",
-            "checksum",
-            "wait",
-            "copy_out",
-            "collective",
-        ] {
-            assert!(tripped.contains(&call), "no step calls `{call}`");
-        }
-        assert!(agreed + fallbacks > most_calls / 2);
-        assert_eq!(fallbacks > 0, self.on_failure == OnFailure::Dense);
     }
 }
 
 fn fail_in_every_case(nodes: Option<usize>) {
-    let cases =
-        [(0, false, OnFailure::Raise), (2, true, OnFailure::Raise), (2, false, OnFailure::Dense)];
+    use OnFailure::{Dense, Raise};
+    let cases = [(0, false, Raise), (1, true, Raise), (2, false, Dense), (2, true, Dense)];
     for (lanes, agrees_on_steps, on_failure) in cases {
-        Case { nodes, lanes, agrees_on_steps, on_failure }.fail_at_every_point();
+        Case { nodes, lanes, agrees_on_steps, on_failure }.fail_one_rank_at_every_point();
     }
 }
 
@@ -318,6 +379,25 @@ fn a_failure_at_any_point_reaches_all_ranks_at_once() {
 #[test]
 fn a_failure_at_any_point_reaches_all_nodes_at_once() {
     fail_in_every_case(Some(2));
+}
+
+#[test]
+fn ranks_that_all_run_out_of_memory_in_an_agreed_step_fall_back() {
+    for lanes in [0, 2] {
+        let case = Case { nodes: None, lanes, agrees_on_steps: true, on_failure: OnFailure::Dense };
+        case.fail_all_ranks_alike(&["allocate", "begin", "compile", "reserve", "copy"]);
+    }
+    let case =
+        Case { nodes: Some(2), lanes: 2, agrees_on_steps: true, on_failure: OnFailure::Dense };
+    case.fail_all_ranks_alike(&["copy"]);
+}
+
+#[test]
+fn ranks_that_all_refuse_a_bucket_of_an_agreed_step_go_on() {
+    for (nodes, lanes) in [(None, 1), (None, 2), (Some(2), 2)] {
+        let case = Case { nodes, lanes, agrees_on_steps: true, on_failure: OnFailure::Raise };
+        case.fail_all_ranks_alike(&["bucket", "prelude"]);
+    }
 }
 
 /// The inherent constant takes the trait's place where its bound holds.

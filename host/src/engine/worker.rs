@@ -254,7 +254,10 @@ impl Worker {
 
     /// The same on this thread. Only checks that would wait for the GPU go to the worker.
     pub fn launch(&self, whole: Result<Bucket<'static>>, bytes: usize) -> Result<Option<u64>> {
-        let has_checks = self.between_steps(|reducer| reducer.launch_in_pieces(whole, bytes))?;
+        let has_checks = self.between_steps(|reducer| {
+            reducer.check_idle()?;
+            Ok(reducer.launch_in_pieces(whole, bytes)?)
+        })?;
         Ok(has_checks.then(|| self.give(Command::Finish(false))))
     }
 

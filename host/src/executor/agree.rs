@@ -27,6 +27,7 @@ impl Lane {
             let mut open = tasks[..count].iter_mut().filter(|task| !task.is_agreed);
             let changed = match decision {
                 Decision::Run => {
+                    comm.facts.batches += u64::from(comm.is_step_agreed);
                     return Ok(Batch { tasks: tasks.drain(..count).collect(), actions });
                 }
                 Decision::Fewer(fewer) => {

@@ -46,9 +46,11 @@ pub fn start(
     if parameters.is_empty() {
         return Ok(());
     }
+    const DOING: &str = "a residual to pay out";
     // A loaded residual may still hold the spike of a step that was not applied.
-    rt.barrier("a residual to pay out")?;
+    rt.barrier(DOING)?;
     spikes.settle(rt)?;
+    rt.start(DOING);
     let norms = slot_norms(rt, |(owner, name)| {
         name == RESIDUAL && matches!(owner, Owner::Parameter(at) if parameters.contains(at))
     })?;

@@ -69,7 +69,7 @@ pub fn level(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> Agreed<()> {
     let is_own = |&index: &usize| rt.job.slot(index, RESIDUAL).is_some_and(|slot| !slot.is_mean);
     let own = parameters.iter().copied().filter(is_own).map(Owner::Parameter).collect();
     average(rt, own)?;
-    rt.comm.all_succeed(Ok(()))
+    rt.comm.sum_up_node(()).map(drop)
 }
 
 /// The norms of some of the float slots. No task may be using them.

@@ -104,6 +104,7 @@ impl Transport for NcclTransport {
 
     fn abort(&mut self, error: &Error) {
         self.host.abort(error);
+        self.link.communicator.fail(error.clone());
     }
 
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {

@@ -184,11 +184,12 @@ impl Step {
             rt.locally(|rt| rt.lanes.join())?;
             rt.comm.recover();
             self.attempt.backups.restore_buckets(rt, &self.buckets)?;
-            let failed = std::mem::replace(&mut self.attempt, Attempt::begin(rt));
-            let begun = if failed.pending.has_run { failed.recorded + 1 } else { 0 };
+            let begun = if self.attempt.pending.has_run { self.attempt.recorded + 1 } else { 0 };
+            // The rest is dropped here, since the retry may need the memory of its tasks.
+            let Attempt { backups, .. } = std::mem::replace(&mut self.attempt, Attempt::begin(rt));
             let begun = &self.buckets[..begun.min(self.buckets.len())];
             rt.job.last_step_bytes = StepBytes::default();
-            let dropped = failed.backups.drop_failed_hooks(rt, guards, begun, error.error());
+            let dropped = backups.drop_failed_hooks(rt, guards, begun, error.error());
             outcome = dropped.and_then(|()| self.run(rt, guards, closes));
         }
         Ok(())
@@ -250,7 +251,8 @@ impl Attempt {
             lookahead.filter(|_| last.is_kept_everywhere && router.may_replay(job))
         {
             planner.lanes.report_bad_index(planner.comm, false);
-            planner.comm.propose_step(last.digest(router.cache_generation(), lookahead))?;
+            let signature = last.digest(router.cache_generation(), lookahead);
+            planner.comm.propose_step(signature, router.may_fall_back())?;
         }
         let prepared = router.prepare(job, bucket, recording, &mut planner);
         let task = comm.agree(Among::Peers, prepared)?;

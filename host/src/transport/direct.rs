@@ -29,17 +29,17 @@ const GATHERED_BYTES: usize = 32 << 20;
 /// Its own sums go in rank order.
 pub struct Direct<T> {
     inner: T,
-    send: Buffer,
-    receive: Buffer,
+    send: AlignedBytes,
+    receive: AlignedBytes,
     /// Where each rank's part of `receive` starts. Kept so that a call allocates nothing.
     addresses: Vec<usize>,
 }
 
 /// Bytes that are aligned for any dtype, and only ever grow.
 #[derive(Default)]
-struct Buffer(Vec<u64>);
+struct AlignedBytes(Vec<u64>);
 
-impl Buffer {
+impl AlignedBytes {
     fn first(&mut self, bytes: usize) -> &mut [u8] {
         let words = bytes.div_ceil(size_of::<u64>());
         if self.0.len() < words {
@@ -58,7 +58,12 @@ impl Buffer {
 impl<T: Transport> Direct<T> {
     /// All ranks of a group must wrap their transports, or none.
     pub fn new(inner: T) -> Self {
-        Self { inner, send: Buffer::default(), receive: Buffer::default(), addresses: Vec::new() }
+        Self {
+            inner,
+            send: AlignedBytes::default(),
+            receive: AlignedBytes::default(),
+            addresses: Vec::new(),
+        }
     }
 
     fn is_direct(&self, bytes: usize, limit: usize) -> bool {
@@ -168,6 +173,10 @@ impl<T: Transport> Transport for Direct<T> {
 
     fn split(&mut self, ranks: &[usize]) -> Result<Box<dyn Transport>> {
         self.inner.split(ranks)
+    }
+
+    fn abort(&mut self, error: &Error) {
+        self.inner.abort(error);
     }
 
     fn device_link(&mut self) -> Option<&mut dyn DeviceLink> {

@@ -47,8 +47,8 @@ pub trait Transport: Send {
         ))
     }
 
-    /// Makes the other ranks' collectives fail with `error` at once, if it can. If not, they fail
-    /// when this process ends, or at the timeout.
+    /// Makes the other ranks' collectives fail at once, and with `error` if it can carry one. By
+    /// default they fail when this process ends, or at the timeout.
     #[doc(hidden)]
     fn abort(&mut self, _error: &Error) {}
 

@@ -27,16 +27,11 @@ impl SharedTransport {
 
     /// Gives the transport up after an error that no header can carry.
     pub fn abort(&self, error: &Error) {
-        self.lock().abort(&self.notice_of(error));
-    }
-
-    /// What the other ranks then get.
-    pub fn notice_of(&self, error: &Error) -> Error {
         let rank = self.names[self.rank];
-        match error {
+        self.lock().abort(&match error {
             Error::Transport(_) => error.clone(),
             cause => Error::Transport(format!("rank {rank} left in the middle of a step: {cause}")),
-        }
+        });
     }
 
     pub fn lock(&self) -> LockedTransport<'_> {

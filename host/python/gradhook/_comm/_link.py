@@ -28,6 +28,7 @@ Memory = tuple[int, int]
 
 # How soon a wait notices Ctrl-C, or that the process is ending.
 _POLL = datetime.timedelta(milliseconds=100)
+_AT_ONCE = datetime.timedelta(milliseconds=1)
 _NAP_SECONDS = 0.01
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
 # an interruption, and works in place only on large float sums and broadcasts, whose memory is then kept.
@@ -214,6 +215,20 @@ class Link:
         self._gloo = None
         # In older PyTorch, a collective that has ended still keeps them open.
         self._latest_work = None
+
+    def abort(self) -> None:
+        """Makes peers' collectives on all these links fail at once. Any thread may call it."""
+        self.interrupt()
+        for link in self.family:
+            link.close_sockets()
+            link.disconnect()
+
+    def close_sockets(self) -> None:
+        """Even under a collective that keeps the group alive. Gloo does so when a receive times out."""
+        if (gloo := self._gloo) is not None:
+            for peer in set(range(self.world_size)) - {self.rank}:
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(_AT_ONCE)
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
