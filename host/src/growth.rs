@@ -142,7 +142,7 @@ fn ordering_messages_passes_over_finished_buckets() {
         let mut tasks = (0..count).map(bucket).collect();
         let mut comm = Comm::flat(lane.transport.clone());
         comm.is_step_agreed = true;
-        lane.agree(&mut comm, &mut tasks, 0).unwrap();
+        lane.negotiate_batch(&mut comm, &mut tasks, 0).unwrap();
     });
 }
 

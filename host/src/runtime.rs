@@ -1,14 +1,13 @@
 //! What steps and their guards work on.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Stats;
-use crate::comm::{Agreed, Among, Comm, Local, Position};
+use crate::comm::{Activity, Agreed, Among, Comm, Local, Position};
 use crate::executor::Lanes;
 use crate::job::Job;
 use crate::route::Router;
@@ -36,12 +35,12 @@ impl Runtime {
 
     /// Says what this rank is doing, other than reducing a bucket. All ranks must be doing the same.
     pub fn start(&mut self, doing: &str) {
-        self.move_to(xxh3_64(doing.as_bytes()), doing.into());
+        self.move_to(xxh3_64(doing.as_bytes()), Activity::Other(doing.into()));
     }
 
-    pub fn move_to(&mut self, layout: u64, bucket: Arc<str>) {
+    pub fn move_to(&mut self, layout: u64, activity: Activity) {
         let (hook, step, epoch) = (self.router.hooks.name.clone(), self.job.step(), self.job.epoch);
-        self.comm.position = Position { hook, step, epoch, layout, bucket };
+        self.comm.position = Position { hook, step, epoch, layout, activity };
     }
 
     /// Between steps, waits for all ranks, and brings out a fault from the last plan.
@@ -50,7 +49,7 @@ impl Runtime {
         self.lanes.rewind();
         self.comm.barrier(Among::Node)?;
         self.wait_for_peers()?;
-        self.comm.sum_up_node(()).map(drop)
+        self.comm.gather_in_node(()).map(drop)
     }
 
     /// Waits for the device with the transport's timeout, and then for the peers.

@@ -114,7 +114,7 @@ fn a_circle_is_seen_through_exports_and_single_files() {
     assert_eq!(found.len(), 3);
 }
 
-/// This is about types that other files can import. The two backends' own are left out: they are
+/// Private types count too. The two backends' own are left out: they are
 /// named after the plan's op that they run, or after their twin in a kernel's source.
 #[test]
 fn no_two_types_share_a_name() {
@@ -123,7 +123,8 @@ fn no_two_types_share_a_name() {
         |path: &Path| path.starts_with("backend/cpu") || path.starts_with("backend/cuda");
     let mut files = BTreeMap::<&str, Vec<&PathBuf>>::new();
     for (path, code) in sources.iter().filter(|(path, _)| !is_in_a_backend(path)) {
-        for line in code.lines().filter(|line| line.starts_with("pub")) {
+        let starts = ["pub", "struct", "enum", "trait", "type"];
+        for line in code.lines().filter(|line| starts.iter().any(|start| line.starts_with(start))) {
             let is_other = |word: &&str| !["struct", "enum", "trait", "type"].contains(word);
             if let Some(name) = words(line).skip_while(is_other).nth(1) {
                 files.entry(name).or_default().push(path);

@@ -64,7 +64,7 @@ impl Engine {
             let (route, must_order) =
                 gpu.as_ref().map_or(("gradients on the CPU", false), Gpu::route);
             let own = job.is_ok().then(|| Setup { route: route.into(), must_order, bucket_bytes });
-            let setup = Setup::agree(&mut *world, own)?;
+            let setup = Setup::common(&mut *world, own)?;
             let gpu = gpu.zip(setup.as_ref());
             // With no lane, an error's header could meet a peer's gradients, which Gloo doesn't survive.
             let (settings, lanes, is_gated) = match &gpu {

@@ -10,7 +10,7 @@ use crate::{DType, Error, Result};
 const LARGEST_DESCRIPTION: u64 = 1 << 28;
 
 /// A snapshot's header, and each tensor's key, dtype, shape and size in bytes.
-type Description = (CheckpointHeader, Vec<(String, DType, Vec<usize>, usize)>);
+type SnapshotOutline = (CheckpointHeader, Vec<(String, DType, Vec<usize>, usize)>);
 
 /// Gives all ranks what `read` gives on the `root`. The outer error is the link's.
 pub fn pass_on(
@@ -37,20 +37,22 @@ pub fn pass_on(
 
     let (mut json, mut own) = (Vec::new(), BTreeMap::new());
     if among.rank == root {
-        let described: Result<Description> = read().map(|Snapshot { header, tensors, .. }| {
-            own = tensors;
-            let form = |(key, tensor): (&String, &Tensor)| {
-                (key.clone(), tensor.dtype, tensor.shape.clone(), tensor.bytes.len())
-            };
-            (header, own.iter().map(form).collect())
-        });
+        let described: Result<SnapshotOutline> =
+            read().map(|Snapshot { header, tensors, .. }| {
+                own = tensors;
+                let form = |(key, tensor): (&String, &Tensor)| {
+                    (key.clone(), tensor.dtype, tensor.shape.clone(), tensor.bytes.len())
+                };
+                (header, own.iter().map(form).collect())
+            });
         json = serde_json::to_vec(&described).unwrap_or_default();
     }
     let size = broadcast((json.len() as u64).to_le_bytes().into(), size_of::<u64>())?;
     let size = size.try_into().ok().map(u64::from_le_bytes);
     let size = size.filter(|size| (1..=LARGEST_DESCRIPTION).contains(size)).ok_or_else(garbled)?;
     let json = broadcast(json, size as usize)?;
-    let described: Result<Description> = serde_json::from_slice(&json).map_err(|_| garbled())?;
+    let described: Result<SnapshotOutline> =
+        serde_json::from_slice(&json).map_err(|_| garbled())?;
     let (header, forms) = match described {
         Ok(description) => description,
         Err(error) => return Ok(Err(error)),

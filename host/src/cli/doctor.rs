@@ -13,7 +13,7 @@ use crate::text::{self, table};
 const USUAL_CAPABILITY: [i32; 2] = [9, 0];
 
 #[derive(Serialize)]
-struct Findings {
+struct Diagnosis {
     version: &'static str,
     simd: &'static str,
     cores: usize,
@@ -33,7 +33,7 @@ struct Findings {
 
 pub fn doctor(json: bool) -> anyhow::Result<()> {
     let (nccl, nvrtc) = (nccl_version(), nvrtc_version());
-    let findings = Findings {
+    let findings = Diagnosis {
         version: env!("CARGO_PKG_VERSION"),
         simd: cpu::Level::best()?.name(),
         cores: super::ranks::cores(),
@@ -70,7 +70,7 @@ fn nvrtc_version() -> Result<String, String> {
     loaded.map(|()| nvrtc.version()).map_err(|error| error.to_string())
 }
 
-impl Findings {
+impl Diagnosis {
     fn rows(&self) -> Vec<[String; 2]> {
         let row = |label: &str, value: Option<&str>, otherwise: &str| {
             [label.into(), value.unwrap_or(otherwise).into()]

@@ -13,7 +13,7 @@ use crate::{Parameter, Result};
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename = "checkpoint")]
-struct Checkpoint {
+struct StoredCheckpoint {
     version: u64,
     hook: Identity,
     step: u64,
@@ -28,7 +28,7 @@ struct Checkpoint {
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename = "trace")]
-struct Recorded {
+struct StoredTrace {
     steps: usize,
     ranks: usize,
     parameters: Vec<Described>,
@@ -58,11 +58,12 @@ pub fn checkpoint(path: &Path, json: bool) -> anyhow::Result<()> {
     (1..saved.world_size).try_for_each(|rank| read(rank).map(drop))?;
     let replicas = first.replicas();
     let CheckpointHeader { version, hook, step, epoch, world_size: ranks, parameters, .. } = first;
-    let found = Checkpoint { version, hook, step, epoch, ranks, replicas, parameters, state_bytes };
-    print(&found, json, Checkpoint::render)
+    let found =
+        StoredCheckpoint { version, hook, step, epoch, ranks, replicas, parameters, state_bytes };
+    print(&found, json, StoredCheckpoint::render)
 }
 
-impl Checkpoint {
+impl StoredCheckpoint {
     fn render(&self) -> String {
         let Identity { name, version, sha256, options, rules, .. } = &self.hook;
         let mut rows = vec![
@@ -111,7 +112,7 @@ pub fn trace(path: &Path, json: bool) -> anyhow::Result<()> {
         shape: parameter.shape().into(),
         dtype: parameter.dtype().to_string(),
     };
-    let found = Recorded { steps, ranks, parameters: parameters.iter().map(describe).collect() };
+    let found = StoredTrace { steps, ranks, parameters: parameters.iter().map(describe).collect() };
     print(&found, json, |found| {
         let row = |Described { name, shape, dtype }: &Described| {
             [text::printable(name), dtype.clone(), format!("{shape:?}")]

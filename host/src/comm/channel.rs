@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::difference::{Work, different_work, failure};
+use super::difference::{Activity, Work, different_work, failure};
 use super::gather::{contrast_among, gather};
 use super::header::{
     Decision, FAILED, HAS_LOST_STATE, HAS_STATE, Header, IS_REPEATABLE, Phase, REFUSED, RELAYED,
@@ -24,8 +24,7 @@ pub struct Position {
     pub step: u64,
     pub epoch: u64,
     pub layout: u64,
-    /// The layout in words.
-    pub bucket: Arc<str>,
+    pub activity: Activity,
 }
 
 /// A plan that this rank wants to run.

@@ -1,7 +1,5 @@
 //! Makes the transports that a topology needs, from the one that joins all ranks.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
 use super::Comm;
@@ -29,7 +27,7 @@ pub struct Setup {
 
 impl Setup {
     /// The one that all ranks take. None if any is not ready, which it tells of when it joins.
-    pub fn agree(world: &mut dyn Transport, own: Option<Self>) -> Result<Option<Self>> {
+    pub fn common(world: &mut dyn Transport, own: Option<Self>) -> Result<Option<Self>> {
         let Some(all) = gather(world, &own)?.into_iter().collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
@@ -43,7 +41,7 @@ impl Comm {
     /// With no `lanes`, data shares the transport of the agreements.
     pub(crate) fn connect(
         mut world: Box<dyn Transport>,
-        topology: Arc<Topology>,
+        topology: &Topology,
         lanes: usize,
         for_device: ForDevice,
     ) -> Result<Self> {
@@ -66,13 +64,12 @@ impl Comm {
         let control = control.unwrap_or_else(|| world.clone());
         data.extend((lanes == 0).then(|| control.clone()));
         let (peers, node) = (Channel::new(control), node.map(Channel::new));
-        Ok(Self { topology, data, peers, node, ..Self::flat(world) })
+        Ok(Self { data, peers, node, ..Self::flat(world) })
     }
 
     /// One level, with no lane.
     pub(crate) fn flat(world: SharedTransport) -> Self {
         Self {
-            topology: Topology::flat(world.rank, world.world_size).into(),
             peers: Channel::new(world.clone()),
             world,
             data: Vec::new(),
@@ -83,7 +80,7 @@ impl Comm {
             is_stateless: false,
             patience: PATIENCE,
             node: None,
-            suspects_state_alone: false,
+            node_facts: Default::default(),
             failure: None,
         }
     }

@@ -1,6 +1,7 @@
 //! Puts a disagreement into words that are the same on all ranks.
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -10,10 +11,45 @@ use super::gather::{contrast_among, merge};
 use super::header::Phase;
 use crate::message::{Operator, Pattern};
 use crate::plan::Plan;
-use crate::{DType, Error, text};
+use crate::{DType, Error, Parameter, text};
 
 const SAME_BUCKETS: &str =
     "every rank must make the same calls, and reduce the same buckets in the same order";
+
+/// What a rank is doing. It is put into words only for an error.
+#[derive(Clone, Debug, Default)]
+pub enum Activity {
+    #[default]
+    Starting,
+    Other(Arc<str>),
+    Bucket {
+        model: Arc<[Parameter]>,
+        ends: [usize; 2],
+        count: usize,
+        dtype: DType,
+        layout: u64,
+    },
+}
+
+impl std::fmt::Display for Activity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Starting => Ok(()),
+            Self::Other(words) => f.write_str(words),
+            Self::Bucket { count: 0, dtype, .. } => write!(f, "an empty bucket in {dtype}"),
+            Self::Bucket { model, ends, count, dtype, layout } => {
+                let ([first, last], layout) = (ends.map(|end| model[end].name()), *layout as u16);
+                match count {
+                    1 => write!(f, "a bucket of `{first}` in {dtype}"),
+                    _ => write!(
+                        f,
+                        "a bucket of {count} parameters from `{first}` to `{last}` (layout {layout:04x}) in {dtype}"
+                    ),
+                }
+            }
+        }
+    }
+}
 
 /// What a rank was about to do with one bucket.
 #[derive(Serialize, Deserialize)]
@@ -28,9 +64,9 @@ impl Work {
         let planned = |Proposal { position, plan, .. }: &Proposal| {
             let end = if plan.packing.is_final { "no more collectives" } else { "a read" };
             let calls = calls(plan).map(|call| call.to_string()).chain([end.into()]).collect();
-            Self { bucket: position.bucket.to_string(), calls }
+            Self { bucket: position.activity.to_string(), calls }
         };
-        let bucket = position.bucket.to_string();
+        let bucket = position.activity.to_string();
         match topic {
             Topic::Plans(proposals) => proposals.iter().map(planned).collect(),
             Topic::Number(Phase::UsedMask, _) => {

@@ -1,4 +1,4 @@
-//! A rank's connection to the others: its topology, its transports, and whether the job has failed.
+//! A rank's connection to the others: its transports, and whether the job has failed.
 //!
 //! A failure spreads in the headers that ranks exchange anyway. A rank that hears of it at one level
 //! relays it at the other, so each node and each set of peers has one failed exchange.
@@ -14,19 +14,17 @@ mod location;
 mod topics;
 mod verify;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 pub use channel::{Position, Proposal};
 pub use connect::{ForDevice, Setup};
-pub use difference::calls_digest;
+pub use difference::{Activity, calls_digest};
 pub use error::{Agreed, AgreedError, Local, LocalError};
 pub use gather::{gather, share};
 pub use header::Decision;
 pub use location::{Cluster, Location};
 pub use verify::{Manifest, verify};
 
-use crate::topology::Topology;
 use crate::transport::SharedTransport;
 use crate::{Error, Result, Stats};
 use abort_timer::with_abort_timer;
@@ -46,7 +44,6 @@ pub enum Among {
 /// Once it has failed it sends nothing more, and every call returns that failure.
 #[doc(hidden)]
 pub struct Comm {
-    pub(crate) topology: Arc<Topology>,
     /// For what all ranks do together between steps.
     pub(crate) world: SharedTransport,
     /// Among peers, one for each lane.
@@ -65,8 +62,8 @@ pub struct Comm {
     peers: Channel,
     /// None if the rank has its node to itself.
     node: Option<Channel>,
-    /// What [`Facts::suspects_state`] becomes at the node's next exchange.
-    suspects_state_alone: bool,
+    /// For the node's next header. Only a suspicion goes there.
+    node_facts: Facts,
     failure: Option<AgreedError>,
 }
 
@@ -110,8 +107,7 @@ impl Comm {
     /// If they have all refused, the job can go on.
     pub(crate) fn refuse(&mut self, error: Error) -> AgreedError {
         let refused = self.send_error(Among::Node, error, REFUSED, 0);
-        let all = self.topology.world_size();
-        self.failure.take_if(|failure| failure.refusals == all);
+        self.failure.take_if(|failure| failure.refusals == self.world.world_size);
         refused
     }
 
@@ -163,7 +159,7 @@ impl Comm {
     fn exchange(&mut self, among: Among, topic: Topic) -> Agreed<Decision> {
         self.check()?;
         let is_relay = matches!(topic, Topic::Error(_, RELAYED, _));
-        let Self { peers, position, facts, .. } = self;
+        let Self { peers, position, facts, node_facts, .. } = self;
         let outcome = match (among, &mut self.node, &topic) {
             (Among::Peers, _, Topic::Error(error, ..)) if self.is_step_agreed => {
                 let own = error.clone();
@@ -173,10 +169,9 @@ impl Comm {
             (Among::Peers, ..) => peers.exchange(position, facts, topic),
             (Among::Node, None, _) => return Ok(Decision::Run),
             (Among::Node, Some(node), _) => {
-                let suspects_state = std::mem::take(&mut self.suspects_state_alone);
-                let mut own = Facts { suspects_state, ..Facts::default() };
-                let outcome = node.exchange(position, &mut own, topic);
-                facts.suspects_state |= own.suspects_state && !self.is_stateless;
+                let outcome = node.exchange(position, node_facts, topic);
+                facts.suspects_state |=
+                    std::mem::take(node_facts).suspects_state && !self.is_stateless;
                 outcome
             }
         };

@@ -20,7 +20,7 @@ impl Comm {
     pub(crate) fn all_succeed(&mut self, own: Local<()>) -> Agreed<()> {
         self.agree(Among::Peers, own)?;
         self.barrier(Among::Peers)?;
-        self.sum_up_node(()).map(drop)
+        self.gather_in_node(()).map(drop)
     }
 
     /// After a barrier, gives every rank's value.
@@ -42,7 +42,7 @@ impl Comm {
     }
 
     /// After work among peers, gives the values of the node's ranks, and brings out their failures.
-    pub(crate) fn sum_up_node<T: Serialize + DeserializeOwned>(
+    pub(crate) fn gather_in_node<T: Serialize + DeserializeOwned>(
         &mut self,
         own: T,
     ) -> Agreed<Vec<T>> {
@@ -140,19 +140,17 @@ impl Comm {
 
     /// Tells all ranks of a step that was not applied. A node's ranks take that up together.
     pub(crate) fn suspect_state(&mut self) {
-        match self.node {
-            Some(_) => self.suspects_state_alone = true,
-            None => self.facts.suspects_state = true,
-        }
+        let facts = if self.has_node() { &mut self.node_facts } else { &mut self.facts };
+        facts.suspects_state = true;
     }
 
     /// Whether the last step was not applied, and the state has not been looked at since.
     pub(crate) fn suspects_state(&self) -> bool {
-        self.facts.suspects_state || self.suspects_state_alone
+        self.facts.suspects_state || self.node_facts.suspects_state
     }
 
     pub(crate) fn set_suspects_state(&mut self, suspects: bool) {
-        (self.facts.suspects_state, self.suspects_state_alone) = (false, false);
+        (self.facts.suspects_state, self.node_facts.suspects_state) = (false, false);
         if suspects {
             self.suspect_state();
         }

@@ -2,7 +2,7 @@
 
 use super::Reducer;
 use super::staging::{self, Staged};
-use crate::comm::{Agreed, Among};
+use crate::comm::Agreed;
 use crate::executor::Lookahead;
 use crate::guards::{Guards, faults};
 use crate::job::splitter::GroupSplitter;
@@ -87,7 +87,7 @@ impl Reducer {
 
     fn push_all(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<Vec<Staged>> {
         let Runtime { job, lanes, comm, .. } = &mut self.rt;
-        let lane = comm.agree(Among::Node, lanes.lane())?;
+        let lane = lanes.lane_or_abort(comm)?;
         let ready = buckets.and_then(|mut buckets| {
             buckets.iter().try_for_each(|bucket| bucket.check(&job.parameters))?;
             let staged = match self.settings.backend.device {
@@ -139,7 +139,7 @@ impl Reducer {
         faults::report_lost_state(&mut self.rt);
         let Runtime { job, router, lanes, .. } = &mut self.rt;
         if job.steps.leave(ends_step) {
-            self.guards.spikes.schedule.end_step();
+            self.guards.norm_schedule.end_step();
             lanes.idle().for_each(|lane| lane.end_step(job.step()));
             router.end_step(job);
             self.guards.capture.take_if(|capture| capture.end_step(job.step()));
@@ -151,7 +151,7 @@ impl Reducer {
         self.deliver(false)?;
         let Runtime { lanes, comm, .. } = &mut self.rt;
         // SAFETY: see `push_all`.
-        let copied = unsafe { staging::copy_out(comm.agree(Among::Node, lanes.lane())?, staged) };
+        let copied = unsafe { staging::copy_out(lanes.lane_or_abort(comm)?, staged) };
         comm.or_abort(copied)
     }
 

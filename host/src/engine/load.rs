@@ -247,7 +247,7 @@ impl Reducer {
     }
 
     fn resume(&mut self, selected: Result<Selected>, is_as_saved: bool) -> Result<()> {
-        let lane = self.rt.comm.agree(Among::Node, self.rt.lanes.lane())?;
+        let lane = self.rt.lanes.lane_or_abort(&mut self.rt.comm)?;
         let built = selected.and_then(|(mut snapshot, dropped)| {
             let mut state = snapshot.build_state(&self.rt.job.parameters, &mut *lane.backend)?;
             state.dropped = dropped;
@@ -265,11 +265,11 @@ impl Reducer {
         let (job, guards) = (&mut self.rt.job, &mut self.guards);
         (job.state, job.epoch, job.metrics) = (state, header.epoch, header.metrics());
         job.values.extend(header.values());
-        (job.last_step_bytes, guards.spikes.schedule, guards.capture) =
+        (job.last_step_bytes, guards.norm_schedule, guards.capture) =
             (header.pace, header.upkeep, None);
         if !is_as_saved {
             // What was lost, dropped or averaged regrows as quickly as new state does.
-            guards.spikes.schedule.restart();
+            guards.norm_schedule.restart();
         }
         self.restart_at(header.step, &header.hook);
         let restarted = self.rt.router.restart_hooks(&mut self.rt.job);

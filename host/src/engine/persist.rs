@@ -5,7 +5,6 @@ use std::path::Path;
 
 use super::Reducer;
 use crate::checkpoint::{Folder, Generation, Tensor};
-use crate::comm::Among;
 use crate::guards::faults;
 use crate::job::state::Role;
 use crate::runtime::Runtime;
@@ -43,12 +42,12 @@ impl Reducer {
         faults::collect(&mut self.rt, true);
         let stats = Stats { steps: self.rt.job.steps.next(), ..self.stats() };
         let Runtime { job, router, lanes, comm } = &mut self.rt;
-        let lane = comm.agree(Among::Peers, lanes.lane())?;
+        let lane = lanes.lane_or_abort(comm)?;
         lane.wait()?;
         let (hook, saver) = (router.hooks.identity.clone(), self.run.saver);
         let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
         snapshot.header.is_suspect = comm.suspects_state();
-        snapshot.header.upkeep = self.guards.spikes.schedule;
+        snapshot.header.upkeep = self.guards.norm_schedule;
         snapshot.header.is_linear = Some(router.hooks.routes[0].guest.claims.is_linear);
         Ok(snapshot)
     }

@@ -14,7 +14,7 @@ use crate::checkpoint::Run;
 use crate::comm::{self, Among, Cluster, Comm, ForDevice, Location, gather, verify};
 use crate::executor::{Lane, Lanes};
 use crate::guards::capture::TraceCapture;
-use crate::guards::{Guards, faults};
+use crate::guards::{Guards, faults, spikes};
 use crate::limits::Usage;
 use crate::route::{Router, load_hooks};
 use crate::runtime::Runtime;
@@ -73,9 +73,9 @@ impl Reducer {
             Some(nodes) => nodes,
             None => cluster.topology(&settings.logger)?,
         });
-        let comm = Comm::connect(world, topology, lanes, for_device)?;
+        let comm = Comm::connect(world, &topology, lanes, for_device)?;
         let ready = job.and_then(|(config, parameters)| {
-            let loaded = load_hooks(config, settings.job(parameters, &comm.topology))?;
+            let loaded = load_hooks(config, settings.job(parameters, &topology))?;
             let lane = |transport| Ok(Lane::new(backend::open(&settings.backend)?, transport));
             Ok((loaded, comm.data.iter().cloned().map(lane).collect::<Result<Vec<_>>>()?))
         });
@@ -134,7 +134,7 @@ impl Reducer {
         self.check_idle()?;
         faults::collect(&mut self.rt, true);
         self.barrier("no bucket to reduce")?;
-        Ok(self.guards.spikes.settle(&mut self.rt)?)
+        Ok(spikes::settle(&mut self.rt, &mut self.guards.norm_schedule)?)
     }
 
     /// Says that the trainer has thrown the last step's result away, as after a spike in the loss.
@@ -142,8 +142,8 @@ impl Reducer {
     pub fn discard_step(&mut self) -> Result<()> {
         self.barrier("a step to discard")?;
         self.end_step()?;
-        (self.rt.comm.facts.suspects_state, self.guards.spikes.schedule.spike_halvings) = (true, 0);
-        Ok(self.guards.spikes.settle(&mut self.rt)?)
+        (self.rt.comm.facts.suspects_state, self.guards.norm_schedule.spike_halvings) = (true, 0);
+        Ok(spikes::settle(&mut self.rt, &mut self.guards.norm_schedule)?)
     }
 
     /// Says that the trainer has multiplied the last step's result by `factor`, from 0 to 1. Call it
@@ -155,7 +155,7 @@ impl Reducer {
                 "the factor of clipping is what the gradients were multiplied by, from 0 to 1, and is {factor}"
             )));
         }
-        let (comm, schedule) = (&mut self.rt.comm, &mut self.guards.spikes.schedule);
+        let (comm, schedule) = (&mut self.rt.comm, &mut self.guards.norm_schedule);
         if !comm.is_stateless && (factor == 0.0 || schedule.note_clipping(factor)) {
             comm.suspect_state();
         }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Reducer;
-use crate::comm::Among;
 use crate::guards::faults;
 use crate::job::norm_schedule::NormSchedule;
 use crate::job::state::{Owner, Slot, SlotKey, Unowned};
@@ -25,9 +24,9 @@ impl Reducer {
     /// A copy of this rank's state, between steps.
     #[doc(hidden)]
     pub fn savepoint(&mut self) -> Result<Savepoint> {
-        self.come_to_rest()?;
+        self.wait_until_idle()?;
         let Runtime { job, router, lanes, comm } = &mut self.rt;
-        let backend = &mut comm.agree(Among::Peers, lanes.lane())?.backend;
+        let backend = &mut lanes.lane_or_abort(comm)?.backend;
         let copy = |(key, slot): (&SlotKey, &Slot)| {
             let mut bytes = zeros(slot.spec.bytes())?;
             // SAFETY: the slot has this size, and no task is running.
@@ -39,7 +38,7 @@ impl Reducer {
             layouts: job.state.layouts.clone(),
             metrics: job.metrics.clone(),
             step: job.steps.next(),
-            schedule: self.guards.spikes.schedule,
+            schedule: self.guards.norm_schedule,
             is_suspect: comm.suspects_state(),
             working_hooks: router.hooks.working().count(),
         })
@@ -52,7 +51,7 @@ impl Reducer {
     /// and so do the recordings that have their addresses.
     #[doc(hidden)]
     pub fn roll_back(&mut self, to: &Savepoint, only: Option<&[usize]>) -> Result<()> {
-        self.come_to_rest()?;
+        self.wait_until_idle()?;
         let Runtime { job, router, lanes, comm } = &mut self.rt;
         if router.hooks.working().count() != to.working_hooks {
             // A hook has fallen back since, and its residual is being paid out.
@@ -61,8 +60,7 @@ impl Reducer {
         let owners = only.map(|all| BTreeSet::from_iter(all.iter().copied().map(Owner::Parameter)));
         let goes_back =
             |key: &SlotKey| owners.as_ref().is_none_or(|owners| owners.contains(&key.0));
-        let (state, backend) =
-            (&mut job.state, &mut comm.agree(Among::Peers, lanes.lane())?.backend);
+        let (state, backend) = (&mut job.state, &mut lanes.lane_or_abort(comm)?.backend);
         let had = |key: &SlotKey, slot: &Slot| {
             to.slots.get(key).is_some_and(|old| old.0.spec == slot.spec)
         };
@@ -85,15 +83,15 @@ impl Reducer {
             job.state.layouts.clone_from(&to.layouts);
             job.metrics.clone_from(&to.metrics);
             job.steps.restart_at(to.step);
-            self.guards.spikes.schedule = to.schedule;
+            self.guards.norm_schedule = to.schedule;
             comm.set_suspects_state(to.is_suspect);
         }
         Ok(())
     }
 
-    fn come_to_rest(&mut self) -> Result<()> {
+    fn wait_until_idle(&mut self) -> Result<()> {
         self.check_idle()?;
-        let waited = self.rt.comm.agree(Among::Peers, self.rt.lanes.lane())?.wait();
+        let waited = self.rt.lanes.lane_or_abort(&mut self.rt.comm)?.wait();
         self.rt.comm.or_abort(waited)?;
         faults::collect(&mut self.rt, true);
         Ok(())

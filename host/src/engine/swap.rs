@@ -65,7 +65,7 @@ impl Reducer {
                 "spread_over must be at least 1 step, and the same on all ranks".into(),
             )),
         });
-        let job = self.settings.job(&self.rt.job.parameters, &self.rt.comm.topology);
+        let job = self.settings.job(&self.rt.job.parameters, &self.rt.job.topology);
         let loaded = config
             .and_then(|config| self.check_between(config).map(|()| config))
             .and_then(|config| load_hooks(config, job))
@@ -113,7 +113,7 @@ impl Reducer {
         // What earlier steps did is no longer in the state.
         lanes.idle().for_each(|lane| _ = lane.backend.take_faults(true));
         if router.take_over(job, earlier) {
-            self.guards.spikes.schedule.restart();
+            self.guards.norm_schedule.restart();
         }
         (self.guards.layers, self.guards.backup_memory, comm.is_stateless) = Default::default();
     }
@@ -161,8 +161,8 @@ impl Reducer {
         let Runtime { job, router, .. } = &self.rt;
         for_host.extend(warming_up(job, &router.hooks));
         let for_hooks = &needing_mean_residual(job, old, was_linear, &router.hooks) - &for_host;
-        flush::start(&mut self.rt, &mut self.guards.spikes, &for_host)?;
-        Ok(residuals::level(&mut self.rt, &for_hooks)?)
+        flush::start(&mut self.rt, &mut self.guards.norm_schedule, &for_host)?;
+        Ok(residuals::average_for_handover(&mut self.rt, &for_hooks)?)
     }
 }
 

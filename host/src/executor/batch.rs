@@ -90,31 +90,31 @@ impl MessageQueues {
     }
 }
 
-/// Actions so far. A segment that gains from others' company is put off until its results are needed.
-struct Agenda<'a> {
+/// Actions so far. A segment that gains from others' company is deferred until its results are needed.
+struct ActionList<'a> {
     tasks: &'a [Task],
     actions: Vec<Action>,
     /// Tasks, and their segments.
-    put_off: BTreeMap<usize, usize>,
+    deferred: BTreeMap<usize, usize>,
 }
 
-impl Agenda<'_> {
+impl ActionList<'_> {
     fn compute(&mut self, lane: &Lane, index: usize, segment: usize) {
         match lane.gain_together(&self.tasks[index], segment) {
             Gain::None => self.actions.push(Action::Compute(index)),
-            Gain::Small | Gain::Large => _ = self.put_off.insert(index, segment),
+            Gain::Small | Gain::Large => _ = self.deferred.insert(index, segment),
         }
     }
 
     fn catch_up(&mut self, lane: &mut Lane) -> Result<()> {
-        let put_off = std::mem::take(&mut self.put_off);
-        if put_off.len() < 2 {
-            self.actions.extend(put_off.into_keys().map(Action::Compute));
+        let deferred = std::mem::take(&mut self.deferred);
+        if deferred.len() < 2 {
+            self.actions.extend(deferred.into_keys().map(Action::Compute));
             return Ok(());
         }
-        let segments = put_off.iter().map(|(&index, &at)| self.tasks[index].segment(at));
+        let segments = deferred.iter().map(|(&index, &at)| self.tasks[index].segment(at));
         lane.backend.reserve_together(&Vec::from_iter(segments))?;
-        self.actions.push(Action::ComputeTogether(put_off.into_keys().collect()));
+        self.actions.push(Action::ComputeTogether(deferred.into_keys().collect()));
         Ok(())
     }
 }
@@ -123,15 +123,15 @@ impl Lane {
     /// Messages of one kind that are under `small_bytes` go together. The order of all messages
     /// depends on their kinds and sizes alone.
     pub(super) fn order(&mut self, tasks: &[Task], small_bytes: usize) -> Result<Vec<Action>> {
-        let mut agenda = Agenda { tasks, actions: Vec::new(), put_off: BTreeMap::new() };
+        let mut list = ActionList { tasks, actions: Vec::new(), deferred: BTreeMap::new() };
         let unstarted = (0..tasks.len()).filter(|&index| tasks[index].segments_run == 0);
-        unstarted.for_each(|index| agenda.compute(self, index, 0));
+        unstarted.for_each(|index| list.compute(self, index, 0));
         let mut segments = vec![0; tasks.len()];
         let mut queues = MessageQueues::default();
         (0..tasks.len()).for_each(|index| queues.add(index, &tasks[index], 0));
         while let Some(waiting) = queues.take_first() {
-            if waiting.iter().any(|(index, _)| agenda.put_off.contains_key(index)) {
-                agenda.catch_up(self)?;
+            if waiting.iter().any(|(index, _)| list.deferred.contains_key(index)) {
+                list.catch_up(self)?;
             }
             for &(index, _) in &waiting {
                 segments[index] += 1;
@@ -143,18 +143,18 @@ impl Lane {
             if let [(first, _), _, ..] = small[..] {
                 let (members, messages): (Vec<_>, Vec<_>) = small.into_iter().unzip();
                 let task = self.merge(&messages, tasks[first].bindings.control)?;
-                agenda.actions.push(Action::SendTogether(Box::new(task), messages));
-                members.into_iter().for_each(|index| agenda.compute(self, index, segments[index]));
+                list.actions.push(Action::SendTogether(Box::new(task), messages));
+                members.into_iter().for_each(|index| list.compute(self, index, segments[index]));
             } else {
                 alone.splice(..0, small.pop());
             }
             for (index, message) in alone {
-                agenda.actions.push(Action::Send(message));
-                agenda.compute(self, index, segments[index]);
+                list.actions.push(Action::Send(message));
+                list.compute(self, index, segments[index]);
             }
         }
-        agenda.catch_up(self)?;
-        Ok(agenda.actions)
+        list.catch_up(self)?;
+        Ok(list.actions)
     }
 
     /// With no peer to wait for, each bucket runs to its end while it is in the cache, unless they

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::{Batch, Lane};
-use crate::comm::{Comm, Local, LocalError};
+use crate::comm::{Agreed, Among, Comm, Local, LocalError};
 use crate::{Error, Result, Stats};
 
 /// Returns when collectives may be launched, and fails if they never may.
@@ -90,7 +90,11 @@ impl Lanes {
         self.join_one(self.current)
     }
 
-    /// The same, for work that takes scratch memory.
+    pub fn lane_or_abort(&mut self, comm: &mut Comm) -> Agreed<&mut Lane> {
+        comm.agree(Among::Peers, self.lane())
+    }
+
+    /// [`Self::lane`], for work that takes scratch memory.
     pub fn lane_with_scratch(&mut self) -> Local<&mut Lane> {
         let is_first = !std::mem::replace(&mut self.has_scratch, true);
         let lane = self.lane()?;

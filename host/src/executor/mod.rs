@@ -1,11 +1,11 @@
 //! Turns recordings into tasks, and runs those that ranks have agreed on.
 
-mod agree;
 mod batch;
 mod host_ops;
 mod kept;
 mod lane;
 mod lanes;
+mod negotiate;
 mod pending;
 mod signature;
 mod sketch;

@@ -45,7 +45,7 @@ impl PendingTasks {
         self.scratch_bytes += task.scratch_bytes() as u64;
         task.is_agreed = comm.is_step_agreed;
 
-        let lane = comm.agree(Among::Peers, lanes.lane())?;
+        let lane = lanes.lane_or_abort(comm)?;
         let may_start = task.is_agreed && !bucket.ends_group && lane.transport.world_size > 1;
         if may_start && lane.gain_together(&task, 0) < Gain::Large {
             self.has_run = true;
@@ -95,8 +95,8 @@ impl PendingTasks {
             if !comm.is_step_agreed {
                 lanes.report_bad_index(comm, false);
             }
-            let lane = comm.agree(Among::Peers, lanes.lane())?;
-            let batch = lane.agree(comm, &mut self.tasks, self.hold_bytes)?;
+            let lane = lanes.lane_or_abort(comm)?;
+            let batch = lane.negotiate_batch(comm, &mut self.tasks, self.hold_bytes)?;
             if !comm.is_step_agreed {
                 self.signature.scratch_bytes = comm.most_scratch_bytes();
             }

@@ -7,10 +7,11 @@
 use std::collections::BTreeSet;
 
 use super::residuals::{average, slot_norms};
-use super::spikes::SpikeGuard;
+use super::spikes;
 use crate::backend::LossScale;
 use crate::comm::{Agreed, Local};
 use crate::job::Job;
+use crate::job::norm_schedule::NormSchedule;
 use crate::job::state::{Owner, PAYOUT, RESIDUAL, Role, Slot, SlotKey};
 use crate::limits::Meter;
 use crate::plan::terms::{apply, attach, constant, load, reduce};
@@ -40,7 +41,7 @@ struct Recipient {
 /// Takes these parameters' residuals from their hooks, between steps. All ranks name the same.
 pub fn start(
     rt: &mut Runtime,
-    spikes: &mut SpikeGuard,
+    schedule: &mut NormSchedule,
     parameters: &BTreeSet<usize>,
 ) -> Agreed<()> {
     if parameters.is_empty() {
@@ -49,7 +50,7 @@ pub fn start(
     const DOING: &str = "a residual to pay out";
     // A loaded residual may still hold the spike of a step that was not applied.
     rt.barrier(DOING)?;
-    spikes.settle(rt)?;
+    spikes::settle(rt, schedule)?;
     rt.start(DOING);
     let norms = slot_norms(rt, |(owner, name)| {
         name == RESIDUAL && matches!(owner, Owner::Parameter(at) if parameters.contains(at))

@@ -14,11 +14,12 @@ use std::collections::BTreeMap;
 
 use crate::Layer;
 use crate::backend::Arena;
+use crate::job::norm_schedule::NormSchedule;
 
 /// The guards' state that outlasts a step.
 #[derive(Default)]
 pub struct Guards {
-    pub spikes: spikes::SpikeGuard,
+    pub norm_schedule: NormSchedule,
     pub capture: Option<capture::TraceCapture>,
     /// For [`fallback::Backups`], so that a steady step allocates none.
     pub backup_memory: Arena,

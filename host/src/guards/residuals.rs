@@ -12,7 +12,7 @@ use crate::plan::Buffer;
 use crate::runtime::Runtime;
 use crate::{Bucket, DType};
 
-/// Steps between looks. Averaging all residuals each time would add 0.95% to the dense traffic of
+/// Steps between checks. Averaging all residuals each time would add 0.95% to the dense traffic of
 /// 16-bit gradients. It is prime, so that a parameter that is used in turns is not always missed.
 const PERIOD: u64 = 211;
 /// In norms of the gradient. A residual grows by about one of those a step at most, so it stays
@@ -21,11 +21,11 @@ const LARGEST_RESIDUAL: f64 = 88.0;
 /// Elements in one message. It is staged in scratch memory, which is then kept.
 const AVERAGED_AT_ONCE: usize = 2 << 20;
 
-/// Those of a step's gradients that linear hooks get, if a look is due.
+/// Those of a step's gradients that linear hooks get, if a check is due.
 #[derive(Default)]
 pub struct GradientNorms(BTreeMap<Owner, f64>);
 
-pub fn is_look_due(rt: &Runtime) -> bool {
+pub fn is_norm_check_due(rt: &Runtime) -> bool {
     let is_linear = rt.router.hooks.working().any(|claims| claims.is_linear);
     is_linear && rt.job.world_size > 1 && rt.job.step() % PERIOD == PERIOD - 1
 }
@@ -33,7 +33,7 @@ pub fn is_look_due(rt: &Runtime) -> bool {
 impl GradientNorms {
     /// Before a bucket is reduced in place.
     pub fn measure(&mut self, rt: &mut Runtime, bucket: &Bucket) -> Local<()> {
-        if !is_look_due(rt) {
+        if !is_norm_check_due(rt) {
             return Ok(());
         }
         let (lane, buffers) = (rt.lanes.lane_with_scratch()?, bucket.buffers(&rt.job.parameters));
@@ -50,7 +50,7 @@ impl GradientNorms {
 
     /// After the buckets have run.
     pub fn bound_residuals(&self, rt: &mut Runtime) -> Agreed<()> {
-        if !is_look_due(rt) {
+        if !is_norm_check_due(rt) {
             return Ok(());
         }
         let norms = slot_norms(rt, |(owner, name)| name == RESIDUAL && self.0.contains_key(owner))?;
@@ -61,7 +61,7 @@ impl GradientNorms {
 }
 
 /// For other hooks to take these parameters over, between steps.
-pub fn level(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> Agreed<()> {
+pub fn average_for_handover(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> Agreed<()> {
     if parameters.is_empty() {
         return Ok(());
     }
@@ -69,7 +69,7 @@ pub fn level(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> Agreed<()> {
     let is_own = |&index: &usize| rt.job.slot(index, RESIDUAL).is_some_and(|slot| !slot.is_mean);
     let own = parameters.iter().copied().filter(is_own).map(Owner::Parameter).collect();
     average(rt, own)?;
-    rt.comm.sum_up_node(()).map(drop)
+    rt.comm.gather_in_node(()).map(drop)
 }
 
 /// The norms of some of the float slots. No task may be using them.
@@ -108,11 +108,11 @@ pub fn average(rt: &mut Runtime, own: Vec<Owner>) -> Agreed<()> {
             room -= piece.len;
             Some(piece)
         });
-        let lane = rt.comm.agree(Among::Peers, rt.lanes.lane())?;
+        let lane = rt.lanes.lane_or_abort(&mut rt.comm)?;
         let planned = lane.reset().and_then(|()| lane.mean_task(next));
         let mut task = rt.comm.agree(Among::Peers, planned)?;
         task.position = rt.comm.position.clone();
-        let batch = lane.agree(&mut rt.comm, &mut vec![task], 0)?;
+        let batch = lane.negotiate_batch(&mut rt.comm, &mut vec![task], 0)?;
         // SAFETY: the slots are the job's own, and idle.
         rt.locally(|rt| unsafe { rt.lanes.launch(batch, false) })?;
     }

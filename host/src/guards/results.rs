@@ -22,7 +22,7 @@ pub fn check(rt: &mut Runtime, buckets: &[Bucket]) -> Agreed<()> {
     let checksum = buckets.iter().all(|bucket| !bucket.has_joined).then_some(checksum);
     rt.report_bad_index(true).compare_results(Among::Peers, checksum)?;
     // Elsewhere a node's ranks have other shares, or get each other's results.
-    match rt.comm.topology.is_exact() {
+    match rt.job.topology.is_exact() {
         true => rt.comm.compare_results(Among::Node, checksum),
         false => Ok(()),
     }

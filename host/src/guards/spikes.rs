@@ -30,101 +30,97 @@ struct Jump {
     allowed: f64,
 }
 
-/// Knows each slot's usual norm, and which steps the trainer has not applied in full.
-#[derive(Default)]
-pub struct SpikeGuard {
-    pub schedule: NormSchedule,
+pub fn before_step(rt: &mut Runtime, schedule: &mut NormSchedule, first: &Bucket) -> Agreed<()> {
+    collect_faults(rt, schedule, first);
+    remove_spikes(rt, schedule)?;
+    if rt.router.starts_to_compress(&rt.job) {
+        schedule.restart();
+    }
+    if !schedule.is_measurement_due() || rt.comm.facts.suspects_state {
+        return Ok(());
+    }
+    let elapsed = schedule.note_measurement();
+    for (key, norm) in slot_norms(rt, |_| true)? {
+        let Some(slot) = rt.job.state.get_mut(&key) else { continue };
+        slot.age = if slot.usual_norm > 0.0 { slot.age.saturating_add(elapsed) } else { 1 };
+        // A linear hook's residuals fall back to their mean from time to time, and regrow.
+        let is_linear = rt.router.hooks.routes[slot.route].guest.claims.is_linear;
+        let regrows = is_linear && slot.spec.role == Role::Residual;
+        let floor = if regrows { slot.usual_norm } else { 0.0 };
+        slot.usual_norm = if norm.is_finite() { norm.max(floor) } else { floor };
+    }
+    Ok(())
 }
 
-impl SpikeGuard {
-    pub fn before_step(&mut self, rt: &mut Runtime, first: &Bucket) -> Agreed<()> {
-        self.collect_faults(rt, first);
-        self.remove_spikes(rt)?;
-        if rt.router.starts_to_compress(&rt.job) {
-            self.schedule.restart();
-        }
-        if !self.schedule.is_measurement_due() || rt.comm.facts.suspects_state {
-            return Ok(());
-        }
-        let elapsed = self.schedule.note_measurement();
-        for (key, norm) in slot_norms(rt, |_| true)? {
-            let Some(slot) = rt.job.state.get_mut(&key) else { continue };
-            slot.age = if slot.usual_norm > 0.0 { slot.age.saturating_add(elapsed) } else { 1 };
-            // A linear hook's residuals fall back to their mean from time to time, and regrow.
-            let is_linear = rt.router.hooks.routes[slot.route].guest.claims.is_linear;
-            let regrows = is_linear && slot.spec.role == Role::Residual;
-            let floor = if regrows { slot.usual_norm } else { 0.0 };
-            slot.usual_norm = if norm.is_finite() { norm.max(floor) } else { floor };
-        }
-        Ok(())
+/// Those of the step before the one that has this `first` bucket.
+pub fn collect_faults(rt: &mut Runtime, schedule: &NormSchedule, first: &Bucket) {
+    // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
+    // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
+    faults::collect(rt, first.loss_scale.is_some() || schedule.is_measurement_due());
+}
+
+/// Between steps and after a barrier, does what the next step would start with.
+pub fn settle(rt: &mut Runtime, schedule: &mut NormSchedule) -> Agreed<()> {
+    let _mode = crate::float_mode::standard();
+    if rt.job.steps.is_under_way {
+        return Ok(());
+    }
+    rt.start("a step to take back");
+    if rt.comm.facts.suspects_state {
+        remove_spikes(rt, schedule)?;
+        rt.comm.barrier(Among::Peers)?;
+    }
+    rt.comm.gather_in_node(())?;
+    faults::report_lost_state(rt);
+    Ok(())
+}
+
+fn remove_spikes(rt: &mut Runtime, schedule: &mut NormSchedule) -> Agreed<()> {
+    if !rt.comm.facts.suspects_state {
+        return Ok(());
+    }
+    let own = schedule.spike_halvings;
+    let Some(halvings) = rt.report_bad_index(false).all_inspect(own)? else { return Ok(()) };
+    // Ranks that have only heard of the step must not find it again later.
+    faults::collect(rt, true);
+    (rt.comm.facts.suspects_state, schedule.spike_halvings) = (false, 0);
+    let kept = if halvings == 0 { 0.0 } else { 0.5f64.powi(halvings.into()) };
+    let jumps = find_jumps(rt, schedule, least_jump(halvings))?;
+    if kept == 0.0 {
+        schedule.discard_step();
     }
 
-    /// Those of the step before the one that has this `first` bucket.
-    pub fn collect_faults(&self, rt: &mut Runtime, first: &Bucket) {
-        // A trainer that skips a step has waited for it, unless a fused optimizer does so for its
-        // scaler on the GPU. So only then, or to measure, is there a reason to wait here.
-        faults::collect(rt, first.loss_scale.is_some() || self.schedule.is_measurement_due());
+    let own = jumps.iter().map(|(key, jump)| (key.clone(), jump.allowed > 0.0)).collect();
+    let anywhere: BTreeSet<(SlotKey, bool)> = rt.union(own)?;
+    let owners = owners_of_spikes(rt, &anywhere);
+    // An owner's joint slots go together, as a spike may show in one and hide in another.
+    let has_jumped =
+        |key: &SlotKey| owners.contains(&key.0) || anywhere.contains(&(key.clone(), false));
+    rt.locally(|rt| scale_spikes(rt, jumps, has_jumped, kept))?;
+    if !owners.is_empty() {
+        // What was scaled down regrows as quickly as new state does.
+        schedule.restart();
     }
+    report_spikes(rt, &owners, kept > 0.0);
+    Ok(())
+}
 
-    /// Between steps and after a barrier, does what the next step would start with.
-    pub fn settle(&mut self, rt: &mut Runtime) -> Agreed<()> {
-        let _mode = crate::float_mode::standard();
-        if rt.job.steps.is_under_way {
-            return Ok(());
-        }
-        rt.start("a step to take back");
-        if rt.comm.facts.suspects_state {
-            self.remove_spikes(rt)?;
-            rt.comm.barrier(Among::Peers)?;
-        }
-        rt.comm.sum_up_node(())?;
-        faults::report_lost_state(rt);
-        Ok(())
-    }
-
-    fn remove_spikes(&mut self, rt: &mut Runtime) -> Agreed<()> {
-        if !rt.comm.facts.suspects_state {
-            return Ok(());
-        }
-        let own = self.schedule.spike_halvings;
-        let Some(halvings) = rt.report_bad_index(false).all_inspect(own)? else { return Ok(()) };
-        // Ranks that have only heard of the step must not find it again later.
-        faults::collect(rt, true);
-        (rt.comm.facts.suspects_state, self.schedule.spike_halvings) = (false, 0);
-        let kept = if halvings == 0 { 0.0 } else { 0.5f64.powi(halvings.into()) };
-        let jumps = self.find_jumps(rt, least_jump(halvings))?;
-        if kept == 0.0 {
-            self.schedule.discard_step();
-        }
-
-        let own = jumps.iter().map(|(key, jump)| (key.clone(), jump.allowed > 0.0)).collect();
-        let anywhere: BTreeSet<(SlotKey, bool)> = rt.union(own)?;
-        let owners = owners_of_spikes(rt, &anywhere);
-        // An owner's joint slots go together, as a spike may show in one and hide in another.
-        let has_jumped =
-            |key: &SlotKey| owners.contains(&key.0) || anywhere.contains(&(key.clone(), false));
-        rt.locally(|rt| scale_spikes(rt, jumps, has_jumped, kept))?;
-        if !owners.is_empty() {
-            // What was scaled down regrows as quickly as new state does.
-            self.schedule.restart();
-        }
-        report_spikes(rt, &owners, kept > 0.0);
-        Ok(())
-    }
-
-    fn find_jumps(&self, rt: &mut Runtime, times: f64) -> Agreed<BTreeMap<SlotKey, Jump>> {
-        let norms = slot_norms(rt, |_| true)?;
-        let jumps = norms.into_iter().filter_map(|(key, norm)| {
-            let slot = rt.job.state.get(key.0, &key.1)?;
-            // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
-            let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
-            // The norm of a few elements varies by chance.
-            let times = times * (1.0 + 16.0 / slot.spec.len().max(1) as f64);
-            let allowed = times * self.schedule.steady_growth(slot.age) * slot.usual_norm;
-            (!is_note && (norm > allowed || norm.is_nan())).then_some((key, Jump { norm, allowed }))
-        });
-        Ok(jumps.collect())
-    }
+fn find_jumps(
+    rt: &mut Runtime,
+    schedule: &NormSchedule,
+    times: f64,
+) -> Agreed<BTreeMap<SlotKey, Jump>> {
+    let norms = slot_norms(rt, |_| true)?;
+    let jumps = norms.into_iter().filter_map(|(key, norm)| {
+        let slot = rt.job.state.get(key.0, &key.1)?;
+        // A shared scalar is a hook's note to itself, which it may rewrite only now and then.
+        let is_note = slot.spec.role == Role::Shared && slot.spec.len() == 1;
+        // The norm of a few elements varies by chance.
+        let times = times * (1.0 + 16.0 / slot.spec.len().max(1) as f64);
+        let allowed = times * schedule.steady_growth(slot.age) * slot.usual_norm;
+        (!is_note && (norm > allowed || norm.is_nan())).then_some((key, Jump { norm, allowed }))
+    });
+    Ok(jumps.collect())
 }
 
 /// With the members of each layout among them.

@@ -30,6 +30,8 @@ pub struct Bucket<'a> {
     pub(crate) ends_group: bool,
     /// In a step, whether each parameter is of this rank's share, and any rank used it.
     pub(crate) active: Vec<bool>,
+    /// In a step, its [`layout_digest`].
+    pub(crate) layout: u64,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -63,6 +65,7 @@ impl<'a> Bucket<'a> {
             may_be_skipped: false,
             ends_group: false,
             active: Vec::new(),
+            layout: 0,
             borrow: PhantomData,
         }
     }
@@ -120,6 +123,7 @@ impl<'a> Bucket<'a> {
             has_joined: self.has_joined,
             ends_group: self.ends_group,
             active: self.active,
+            layout: self.layout,
             borrow: PhantomData,
         }
     }
@@ -203,22 +207,6 @@ impl<'a> Bucket<'a> {
             let buffer = Buffer::new(Kind::Scratch, self.dtype, span.len() / self.dtype.size());
             buffer.at(span.start).scaled(self.loss_scale.is_some())
         })
-    }
-
-    /// `digest` is its [`layout_digest`].
-    pub(crate) fn in_words(&self, model: &[Parameter], digest: u64) -> String {
-        let words = match *self.parameters {
-            [] => "an empty bucket".into(),
-            [only] => format!("a bucket of `{}`", model[only].name()),
-            [first, .., last] => format!(
-                "a bucket of {} parameters from `{}` to `{}` (layout {:04x})",
-                self.parameters.len(),
-                model[first].name(),
-                model[last].name(),
-                digest as u16
-            ),
-        };
-        format!("{words} in {}", self.dtype)
     }
 
     pub(crate) fn check(&self, model: &[Parameter]) -> Result<()> {

@@ -29,7 +29,7 @@ pub struct GroupSplitter {
 
 impl StepBytes {
     /// With that of another rank of the node, which shares its link.
-    pub fn beside(self, other: Self) -> Self {
+    pub fn combine(self, other: Self) -> Self {
         let scratch_bytes = self.scratch_bytes.max(other.scratch_bytes);
         Self { sent_bytes: self.sent_bytes + other.sent_bytes, scratch_bytes, ..self }
     }

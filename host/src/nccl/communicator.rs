@@ -25,10 +25,10 @@ pub struct Communicator {
     pub context: Context,
     /// The caller may change it.
     timeout: Arc<Mutex<Duration>>,
-    state: Mutex<State>,
+    state: Mutex<CommunicatorState>,
 }
 
-struct State {
+struct CommunicatorState {
     /// The `ncclComm_t`, or why it was aborted.
     handle: Result<usize>,
     /// An event after each collective that has not been seen to finish, the oldest first.
@@ -50,7 +50,11 @@ impl Communicator {
         // SAFETY: NCCL checks the numbers, and copies the id and the config.
         let code = unsafe { (api.init_rank)(&mut handle, size as _, id, rank as _, &NON_BLOCKING) };
         api.check(code, "connecting")?;
-        let state = State { handle: Ok(handle), in_flight: VecDeque::new(), since: Instant::now() };
+        let state = CommunicatorState {
+            handle: Ok(handle),
+            in_flight: VecDeque::new(),
+            since: Instant::now(),
+        };
         let communicator = Self { api, size, context, timeout, state: Mutex::new(state) };
         communicator.complete("connecting", communicator.timeout())?;
         Ok(communicator)
@@ -199,7 +203,7 @@ impl Communicator {
         *self.timeout.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, CommunicatorState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

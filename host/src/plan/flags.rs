@@ -36,7 +36,7 @@ impl Flag {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
     /// A result came back non-finite.
-    pub is_void: bool,
+    pub is_non_finite: bool,
     /// The hook overflowed before its last message, which zeroed the state on all ranks.
     pub has_overflowed: bool,
     /// This rank's own state overflowed after the last message, so no peer knows.
@@ -48,7 +48,7 @@ impl Faults {
     pub fn note(&mut self, words: &[f32]) {
         let is_raised = |flag: Flag| words[flag as usize] != 0.0;
         let is_known = is_raised(Flag::AnyOverflow);
-        self.is_void |= is_known || is_raised(Flag::AnyBadInput) || is_raised(Flag::Overflow);
+        self.is_non_finite |= is_known || is_raised(Flag::AnyBadInput) || is_raised(Flag::Overflow);
         self.has_overflowed |= is_known;
         self.has_lost_state |= is_raised(Flag::LocalOverflow) && !is_known;
     }

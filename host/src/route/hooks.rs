@@ -52,7 +52,7 @@ impl Hooks {
     pub fn claims(&self) -> Claims {
         let claims =
             self.routes.iter().filter(|route| !route.is_idle).map(|route| route.guest.claims);
-        claims.reduce(Claims::beside).unwrap_or_default()
+        claims.reduce(Claims::combine).unwrap_or_default()
     }
 
     pub fn reads_values(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Gives each parameter to its hook. The host averages those that have none, or whose hook has failed.
 
+mod bursts;
 mod dry_run;
-mod flush;
 mod handover;
 mod hooks;
 mod load;
@@ -11,8 +11,8 @@ mod replay;
 
 use std::collections::BTreeSet;
 
+pub use bursts::{changing_hooks, sending_more, warming_up};
 pub use dry_run::dry_run;
-pub use flush::{changing_hooks, sending_more, warming_up};
 pub use handover::needing_mean_residual;
 pub use hooks::{Hooks, Route};
 pub use load::load_hooks;
@@ -34,6 +34,12 @@ pub struct Router {
     pub last_signature: StepSignature,
     /// For each route, the digest of its parameters in this bucket.
     layouts: Vec<u64>,
+    progress: Progress,
+    replays: Replays,
+}
+
+#[derive(Default)]
+struct Progress {
     /// Some state is from another hook or other options, and this hook has not had its first step.
     is_taking_over: bool,
     /// This is the first step after a load or a swap.
@@ -46,56 +52,43 @@ pub struct Router {
     /// The trainer has changed a value that it may read, and may well do so in every step.
     has_new_values: bool,
     /// The epoch and the count of changed values, when the step began.
-    told: (u64, u64),
-    replays: Replays,
+    first_inputs: (u64, u64),
 }
 
 impl Router {
     pub fn new(hooks: Hooks) -> Self {
-        Self {
-            hooks,
-            culprit: None,
-            last_signature: StepSignature::default(),
-            layouts: Vec::new(),
-            is_taking_over: false,
-            has_restarted: false,
-            has_begun: false,
-            begins_step: false,
-            is_step_unusual: false,
-            has_new_values: false,
-            told: (0, 0),
-            replays: Replays::default(),
-        }
+        let (culprit, last_signature, layouts, progress, replays) = Default::default();
+        Self { hooks, culprit, last_signature, layouts, progress, replays }
     }
 
     /// Starts afresh on state that `earlier` has left in the job. Returns whether the hooks differ.
     pub fn take_over(&mut self, job: &mut Job, earlier: &Identity) -> bool {
-        (self.has_restarted, self.last_signature) = (true, StepSignature::default());
+        (self.progress.has_restarted, self.last_signature) = (true, StepSignature::default());
         self.replays.clear();
         self.hooks.routes.iter_mut().for_each(|route| route.has_fallen_back = false);
         job.recent = Default::default();
         handover::report_dropped(job);
         let differ = handover::begin(job, earlier, &self.hooks.identity);
-        self.is_taking_over = differ || job.state.may_hold_inherited;
+        self.progress.is_taking_over = differ || job.state.may_hold_inherited;
         differ
     }
 
     /// After a load. A hook may remember in its own memory what it has read from the old state.
     pub fn restart_hooks(&mut self, job: &mut Job) -> Result<()> {
-        if self.has_begun { self.hooks.restart(job) } else { Ok(()) }
+        if self.progress.has_begun { self.hooks.restart(job) } else { Ok(()) }
     }
 
     pub fn begin_step(&mut self, job: &Job) {
-        if !std::mem::replace(&mut self.has_begun, true) {
+        if !std::mem::replace(&mut self.progress.has_begun, true) {
             self.hooks.warn_of_warm_ups(job);
         }
-        (self.begins_step, self.has_new_values) = (true, false);
+        (self.progress.begins_step, self.progress.has_new_values) = (true, false);
         self.replays.begin_step();
     }
 
     pub fn end_step(&mut self, job: &mut Job) {
-        self.has_restarted = false;
-        if std::mem::take(&mut self.is_taking_over) {
+        self.progress.has_restarted = false;
+        if std::mem::take(&mut self.progress.is_taking_over) {
             handover::drop_unclaimed(job);
         }
     }
@@ -117,8 +110,8 @@ impl Router {
             route.has_fallen_back |= culprits.is_empty() || culprits.contains(&number);
         }
         let fate = handover::abandon_state(job, &self.hooks, sound);
-        self.begins_step = true;
-        self.is_step_unusual &= !self.hooks.have_fallen_back();
+        self.progress.begins_step = true;
+        self.progress.is_step_unusual &= !self.hooks.have_fallen_back();
         self.replays.clear();
         let which =
             if self.hooks.have_fallen_back() { "Gradients" } else { "That hook's gradients" };
@@ -156,7 +149,7 @@ impl Router {
 
     /// Whether ranks compare this step's results.
     pub fn is_check_due(&self, job: &Job) -> bool {
-        let is_first = self.starts_to_compress(job) || self.has_restarted;
+        let is_first = self.starts_to_compress(job) || self.progress.has_restarted;
         let checks = self.hooks.config.check_every > 0 && !self.hooks.have_fallen_back();
         let has_replicas =
             job.world_size > 1 || (job.topology.is_exact() && job.topology.world_size() > 1);
@@ -179,15 +172,15 @@ impl Router {
             recorder.attribution = Some(Attribution::new(job.rank, job.world_size));
         }
         let mut recording = Recording::new(recorder, job.buckets);
-        let begins_step = std::mem::take(&mut self.begins_step);
-        self.is_step_unusual &= !begins_step;
+        let begins_step = std::mem::take(&mut self.progress.begins_step);
+        self.progress.is_step_unusual &= !begins_step;
         if begins_step && !self.hooks.have_fallen_back() {
             recording = self.record_beginning(job, bucket, recording, planner)?;
-            self.is_step_unusual = recording.has_tensor_calls;
+            self.progress.is_step_unusual = recording.has_tensor_calls;
             // It runs in every step, so a replay need not repeat what it does.
             recording.effects.metrics.clear();
             recording.needs_guest = false;
-            if self.is_step_unusual {
+            if self.progress.is_step_unusual {
                 self.replays.clear();
             }
         }
@@ -206,14 +199,14 @@ impl Router {
         let is_agreed = planner.comm.is_step_agreed;
         if !is_agreed {
             let earlier = self.replays.expect(conditions);
-            self.has_new_values |= earlier.value_changes != conditions.value_changes;
+            self.progress.has_new_values |= earlier.value_changes != conditions.value_changes;
         }
         // The hook may have seen the old ones in `begin_step`, and act on them for this step only.
-        let told = (job.epoch, job.value_changes);
+        let inputs = (job.epoch, job.value_changes);
         if begins_step {
-            self.told = told;
+            self.progress.first_inputs = inputs;
         }
-        self.is_step_unusual |= told != self.told && !is_agreed;
+        self.progress.is_step_unusual |= inputs != self.progress.first_inputs && !is_agreed;
         Ok(recording)
     }
 
@@ -225,8 +218,8 @@ impl Router {
         recording: Recording,
         planner: &mut Planner,
     ) -> Result<Task> {
-        let key =
-            (self.promises_to_repeat() && !self.is_step_unusual).then(|| ReplayKey::new(bucket));
+        let key = (self.promises_to_repeat() && !self.progress.is_step_unusual)
+            .then(|| ReplayKey::new(bucket));
         let earlier = key.as_ref().and_then(|key| self.replays.take(key));
         let (mut task, replay) = match earlier {
             Some(replay) if self.may_replay(job) => {
@@ -247,7 +240,8 @@ impl Router {
         };
         if let Some((key, replay)) = key.zip(replay) {
             self.replays.keep(key, replay);
-            task.cache_generation = (!self.has_new_values).then_some(self.replays.generation);
+            task.cache_generation =
+                (!self.progress.has_new_values).then_some(self.replays.generation);
         }
         Ok(task)
     }

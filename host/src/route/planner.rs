@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::backend::Memory;
-use crate::comm::{Agreed, Among, Comm};
+use crate::comm::{Agreed, Comm};
 use crate::executor::{Compiled, Lane, Lanes, PendingTasks, Task};
 use crate::plan::{Arguments, Placement, Recorder, View};
 use crate::sandbox::Host;
@@ -21,18 +21,17 @@ pub struct Planner<'a> {
 
 impl Planner<'_> {
     pub(super) fn lane(&mut self) -> Agreed<&mut Lane> {
-        self.comm.agree(Among::Peers, self.lanes.lane())
+        self.lanes.lane_or_abort(self.comm)
     }
 
     /// From the recorder's last ops.
     pub(super) fn plan(&mut self, recorder: &mut Recorder) -> Result<Task> {
-        let (recorded, lane) =
-            (recorder.take_final(), self.comm.agree(Among::Peers, self.lanes.lane())?);
+        let (recorded, lane) = (recorder.take_final(), self.lanes.lane_or_abort(self.comm)?);
         lane.plan(recorded, &mut recorder.buffers, true, &mut self.placement)
     }
 
     pub(super) fn bind(&mut self, compiled: Arc<Compiled>, arguments: Arguments) -> Result<Task> {
-        let lane = self.comm.agree(Among::Peers, self.lanes.lane())?;
+        let lane = self.lanes.lane_or_abort(self.comm)?;
         lane.bind(compiled, arguments, &mut self.placement)
     }
 }
@@ -48,7 +47,7 @@ impl Host for Planner<'_> {
 
     fn read(&mut self, recorder: &mut Recorder, sources: Vec<View>) -> Result<Vec<f64>> {
         self.pending.has_run = true;
-        let lane = self.comm.agree(Among::Peers, self.lanes.lane())?;
+        let lane = self.lanes.lane_or_abort(self.comm)?;
         let recorded = recorder.take_partial();
         let mut task = lane.plan(recorded, &mut recorder.buffers, false, &mut self.placement)?;
         // SAFETY: see `placement`. The task defines the sources.
@@ -57,8 +56,7 @@ impl Host for Planner<'_> {
                 0 => lane.compute(&mut task)?,
                 _ => self.pending.run_now(task, self.lanes, self.comm)?,
             }
-            let lane = self.comm.agree(Among::Peers, self.lanes.lane())?;
-            lane.read(sources, &recorder.buffers, &self.placement)
+            self.lanes.lane_or_abort(self.comm)?.read(sources, &recorder.buffers, &self.placement)
         }
     }
 }

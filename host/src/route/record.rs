@@ -25,7 +25,7 @@ impl Router {
     ) -> Result<Recording> {
         for route in 0..self.hooks.routes.len() {
             if self.hooks.routes[route].is_working() {
-                let (guest, context) = self.turn_to(route, job, bucket, &mut recording);
+                let (guest, context) = self.switch_route(route, job, bucket, &mut recording);
                 let begun = guest.begin_step(context, recording, planner);
                 recording = begun.map_err(|error| self.blame(route, error, planner))?;
             }
@@ -41,9 +41,9 @@ impl Router {
         earlier: Option<Replay>,
         planner: &mut Planner,
     ) -> Result<(Task, Option<Replay>)> {
-        let (by_route, for_host) = self.share_out(job, &mut recording.recorder, bucket);
+        let (by_route, for_host) = self.split_by_route(job, &mut recording.recorder, bucket);
         for (route, gradients) in by_route.iter().enumerate().filter(|(_, all)| !all.is_empty()) {
-            let (guest, context) = self.turn_to(route, job, bucket, &mut recording);
+            let (guest, context) = self.switch_route(route, job, bucket, &mut recording);
             let reduced = guest.reduce(context, recording, planner, gradients);
             let checked = reduced.and_then(|done| check_outputs(job, done, gradients));
             recording = checked.map_err(|error| self.blame(route, error, planner))?;
@@ -73,7 +73,7 @@ impl Router {
     }
 
     /// Readies the recording for a call to a route's hook.
-    fn turn_to<'a>(
+    fn switch_route<'a>(
         &mut self,
         route: usize,
         job: &'a mut Job,
@@ -91,7 +91,7 @@ impl Router {
     }
 
     /// A bucket's gradients for each route, and those that the host averages.
-    fn share_out(
+    fn split_by_route(
         &self,
         job: &Job,
         recorder: &mut Recorder,

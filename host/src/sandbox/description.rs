@@ -95,7 +95,7 @@ impl Claims {
     }
 
     /// What two hooks promise together, each with some of the parameters.
-    pub(crate) fn beside(self, other: Self) -> Self {
+    pub(crate) fn combine(self, other: Self) -> Self {
         Self {
             applies_momentum: self.applies_momentum || other.applies_momentum,
             conserves: self.conserves && other.conserves,

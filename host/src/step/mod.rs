@@ -6,12 +6,12 @@ mod node_traffic;
 use std::ops::Range;
 
 use crate::Bucket;
-use crate::comm::{Agreed, Among};
+use crate::comm::{Activity, Agreed, Among};
 use crate::executor::{Lookahead, PendingTasks};
 use crate::guards::fallback::Backups;
 use crate::guards::layers::LayerSketches;
 use crate::guards::residuals::{self, GradientNorms};
-use crate::guards::{Guards, flush, results};
+use crate::guards::{Guards, flush, results, spikes};
 use crate::job::bucket::layout_digest;
 use crate::job::splitter::StepBytes;
 use crate::route::Planner;
@@ -77,11 +77,12 @@ impl Step {
     pub unsafe fn push(&mut self, rt: &mut Runtime, guards: &Guards, bucket: Bucket) {
         if self.is_new && self.buckets.is_empty() && rt.comm.has_node() {
             // The node's first header must tell of them.
-            guards.spikes.collect_faults(rt, &bucket);
+            spikes::collect_faults(rt, &guards.norm_schedule, &bucket);
         }
         // SAFETY: the caller vouches for the memory.
         let (mut bucket, job) = (unsafe { bucket.into_owned() }, &mut rt.job);
         job.steps.enter(&bucket.parameters);
+        bucket.layout = layout_digest(&bucket.parameters, &job.parameters);
         if bucket.discards_unused && rt.comm.is_stateless && rt.router.promises_to_repeat() {
             // Nothing can be lost in a result that is thrown away.
             bucket.used = None;
@@ -115,7 +116,7 @@ impl Step {
         let may_launch_more = self.attempt.recorded < self.buckets.len()
             || rt.comm.has_node()
             || rt.router.may_fall_back()
-            || residuals::is_look_due(rt)
+            || residuals::is_norm_check_due(rt)
             || flush::may_be_due(&rt.job);
         if !waits || may_launch_more {
             return Ok(false);
@@ -130,7 +131,7 @@ impl Step {
                 let (bucket, attempt) = (&self.buckets[index], &mut self.attempt);
                 move_to(rt, bucket);
                 if std::mem::take(&mut self.is_new) {
-                    guards.spikes.before_step(rt, bucket)?;
+                    spikes::before_step(rt, &mut guards.norm_schedule, bucket)?;
                 }
                 if let Some(capture) = guards.capture.as_mut().filter(|_| index == self.captured) {
                     capture.add(rt, bucket)?;
@@ -268,9 +269,11 @@ impl Attempt {
 
 /// Makes the next headers be about this bucket.
 fn move_to(rt: &mut Runtime, bucket: &Bucket) {
-    let digest = layout_digest(&bucket.parameters, &rt.job.parameters);
+    let &Bucket { ref parameters, dtype, layout, .. } = bucket;
+    let ends = [parameters.first(), parameters.last()].map(|end| end.copied().unwrap_or(0));
+    let (model, count) = (rt.job.parameters.clone(), parameters.len());
     // A node's ranks make one more exchange for a loss scale, so they must agree on having one.
-    let shares_scale = rt.comm.topology.inside == Inside::Host && bucket.loss_scale.is_some();
-    let layout = digest ^ bucket.dtype as u64 ^ u64::from(shares_scale) << 8;
-    rt.move_to(layout, bucket.in_words(&rt.job.parameters, digest).into());
+    let shares_scale = rt.job.topology.inside == Inside::Host && bucket.loss_scale.is_some();
+    let digest = layout ^ dtype as u64 ^ u64::from(shares_scale) << 8;
+    rt.move_to(digest, Activity::Bucket { model, ends, count, dtype, layout });
 }

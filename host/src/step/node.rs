@@ -45,7 +45,7 @@ impl NodeLevel {
     /// A rank that has run out of data still compresses its share of the node's mean. Its own
     /// scaler has stood still since, so it takes the scale of a rank that goes on.
     fn share_loss_scale(&mut self, rt: &mut Runtime, bucket: &mut Bucket) -> Agreed<()> {
-        let is_averaged = rt.comm.topology.inside == Inside::Host;
+        let is_averaged = rt.job.topology.inside == Inside::Host;
         let Some(own) = bucket.loss_scale.filter(|_| is_averaged) else { return Ok(()) };
         // Reading a scale on the GPU waits for it, so only these steps do.
         if self.averaged == 0 && rt.comm.gather(Among::Node, bucket.has_joined)?.contains(&true) {
@@ -74,12 +74,12 @@ pub fn gather_results(rt: &mut Runtime, buckets: &[Bucket], measures: &mut Measu
     let planned = node_traffic::plan_gathers(rt, buckets).map_err(LocalError::after_last_header);
     let gathers = rt.comm.agree(Among::Node, planned)?;
     let own = (rt.job.last_step_bytes, rt.comm.is_stateless, std::mem::take(measures));
-    let all = rt.comm.sum_up_node(own)?;
+    let all = rt.comm.gather_in_node(own)?;
     let bytes = all.iter().map(|&(bytes, ..)| bytes);
-    rt.job.last_step_bytes = bytes.reduce(StepBytes::beside).unwrap_or_default();
+    rt.job.last_step_bytes = bytes.reduce(StepBytes::combine).unwrap_or_default();
     rt.comm.is_stateless = all.iter().all(|&(_, is_stateless, _)| is_stateless);
     // On a lone node, every rank has measured the whole model.
-    let parts = if rt.comm.topology.is_exact() { 1 } else { all.len() };
+    let parts = if rt.job.topology.is_exact() { 1 } else { all.len() };
     all.iter().take(parts).for_each(|(.., part)| measures.add(part));
     gathers.into_iter().try_for_each(|gather| gather.run(rt))
 }

@@ -26,8 +26,8 @@ pub struct NodeTraffic {
 }
 
 pub fn plan_mean(rt: &mut Runtime, bucket: &Bucket) -> Local<Option<NodeTraffic>> {
-    let ranks = rt.comm.topology.node_ranks().len();
-    if rt.comm.topology.inside != Inside::Host || bucket.len == 0 {
+    let ranks = rt.job.topology.node_ranks().len();
+    if rt.job.topology.inside != Inside::Host || bucket.len == 0 {
         return Ok(None);
     }
     let before = plan(rt.lanes.lane_with_scratch()?, bucket, |recorder| {
@@ -44,7 +44,7 @@ pub fn plan_gathers(rt: &mut Runtime, buckets: &[Bucket]) -> Local<Vec<NodeTraff
     let Some(owners) = &rt.job.owners else {
         return Ok(Vec::new());
     };
-    let (model, topology) = (&rt.job.parameters, &rt.comm.topology);
+    let (model, topology) = (&rt.job.parameters, &rt.job.topology);
     let (ranks, own, lane) = (topology.node_ranks().len(), topology.local_rank(), rt.lanes.lane()?);
     let largest = buckets.iter().map(Bucket::bytes).max().unwrap_or(0);
     lane.reset()?;
@@ -83,7 +83,7 @@ impl NodeTraffic {
     pub fn run(mut self, Runtime { job, lanes, comm, .. }: &mut Runtime) -> Agreed<()> {
         let Some(transport) = comm.transport(Among::Node).cloned() else { return Ok(()) };
         comm.agree(Among::Node, lanes.wait_for_gate())?;
-        let (lane, stats) = (comm.agree(Among::Node, lanes.lane())?, &mut job.stats);
+        let (lane, stats) = (lanes.lane_or_abort(comm)?, &mut job.stats);
         // SAFETY: the bucket is live, and no other task has it. The scratch is the lane's own.
         let mut run = || unsafe {
             lane.compute(&mut self.before)?;

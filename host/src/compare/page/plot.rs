@@ -23,7 +23,7 @@ pub struct Line<'a> {
 }
 
 /// An axis fitted to its data, with a tick at each end.
-struct Scale {
+struct AxisScale {
     axis: Axis,
     ticks: Vec<f64>,
     pixels: [f64; 2],
@@ -52,7 +52,7 @@ impl Axis {
     }
 }
 
-impl Scale {
+impl AxisScale {
     fn new(axis: Axis, values: impl Iterator<Item = f64>, pixels: [f64; 2]) -> Self {
         let extent = values.map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let (low, high) = extent.unwrap_or((1.0, 1.0));
@@ -75,7 +75,7 @@ impl Scale {
 pub fn plot(across: Axis, up: Axis, mut lines: Vec<Line>) -> String {
     lines.iter_mut().for_each(|line| line.points.retain(|&[x, y]| across.shows(x) && up.shows(y)));
     let values = |axis: usize| lines.iter().flat_map(|line| &line.points).map(move |at| at[axis]);
-    let (x, y) = (Scale::new(across, values(0), ACROSS), Scale::new(up, values(1), UP));
+    let (x, y) = (AxisScale::new(across, values(0), ACROSS), AxisScale::new(up, values(1), UP));
 
     let ([width, height], [left, right], [bottom, top]) = (SIZE, ACROSS, UP);
     let columns = each(x.marks(), |(at, label)| {

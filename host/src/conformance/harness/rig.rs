@@ -100,7 +100,7 @@ impl Rig {
         let asks = task.plan().exchange_count() > 0;
         self.comm.facts.has_bad_index |= asks && self.lane.backend.take_bad_index(true);
         self.comm.is_step_agreed = !asks;
-        let agreed = self.lane.agree(&mut self.comm, &mut vec![task], 0);
+        let agreed = self.lane.negotiate_batch(&mut self.comm, &mut vec![task], 0);
         let mut batch = agreed.inspect_err(|_| self.comm.recover())?;
         // SAFETY: this rig owns the gradients and the state.
         unsafe { batch.run(&mut self.lane) }?;

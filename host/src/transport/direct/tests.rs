@@ -80,8 +80,8 @@ fn inner_calls(call: Call, ranks: usize, bytes: usize) -> Vec<(&'static str, usi
 }
 
 /// Floats are finite and of like size, so that the order of a sum shows in its bits.
-fn elements(rank: usize, bytes: usize, dtype: DType) -> Buffer {
-    let mut buffer = Buffer::default();
+fn elements(rank: usize, bytes: usize, dtype: DType) -> AlignedBytes {
+    let mut buffer = AlignedBytes::default();
     buffer.first(bytes).copy_from_slice(&noise(rank, bytes));
     if matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
         let highest = buffer.first(bytes).iter_mut().skip(dtype.size() - 1).step_by(dtype.size());
@@ -94,7 +94,7 @@ fn check_all_reduce(end: &mut Direct<LocalTransport>, count: usize, dtype: DType
     let (bytes, ranks) = (count * dtype.size(), end.world_size());
     let own = elements(end.rank(), bytes, dtype);
     for operator in [Operator::Sum, Operator::Max] {
-        let (mut found, mut expected) = (Buffer(own.0.clone()), Buffer(own.0.clone()));
+        let (mut found, mut expected) = (AlignedBytes(own.0.clone()), AlignedBytes(own.0.clone()));
         end.all_reduce(found.first(bytes), dtype, operator).unwrap();
         end.inner.all_reduce(expected.first(bytes), dtype, operator).unwrap();
         assert!(found.0 == expected.0, "{operator:?} of {count} {dtype} on {ranks} ranks");

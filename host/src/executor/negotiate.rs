@@ -6,7 +6,7 @@ use crate::comm::{Agreed, Among, Comm, Decision, Proposal};
 
 impl Lane {
     /// Takes as many of the first tasks as all ranks have, and at least one.
-    pub fn agree(
+    pub fn negotiate_batch(
         &mut self,
         comm: &mut Comm,
         tasks: &mut Vec<Task>,
