@@ -21,9 +21,9 @@ def warm_up(model, folder):
     hook = gradhook.register(model, unheld("dense", folder))
     for step in range(STEADY_STEP - 1):
         backward(model, step)
-    before = hook.stats().agreements
+    before = hook.stats()["agreements"]
     backward(model, STEADY_STEP - 1)
-    assert hook.stats().agreements == before + 1
+    assert hook.stats()["agreements"] == before + 1
     return hook
 
 
@@ -78,8 +78,10 @@ def test_an_abort_closes_a_link_that_is_in_a_collective():
             link.all_reduce((data.data_ptr(), 16), "f32", False)
 
     if dist.get_rank() == 1:
-        threading.Timer(0.5, whole.abort).start()
+        timer = threading.Timer(0.5, whole.abort)
+        timer.start()
         all_reduce(part)
+        timer.join()
     dist.barrier()
     if dist.get_rank() != 1:
         all_reduce(part)

@@ -210,25 +210,19 @@ class Link:
         """Fails every link's collectives, now and later. Any thread may call it."""
         self.closing.set()
 
-    def disconnect(self) -> None:
-        """Closes the sockets, which is how peers learn that this rank has gone."""
-        self._gloo = None
+    def disconnect(self) -> Any:
+        """Gives up the Gloo group. Freeing it closes the sockets, so peers learn that this rank has gone."""
+        gloo, self._gloo = self._gloo, None
         # In older PyTorch, a collective that has ended still keeps them open.
         self._latest_work = None
+        return gloo
 
     def abort(self) -> None:
         """Makes peers' collectives on all these links fail at once. Any thread may call it."""
+        groups = [link.disconnect() for link in self.family]
         self.interrupt()
-        for link in self.family:
-            link.close_sockets()
-            link.disconnect()
-
-    def close_sockets(self) -> None:
-        """Even under a collective that keeps the group alive. Gloo does so when a receive times out."""
-        if (gloo := self._gloo) is not None:
-            for peer in set(range(self.world_size)) - {self.rank}:
-                with contextlib.suppress(RuntimeError):
-                    gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(_AT_ONCE)
+        for gloo in filter(None, groups):
+            _close_sockets(gloo)
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
@@ -263,8 +257,15 @@ class Link:
             raise
 
     def _check_open(self) -> None:
-        if self.closing.is_set():
+        if self.closing.is_set() or self._gloo is None:
             raise RuntimeError("another collective has failed, or this process is ending")
+
+
+def _close_sockets(gloo: Any) -> None:
+    """Even under a collective that keeps the group alive. Gloo does so when a receive times out."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(_AT_ONCE)
 
 
 def _has_ended(work: Any) -> bool:
