@@ -54,6 +54,7 @@ pub struct Facts {
     /// Every rank that hears this takes it up.
     pub suspects_state: bool,
     pub has_lost_state: bool,
+    /// What this rank's buckets have taken so far in the step.
     pub scratch_bytes: u64,
     /// Those launched with no header so far. Ranks compare this only after a failure.
     pub batches: u64,

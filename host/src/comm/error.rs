@@ -10,33 +10,21 @@ pub type Agreed<T> = Result<T, AgreedError>;
 /// [`Comm::agree`]: super::Comm::agree
 #[doc(hidden)]
 #[derive(Debug)]
-pub struct LocalError(pub(super) Error, pub(super) Moment);
-
-#[derive(Debug)]
-pub(super) enum Moment {
-    BeforeHeader,
-    /// Other nodes may have returned the step's results, so it is too late to fall back.
-    AfterLastHeader,
+pub struct LocalError {
+    pub(super) error: Error,
     /// The other ranks read no header there.
-    InCollectives,
+    pub(super) is_in_collectives: bool,
 }
 
 impl LocalError {
     pub(crate) fn in_collectives(error: Error) -> Self {
-        Self(error, Moment::InCollectives)
-    }
-
-    pub(crate) fn after_last_header(self) -> Self {
-        match self {
-            Self(error, Moment::BeforeHeader) => Self(error, Moment::AfterLastHeader),
-            later => later,
-        }
+        Self { error, is_in_collectives: true }
     }
 }
 
 impl From<Error> for LocalError {
     fn from(error: Error) -> Self {
-        Self(error, Moment::BeforeHeader)
+        Self { error, is_in_collectives: false }
     }
 }
 

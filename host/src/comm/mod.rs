@@ -29,7 +29,7 @@ use crate::transport::SharedTransport;
 use crate::{Error, Result, Stats};
 use abort_timer::with_abort_timer;
 use channel::{Channel, Facts, Topic};
-use error::{Moment, is_the_hooks};
+use error::is_the_hooks;
 use header::{FAILED, REFUSED, RELAYED};
 
 /// The ranks that take part in an exchange.
@@ -89,24 +89,28 @@ impl Comm {
     /// }
     /// ```
     pub fn agree<T>(&mut self, among: Among, own: Result<T, impl Into<LocalError>>) -> Agreed<T> {
-        own.map_err(|own| match (own.into(), self.failure.clone()) {
-            (LocalError(error, Moment::InCollectives), _) => self.abort(error),
+        let LocalError { error, is_in_collectives } = match own {
+            Ok(value) => return Ok(value),
+            Err(own) => own.into(),
+        };
+        Err(match &self.failure {
             // It may be that failure itself, which has crossed the sandbox as a plain error.
-            (_, Some(failure)) => failure,
-            (LocalError(error @ Error::Transport(_), _), _) => self.abort(error),
-            (LocalError(error, Moment::BeforeHeader), _) => {
-                self.send_error(among, error, FAILED, 0)
-            }
-            (LocalError(error, Moment::AfterLastHeader), _) => {
-                self.send_error(among, error, REFUSED, 0)
-            }
+            Some(failure) if !is_in_collectives => failure.clone(),
+            _ if is_in_collectives || matches!(error, Error::Transport(_)) => self.abort(error),
+            _ => self.report(among, error, FAILED, 0),
         })
+    }
+
+    /// For the node's last exchange of a step. Other nodes may have returned their results by then, so
+    /// it is too late to fall back.
+    pub(crate) fn agree_at_end<T>(&mut self, own: Result<T>) -> Agreed<T> {
+        own.map_err(|error| self.report(Among::Node, error, REFUSED, 0))
     }
 
     /// Takes this rank's turn with an error in place of a bucket, and returns what all ranks get.
     /// If they have all refused, the job can go on.
     pub(crate) fn refuse(&mut self, error: Error) -> AgreedError {
-        let refused = self.send_error(Among::Node, error, REFUSED, 0);
+        let refused = self.report(Among::Node, error, REFUSED, 0);
         self.failure.take_if(|failure| failure.refusals == self.world.world_size);
         refused
     }
@@ -114,11 +118,6 @@ impl Comm {
     /// For an error that no header could carry, such as that of a collective on [`Self::world`].
     pub(crate) fn or_abort<T>(&mut self, own: Result<T>) -> Agreed<T> {
         own.map_err(|error| self.abort(error))
-    }
-
-    /// For an error that all ranks have already, and after which the job can't go on.
-    pub(crate) fn or_stop<T>(&mut self, shared: Result<T>) -> Agreed<T> {
-        shared.map_err(|error| self.stop(error))
     }
 
     pub(crate) fn check(&self) -> Agreed<()> {
@@ -181,13 +180,7 @@ impl Comm {
 
     /// Sends an error as the next header. In an agreed step, only peers that have failed too read it,
     /// which is worth waiting for only if the job could then go on.
-    fn send_error(
-        &mut self,
-        among: Among,
-        error: Error,
-        failed: u8,
-        refusals: usize,
-    ) -> AgreedError {
+    fn report(&mut self, among: Among, error: Error, failed: u8, refusals: usize) -> AgreedError {
         let among = if self.has_node() { among } else { Among::Peers };
         let may_go_on =
             failed == REFUSED || refusals > 0 || self.may_fall_back && is_the_hooks(&error);
@@ -214,12 +207,7 @@ impl Comm {
         }
         let other = if among == Among::Node { Among::Peers } else { Among::Node };
         // Refusals add up to all ranks only if each node tells of its own.
-        self.send_error(
-            other,
-            error,
-            RELAYED,
-            if is_second_hand { refusals.min(1) } else { refusals },
-        )
+        self.report(other, error, RELAYED, if is_second_hand { refusals.min(1) } else { refusals })
     }
 
     /// Gives up all transports, so that no rank waits for this one.
@@ -234,7 +222,8 @@ impl Comm {
         self.stop(first.unwrap_or(error))
     }
 
-    fn stop(&mut self, error: Error) -> AgreedError {
+    /// For an error that all ranks have already, and after which the job can't go on.
+    pub(crate) fn stop(&mut self, error: Error) -> AgreedError {
         self.failure.insert(AgreedError { error, refusals: 0, is_final: true }).clone()
     }
 }

@@ -139,9 +139,9 @@ impl Comm {
     }
 
     /// Tells all ranks of a step that was not applied. A node's ranks take that up together.
-    pub(crate) fn suspect_state(&mut self) {
+    pub(crate) fn suspect_state(&mut self, suspects: bool) {
         let facts = if self.has_node() { &mut self.node_facts } else { &mut self.facts };
-        facts.suspects_state = true;
+        facts.suspects_state |= suspects;
     }
 
     /// Whether the last step was not applied, and the state has not been looked at since.
@@ -151,8 +151,6 @@ impl Comm {
 
     pub(crate) fn set_suspects_state(&mut self, suspects: bool) {
         (self.facts.suspects_state, self.node_facts.suspects_state) = (false, false);
-        if suspects {
-            self.suspect_state();
-        }
+        self.suspect_state(suspects);
     }
 }

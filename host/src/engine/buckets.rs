@@ -22,28 +22,26 @@ impl Reducer {
     #[doc(hidden)]
     pub fn reduce_in_pieces(&mut self, whole: Result<Bucket>, bytes: usize) -> Result<()> {
         self.check_idle()?;
-        Ok(self.reduce_or_refuse(self.cut(whole, bytes))?)
+        Ok(self.reduce_or_refuse(self.cut(whole, bytes), false).map(drop)?)
     }
 
-    /// The same, up to the last collective. If the rest would wait for the device, this returns true,
-    /// and leaves it to [`Self::deliver`]. For this and the next, the reducer must be idle.
-    pub(super) fn launch_in_pieces(
+    /// The reducer must be idle. If it `may_leave_checks`, and those after the last collective would
+    /// wait for the device, this returns true, and leaves them to [`Self::deliver`].
+    pub(super) fn reduce_or_refuse(
         &mut self,
-        whole: Result<Bucket<'static>>,
-        bytes: usize,
+        buckets: Result<Vec<Bucket>>,
+        may_leave_checks: bool,
     ) -> Agreed<bool> {
         let _mode = crate::float_mode::standard();
-        let staged = self.push_all(self.cut(whole, bytes))?;
-        if staged.is_empty() && self.in_step(Step::launch)? {
+        let staged = self.push_all(buckets)?;
+        if may_leave_checks && staged.is_empty() && self.in_step(Step::launch)? {
             return Ok(true);
         }
-        self.deliver_staged(&staged).map(|()| false)
-    }
-
-    pub(super) fn reduce_or_refuse(&mut self, buckets: Result<Vec<Bucket>>) -> Agreed<()> {
-        let _mode = crate::float_mode::standard();
-        let staged = self.push_all(buckets)?;
-        self.deliver_staged(&staged)
+        self.deliver(false)?;
+        let Runtime { lanes, comm, .. } = &mut self.rt;
+        // SAFETY: see `push_all`.
+        let copied = unsafe { staging::copy_out(lanes.lane_or_abort(comm)?, &staged) };
+        comm.or_abort(copied.map(|()| false))
     }
 
     /// Starts on some of a step's buckets, which are checked and know whether they end a group.
@@ -80,7 +78,11 @@ impl Reducer {
         self.rt.job.last_step_bytes.splitter(self.rt.router.hooks.config.hold_bytes)
     }
 
-    fn cut<'a>(&self, whole: Result<Bucket<'a>>, bytes: usize) -> Result<Vec<Bucket<'a>>> {
+    pub(super) fn cut<'a>(
+        &self,
+        whole: Result<Bucket<'a>>,
+        bytes: usize,
+    ) -> Result<Vec<Bucket<'a>>> {
         let model = &self.rt.job.parameters;
         whole.and_then(|whole| whole.check(model).map(|()| whole.cut(model, bytes)))
     }
@@ -145,14 +147,6 @@ impl Reducer {
             self.guards.capture.take_if(|capture| capture.end_step(job.step()));
         }
         Ok(())
-    }
-
-    fn deliver_staged(&mut self, staged: &[Staged]) -> Agreed<()> {
-        self.deliver(false)?;
-        let Runtime { lanes, comm, .. } = &mut self.rt;
-        // SAFETY: see `push_all`.
-        let copied = unsafe { staging::copy_out(lanes.lane_or_abort(comm)?, staged) };
-        comm.or_abort(copied)
     }
 
     /// With no step, it does nothing.

@@ -273,8 +273,7 @@ impl Reducer {
         }
         self.restart_at(header.step, &header.hook);
         let restarted = self.rt.router.restart_hooks(&mut self.rt.job);
-        let restarted = self.all_succeed(DOING, restarted);
-        self.rt.comm.or_stop(restarted)?;
+        self.all_succeed(DOING, restarted).map_err(|error| self.rt.comm.stop(error))?;
         self.rt.comm.set_suspects_state(header.is_suspect);
 
         self.hand_over_loaded_residuals(&header.hook, header.is_linear == Some(true))

@@ -116,7 +116,7 @@ impl Reducer {
     pub fn reduce_all<'a>(&mut self, buckets: impl IntoIterator<Item = Bucket<'a>>) -> Result<()> {
         self.check_idle()?;
         let (buckets, started) = (buckets.into_iter().collect(), Instant::now());
-        let outcome = self.reduce_or_refuse(Ok(buckets));
+        let outcome = self.reduce_or_refuse(Ok(buckets), false).map(drop);
         self.note_wait(started.elapsed().as_secs_f64());
         Ok(outcome?)
     }
@@ -156,9 +156,7 @@ impl Reducer {
             )));
         }
         let (comm, schedule) = (&mut self.rt.comm, &mut self.guards.norm_schedule);
-        if !comm.is_stateless && (factor == 0.0 || schedule.note_clipping(factor)) {
-            comm.suspect_state();
-        }
+        comm.suspect_state(!comm.is_stateless && (factor == 0.0 || schedule.note_clipping(factor)));
         Ok(())
     }
 

@@ -174,14 +174,15 @@ impl Case {
         config.measure_every(4).hold_bytes(300)
     }
 
-    /// The `failing` ranks fail at this point. No rank may run into its timeout.
-    fn run(self, failing: Range<usize>, point: Point, kind: ErrorKind) -> Vec<RankOutcome> {
+    /// Each of the `failing` ranks fails at its point. No rank may run into its timeout.
+    fn run(self, failing: &[(usize, Point)], kind: ErrorKind) -> Vec<RankOutcome> {
         let folder = tempfile::tempdir().unwrap();
         let trace = &folder.path().join("trace");
         let patience = if failing.len() == 1 { Duration::from_millis(1) } else { TIMEOUT };
         let ended: Vec<_> = std::thread::scope(|scope| {
             let start = |transport: LocalTransport| {
-                let fails = failing.contains(&transport.rank()).then_some((point, kind));
+                let own = failing.iter().find(|(rank, _)| *rank == transport.rank());
+                let fails = own.map(|&(_, point)| (point, kind));
                 let tripwire = Tripwire { fails, ..Tripwire::default() };
                 scope.spawn(move || self.run_rank(transport, tripwire, patience, trace))
             };
@@ -190,13 +191,13 @@ impl Case {
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
         let timeouts: usize = ended.iter().map(|rank| rank.log.timeouts).sum();
-        assert_eq!(timeouts, 0, "{self:?}: {point:?} on ranks {failing:?}");
+        assert_eq!(timeouts, 0, "{self:?}: {failing:?}");
         ended
     }
 
     /// Each rank's.
     fn points(self) -> Vec<Vec<Point>> {
-        let healthy = self.run(0..0, ("", 0), Error::Device);
+        let healthy = self.run(&[], Error::Device);
         assert!(healthy.iter().all(|rank| rank.first_error.is_none()));
         healthy.into_iter().map(|rank| rank.log.points).collect()
     }
@@ -315,7 +316,7 @@ impl Case {
 
     /// Returns whether the job has fallen back.
     fn fail_one_rank(self, failing: usize, point: Point, kind: ErrorKind) -> bool {
-        let ended = self.run(failing..failing + 1, point, kind);
+        let ended = self.run(&[(failing, point)], kind);
         let errors = Vec::from_iter(ended.iter().map(|rank| rank.first_error.as_ref()));
         let (call, step) = (point.0, ended[failing].log.failed_in_step.unwrap());
         let what = format!("{self:?}: {point:?} on rank {failing} in step {step}: {errors:#?}");
@@ -343,7 +344,8 @@ impl Case {
         let by_rank = self.points();
         let is_common = |point: &&Point| by_rank.iter().all(|points| points.contains(point));
         for &point in by_rank[0].iter().filter(is_common).filter(|point| calls.contains(&point.0)) {
-            let ended = self.run(0..self.ranks(), point, Error::OutOfMemory);
+            let failing = Vec::from_iter((0..self.ranks()).map(|rank| (rank, point)));
+            let ended = self.run(&failing, Error::OutOfMemory);
             let errors = Vec::from_iter(ended.iter().map(|rank| rank.first_error.as_ref()));
             let step = ended[0].log.failed_in_step;
             let what = format!("{self:?}: {point:?} in step {step:?}: {errors:#?}");
@@ -397,6 +399,18 @@ fn ranks_that_all_refuse_a_bucket_of_an_agreed_step_go_on() {
     for (nodes, lanes) in [(None, 1), (None, 2), (Some(2), 2)] {
         let case = Case { nodes, lanes, agrees_on_steps: true, on_failure: OnFailure::Raise };
         case.fail_all_ranks_alike(&["bucket", "prelude"]);
+    }
+}
+
+/// Some have launched a group by then that the other never will, so none may wait for its lanes.
+#[test]
+fn ranks_that_refuse_different_groups_of_an_agreed_step_stop() {
+    let case = Case { nodes: None, lanes: 2, agrees_on_steps: true, on_failure: OnFailure::Raise };
+    let (first, last) = (("bucket", 10), ("bucket", 11));
+    for rank in case.run(&[(0, first), (1, last), (2, last)], Error::Usage) {
+        assert_eq!(rank.log.failed_in_step, Some(209));
+        assert!(rank.first_error.unwrap().to_string().contains(CAUSE));
+        assert!(rank.results.is_none());
     }
 }
 

@@ -256,7 +256,7 @@ impl Worker {
     pub fn launch(&self, whole: Result<Bucket<'static>>, bytes: usize) -> Result<Option<u64>> {
         let has_checks = self.between_steps(|reducer| {
             reducer.check_idle()?;
-            Ok(reducer.launch_in_pieces(whole, bytes)?)
+            Ok(reducer.reduce_or_refuse(reducer.cut(whole, bytes), true)?)
         })?;
         Ok(has_checks.then(|| self.give(Command::Finish(false))))
     }

@@ -5,6 +5,7 @@ use crate::Bucket;
 use crate::backend::Gain;
 use crate::comm::{Agreed, Among, Comm};
 
+#[derive(Default)]
 pub struct PendingTasks {
     /// Some op of the step's buckets may have changed the state.
     pub has_run: bool,
@@ -13,15 +14,13 @@ pub struct PendingTasks {
     pub signature: StepSignature,
     tasks: Vec<Task>,
     hold_bytes: usize,
-    /// What this rank's buckets have taken so far.
-    scratch_bytes: u64,
 }
 
 impl PendingTasks {
     pub fn new(last: StepSignature, hold_bytes: usize) -> Self {
         let mut signature = StepSignature::default();
         signature.scratch_bytes = last.scratch_bytes;
-        Self { has_run: false, last, signature, tasks: Vec::new(), hold_bytes, scratch_bytes: 0 }
+        Self { has_run: false, last, signature, tasks: Vec::new(), hold_bytes }
     }
 
     /// Adds a bucket's task, and launches the group if the bucket ends it. Until then, a task that is
@@ -42,7 +41,7 @@ impl PendingTasks {
         comm.is_step_agreed &=
             self.signature.push(bucket, &task, self.tasks.is_empty(), &self.last);
         comm.facts.is_repeatable = self.signature.cache_generation.is_some();
-        self.scratch_bytes += task.scratch_bytes() as u64;
+        comm.facts.scratch_bytes += task.scratch_bytes() as u64;
         task.is_agreed = comm.is_step_agreed;
 
         let lane = lanes.lane_or_abort(comm)?;
@@ -91,7 +90,6 @@ impl PendingTasks {
     fn launch(&mut self, may_overlap: bool, lanes: &mut Lanes, comm: &mut Comm) -> Agreed<()> {
         while !self.tasks.is_empty() {
             comm.is_step_agreed &= self.signature.ends_group_like(&self.last);
-            comm.facts.scratch_bytes = self.scratch_bytes;
             if !comm.is_step_agreed {
                 lanes.report_bad_index(comm, false);
             }

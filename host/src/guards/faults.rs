@@ -10,9 +10,7 @@ pub fn collect(Runtime { job, router, lanes, comm }: &mut Runtime, waits: bool) 
     let (has_state, mut has_overflowed) = (!comm.is_stateless, false);
     for lane in lanes.idle() {
         let faults = lane.backend.take_faults(waits && has_state);
-        if faults.is_non_finite && has_state {
-            comm.suspect_state();
-        }
+        comm.suspect_state(faults.is_non_finite && has_state);
         comm.facts.has_lost_state |= faults.has_lost_state;
         has_overflowed |= faults.has_overflowed;
     }

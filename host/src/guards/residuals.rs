@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::backend::LossScale;
 use crate::comm::{Agreed, Among, Local};
+use crate::executor::PendingTasks;
 use crate::job::state::{Owner, RESIDUAL, Role, Slot, SlotKey, SlotSpec};
 use crate::plan::Buffer;
 use crate::runtime::Runtime;
@@ -110,11 +111,9 @@ pub fn average(rt: &mut Runtime, own: Vec<Owner>) -> Agreed<()> {
         });
         let lane = rt.lanes.lane_or_abort(&mut rt.comm)?;
         let planned = lane.reset().and_then(|()| lane.mean_task(next));
-        let mut task = rt.comm.agree(Among::Peers, planned)?;
-        task.position = rt.comm.position.clone();
-        let batch = lane.negotiate_batch(&mut rt.comm, &mut vec![task], 0)?;
+        let task = rt.comm.agree(Among::Peers, planned)?;
         // SAFETY: the slots are the job's own, and idle.
-        rt.locally(|rt| unsafe { rt.lanes.launch(batch, false) })?;
+        unsafe { PendingTasks::default().run_now(task, &mut rt.lanes, &mut rt.comm) }?;
     }
     rt.job.hosts_payload += rt.payload() - before;
     Ok(())

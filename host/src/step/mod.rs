@@ -49,6 +49,7 @@ struct Attempt {
 impl Attempt {
     fn begin(rt: &mut Runtime) -> Self {
         rt.lanes.rewind();
+        rt.comm.facts.scratch_bytes = 0;
         let last = std::mem::take(&mut rt.router.last_signature);
         let pending = PendingTasks::new(last, rt.router.hooks.config.hold_bytes);
         let (recorded, backups, norms, sketches) = Default::default();

@@ -4,7 +4,7 @@
 use super::{move_to, node_traffic};
 use crate::Bucket;
 use crate::backend::LossScale;
-use crate::comm::{Agreed, Among, LocalError};
+use crate::comm::{Agreed, Among};
 use crate::guards::layers::Measures;
 use crate::job::splitter::StepBytes;
 use crate::runtime::Runtime;
@@ -71,8 +71,8 @@ pub fn gather_results(rt: &mut Runtime, buckets: &[Bucket], measures: &mut Measu
     if !rt.comm.has_node() {
         return Ok(());
     }
-    let planned = node_traffic::plan_gathers(rt, buckets).map_err(LocalError::after_last_header);
-    let gathers = rt.comm.agree(Among::Node, planned)?;
+    let lane = rt.lanes.lane_or_abort(&mut rt.comm)?;
+    let gathers = rt.comm.agree_at_end(node_traffic::plan_gathers(&rt.job, lane, buckets))?;
     let own = (rt.job.last_step_bytes, rt.comm.is_stateless, std::mem::take(measures));
     let all = rt.comm.gather_in_node(own)?;
     let bytes = all.iter().map(|&(bytes, ..)| bytes);

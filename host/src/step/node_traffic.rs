@@ -6,6 +6,7 @@
 use crate::backend::LossScale;
 use crate::comm::{Agreed, Among, Local, LocalError};
 use crate::executor::{Lane, Task};
+use crate::job::Job;
 use crate::limits::Meter;
 use crate::message::{Message, Operator, Pattern};
 use crate::plan::terms::{apply, attach, constant, load};
@@ -40,12 +41,11 @@ pub fn plan_mean(rt: &mut Runtime, bucket: &Bucket) -> Local<Option<NodeTraffic>
 }
 
 /// One for each bucket, to run in order. No task may be held or running.
-pub fn plan_gathers(rt: &mut Runtime, buckets: &[Bucket]) -> Local<Vec<NodeTraffic>> {
-    let Some(owners) = &rt.job.owners else {
+pub fn plan_gathers(job: &Job, lane: &mut Lane, buckets: &[Bucket]) -> Result<Vec<NodeTraffic>> {
+    let Job { owners: Some(owners), parameters: model, topology, .. } = job else {
         return Ok(Vec::new());
     };
-    let (model, topology) = (&rt.job.parameters, &rt.job.topology);
-    let (ranks, own, lane) = (topology.node_ranks().len(), topology.local_rank(), rt.lanes.lane()?);
+    let (ranks, own) = (topology.node_ranks().len(), topology.local_rank());
     let largest = buckets.iter().map(Bucket::bytes).max().unwrap_or(0);
     lane.reset()?;
     let landing = lane.scratch(largest + ranks * PART_ALIGNMENT)?;
