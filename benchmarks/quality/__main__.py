@@ -1,4 +1,4 @@
-"""Trains a transformer with AdamW through each hook, and gives its loss beside the bytes saved."""
+"""Trains a transformer through each hook, and gives its loss beside the bytes saved."""
 
 import argparse
 import importlib.util
@@ -9,7 +9,8 @@ import gradhook
 import torch
 
 from .. import report
-from . import runs, summary, training
+from . import optimizers, runs, summary, training
+from .methods import Method
 from .sizes import SIZES
 
 USUAL_METHODS = [
@@ -29,22 +30,31 @@ def parse_arguments() -> argparse.Namespace:
         nargs="*",
         metavar="METHOD",
         help="a hook's name or file, and its options, such as 'quantize format=int3'. "
-        "every=STEPS takes local steps, and goes with LocalSGD's lr, momentum and overlap. "
+        "every=STEPS or every=auto takes local steps, and goes with LocalSGD's stream, overlap, "
+        "lr and momentum. rate=RATE sets the optimizer's learning rate. "
         f"{summary.BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
     )
     add("--size", choices=list(SIZES), default="small")
+    add(
+        "--optimizer",
+        choices=list(optimizers.TITLES),
+        default="adamw",
+        help="a hook that applies momentum gets SGD instead",
+    )
     add("--device", choices=["cpu", "cuda"], default="cpu", help="ranks may share a GPU")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="each sets weights and batches")
-    add("--steps", type=int, default=1000)
+    add("--steps", type=int, help="1,000 by default, and 60 for distilgpt2")
     add("--ranks", type=int, default=4)
     add("--results", type=Path, help="add each run to this file, and skip those that it has")
     add("--plot", type=Path, help="draw loss against bytes in this .svg or .png file")
     arguments = parser.parse_args()
+    if arguments.steps is None:
+        arguments.steps = SIZES[arguments.size].steps
     if arguments.ranks < 2 or arguments.steps < 1:
         parser.error("it takes at least 2 ranks and 1 step")
     for method in arguments.methods:
         try:
-            runs.split(method)
+            Method.parse(method)
         except ValueError as error:
             parser.error(f"in '{method}', {error}")
     # Found later, these would cost the runs.
@@ -57,6 +67,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--plot needs matplotlib; install it with pip")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; use --device cpu")
+    if arguments.optimizer == "muon" and not hasattr(torch.optim, "Muon"):
+        parser.error("Muon needs PyTorch 2.9 or later")
     return arguments
 
 
@@ -66,7 +78,7 @@ def main() -> None:
     setting = arguments.size, arguments.device, arguments.steps, arguments.ranks
 
     def result_of(method: str, seed: int) -> runs.Result:
-        run = runs.Run(method, seed, *setting)
+        run = runs.Run(method, seed, *setting, arguments.optimizer)
         if run not in known:
             known[run] = training.train(run)
             if arguments.results:
@@ -74,6 +86,7 @@ def main() -> None:
         return known[run]
 
     title = "The {} model on {}: {:,} steps on {} ranks".format(*setting)
+    title += f", under {optimizers.TITLES[arguments.optimizer]}"
     report.table(f"{title}, seeds {', '.join(map(str, arguments.seeds))}", *summary.COLUMNS)
     summaries = []
     for method in dict.fromkeys([summary.BASELINE, *(arguments.methods or USUAL_METHODS)]):

@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-LOCAL_SETTINGS = {"every": int, "overlap": int, "lr": float, "momentum": float}
-
 
 @dataclass(frozen=True)
 class Run:
@@ -15,6 +13,7 @@ class Run:
     device: str
     steps: int
     ranks: int
+    optimizer: str = "adamw"
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,6 @@ class Result:
     """For each rank and step."""
     dense_link_bytes: float
     seconds: float
-
-
-def split(method: str) -> tuple[str, dict[str, str], dict[str, float]]:
-    """A method's hook, its options and, if `every` is among those, the settings of `LocalSGD`."""
-    hook, *pairs = method.split() or [""]
-    if not hook or not all("=" in pair for pair in pairs):
-        raise ValueError("expected a hook's name or file, and then options as KEY=VALUE")
-    options = dict(pair.split("=", 1) for pair in pairs)
-    keys = options.keys() & LOCAL_SETTINGS if "every" in options else []
-    return hook, options, {key: LOCAL_SETTINGS[key](options.pop(key)) for key in keys}
 
 
 def load(path: Path | None) -> dict[Run, Result]:

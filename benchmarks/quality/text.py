@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+from . import pretrained
 from .sizes import Size
 
 HELD_OUT_EVERY = 20
+# Tokenizing all of the text would take minutes, so fine-tuning takes pieces from all over it.
+PIECES, PIECE_BYTES = 200, 2000
 
 
 class Text(NamedTuple):
@@ -23,6 +26,14 @@ def read() -> Text:
     for number, path in enumerate(sorted(Path(torch.__file__).parent.rglob("*.py"))):
         (training if number % HELD_OUT_EVERY else held_out).extend(path.read_bytes())
     return Text(*(torch.frombuffer(part, dtype=torch.uint8) for part in (training, held_out)))
+
+
+@functools.cache
+def of(size: Size) -> Text:
+    if not size.pretrained:
+        return read()
+    pieces = (part.unfold(0, PIECE_BYTES, len(part) // PIECES).numpy().tobytes() for part in read())
+    return Text(*(pretrained.tokenize(size.pretrained, each) for each in pieces))
 
 
 def batches(

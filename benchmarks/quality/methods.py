@@ -1,0 +1,93 @@
+"""A method is a line such as `quantize format=int2 every=10`, which says how ranks exchange."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gradhook
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+
+def steps_or_auto(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+def true_or_false(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise ValueError(f"expected true or false, and got {text}")
+    return text == "true"
+
+
+LOCAL_SETTINGS = {
+    "every": steps_or_auto,
+    "stream": true_or_false,
+    "overlap": int,
+    "lr": float,
+    "momentum": float,
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    """A hook's name or file."""
+    options: dict[str, str]
+    local: dict[str, Any]
+    """The settings of `LocalSGD`, if `every` is among them."""
+    rate: float | None
+    """In place of the size's learning rate."""
+
+    @staticmethod
+    def parse(line: str) -> "Method":
+        name, *pairs = line.split() or [""]
+        if not name or not all("=" in pair for pair in pairs):
+            raise ValueError("expected a hook's name or file, and then options as KEY=VALUE")
+        options = dict(pair.split("=", 1) for pair in pairs)
+        keys = options.keys() & LOCAL_SETTINGS if "every" in options else []
+        local = {key: LOCAL_SETTINGS[key](options.pop(key)) for key in keys}
+        return Method(
+            name, options, local, float(options.pop("rate")) if "rate" in options else None
+        )
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """What the training loop does to keep ranks together."""
+
+    model: torch.nn.Module
+    """The network or its wrapper, for the forward pass."""
+    after_step: Callable[[], object] = lambda: None
+    finish: Callable[[], object] = lambda: None
+    """Leaves all ranks with the same weights."""
+    job: Any = None
+    """gradhook's `Hook` or `LocalSGD`."""
+
+
+def data_parallel(network: torch.nn.Module, **settings: Any) -> DistributedDataParallel:
+    # Ranks draw the same weights, so none need cross the link.
+    return DistributedDataParallel(
+        network, init_sync=False, gradient_as_bucket_view=True, **settings
+    )
+
+
+def connect(
+    method: Method, network: torch.nn.Module, optimizers: list[torch.optim.Optimizer], seed: int
+) -> Exchange:
+    hook = method.name, method.options
+    if method.local:
+        sync = gradhook.LocalSGD(network, optimizers, *hook, seed=seed, **method.local)
+        return Exchange(network, sync.step, sync.synchronize, sync)
+    model = data_parallel(network)
+    return Exchange(model, job=gradhook.register(model, *hook, optimizer=optimizers, seed=seed))
+
+
+def applies_momentum(method: Method) -> bool:
+    """Whether gradhook refuses this hook an optimizer with momentum. All ranks call it."""
+    weight = torch.zeros(64, 64, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], momentum=0.9)
+    try:
+        gradhook.Reducer({"weight": weight.shape}, method.name, method.options, optimizer=optimizer)
+    except gradhook.ConfigError as error:
+        return "applies momentum" in str(error)
+    return False
