@@ -27,10 +27,11 @@ EVENTS = ["step"] * 8 + ["load", "evaluate", "bad_batch", "synchronize", "swap",
 class History:
     """All ranks draw the same events."""
 
-    def __init__(self, seed, resumes):
+    def __init__(self, seed, streams, resumes):
         self.draw, self.resumes = random.Random(seed), resumes
         every, outer = self.draw.choice([1, 3, 4]), self.draw.choice([{}, NESTEROV])
         self.settings = outer | {"every": every, "overlap": self.draw.randint(0, every)}
+        self.settings |= {"stream": streams}
         self.hooks = WITH_ANY_OUTER_STEP + ([] if outer else WITH_A_RESIDUAL)
         self.hook = self.draw.choice(self.hooks)
         self.dtype = self.draw.choice([torch.float32, torch.float32, torch.bfloat16])
@@ -110,19 +111,19 @@ class History:
         return self.model, self.optimizer, self.sync
 
 
-def run(seed, resumes):
-    history = History(seed, resumes)
+def run(seed, streams, resumes):
+    history = History(seed, streams, resumes)
     for event in history.draw.choices(EVENTS, k=45):
         getattr(history, event)()
     history.synchronize()
     return history.model.state_dict()
 
 
-@pytest.mark.parametrize("first_seed", [0, 5])
+@pytest.mark.parametrize(("first_seed", "streams"), [(0, False), (5, False), (10, True)])
 @on_ranks(3)
-def test_replicas_end_equal_and_resumes_change_nothing(first_seed):
+def test_replicas_end_equal_and_resumes_change_nothing(first_seed, streams):
     for seed in range(first_seed, first_seed + 5):
         try:
-            assert_identical(run(seed, resumes=True), run(seed, resumes=False))
+            assert_identical(run(seed, streams, resumes=True), run(seed, streams, resumes=False))
         except Exception as error:
             raise AssertionError(f"with the seed {seed}") from error

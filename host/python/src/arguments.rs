@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradhook::engine::{Location, Shard, Tensor};
+use gradhook::engine::{Location, Piece, Shard, Strided, Tensor};
 use gradhook::{Bucket, Config, DType, Error, Parameter, Result, Settings, Snapshot};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -128,6 +128,25 @@ pub unsafe fn bucket(given: &Bound<PyAny>) -> Result<Bucket<'static>> {
         let bucket = bucket.unused(spec.discards_unused, spec.may_be_skipped);
         Ok(bucket.joined(spec.is_joined_rank).into_owned())
     }
+}
+
+#[derive(FromPyObject)]
+pub struct PieceSpec(
+    Vec<usize>,
+    usize,
+    Option<(String, Strided)>,
+    Strided,
+    Option<Strided>,
+    Option<Strided>,
+    Option<Strided>,
+);
+
+pub fn pieces(specs: Vec<PieceSpec>) -> Result<Vec<Piece>> {
+    let convert = |PieceSpec(shape, offset, own, shared, velocity, start, sent)| {
+        let own = own.map(|(name, own)| dtype(&name).map(|dtype| (dtype, own))).transpose()?;
+        Ok(Piece { shape, offset, own, shared, velocity, start, sent })
+    };
+    specs.into_iter().map(convert).collect()
 }
 
 /// A snapshot's header, and each tensor's dtype, shape, address and size in bytes.

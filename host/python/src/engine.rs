@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gradhook::engine::{self, Prelude, Setup, Worker};
+use gradhook::engine::{self, OuterStep, Prelude, Setup, Worker};
 use gradhook::{Error, LocalTransport, Reducer, Result, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
-use crate::arguments::{self, SettingsSpec, StateSpec, or_error};
+use crate::arguments::{self, PieceSpec, SettingsSpec, StateSpec, or_error};
 use crate::cuda::Gpu;
 use crate::errors;
 use crate::link::TorchTransport;
@@ -168,6 +168,32 @@ impl Engine {
     fn all_succeed(&self, py: Python, doing: &str, problem: &Bound<PyAny>) -> PyResult<()> {
         let own = or_error::<Option<bool>>(problem).map(drop);
         self.between_steps(py, |reducer| reducer.all_succeed(doing, own))
+    }
+
+    fn continue_step(&self, py: Python, done: Vec<usize>) -> PyResult<()> {
+        self.between_steps(py, |reducer| reducer.continue_step(&done))
+    }
+
+    fn take_change(&self, py: Python, change: usize, pieces: Vec<PieceSpec>) -> PyResult<()> {
+        // SAFETY: the package holds the tensors until the device has done the work.
+        self.between_steps(py, |reducer| unsafe {
+            reducer.take_change(change, &arguments::pieces(pieces)?)
+        })
+    }
+
+    fn apply_change(
+        &self,
+        py: Python,
+        change: usize,
+        pieces: Vec<PieceSpec>,
+        step: (f64, f64, f64, f64),
+    ) -> PyResult<()> {
+        let (lr, momentum, pull, share) = step;
+        let step = OuterStep { lr, momentum, pull, share };
+        // SAFETY: as above.
+        self.between_steps(py, |reducer| unsafe {
+            reducer.apply_change(change, &arguments::pieces(pieces)?, step)
+        })
     }
 
     fn set_dtype(&self, py: Python, dtype: &str) -> PyResult<()> {

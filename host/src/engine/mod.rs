@@ -10,6 +10,7 @@ mod load;
 mod persist;
 mod reducer;
 mod rollback;
+mod rounds;
 mod settings;
 mod staging;
 mod swap;
@@ -21,6 +22,7 @@ mod worker;
 pub use between::prefers_nodes;
 pub use reducer::Reducer;
 pub use rollback::Savepoint;
+pub use rounds::{OuterStep, Piece, Strided};
 pub use settings::Settings;
 pub use worker::{Prelude, Worker};
 

@@ -40,7 +40,7 @@ impl Reducer {
         let _mode = crate::float_mode::standard();
         self.check_whole()?;
         faults::collect(&mut self.rt, true);
-        let stats = Stats { steps: self.rt.job.steps.next(), ..self.stats() };
+        let stats = Stats { steps: self.rt.job.steps.resumed(), ..self.stats() };
         let Runtime { job, router, lanes, comm } = &mut self.rt;
         let lane = lanes.lane_or_abort(comm)?;
         lane.wait()?;

@@ -81,7 +81,7 @@ impl Reducer {
         let old = std::mem::replace(&mut self.rt.router, Router::new(hooks)).hooks;
         self.rt.job.scopes = scopes;
         self.rt.lanes.idle().for_each(|lane| lane.forget_hook());
-        self.restart_at(self.rt.job.steps.next(), &old.identity);
+        self.restart_at(self.rt.job.steps.resumed(), &old.identity);
         let (old_config, was_linear) = (pinned_config(&old), old.routes[0].guest.claims.is_linear);
         let old_identity = old.identity.clone();
         drop(old);
@@ -115,6 +115,7 @@ impl Reducer {
         if router.take_over(job, earlier) {
             self.guards.norm_schedule.restart();
         }
+        router.continue_step(job);
         (self.guards.layers, self.guards.backup_memory, comm.is_stateless) = Default::default();
     }
 

@@ -7,12 +7,14 @@ pub struct Steps {
     /// What the step before had.
     seen_before: Vec<bool>,
     pub is_under_way: bool,
+    /// A step goes on across a save, a load or a swap, since training runs between its buckets.
+    is_streamed: bool,
 }
 
 impl Steps {
     pub fn new(parameters: usize) -> Self {
         let (seen, seen_before) = (vec![false; parameters], vec![true; parameters]);
-        Self { completed: 0, seen, seen_before, is_under_way: false }
+        Self { completed: 0, seen, seen_before, is_under_way: false, is_streamed: false }
     }
 
     pub fn has_seen_any(&self, parameters: &[usize]) -> bool {
@@ -36,7 +38,8 @@ impl Steps {
 
     /// Whether the step under way still lacks a parameter that the step before had.
     pub fn expects_more(&self) -> bool {
-        self.is_under_way && self.seen_before.iter().zip(&self.seen).any(|(&was, &is)| was && !is)
+        let mut pairs = self.seen_before.iter().zip(&self.seen);
+        self.is_under_way && !self.is_streamed && pairs.any(|(&was, &is)| was && !is)
     }
 
     /// The number of the next step to begin.
@@ -44,10 +47,28 @@ impl Steps {
         self.completed + u64::from(self.is_under_way)
     }
 
-    /// Makes the next bucket begin this step.
+    /// The step that a job goes on with after a save or a swap.
+    pub fn resumed(&self) -> u64 {
+        if self.is_streamed { self.completed } else { self.next() }
+    }
+
+    /// Makes the next bucket be of this step, and unless steps are streamed, its first.
     pub fn restart_at(&mut self, step: u64) {
-        self.end();
+        if !self.is_streamed {
+            self.end();
+        }
         self.completed = step;
+    }
+
+    /// Streams the steps from now on. The current one has had these parameters.
+    pub fn continue_after(&mut self, done: &[usize]) {
+        self.seen.fill(false);
+        self.enter(done);
+        if !self.seen.contains(&false) {
+            // The step has been counted.
+            self.seen.fill(false);
+        }
+        (self.is_under_way, self.is_streamed) = (self.seen.contains(&true), true);
     }
 
     fn end(&mut self) {

@@ -41,6 +41,8 @@ pub struct Buffer {
     pub(super) inspected: bool,
     /// An earlier buffer whose memory it shares, wherever that comes to be.
     pub(super) alias_of: Option<BufferId>,
+    /// Only one plan uses it, even if more ops follow.
+    pub(super) is_temporary: bool,
     /// If it is [transient](super::Operand::transient), its number.
     pub(super) transient: Option<u8>,
 }
@@ -57,6 +59,7 @@ impl Buffer {
             written: false,
             inspected: false,
             alias_of: None,
+            is_temporary: false,
             transient: None,
         }
     }

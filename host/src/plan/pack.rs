@@ -35,9 +35,7 @@ impl Plan {
             false => Spread::default(),
         };
         buffers.0.iter_mut().for_each(|buffer| buffer.transient = None);
-        if packing.is_final {
-            transient::mark(&ops, &rounds, buffers);
-        }
+        transient::mark(&ops, &rounds, buffers, packing.is_final);
         let binder = Binder::with_capacity(3 * ops.len());
         let plan = Self {
             recorded: ops.len(),

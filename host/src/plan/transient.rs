@@ -5,8 +5,11 @@ use super::fusion::walks;
 use super::schedule::Round;
 use super::{Buffers, Kind, LONGEST_FUSED_ROW, Law, Op, Pass};
 
-/// `ops` must be the last to use these buffers.
-pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers) {
+/// Unless the ops `are_final`, later ones may use all but the temporary buffers.
+pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers, are_final: bool) {
+    if !are_final && !buffers.0.iter().any(|buffer| buffer.is_temporary) {
+        return;
+    }
     let mut uses = vec![0; buffers.len()];
     ops.iter().for_each(|op| op.visit(|view, _| uses[view.buffer.0] += 1));
 
@@ -16,7 +19,9 @@ pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers) {
         for op in pass.ops.iter().map(|&index| &ops[index]) {
             op.visit(|view, access| {
                 let buffer = &buffers[view.buffer];
-                let is_free = buffer.kind == Kind::Scratch && buffer.address.is_none();
+                let is_free = buffer.kind == Kind::Scratch
+                    && buffer.address.is_none()
+                    && (are_final || buffer.is_temporary);
                 let is_whole = view.is_contiguous() && [view.len(), buffer.len] == [walk.len; 2];
                 if is_free && is_whole && walks(op, access, walk) && !buffer.dtype.is_index() {
                     in_step.push(view.buffer.0);

@@ -45,6 +45,8 @@ struct Progress {
     /// This is the first step after a load or a swap.
     has_restarted: bool,
     has_begun: bool,
+    /// The hook has missed this step's first buckets.
+    has_joined_late: bool,
     /// Each hook is owed a call to `begin_step`.
     begins_step: bool,
     /// That call has said that this step is unlike the others.
@@ -86,9 +88,18 @@ impl Router {
         self.replays.begin_step();
     }
 
+    /// After a load or a swap, which may have come in the middle of a streamed step.
+    pub fn continue_step(&mut self, job: &Job) {
+        self.progress.has_joined_late = job.steps.is_under_way;
+        if job.steps.is_under_way {
+            self.begin_step(job);
+        }
+    }
+
     pub fn end_step(&mut self, job: &mut Job) {
         self.progress.has_restarted = false;
-        if std::mem::take(&mut self.progress.is_taking_over) {
+        let has_seen_all = !std::mem::take(&mut self.progress.has_joined_late);
+        if has_seen_all && std::mem::take(&mut self.progress.is_taking_over) {
             handover::drop_unclaimed(job);
         }
     }

@@ -1,9 +1,7 @@
 """Exchanges among a group's ranks outside of a hook's steps, over Gloo whatever the backend."""
 
 import ctypes
-import functools
 import json
-import operator
 import os
 import threading
 import weakref
@@ -57,23 +55,23 @@ class Peers:
         own = self.agree(work)
         return [own] if self._link is None else self._link.gather(own, self.gather(own.numel))
 
-    def start_union(self, flags: int) -> Callable[[], int]:
-        """Exchanges a byte in the background, and returns what waits for the OR of all ranks'.
+    def start_gather(self, numbers: Sequence[float]) -> Callable[[], list[list[float]]]:
+        """Exchanges them in the background, and returns what waits for each rank's.
 
         Make no other call before that wait.
         """
         if (link := self._link) is None:
-            return lambda: flags
-        outcome: list[int | Exception] = []
+            return lambda: [list(numbers)]
+        outcome: list[list[list[float]] | Exception] = []
         thread = threading.Thread(
-            target=lambda: outcome.append(attempt(lambda: _union(link, flags))),
-            name="gradhook-flags",
+            target=lambda: outcome.append(attempt(lambda: _gather_numbers(link, numbers))),
+            name="gradhook-gather",
             daemon=True,
         )
         self._threads[:] = [thread]
         thread.start()
 
-        def wait() -> int:
+        def wait() -> list[list[float]]:
             thread.join()
             return or_raise(outcome[0])
 
@@ -101,11 +99,12 @@ class Peers:
         return tensor
 
 
-def _union(link: _link.Link, flags: int) -> int:
-    row = ctypes.c_uint8 * link.world_size
-    sent, received = row(*[flags] * link.world_size), row()
+def _gather_numbers(link: _link.Link, numbers: Sequence[float]) -> list[list[float]]:
+    """An all-to-all takes one message's time, where Gloo's all-gather goes round a ring."""
+    table = ctypes.c_double * len(numbers) * link.world_size
+    sent, received = table(*[tuple(numbers)] * link.world_size), table()
     link.all_to_all(_memory(sent), _memory(received))
-    return functools.reduce(operator.or_, bytes(received))
+    return [list(row) for row in received]
 
 
 def _close(link: _link.Link, threads: list[threading.Thread], process: int) -> None:

@@ -60,6 +60,20 @@ class BucketSpec(NamedTuple):
     may_be_skipped: bool = False
 
 
+Strided = tuple[int, tuple[int, ...]]
+"""An address, and strides in elements."""
+PieceSpec = tuple[
+    tuple[int, ...],
+    int,
+    tuple[str, Strided] | None,
+    Strided,
+    Strided | None,
+    Strided | None,
+    Strided | None,
+]
+"""The fields of the host's `Piece`, in their order."""
+
+
 class StateSpec(NamedTuple):
     header: str
     tensors: dict[str, tuple[str, tuple[int, ...], int, int]]

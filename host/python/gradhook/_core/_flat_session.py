@@ -36,10 +36,15 @@ class FlatSession(Session):
                 self.gpu.hand_back()
         self._note_result(flat)
 
-    def start(self, flat: torch.Tensor, runs_ahead: bool = True) -> Callable[[], object]:
-        """Returns what waits. Unless the caller `runs_ahead` of the GPU, a launch may wait too."""
+    def start(
+        self, flat: torch.Tensor, runs_ahead: bool = True, only: list[int] | None = None
+    ) -> Callable[[], object]:
+        """Returns what waits. Unless the caller `runs_ahead` of the GPU, a launch may wait too.
+
+        With `only`, the tensor holds just those parameters.
+        """
         gpu, lent = self.gpu, [flat]
-        whole = attempt(lambda: self._describe_step(flat))
+        whole = attempt(lambda: self._describe_step(flat, only))
         if isinstance(whole, BucketSpec):
             self._has_dtype = True
             if gpu is not None and whole.loss_scale_address is not None:
@@ -96,15 +101,15 @@ class FlatSession(Session):
             self._bucket_elements = max(_BUCKET_ELEMENTS, least)
         return self.model.bucket_cap_bytes or self._bucket_elements * DTYPES[whole.dtype].itemsize
 
-    def _describe_step(self, flat: torch.Tensor) -> BucketSpec:
+    def _describe_step(self, flat: torch.Tensor, only: list[int] | None = None) -> BucketSpec:
         if not isinstance(flat, torch.Tensor):
             raise UsageError(f"reduce takes a torch.Tensor, not {type(flat).__name__}")
-        if flat.numel() != self._length:
+        if only is None and flat.numel() != self._length:
             raise UsageError(
                 f"the tensor has {flat.numel()} elements, and the shapes add up to {self._length}"
             )
         self._begin_step()
-        whole = self._describe_bucket(flat, self._indices)
+        whole = self._describe_bucket(flat, only or self._indices)
         if not self._has_dtype:
             self.engine.set_dtype(whole.dtype)
         return whole

@@ -88,8 +88,7 @@ class Session:
 
     def stats(self) -> dict[str, Any]:
         self._clock.read()
-        counts, metrics = self.engine.stats()
-        return {**json.loads(counts), "metrics": metrics}
+        return parse_stats(*self.engine.stats())
 
     def layers(self) -> dict[str, dict[str, Any]]:
         return {layer.pop("name"): layer for layer in json.loads(self.engine.layers())}
@@ -270,3 +269,7 @@ class Session:
             return None, None
         address = self.gpu.scale_address(scaler) if self.gpu else None
         return (None, address) if address else (scaler.get_scale(), None)
+
+
+def parse_stats(counts: str, metrics: dict[str, float]) -> dict[str, Any]:
+    return {**json.loads(counts), "metrics": dict(metrics)}

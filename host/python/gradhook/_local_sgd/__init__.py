@@ -1,11 +1,13 @@
 """Local steps, with an exchange of the weights' change every so often: DiLoCo through a hook."""
 
 import enum
+import functools
 import math
+import operator
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -23,13 +25,15 @@ from gradhook._errors import (
     log,
     or_raise,
 )
-from gradhook._local_sgd import _inner_optimizers, _replica_groups, _round_reducer, _settle
+from gradhook._local_sgd import _inner_optimizers, _pieces, _replica_groups, _round_reducer, _settle
 from gradhook._local_sgd._ddp_guard import DDPGuard
 from gradhook._local_sgd._edits import EditDetector, Edits
 from gradhook._local_sgd._inner_optimizers import InnerOptimizers
+from gradhook._local_sgd._pacer import Pacer
 from gradhook._local_sgd._replica import Replica, Tensors, is_buffer
 from gradhook._local_sgd._replica_groups import Description
 from gradhook._local_sgd._round_reducer import RoundReducer, RoundSession
+from gradhook._local_sgd._schedule import Schedule
 from gradhook._local_sgd._shared_weights import SharedWeights
 from gradhook._optimizer import LateShares, OuterSGD
 from gradhook._reducer import Handle, Reducer
@@ -43,10 +47,10 @@ _MOST_DROPPED, _RECENT_ROUNDS = 4, 10
 
 
 class _Status(enum.IntFlag):
-    """What ranks tell each other beside a round. Each learns what holds on any of them."""
+    """What ranks tell each other beside a round's last exchange. Each learns what holds on any of them."""
 
     GOES_ON = 1
-    """It is in `step()`, so those in `synchronize()` must stay for more."""
+    """It has progress that this round leaves out, so those in `synchronize()` must stay for more."""
     HAS_PROGRESS = 2
     HAS_EDITS = 4
     HAS_RESIDUAL_UNDER_MOMENTUM = 8
@@ -58,6 +62,9 @@ class LocalSGD:
     Every rank makes one, for a plain or a `fully_shard` model, and calls `step()` after each step
     of `optimizer`. Making it gives all ranks the first rank's weights. Weights that are loaded
     later are exchanged exactly.
+
+    With `stream`, one fragment of the model is on its way during each step, so that the link works
+    all the time. `every="auto"` streams, and suits the rounds to the link as it measures it.
 
     `lr` and `momentum` are those of the outer step, with Nesterov momentum; by default a round
     gives the mean of the weights. With `overlap`, an exchange runs beside that many later steps.
@@ -73,10 +80,11 @@ class LocalSGD:
         self,
         model: torch.nn.Module,
         optimizer: Optimizers,
-        hook: Path,
+        hook: Path = "quantize",
         options: Options | None = None,
         *,
-        every: int,
+        every: int | Literal["auto"],
+        stream: bool | None = None,
         lr: float = 1.0,
         momentum: float = 0.0,
         overlap: int = 0,
@@ -96,16 +104,13 @@ class LocalSGD:
         self._all_ranks = Peers(whole)
 
         def describe() -> Description:
-            self._every, self._overlap = _check_schedule(every, overlap)
+            self._schedule = Schedule(every, overlap, stream)
             self._outer = _check_outer_step(lr, momentum)
             self._replica = Replica(model)
             trainable = (each for each in self._replica.parameters().values() if each.requires_grad)
             _inner_optimizers.check(optimizer, trainable)
-            settings = {"every": self._every, "overlap": self._overlap, "offload": bool(offload)}
-            inner_momentum = _inner_optimizers.largest_momentum(optimizer)
-            return _replica_groups.describe(
-                self._replica, settings | vars(self._outer), inner_momentum
-            )
+            settings = self._schedule.settings() | {"offload": bool(offload)} | vars(self._outer)
+            return _replica_groups.describe(self._replica, settings, optimizer)
 
         ranks = [Description(*fields) for fields in self._all_ranks.gather(describe)]
         groups = _replica_groups.partition(ranks, is_group_given=group is not None)
@@ -114,48 +119,72 @@ class LocalSGD:
         weights = self._replica.weights()
         device = torch.device("cpu") if offload else next(iter(weights.values())).device
         self._ddp_guard = self._all_ranks.agree(lambda: DDPGuard(model, replicas))
-        schedule = self._outer, self._every, self._overlap > 0
+        self._trained = [name for name in weights if not is_buffer(name)]
+        self._model_device = next(iter(weights.values())).device
+        hook_ranks = global_ranks().get(replicas, ())
+        self._copies = self._all_ranks.agree(
+            lambda: Copies(model, self._trained, keywords, replicas=(), hook_ranks=hook_ranks)
+        )
+        copied = [{self._trained[index] for index in each} for each in self._copies.indices()]
+        schedule = self._schedule
+        pieces = _pieces.cut(self._replica.shapes, schedule.slices, copied)
         self._session = self._all_ranks.agree(
-            lambda: RoundSession(self._replica, device, keywords, replicas, *schedule)
+            lambda: RoundSession(
+                self._replica, pieces, device, keywords, replicas, self._outer, schedule
+            )
         )
         self.reducer = RoundReducer(self._session)
         tensors = self._replica.all_tensors()
         for name in _replica_groups.unequal_tensors(ranks, self._replica.shard):
             self._peers.broadcast(tensors[name])
-        self._trained = [name for name in weights if not is_buffer(name)]
-        self._model_device = next(iter(weights.values())).device
-
-        def find_copies() -> None:
-            ranks = global_ranks().get(replicas, ())
-            self._copies = Copies(model, self._trained, keywords, replicas=(), hook_ranks=ranks)
-            self._copies.check_weights(self._model_device)
-
-        self._all_ranks.gather(find_copies)
-        inner_momentum = max(each.inner_momentum for each in ranks)
-        late = LateShares.of(self._every, self._overlap, self._outer, inner_momentum)
-        self._weights = SharedWeights(weights, self._outer, late, device)
+        self._all_ranks.gather(lambda: self._copies.check_weights(self._model_device))
+        self._inner_momentum = max(each.inner_momentum for each in ranks)
+        may_swing = not schedule.streams or any(each.has_unbounded_steps for each in ranks)
+        self._pulls_partly = may_swing and schedule.delay > 0
+        self._weights = SharedWeights(
+            weights, pieces, self._outer, self._session, keeps_sent=self._pulls_partly
+        )
+        self._pacer = Pacer(schedule, whole) if schedule.is_automatic else None
         self._detector = EditDetector(self._replica.parameters())
         self._inner = InnerOptimizers(model, optimizer, self._detector)
-        self._steps_in_round = 0
+        self._steps_since_exchange = 0
+        self._is_synchronized = True
+        """No exchange has begun since all ranks had the same weights."""
         self._exchange: Handle | None = None
         self._status = _Status(0)
-        self._wait_for_status: Callable[[], int] | None = None
+        self._wait_for_status: Callable[[], list[list[float]]] | None = None
         self._were_dropped: deque[bool] = deque(maxlen=_RECENT_ROUNDS)
         self._checked_policy: object = None
-        self._stats = self.reducer.stats()
+
+    @property
+    def every(self) -> int:
+        """The steps in a round. With `every="auto"`, it changes."""
+        return self._schedule.pace.every
 
     def step(self) -> None:
         """Call it on all ranks after each step of the optimizer, even one that a scaler skipped."""
         self._ddp_guard.check()
         self._inner.end_step()
         self._detector.end_step()
-        self._steps_in_round += 1
-        if self._steps_in_round >= self._overlap:
-            self._end_round()
-        if self._steps_in_round >= self._every:
-            edits = attempt(self._find_edits)
+        self._steps_since_exchange += 1
+        schedule = self._schedule
+        has_looked = self._steps_since_exchange >= schedule.delay and self._end_late_exchange()
+        if self._steps_since_exchange < schedule.gap:
+            return
+        if self._pacer:
+            self._pacer.update_pace()
+        is_last = schedule.is_next_last()
+        is_known = has_looked and not is_last
+        edits = (
+            self._detector.known_edits() if is_known else attempt(lambda: self._find_edits(is_last))
+        )
+        if self._pacer:
+            self._pacer.stop_clock(self._steps_since_exchange)
+        if is_last or self._is_synchronized:
             self._start_status(_Status.GOES_ON | _Status.HAS_PROGRESS, edits)
-            self._begin_round(edits, is_late=self._overlap > 0)
+        self._begin_exchange(edits, is_late=schedule.delay > 0)
+        if self._pacer:
+            self._pacer.start_clock()
 
     @torch.inference_mode(False)
     def synchronize(self) -> None:
@@ -165,24 +194,15 @@ class LocalSGD:
         """
         self._ddp_guard.check()
         self._inner.end_step()
-        self._end_round(is_final=True)
-        while True:
-            edits = attempt(lambda: self._find_edits(is_final=True))
-            # An error counts as progress, so that the round raises it on all ranks.
-            has_progress = self._has_progress() or isinstance(edits, Exception)
-            self._start_status(_Status.HAS_PROGRESS if has_progress else _Status(0), edits)
-            self._wait()
-            if _Status.HAS_PROGRESS in self._status or isinstance(edits, Exception):
-                self._begin_round(edits, is_late=False)
-            else:
-                self._end_without_round(edits)
-            if _Status.GOES_ON not in self._status:
-                self._detector.steps = 0
-                return
+        self._end_late_exchange(is_final=True)
+        while self._finish_round():
+            pass
+        self._detector.steps, self._is_synchronized = 0, True
 
     def stats(self) -> dict[str, Any]:
         """The reducer's, whose `steps` are rounds. It doesn't wait for an exchange, or count it."""
-        return self.reducer.stats() if self._exchange is None else self._stats
+        session = self._session
+        return session.stats() if self._exchange is None else session.stats_before_exchange()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, at any step. It includes the weights that rounds exchange."""
@@ -191,9 +211,11 @@ class LocalSGD:
         state = {
             "format": _FORMAT,
             "holder": self._holder(),
-            "steps_in_round": self._steps_in_round,
+            "steps_in_round": self._steps_since_exchange,
             "has_stepped": self._inner.has_stepped,
+            "is_synchronized": self._is_synchronized,
             "status": int(self._status),
+            "schedule": self._schedule.state_dict(),
             "detector": self._detector.state_dict(),
             "hook": self.reducer.state_dict(),
             **self._weights.state_dict(self._replica.weights()),
@@ -207,15 +229,24 @@ class LocalSGD:
         self._wait()
         if isinstance(state, Mapping) and isinstance(state.get(self._holder()), tuple):
             (state,) = state[self._holder()]
-        steps = self._all_ranks.gather(lambda: self._check_state(state))
+        steps, *places = zip(*self._all_ranks.gather(lambda: self._check_state(state)), strict=True)
         if len(set(steps)) > 1:
             raise MismatchError(
                 f"the ranks' states are {min(steps)} and {max(steps)} steps into a round; "
                 "load one whole checkpoint"
             )
+        if any(len(set(each)) > 1 for each in places):
+            raise MismatchError(
+                "the ranks' states are from different fragments of a round; load one whole checkpoint"
+            )
         self._all_ranks.gather(lambda: self.reducer.load_state_dict(state["hook"]))
-        self._weights.load_state_dict(self._weights.check_state(state), self._replica.weights())
-        self._steps_in_round = state["steps_in_round"]
+        self._weights.load_state_dict(state, self._replica.weights())
+        self._schedule.load_state_dict(state.get("schedule"))
+        self._session.continue_round()
+        if self._pacer:
+            self._pacer.restart()
+        self._steps_since_exchange = state["steps_in_round"]
+        self._is_synchronized = state.get("is_synchronized", False)
         self._were_dropped.clear()
         self._inner.end_step()
         self._detector.restart(self._replica.parameters())
@@ -227,79 +258,135 @@ class LocalSGD:
             self._status, self._inner.has_stepped = _Status.HAS_EDITS, False
             self._detector.note_partial(self._weights.restore_placeholders(self._replica.weights()))
 
-    def _has_progress(self) -> bool:
-        return self._steps_in_round > 0 or self._inner.has_stepped
+    def _finish_round(self) -> bool:
+        """Takes part in the rest of a round, with no delay. Returns whether another must follow."""
+        schedule = self._schedule
+        # Earlier fragments have been trained on since they went.
+        goes_on = _Status.GOES_ON if schedule.next_slice else _Status(0)
+        while True:
+            may_skip = self._is_synchronized or not schedule.streams
+            if self._pacer:
+                self._pacer.stop_clock(steps=0)
+                self._pacer.update_pace()
+            is_last = schedule.is_next_last()
+            edits = attempt(functools.partial(self._find_edits, is_last or may_skip, is_final=True))
+            # An error counts as progress, so that the exchange raises it on all ranks.
+            has_progress = self._has_progress() or isinstance(edits, Exception)
+            if is_last or may_skip:
+                self._start_status(goes_on | (_Status.HAS_PROGRESS * has_progress), edits)
+                self._wait()
+                if _Status.HAS_PROGRESS not in self._status:
+                    self._end_without_round(or_raise(edits))
+                    return False
+            self._begin_exchange(edits, is_late=False)
+            if is_last:
+                return _Status.GOES_ON in self._status
 
-    def _find_edits(self, is_final: bool = False) -> Edits:
-        """The tensors that something other than training has written to."""
-        self._replica.refresh()
-        self._detector.follow(self._replica.parameters())
-        self._inner.look_again()
-        weights = self._replica.weights()
-        if self._has_progress():
-            self._detector.note_partial(self._weights.with_changed_placeholders(weights))
-        else:
-            self._detector.note_partial(self._weights.changed(weights))
+    def _has_progress(self) -> bool:
+        has_late_progress = self._schedule.streams and not self._is_synchronized
+        return self._steps_since_exchange > 0 or self._inner.has_stepped or has_late_progress
+
+    def _find_edits(self, is_thorough: bool, is_final: bool = False) -> Edits:
+        """The tensors that something other than training has written to.
+
+        Once a round, the search `is_thorough`, and also finds tensors that have been replaced.
+        """
+        if is_thorough:
+            self._replica.refresh()
+            self._detector.follow(self._replica.parameters())
+            self._inner.look_again()
+            if self._has_progress():
+                buffers = self._replica.some_weights(filter(is_buffer, self._replica.shapes))
+                self._detector.note_partial(self._weights.with_changed_placeholders(buffers))
+            else:
+                self._detector.note_partial(self._weights.changed(self._replica.weights()))
         return self._detector.edits(is_final)
 
-    def _start_status(self, own: _Status, edits: Edits | Exception) -> None:
+    def _start_status(self, own: int, edits: Edits | Exception) -> None:
         self._wait()
         if edits and not isinstance(edits, Exception):
             own |= _Status.HAS_EDITS
         if self._session.has_residual_under_momentum():
             own |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM
-        self._wait_for_status = self._peers.start_union(own)
+        self._wait_for_status = self._peers.start_gather([int(own)])
 
     @torch.inference_mode(False)
-    def _begin_round(self, edits: Edits | Exception, is_late: bool) -> None:
-        self._steps_in_round, self._inner.has_stepped = 0, False
-        self._stats = self.reducer.stats()
+    def _begin_exchange(self, edits: Edits | Exception, is_late: bool) -> None:
+        self._steps_since_exchange, self._inner.has_stepped = 0, False
+        self._is_synchronized, slices = False, self._schedule.next_slices()
 
         def own_change() -> torch.Tensor:
             edited = or_raise(edits)
             # The hook may have been swapped.
             self._session.check_suits_rounds()
-            return self._weights.begin_round(self._replica.weights(), edited, is_late)
+            own = self._replica.some_weights(self._weights.tensors_in(slices))
+            return self._weights.begin_exchange(slices, own, edited, is_late)
 
         change = attempt(own_change)
         if isinstance(change, Exception):
             # The step that other ranks are about to take then fails with this error.
             self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
         else:
-            self._exchange = Handle(self._session.start(change, runs_ahead=self._overlap > 0))
+            self._exchange = self._session.start_exchange(change, slices)
+            if self._pacer:
+                self._pacer.begin_exchange()
+            self._schedule.advance()
         if not is_late and not isinstance(edits, Exception):
-            self._apply_round(edits)
+            self._end_exchange(edits)
 
-    def _end_round(self, is_final: bool = False) -> None:
-        """Takes the result of an exchange that has run beside training, if there is one."""
-        if self._weights.change is not None:
-            self._apply_round(self._find_edits(is_final))
+    def _end_late_exchange(self, is_final: bool = False) -> bool:
+        """Takes the result of an exchange that has run beside training, and says if there was one."""
+        if self._weights.change is None:
+            return False
+        edits = self._find_edits(is_thorough=self._schedule.next_slice == 0, is_final=is_final)
+        if self._pacer:
+            self._pacer.stop_clock(self._steps_since_exchange)
+        self._end_exchange(edits)
+        return True
 
     @torch.inference_mode(False)
-    def _apply_round(self, edits: Edits) -> None:
+    def _end_exchange(self, edits: Edits) -> None:
+        was_under_way, ends_round = self._exchange is not None, self._schedule.next_slice == 0
         self._wait()
-        self._refuse_residual_under_momentum()
-        weights = self._replica.weights()
-        sources = self._find_sources(edits, trained=weights)
-        # What was edited while the exchange ran is left as it is, for the next round to settle.
+        if ends_round:
+            self._refuse_residual_under_momentum()
+        sources = self._find_sources(edits, trained=self._replica.shapes) if ends_round else {}
+        # What was edited since the round's status is left as it is, for the next round to settle.
         waiting = {name for name in edits if name not in sources and not is_buffer(name)}
         if any(edits[name].is_load for name in waiting):
-            waiting |= {name for name in weights if is_buffer(name)}
-        trained = {name: each for name, each in weights.items() if name not in waiting}
+            waiting |= set(filter(is_buffer, self._replica.shapes))
+
+        def trained(names: Iterable[str]) -> Tensors:
+            own = (name for name in names if name not in waiting and name not in sources)
+            return self._replica.some_weights(own)
+
         if self._copies:
             changes = self._weights.changes()
-            by_index = dict(enumerate(changes[name] for name in self._trained))
+            by_index = {
+                at: changes[name] for at, name in enumerate(self._trained) if name in changes
+            }
             self._copies.equalize(by_index, self._model_device)
-        is_finite = self._weights.is_change_finite()
+        is_finite, slices = self._weights.is_change_finite(), self._weights.slices
+        if self._pacer and was_under_way:
+            self._pacer.note_exchange(slices, self._session.last_traffic())
         if is_finite:
-            self._weights.end_round({name: trained[name] for name in trained.keys() - sources})
+            self._weights.end_exchange(
+                trained(self._weights.tensors_in(slices)), self._late_shares()
+            )
         else:
-            self._weights.cancel_round()
-            self._weights.reset({name: trained[name] for name in trained.keys() - sources})
-        self._were_dropped.append(not is_finite)
+            self._weights.cancel_exchange()
+            self._weights.reset(trained(self._replica.shapes))
+        if ends_round or not is_finite:
+            self._were_dropped.append(not is_finite)
         self._adopt(sources)
         if not is_finite:
             self._recover_from_dropped_round()
+
+    def _late_shares(self) -> LateShares:
+        every, fragments = self._schedule.pace
+        delay = math.ceil(every / fragments) if self._schedule.streams else self._schedule.delay
+        late = LateShares.of(every, delay, self._outer, self._inner_momentum)
+        return late if self._pulls_partly else LateShares(1.0, late.outer)
 
     def _end_without_round(self, edits: Edits) -> None:
         """No rank has trained, so there is nothing for the hook or the outer step."""
@@ -307,7 +394,9 @@ class LocalSGD:
         self._weights.reset({name: weights[name] for name in weights.keys() - sources})
         self._adopt(sources)
 
-    def _find_sources(self, edits: Edits, trained: Tensors) -> dict[str, _settle.Source]:
+    def _find_sources(
+        self, edits: Edits, trained: Mapping[str, object]
+    ) -> dict[str, _settle.Source]:
         if _Status.HAS_EDITS not in self._status:
             return {}
         return _settle.find_sources(self._peers, self._replica.saved_tensors(), edits, trained)
@@ -359,7 +448,7 @@ class LocalSGD:
         if not self._outer.momentum or not is_due:
             return
         if any(self._peers.gather(self._session.has_residual_under_momentum)):
-            self._weights.cancel_round()
+            self._weights.cancel_exchange()
             self._inner.has_stepped = True
             self._session.forget(self._replica.weights())
             raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)
@@ -369,14 +458,19 @@ class LocalSGD:
             self._exchange.wait()
             self._exchange = None
         if self._wait_for_status is not None:
-            self._status, self._wait_for_status = _Status(self._wait_for_status()), None
+            flags = (int(each) for (each,) in self._wait_for_status())
+            self._status, self._wait_for_status = (
+                _Status(functools.reduce(operator.or_, flags)),
+                None,
+            )
 
     def _holder(self) -> str:
         """The global rank tells apart the shards, and the groups of a model-parallel job."""
         rank = dist.get_rank() if dist.is_initialized() else 0
         return f"rank {rank} with {self._session.rank_info.world_size} replicas"
 
-    def _check_state(self, state: object) -> int:
+    def _check_state(self, state: object) -> tuple[int, ...]:
+        """Returns where the state stands in its round."""
         if not isinstance(state, Mapping) or state.get("format") not in (_FORMAT, _FORMAT_1):
             raise CheckpointError("this is not what LocalSGD's state_dict() returned; load that")
         if state.get("holder") != self._holder():
@@ -392,20 +486,10 @@ class LocalSGD:
             is_whole &= self._detector.is_whole_state(state.get("detector"))
         if not is_whole:
             raise CheckpointError("a part of the state is missing; load it as it was saved")
+        next_slice, pace = self._schedule.check_state(state.get("schedule"))
         self._replica.refresh()
         self._weights.check_state(state)
-        return cast(int, steps)
-
-
-def _check_schedule(every: object, overlap: object) -> tuple[int, int]:
-    steps = attempt(lambda: _arguments.count("every", every))
-    if isinstance(steps, Exception) or steps == 0:
-        raise UsageError(f"every must be a number of steps from 1, and is {every!r}")
-    if isinstance(overlap, bool) or _arguments.count("overlap", overlap) > steps:
-        raise UsageError(
-            f"overlap must be a number of steps from 0 to every={steps}, and is {overlap!r}"
-        )
-    return steps, _arguments.count("overlap", overlap)
+        return cast(int, steps), next_slice, *pace
 
 
 def _check_outer_step(lr: object, momentum: object) -> OuterSGD:

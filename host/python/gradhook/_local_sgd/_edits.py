@@ -76,6 +76,10 @@ class EditDetector:
         """Those that no round has settled yet. If it `is_final`, even a slight one counts."""
         self._observe(EditDetector._judge, self.steps, is_final)
         self._read(most_unread=0)
+        return self.known_edits()
+
+    def known_edits(self) -> Edits:
+        """The same, when only a round has written since the last look."""
         return dict(self._edits)
 
     def note_partial(self, names: Iterable[str]) -> None:

@@ -16,6 +16,7 @@ from gradhook._common import _names
 from gradhook._common._optimizers import after_step, before_step, groups_of, listed, parameters_of
 from gradhook._errors import UsageError
 from gradhook._local_sgd._edits import EditDetector
+from gradhook._optimizer import DECAY_ONLY
 from gradhook._torch_compat import local, runs_step_hooks
 
 # With more, as with one for each parameter, the weights are not sampled between their steps.
@@ -99,6 +100,12 @@ def largest_momentum(given: object) -> float:
         return next((float(each) for each in values if each is not None), _USUAL_MOMENTUM)
 
     return max(momentum(group) for group in groups_of(*listed(given)))
+
+
+def has_unbounded_steps(given: object) -> bool:
+    """SGD's steps grow with the gradient, and so can feed a swing. Adam's and Muon's can't."""
+    groups = groups_of(*listed(given))
+    return any("dampening" in group or DECAY_ONLY in group for group in groups)
 
 
 def _is_finite(value: object) -> bool:

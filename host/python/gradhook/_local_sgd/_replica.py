@@ -1,5 +1,7 @@
 """This rank's copy of a model that trains on its own: all of it, or a shard under `fully_shard`."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
@@ -25,7 +27,7 @@ class Replica:
         self._saved_buffers = {
             name for name, each in self._tensors.items() if is_buffer(name) and id(each) in saved
         }
-        self._shapes = _shapes(self.weights())
+        self.shapes = _shapes(self.weights())
         self.aliases = {each.name: each.aliases for each in _names.parameters(model)}
         self.shard = _shard_of(self._tensors)
         """This rank's coordinates in the model's device meshes, and empty for a plain model."""
@@ -37,7 +39,7 @@ class Replica:
                 "the model has been sharded or replicated since LocalSGD was made; make LocalSGD "
                 "after fully_shard, and give that a mesh of one site's ranks"
             )
-        if differences := _shapes(self.weights()).items() ^ self._shapes.items():
+        if differences := _shapes(self.weights()).items() ^ self.shapes.items():
             name, _ = min(differences)
             raise UsageError(
                 f"`{name}` has been added, removed, resized, frozen or unfrozen since LocalSGD was "
@@ -66,6 +68,14 @@ class Replica:
             for name, tensor in self._tensors.items()
             if (name in self._saved_buffers and _is_inexact(tensor)) or _trains(tensor)
         }
+
+    def some_weights(self, names: Iterable[str]) -> Tensors:
+        """Quick enough for every step, since it takes the objects of the last `refresh`."""
+        weights = {name: _local(self._tensors[name]) for name in names}
+        if all(weight.shape == self.shapes[name] for name, weight in weights.items()):
+            return weights
+        self.refresh()
+        return {name: _local(self._tensors[name]) for name in weights}
 
     def _find_tensors(self) -> None:
         # After a forward pass with no backward one, FSDP keeps whole weights, which would go stale.

@@ -9,27 +9,30 @@ import torch.distributed as dist
 from gradhook._comm._groups import Timeout
 from gradhook._common._tensors import digest
 from gradhook._errors import MismatchError, UsageError
+from gradhook._local_sgd._inner_optimizers import has_unbounded_steps, largest_momentum
 from gradhook._local_sgd._replica import Replica
 
 
 class Description(NamedTuple):
     """What a rank tells the others at the start."""
 
-    settings: dict[str, float]
+    settings: dict[str, object]
     shard: str
     forms: list[str]
     digests: dict[str, str]
     inner_momentum: float
+    has_unbounded_steps: bool
 
 
-def describe(replica: Replica, settings: dict[str, float], inner_momentum: float) -> Description:
+def describe(replica: Replica, settings: dict[str, object], optimizer: object) -> Description:
     tensors, exchanged = replica.all_tensors(), replica.weights()
     forms = [
         f"`{name}` as {tensor.dtype} {list(tensor.shape)}{'' if name in exchanged else ', fixed'}"
         for name, tensor in tensors.items()
     ]
     digests = {name: digest(tensor) for name, tensor in tensors.items()}
-    return Description(settings, replica.shard, forms, digests, inner_momentum)
+    inner = largest_momentum(optimizer), has_unbounded_steps(optimizer)
+    return Description(settings, replica.shard, forms, digests, *inner)
 
 
 def partition(ranks: Sequence[Description], is_group_given: bool) -> list[list[int]]:

@@ -1,12 +1,18 @@
 """The weights that all ranks had in common after the last round, and a round's arithmetic."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from gradhook._common._tensors import copy_to_cpu
+from gradhook._core._session import Session
 from gradhook._errors import CheckpointError
+from gradhook._local_sgd._fused import FusedPass, can_fuse
+from gradhook._local_sgd._pieces import Piece
 from gradhook._local_sgd._replica import Tensors, current_name, is_buffer
 from gradhook._local_sgd._settle import is_placeholder
 from gradhook._optimizer import LateShares, OuterSGD
@@ -16,44 +22,78 @@ _ORDINARY_CHANGE = 2.0**14
 
 
 class SharedWeights:
-    """Its tensors are all on `device`, wherever the model's own weights are.
+    """Its tensors are all on the session's device, wherever the model's own weights are.
 
     They have at least float32's precision, so progress adds up that a 16-bit weight can't show.
     """
 
     def __init__(
-        self, own: Tensors, outer: OuterSGD, late: LateShares, device: torch.device
+        self,
+        own: Tensors,
+        pieces: Sequence[Piece],
+        outer: OuterSGD,
+        session: Session,
+        keeps_sent: bool,
     ) -> None:
-        self._outer, self._late, self._device = outer, late, device
+        """A rank that goes only part of the way to a late mean must keep what it sent."""
+        self._pieces, self._outer, self._session = pieces, outer, session
+        self._keeps_sent, self._device = keeps_sent, session.model.device
         self._shared = {name: self._copy(weight) for name, weight in own.items()}
         self._velocity = self._zero_velocity()
         self._sent: Tensors = {}
-        """With overlap: the weights as the last round found them, plus what rounds added since."""
+        """By piece: the weights as a late exchange found them, plus what rounds added since."""
+        self._spare = self._new_flat(0)
+        """Room for what is sent and not kept, which each fragment uses in turn."""
+        self._fragment: Callable[[range], _Fragment] = functools.cache(
+            functools.partial(_Fragment.of, pieces)
+        )
+        self.slices = range(0)
+        """Those of the last exchange."""
         self.change: torch.Tensor | None = None
-        """Flat, and there only during a round: first this rank's, and then the mean."""
+        """Flat, and there only during an exchange: first this rank's, and then the mean."""
 
-    def begin_round(self, own: Tensors, edited: Collection[str], is_late: bool) -> torch.Tensor:
+    def tensors_in(self, slices: range) -> list[str]:
+        return self._fragment(slices).tensors
+
+    def begin_exchange(
+        self, slices: range, own: Tensors, edited: Collection[str], is_late: bool
+    ) -> torch.Tensor:
         """This rank's progress. If the result `is_late`, training goes on before it comes."""
-        flat = self._new_change()
-        for name, change in self._split(flat).items():
-            weight = own[name].to(self._device)
-            if name in edited:
+        fragment, fused = self._fragment(slices), FusedPass(self._session)
+        flat, sent = self._new_flat(fragment.length), {}
+        for piece, offset in fragment.offsets.items():
+            weight, shared = own[piece.tensor], self._shared[piece.tensor]
+            start = self._sent.get(piece.name)
+            if piece.tensor not in edited and can_fuse(piece, weight, shared):
+                if is_late:
+                    sent[piece.name] = self._room(piece, offset, flat) if start is None else start
+                into = sent.get(piece.name)
+                fused.add(piece, offset, own=weight, shared=shared, start=start, sent=into)
+                continue
+            weight, change = piece.of(weight).to(self._device), _part(flat, piece, offset)
+            if piece.tensor in edited:
                 change.zero_()
             else:
-                torch.sub(self._start(name, weight), weight, out=change)
-            if is_buffer(name):
+                start = self._rounded(piece.of(shared), weight) if start is None else start
+                torch.sub(start, weight, out=change)
+            if is_buffer(piece.tensor):
                 change.nan_to_num_(0.0, 0.0, 0.0)
             if is_late:
-                self._sent[name] = self._copy(weight)
-            else:
-                self._sent.pop(name, None)
-        self.change = flat
+                sent[piece.name] = self._copy(weight)
+        fused.run(self._session.engine.take_change, flat)
+        self._forget_sent(fragment.offsets)
+        self._sent |= sent
+        self.slices, self.change = slices, flat
         return flat
 
     def changes(self) -> Tensors:
-        """Each tensor's part of `change`."""
+        """Each tensor's part of `change`, flat. A tensor's pieces follow each other."""
         assert self.change is not None
-        return self._split(self.change)
+        spans: dict[str, tuple[int, int]] = {}
+        for piece, offset in self._fragment(self.slices).offsets.items():
+            start, length = spans.get(piece.tensor, (offset, 0))
+            spans[piece.tensor] = start, length + math.prod(piece.shape)
+        return {name: self.change.narrow(0, *span) for name, span in spans.items()}
 
     def is_change_finite(self) -> bool:
         """`isfinite` alone would make masks of the whole size."""
@@ -61,24 +101,37 @@ class SharedWeights:
         ends = self.change.aminmax() if len(self.change) else None
         return ends is None or bool(torch.stack(ends).isfinite().all())
 
-    def end_round(self, own: Tensors) -> None:
+    def end_exchange(self, own: Tensors, late: LateShares) -> None:
         """Applies the mean change to the shared weights, and to those that are in `own`."""
         assert self.change is not None
-        for name, change in self._split(self.change).items():
-            if is_buffer(name):
-                self._end_buffer(name, change, own.get(name))
+        fragment, fused = self._fragment(self.slices), FusedPass(self._session)
+        for piece, offset in fragment.offsets.items():
+            name, sent = piece.tensor, self._sent.get(piece.name)
+            weight, shared, velocity = own.get(name), self._shared[name], self._velocity.get(name)
+            if can_fuse(piece, weight, shared):
+                kept = {"velocity": velocity, "start": sent if self._keeps_sent else None}
+                fused.add(piece, offset, own=weight, shared=shared, sent=sent, **kept)
+            elif is_buffer(name):
+                self._end_buffer(name, _part(self.change, piece, offset), weight)
             else:
-                self._end_parameter(name, change, own.get(name))
+                self._end_parameter(piece, _part(self.change, piece, offset), weight, late)
+        step = self._outer.lr, self._outer.momentum, late.pull, late.outer
+        fused.run(self._session.engine.apply_change, self.change, step)
+        torch.autograd.graph.increment_version(
+            [own[name] for name in own.keys() & fragment.tensors]
+        )
+        if not self._keeps_sent:
+            self._sent = {}
         self.change = None
 
-    def cancel_round(self) -> None:
-        """The next one then sends all that the model's weights differ by."""
+    def cancel_exchange(self) -> None:
+        """The next ones then send all that the model's weights differ by."""
         self.change, self._sent = None, {}
 
     def reset(self, own: Tensors) -> None:
         for name, weight in own.items():
             weight.copy_(self._shared[name])
-            self._sent.pop(name, None)
+        self._forget_sent(piece for piece in (self._pieces if own else ()) if piece.tensor in own)
 
     def adopt(self, name: str, values: torch.Tensor, is_load: bool) -> None:
         """`values` are in main memory."""
@@ -113,43 +166,60 @@ class SharedWeights:
             if not size < _ORDINARY_CHANGE and _have_placeholders_changed(*pair)
         ]
 
-    def state_dict(self, own: Tensors) -> dict[str, Tensors]:
-        return {
+    def state_dict(self, own: Tensors) -> dict[str, Any]:
+        parts = {
             key: {name: copy_to_cpu(tensor) for name, tensor in part.items()}
             for key, part in self._parts(own).items()
         }
+        return parts | {
+            "slices": None if self.change is None else (self.slices.start, self.slices.stop)
+        }
 
-    def check_state(self, state: Mapping[str, Any]) -> dict[str, Tensors]:
-        """Returns what `load_state_dict` takes."""
+    def check_state(self, state: Mapping[str, Any]) -> tuple[dict[str, Tensors], range | None]:
+        """Returns the tensors, and the slices of any exchange whose result is still to be applied."""
         parts = {}
         for key in ("own", "shared", "velocity", "sent", "change"):
             if not isinstance(saved := state.get(key), Mapping):
                 raise CheckpointError(f"the state has no {key!r}; load the state as it was saved")
             parts[key] = {current_name(name): tensor for name, tensor in saved.items()}
-        parameters = {name: each for name, each in self._shared.items() if not is_buffer(name)}
+        # Older states have only whole rounds.
+        bounds = state.get("slices", (0, 1) if parts["change"] else None)
+        slices = None if bounds is None else range(*bounds)
+        shapes = {name: tuple(each.shape) for name, each in self._shared.items()}
+        parameters = {name: shape for name, shape in shapes.items() if not is_buffer(name)}
         expected = {
-            "own": self._shared,
-            "shared": self._shared,
+            "own": shapes,
+            "shared": shapes,
             "velocity": parameters if parts["velocity"] else {},
-            "sent": {name: each for name, each in self._shared.items() if name in parts["sent"]},
-            "change": self._shared if parts["change"] else {},
+            "sent": {each.name: each.shape for each in self._pieces if each.name in parts["sent"]},
+            "change": {
+                each.name: each.shape for each in self._fragment(slices or range(0)).offsets
+            },
         }
         for key, part in expected.items():
             for name in {**part, **parts[key]}:
-                if (found := _form(parts[key].get(name))) != (wanted := _form(part.get(name))):
+                tensor = parts[key].get(name)
+                found = _form(tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else None)
+                if found != (wanted := _form(part.get(name))):
                     raise CheckpointError(
                         f"the saved {key!r} has {found} for `{name}`, and the model has {wanted}; "
                         "load it into the same model, sharded in the same way"
                     )
-        return parts
+        return parts, slices
 
-    def load_state_dict(self, state: Mapping[str, Tensors], own: Tensors) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], own: Tensors) -> None:
+        parts, slices = self.check_state(state)
         self._velocity = self._zero_velocity()
-        self._sent = {name: torch.zeros_like(self._shared[name]) for name in state["sent"]}
-        self.change = self._new_change() if state["change"] else None
+        self._sent = {
+            piece.name: self._shared[piece.tensor].new_empty(piece.shape)
+            for piece in self._pieces
+            if piece.name in parts["sent"]
+        }
+        self.slices = slices or range(0)
+        self.change = None if slices is None else self._new_flat(self._fragment(slices).length)
         for key, part in self._parts(own).items():
-            for name in part.keys() & state[key].keys():
-                part[name].copy_(state[key][name])
+            for name in part.keys() & parts[key].keys():
+                part[name].copy_(parts[key][name])
 
     def restore_placeholders(self, own: Tensors) -> list[str]:
         """Format 1 has zeros in their place. Ranks must settle the buffers that are returned."""
@@ -163,19 +233,38 @@ class SharedWeights:
         return names
 
     def _start(self, name: str, weight: torch.Tensor) -> torch.Tensor:
-        """Where progress is counted from. Rounding to the model's dtype is no progress."""
-        if name in self._sent:
-            return self._sent[name]
-        shared = self._shared[name]
+        """Where a whole tensor's progress is counted from."""
+        return self._sent[name] if name in self._sent else self._rounded(self._shared[name], weight)
+
+    def _rounded(self, shared: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """Rounding to the model's dtype is no progress."""
         return shared.to(self._device, weight.dtype).to(self._device, shared.dtype)
 
-    def _end_parameter(self, name: str, change: torch.Tensor, weight: torch.Tensor | None) -> None:
-        shared, sent = self._shared[name], self._sent.get(name)
-        update = self._outer.update(change, self._velocity.get(name))
-        if self._late.outer < 1:
-            update.sub_(change).mul_(self._late.outer).add_(change)
+    def _room(self, piece: Piece, offset: int, change: torch.Tensor) -> torch.Tensor:
+        if self._keeps_sent:
+            return change.new_empty(piece.shape)
+        if len(self._spare) < len(change):
+            self._spare = self._new_flat(len(change))
+        return _part(self._spare, piece, offset)
+
+    def _forget_sent(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self._sent.pop(piece.name, None)
+
+    def _end_parameter(
+        self, piece: Piece, change: torch.Tensor, whole: torch.Tensor | None, late: LateShares
+    ) -> None:
+        """The host's pass in PyTorch's ops, for what that can't take."""
+        shared, sent = piece.of(self._shared[piece.tensor]), self._sent.get(piece.name)
+        weight, velocity = (
+            None if each is None else piece.of(each)
+            for each in (whole, self._velocity.get(piece.tensor))
+        )
+        update = self._outer.update(change, velocity)
+        if late.outer < 1:
+            update.sub_(change).mul_(late.outer).add_(change)
         if weight is not None and sent is not None:
-            pull = shared.sub(change).sub_(sent).mul_(self._late.pull)
+            pull = shared.sub(change).sub_(sent).mul_(late.pull)
             before = self._copy(weight)
             weight.copy_(pull.add_(change).sub_(update).add_(before))
             # Neither the pull nor its rounding may pass for progress in the next round.
@@ -198,7 +287,11 @@ class SharedWeights:
             "shared": self._shared,
             "velocity": self._velocity,
             "sent": self._sent,
-            "change": {} if self.change is None else self._split(self.change),
+            "change": {
+                piece.name: _part(self.change, piece, offset)
+                for piece, offset in self._fragment(self.slices).offsets.items()
+                if self.change is not None
+            },
         }
 
     def _copy(self, weight: torch.Tensor) -> torch.Tensor:
@@ -209,16 +302,27 @@ class SharedWeights:
         names = [name for name in self._shared if self._outer.momentum and not is_buffer(name)]
         return {name: torch.zeros_like(self._shared[name]) for name in names}
 
-    def _new_change(self) -> torch.Tensor:
-        length = sum(weight.numel() for weight in self._shared.values())
+    def _new_flat(self, length: int) -> torch.Tensor:
         return next(iter(self._shared.values())).new_empty(length, dtype=torch.float32)
 
-    def _split(self, flat: torch.Tensor) -> Tensors:
-        parts, start = {}, 0
-        for name, weight in self._shared.items():
-            parts[name] = flat.narrow(0, start, weight.numel()).view(weight.shape)
-            start += weight.numel()
-        return parts
+
+class _Fragment(NamedTuple):
+    """Its pieces lie end to end in the exchange."""
+
+    offsets: dict[Piece, int]
+    length: int
+    tensors: list[str]
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], slices: range) -> "_Fragment":
+        own = [piece for piece in pieces if piece.slice in slices]
+        *offsets, length = itertools.accumulate((math.prod(each.shape) for each in own), initial=0)
+        tensors = list(dict.fromkeys(piece.tensor for piece in own))
+        return cls(dict(zip(own, offsets, strict=True)), length, tensors)
+
+
+def _part(flat: torch.Tensor, piece: Piece, offset: int) -> torch.Tensor:
+    return flat.narrow(0, offset, math.prod(piece.shape)).view(piece.shape)
 
 
 def _with_progress(mean: torch.Tensor, own: torch.Tensor, sent: torch.Tensor) -> torch.Tensor:
@@ -241,5 +345,5 @@ def _have_placeholders_changed(start: torch.Tensor, weight: torch.Tensor) -> boo
     return bool((differs & (is_placeholder(now) | is_placeholder(before))).any())
 
 
-def _form(tensor: object) -> str:
-    return f"the shape {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else "no tensor"
+def _form(shape: tuple[int, ...] | None) -> str:
+    return "no tensor" if shape is None else f"the shape {list(shape)}"

@@ -123,6 +123,10 @@ class Copies:
             if first is not None:
                 first.add_(flag.to(first.device))
 
+    def indices(self) -> list[set[int]]:
+        """For each group that the model is split over, the parameters that it has copies of."""
+        return [indices for _, indices in self._holders.values()]
+
     def __bool__(self) -> bool:
         return bool(self._holders)
 

@@ -118,6 +118,11 @@ impl Recorder {
         Ok(View::contiguous(self.buffers.add(buffer), 0, shape))
     }
 
+    /// Scratch that nothing reads after the next plan, which may then give it no memory.
+    pub fn temporary(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
+        self.scratch(dtype, shape).inspect(|view| self.buffers[view.buffer].is_temporary = true)
+    }
+
     pub fn loss_scale(&self) -> View {
         View::contiguous(Buffers::LOSS_SCALE, 0, &[])
     }

@@ -1,0 +1,112 @@
+"""Times the steps and the link for `every="auto"`, and has all ranks change their pace together."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gradhook._comm._peers import Peers
+from gradhook._errors import log
+from gradhook._local_sgd._pace_choice import Link, next_pace
+from gradhook._local_sgd._round_reducer import Traffic
+from gradhook._local_sgd._schedule import Schedule
+
+# Ranks compare their timings after so many steps.
+_FIRST_WINDOW, _WINDOW = 4, 16
+
+
+class _Timing(NamedTuple):
+    """One rank's, in seconds. Each is 0 if the rank has not seen it."""
+
+    step: float
+    latency: float
+    transfer: float
+
+
+class Pacer:
+    """Ranks exchange their timings in the background, beside the same exchange of a round."""
+
+    def __init__(self, schedule: Schedule, group: Any) -> None:
+        # A link of its own, since its exchanges run in the background beside the others'.
+        self._schedule, self._peers = schedule, Peers(group)
+        self._one_way = _measure_latency(self._peers)
+        self._wait_for_timings: Callable[[], list[list[float]]] | None = None
+        self.restart()
+
+    def restart(self) -> None:
+        if self._wait_for_timings is not None:
+            self._wait_for_timings()
+        self._wait_for_timings = None
+        self._chosen_on: Link | None = None
+        self._steps_left = _FIRST_WINDOW
+        self._training_since: float | None = None
+        self._steps: list[float] = []
+        self._exchanges: list[tuple[float, float]] = []
+
+    def start_clock(self) -> None:
+        """Training goes on."""
+        self._training_since = time.perf_counter()
+
+    def stop_clock(self, steps: int) -> None:
+        """Training has taken so many steps since, and a GPU has finished them."""
+        if self._training_since is not None and steps:
+            self._steps.append((time.perf_counter() - self._training_since) / steps)
+        self._training_since = None
+
+    def note_exchange(self, slices: range, traffic: Traffic) -> None:
+        if traffic.messages:
+            in_flight = traffic.messages * self._one_way
+            transfer = max(traffic.seconds - in_flight, 0) * self._schedule.slices / len(slices)
+            # Its header is one more.
+            self._exchanges.append((in_flight + self._one_way, transfer))
+
+    def update_pace(self) -> None:
+        """Between exchanges, by the timings that went with the last one, if any did."""
+        if self._wait_for_timings is not None:
+            self._choose([_Timing(*each) for each in self._wait_for_timings()])
+            self._wait_for_timings = None
+
+    def begin_exchange(self) -> None:
+        self._steps_left -= self._schedule.gap
+        if self._steps_left <= 0:
+            latencies, transfers = ([each[at] for each in self._exchanges] for at in (0, 1))
+            own = [_median(each) for each in (self._steps, latencies, transfers)]
+            self._wait_for_timings = self._peers.start_gather(own)
+            self._steps_left, self._steps, self._exchanges = _WINDOW, [], []
+
+    def _choose(self, timings: Sequence[_Timing]) -> None:
+        """The slowest rank sets the step. A median leaves out pauses, such as to evaluate."""
+        step, schedule = max(each.step for each in timings), self._schedule
+        if not step or not (seen := [each for each in timings if each.latency]):
+            return
+        latency = statistics.median(each.latency for each in seen)
+        link = Link(latency / step, statistics.median(each.transfer for each in seen) / step)
+        pace = next_pace(schedule.pace, self._chosen_on, link, schedule.streams)
+        if pace == schedule.pace and self._chosen_on is not None:
+            return
+        schedule.pace, self._chosen_on = pace, link
+        if self._peers.rank == 0:
+            gap = pace.every // pace.fragments
+            log.info(
+                "a step takes %.3g ms, and a round's bytes take %.3g ms on the link, with %.3g ms of "
+                "latency in each exchange; so rounds now run as with every=%d%s",
+                *(1e3 * step * each for each in (1, link.transfer, link.latency)),
+                pace.every,
+                f", stream=True, overlap={gap}" if schedule.streams else "",
+            )
+
+
+def _measure_latency(peers: Peers) -> float:
+    """Of one message. Two in a row take a round trip, whichever rank starts late."""
+
+    def two_messages() -> float:
+        started = time.perf_counter()
+        for _ in range(2):
+            peers.start_gather([0])()
+        return time.perf_counter() - started
+
+    return min(two_messages() for _ in range(2)) / 2
+
+
+def _median(values: Sequence[float]) -> float:
+    return statistics.median(values) if values else 0.0
