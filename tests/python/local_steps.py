@@ -99,3 +99,22 @@ class DiLoCo:
                 start.lerp(mean, self.late.pull) + (shared - mean) if self.overlap else shared
             )
             own.copy_(start + progress)
+
+
+class Walk(torch.optim.Optimizer):
+    """Moves weights by amounts that depend on the rank alone, and that add up with no rounding."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight += (1 + dist.get_rank()) / 4
+
+
+def zeroed(dtype):
+    model = nn.Sequential(nn.Conv2d(6, 20, 3), nn.Linear(50, 7))
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    return model.to(dtype, memory_format=torch.channels_last)

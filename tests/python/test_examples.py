@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 
 def test_two_nodes_in_separate_network_namespaces_train_to_identical_weights(
@@ -45,3 +46,13 @@ def test_the_fine_tuning_example_lowers_a_tiny_models_loss(repository, environme
     output = subprocess.check_output(command, env=environment, text=True, timeout=240)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
     assert losses[-1] < losses[0] - 0.3 and (tmp_path / "trace.safetensors").exists()
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon came with PyTorch 2.9")
+def test_two_sites_end_with_one_model_that_has_learnt(repository, environment):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, repository / "examples/two_sites.py", "--steps=20"]
+    ran = subprocess.run(command, env=environment, text=True, timeout=240, capture_output=True)
+    assert ran.returncode == 0, ran.stderr
+    first, second = re.findall(r"held-out loss ([\d.]+)", ran.stdout)
+    assert first == second and float(first) < 3 and "rounds now run as with every=" in ran.stderr

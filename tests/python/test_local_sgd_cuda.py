@@ -70,6 +70,30 @@ def test_rounds_match_the_cpu_and_offloading_leaves_nothing_on_the_gpu(standin, 
         torch.testing.assert_close(read(on_gpu), read(mirror(on_cpu)))
 
 
+@pytest.mark.parametrize("group_has_nccl", [True, False])
+@on_ranks(2)
+def test_streamed_rounds_match_the_cpu(standin, group_has_nccl):
+    emulated_gpu.install(standin, dist.get_rank(), group_has_nccl)
+    for dtype, offload in [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]:
+        on_cpu = network(has_norm=True)[:2].to(dtype)
+        on_gpu = mirror(on_cpu)
+        reference = start(on_cpu, "dense", stream=True)
+        sync = start(on_gpu, "dense", stream=True, offload=offload)
+        for model, rounds in [(on_cpu, reference), (on_gpu, sync)]:
+            for step in range(5):
+                move(model, step)
+                rounds.step()
+            rounds.synchronize()
+        assert_identical(read(on_gpu), read(mirror(on_cpu)))
+
+    sync = gradhook.LocalSGD(on_gpu, Mover(on_gpu), "dense", every="auto")
+    for step in range(8):
+        move(on_gpu, step)
+        sync.step()
+    assert sync._pacer._chosen_on.transfer > 0
+    assert_same_on_all_ranks(sync.every)
+
+
 @on_ranks(2)
 def test_a_round_over_gloo_starts_before_the_other_rank_comes(standin):
     emulated_gpu.install(standin, dist.get_rank(), group_has_nccl=False)

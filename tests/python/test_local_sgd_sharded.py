@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from local_steps import NESTEROV, DiLoCo, adamw, assert_identical, network, train
-from models import batch
+from models import POWERSGD, batch
 from ranks import assert_same_on_all_ranks, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,6 +58,26 @@ def test_shards_take_the_rounds_of_diloco_and_resume_bit_for_bit():
     for run in [saver, resumed]:
         train(*run, range(6, 11))
     torch.testing.assert_close(whole_weights(resumed[0]), whole_weights(saver[0]), rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_shards_stream_and_resume_bit_for_bit():
+    mesh = two_sites()
+
+    def begin(every):
+        run = sharded(mesh["shard"])
+        return *run, gradhook.LocalSGD(*run, "powersgd", POWERSGD, every=every, stream=True)
+
+    saver, resumed = begin(5), begin(5)
+    train(*saver, range(7))
+    for saved, part in zip(saver[1:], resumed[1:], strict=True):
+        part.load_state_dict(copy.deepcopy(saved.state_dict()))
+    automatic = begin("auto")
+    for run in [saver, resumed, automatic]:
+        train(*run, range(7, 16 + 3 * mesh["site"].get_local_rank()))
+        run[2].synchronize()
+        assert_same_on_all_ranks(whole_weights(run[0]))
+    assert_identical(whole_weights(resumed[0]), whole_weights(saver[0]))
 
 
 @on_ranks(4)

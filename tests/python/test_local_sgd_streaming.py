@@ -14,6 +14,7 @@ from gradhook._local_sgd._replica import BUFFER_PREFIX
 from gradhook._optimizer import LateShares, OuterSGD
 from local_steps import (
     NESTEROV,
+    Walk,
     adamw,
     assert_identical,
     inner_step,
@@ -22,9 +23,9 @@ from local_steps import (
     start,
     through_a_file,
     train,
+    zeroed,
 )
 from ranks import assert_same_on_all_ranks, gathered, on_ranks
-from torch import nn
 
 
 def test_slices_cover_each_element_once_and_are_about_equal():
@@ -115,25 +116,6 @@ def test_rounds_are_as_by_hand():
         train(theirs, inner(theirs), ByHand(theirs, pull=pull, **settings), range(15))
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=2e-5)
         assert sync.reducer.stats()["steps"] == 15 // every and sync.every == every
-
-
-class Walk(torch.optim.Optimizer):
-    """Moves weights by amounts that depend on the rank alone, and that add up with no rounding."""
-
-    def __init__(self, model):
-        super().__init__(model.parameters(), {})
-
-    @torch.no_grad()
-    def step(self):
-        for weight in self.param_groups[0]["params"]:
-            weight += (1 + dist.get_rank()) / 4
-
-
-def zeroed(dtype):
-    model = nn.Sequential(nn.Conv2d(6, 20, 3), nn.Linear(50, 7))
-    for weight in model.parameters():
-        nn.init.zeros_(weight)
-    return model.to(dtype, memory_format=torch.channels_last)
 
 
 @on_ranks(2)

@@ -101,8 +101,9 @@ class Peers:
 
 def _gather_numbers(link: _link.Link, numbers: Sequence[float]) -> list[list[float]]:
     """An all-to-all takes one message's time, where Gloo's all-gather goes round a ring."""
-    table = ctypes.c_double * len(numbers) * link.world_size
-    sent, received = table(*[tuple(numbers)] * link.world_size), table()
+    row = ctypes.c_double * len(numbers)
+    table = row * link.world_size
+    sent, received = table(*[row(*numbers)] * link.world_size), table()
     link.all_to_all(_memory(sent), _memory(received))
     return [list(row) for row in received]
 

@@ -55,10 +55,12 @@ class Pacer:
 
     def note_exchange(self, slices: range, traffic: Traffic) -> None:
         if traffic.messages:
-            in_flight = traffic.messages * self._one_way
-            transfer = max(traffic.seconds - in_flight, 0) * self._schedule.slices / len(slices)
-            # Its header is one more.
-            self._exchanges.append((in_flight + self._one_way, transfer))
+            # The machine may have been busy when it was measured.
+            one_way = min(self._one_way, traffic.seconds / traffic.messages)
+            on_link = traffic.seconds - traffic.messages * one_way
+            # The header is one more message.
+            latency = (traffic.messages + 1) * one_way
+            self._exchanges.append((latency, on_link * self._schedule.slices / len(slices)))
 
     def update_pace(self) -> None:
         """Between exchanges, by the timings that went with the last one, if any did."""
@@ -67,17 +69,17 @@ class Pacer:
             self._wait_for_timings = None
 
     def begin_exchange(self) -> None:
-        self._steps_left -= self._schedule.gap
         if self._steps_left <= 0:
             latencies, transfers = ([each[at] for each in self._exchanges] for at in (0, 1))
             own = [_median(each) for each in (self._steps, latencies, transfers)]
             self._wait_for_timings = self._peers.start_gather(own)
             self._steps_left, self._steps, self._exchanges = _WINDOW, [], []
+        self._steps_left -= self._schedule.gap
 
     def _choose(self, timings: Sequence[_Timing]) -> None:
         """The slowest rank sets the step. A median leaves out pauses, such as to evaluate."""
         step, schedule = max(each.step for each in timings), self._schedule
-        if not step or not (seen := [each for each in timings if each.latency]):
+        if not step or not (seen := [each for each in timings if each.latency or each.transfer]):
             return
         latency = statistics.median(each.latency for each in seen)
         link = Link(latency / step, statistics.median(each.transfer for each in seen) / step)

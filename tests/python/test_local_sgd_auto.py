@@ -1,0 +1,120 @@
+"""`every="auto"`, on a link and a clock that the tests make up."""
+
+import itertools
+import logging
+import random
+import types
+
+import gradhook
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from gradhook._local_sgd import _pacer
+from gradhook._local_sgd._pace_choice import Link, best_pace, next_pace
+from gradhook._local_sgd._round_reducer import RoundSession, Traffic
+from local_steps import Walk, through_a_file, zeroed
+from ranks import assert_same_on_all_ranks, on_ranks
+
+LINKS = [
+    Link(latency, transfer)
+    for latency, transfer in itertools.product([0, 0.1, 0.9, 3, 12], [0, 0.5, 5.3, 21, 53, 400])
+]
+
+
+@pytest.mark.parametrize("link", LINKS, ids=str)
+def test_a_streamed_pace_waits_for_no_link_and_is_not_much_longer_than_it_needs(link):
+    every, fragments = best_pace(link, streams=True)
+    assert every % fragments == 0 and link.exchange(fragments) <= 1.03 * every / fragments
+    assert every <= max(4, 2.5 * (link.transfer + 4 * link.latency))
+
+
+def test_rounds_that_block_grow_more_slowly_than_their_exchange():
+    lengths = [best_pace(Link(0, transfer), streams=False).every for transfer in (0, 4, 16, 64)]
+    assert lengths[0] == 4 and all(a < b < 3 * a for a, b in itertools.pairwise(lengths[1:]))
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_noise_in_the_timings_makes_no_swing(streams):
+    draw = random.Random(0)
+    for link in LINKS:
+        paces, chosen_on = [best_pace(link, streams)], link
+        for _ in range(100):
+            seen = Link(*(each * draw.uniform(0.88, 1.12) for each in link))
+            if (pace := next_pace(paces[-1], chosen_on, seen, streams)) != paces[-1]:
+                paces, chosen_on = [*paces, pace], seen
+        assert len(paces) <= 2, (link, paces)
+
+
+class MadeUp:
+    """A step takes a second. Each rank sees the link's time with noise of its own."""
+
+    def __init__(self, **settings):
+        self.now, self.transfer, self.draw = 0.0, 5.0, random.Random(dist.get_rank())
+        _pacer.time = types.SimpleNamespace(perf_counter=lambda: self.now)
+        RoundSession.last_traffic = lambda _: self.traffic()
+        self.model = zeroed(torch.float32)
+        self.walk, self.steps = Walk(self.model), 0
+        self.sync = gradhook.LocalSGD(self.model, self.walk, "dense", every="auto", **settings)
+
+    def traffic(self):
+        share = len(self.sync._weights.slices) / self.sync._schedule.slices
+        return Traffic(self.transfer * share * self.draw.uniform(0.9, 1.1), messages=2)
+
+    def train(self, steps, transfer):
+        """Returns the round's length after each step."""
+        self.transfer, lengths = transfer, []
+        for step in range(steps):
+            # As for an evaluation.
+            self.now += 50 if step % 40 == 30 else 1
+            self.walk.step()
+            self.sync.step()
+            lengths.append(self.sync.every)
+        self.steps += steps
+        return lengths
+
+    def assert_no_progress_is_lost(self):
+        self.sync.synchronize()
+        steps = ranks.gathered(self.steps)
+        for weight in self.model.parameters():
+            assert weight.eq((steps[0] + 2 * steps[1]) / 8).all()
+
+
+@on_ranks(2)
+def test_all_ranks_follow_a_link_that_slows_and_recovers():
+    logging.getLogger("gradhook").setLevel(logging.INFO)
+    logged, job = ranks.warnings(), MadeUp()
+    phases = [job.train(130, transfer) for transfer in (5, 50, 5)]
+    assert_same_on_all_ranks(phases)
+    for lengths, transfer in zip(phases, (5, 50, 5), strict=True):
+        (settled,) = set(lengths[50:])
+        assert transfer < settled < 1.5 * transfer
+    assert len(list(itertools.groupby(itertools.chain(*phases)))) <= 5
+    assert ("every=60, stream=True, overlap=1" in logged()) == (dist.get_rank() == 0)
+    job.assert_no_progress_is_lost()
+
+
+@on_ranks(2)
+def test_a_rank_that_has_stopped_takes_part_in_changes_of_pace():
+    for stream in (True, False):
+        job = MadeUp(stream=stream)
+        job.train(40, 0.1)
+        assert job.sync.every == 4
+        job.transfer = 30
+        job.train(70 * dist.get_rank(), 30)
+        job.assert_no_progress_is_lost()
+        assert_same_on_all_ranks(job.sync.every)
+        assert job.sync.every >= 30
+
+
+@on_ranks(2)
+def test_a_checkpoint_keeps_the_pace():
+    job = MadeUp()
+    job.train(27, 20)
+    state, every = through_a_file(job.sync.state_dict()), job.sync.every
+    resumed = MadeUp()
+    assert resumed.sync.every != every
+    resumed.sync.load_state_dict(state)
+    resumed.steps = job.steps
+    assert resumed.train(3, 20) == [every] * 3
+    resumed.assert_no_progress_is_lost()
