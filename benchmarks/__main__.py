@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from . import cluster, latency, layers, memory, network, nodes, overlap, scale, step
+from . import cluster, following, latency, layers, local_steps, memory, network, nodes, scale, step
+from .quality.sizes import FROM_SCRATCH
 
 SECTIONS = {
     "peers": step.beside_peers,
@@ -18,7 +19,8 @@ SECTIONS = {
     "latency": latency.round_trips,
     "nodes": nodes.two_levels,
     "cluster": cluster.simulation,
-    "overlap": overlap.waits,
+    "local-steps": local_steps.costs,
+    "following": following.choices,
     "layers": layers.cost,
     "memory": memory.peaks_and_growth,
     "scale": scale.sizes,
@@ -40,6 +42,9 @@ def main() -> None:
         "sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; all by default"
     )
     parser.add_argument("--model", choices=["resnet50", "gpt2"], help="only this model")
+    parser.add_argument(
+        "--size", choices=FROM_SCRATCH, default="small", help="for local-steps and following"
+    )
     parser.add_argument("--hook", default="", help="only rows whose name holds this text")
     parser.add_argument("--rounds", type=int, default=11, help="timed steps of each contender")
     parser.add_argument(

@@ -83,7 +83,7 @@ def train(rounds: int) -> None:
     by_speed = []
     for gigabits in GIGABITS:
         if rank == 0:
-            namespaces.limit_loopback(f"{gigabits}gbit", burst="1mb")
+            namespaces.limit("lo", f"{gigabits}gbit", burst="1mb")
         by_speed.append(take_turns(rounds))
     if rank == 0:
         report(by_speed)

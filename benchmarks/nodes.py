@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 
 import gradhook
 import torch
@@ -25,14 +24,6 @@ from .report import milliseconds, ratios, row, spread, table
 RANKS_PER_NODE, GIGABITS, UNTIMED_ROUNDS = 2, 1, 4
 LAYERS, WIDTH = 4, 512
 OURS = "DDP, int8 between nodes"
-
-
-def bytes_sent_to_other_node() -> int:
-    """What this node's end of the link has counted, with the headers of its packets."""
-    lines = [
-        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()
-    ]
-    return next(int(line[9]) for line in lines if line[0] == os.environ["GLOO_SOCKET_IFNAME"])
 
 
 def link_bytes(hook: gradhook.Hook | None) -> int:
@@ -72,7 +63,7 @@ def train(rounds: int) -> None:
     def step(name: str) -> tuple[float, float, float]:
         """The slowest rank's seconds, and node 0's bytes by the link and by its ranks' `stats()`."""
         model, hook = models[name]
-        before = bytes_sent_to_other_node(), link_bytes(hook)
+        before = namespaces.sent_bytes(), link_bytes(hook)
         dist.barrier()
         started = time.perf_counter()
         optimizers[name].zero_grad()
@@ -81,7 +72,7 @@ def train(rounds: int) -> None:
         slowest = torch.tensor(time.perf_counter() - started)
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         dist.all_reduce(by_stats := torch.tensor(link_bytes(hook) - before[1]))
-        return float(slowest), bytes_sent_to_other_node() - before[0], int(by_stats) / 2
+        return float(slowest), namespaces.sent_bytes() - before[0], int(by_stats) / 2
 
     turns = [{name: step(name) for name in models} for _ in range(UNTIMED_ROUNDS + rounds)]
     if dist.get_rank() == 0:

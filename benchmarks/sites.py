@@ -85,16 +85,20 @@ class Sites:
         return max(0.0, sent + self._round_trip.value / 2 - time.monotonic())
 
 
-def enter_new_site(site: int) -> int:
-    """Returns the descriptor that carries the site's packets to and from the other one."""
+def enter_new_namespace() -> None:
     if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
         raise OSError(ctypes.get_errno(), "could not make a network namespace")
     for name, value in TCP_SETTINGS.items():
         Path("/proc/sys/net/ipv4", name).write_text(value)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def enter_new_site(site: int) -> int:
+    """Returns the descriptor that carries the site's packets to and from the other one."""
+    enter_new_namespace()
     tunnel = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(tunnel, TUNSETIFF, struct.pack("16sH22x", INTERFACE.encode(), IFF_TUN | IFF_NO_PI))
     for command in [
-        "ip link set lo up",
         f"ip address add {ADDRESSES[site]} peer {ADDRESSES[1 - site]} dev {INTERFACE}",
         f"ip link set {INTERFACE} mtu {MTU} txqueuelen 10000 up",
     ]:

@@ -1,7 +1,6 @@
 """Trains a transformer through each hook, and gives its loss beside the bytes saved."""
 
 import argparse
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import gradhook
 import torch
 
 from .. import report
-from . import optimizers, runs, summary, training
+from . import checks, optimizers, runs, summary, training
 from .methods import Method
 from .sizes import SIZES
 
@@ -57,18 +56,10 @@ def parse_arguments() -> argparse.Namespace:
             Method.parse(method)
         except ValueError as error:
             parser.error(f"in '{method}', {error}")
-    # Found later, these would cost the runs.
-    for path in filter(None, [arguments.results, arguments.plot]):
-        if path.is_dir() or not path.parent.is_dir():
-            parser.error(f"{path} must be a file in a folder that exists")
-    if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
-        parser.error(f"--plot takes a .svg or .png file, and got {arguments.plot}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib; install it with pip")
+    checks.files(parser, arguments)
+    checks.optimizers(parser, [arguments.optimizer])
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; use --device cpu")
-    if arguments.optimizer == "muon" and not hasattr(torch.optim, "Muon"):
-        parser.error("Muon needs PyTorch 2.9 or later")
     return arguments
 
 

@@ -38,6 +38,10 @@ class Method:
     rate: float | None
     """In place of the size's learning rate."""
 
+    @property
+    def is_automatic(self) -> bool:
+        return self.name == "auto" or self.local.get("every") == "auto"
+
     @staticmethod
     def parse(line: str) -> "Method":
         name, *pairs = line.split() or [""]
@@ -62,6 +66,13 @@ class Exchange:
     """Leaves all ranks with the same weights."""
     job: Any = None
     """gradhook's `Hook` or `LocalSGD`."""
+
+    def choice(self) -> str:
+        """What an automatic method uses now. Empty until it has said."""
+        if isinstance(self.job, gradhook.LocalSGD):
+            return f"every {self.job.every}"
+        rung = self.job.stats()["metrics"].get("rung")
+        return "" if rung is None else f"rung {rung:g}"
 
 
 def data_parallel(network: torch.nn.Module, **settings: Any) -> DistributedDataParallel:

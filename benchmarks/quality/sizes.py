@@ -37,3 +37,5 @@ SIZES = {
         steps=60,
     ),
 }
+# The others need a download, which a network namespace doesn't allow.
+FROM_SCRATCH = [name for name, size in SIZES.items() if not size.pretrained]

@@ -13,19 +13,19 @@ COLUMNS = ["method", "times fewer bytes", "loss", "over `dense`", "loss by seed"
 SHORT_NAMES = {"matrix_approximation_rank=": "rank ", " start_powerSGD_iter=0": ""}
 
 
+def short_title(method: str) -> str:
+    hook, *options = method.split()
+    text = " ".join([Path(hook).stem, *options])
+    for long, short in SHORT_NAMES.items():
+        text = text.replace(long, short)
+    return text
+
+
 @dataclass(frozen=True)
 class Summary:
     method: str
     results: list[Result]
     baselines: list[Result]
-
-    @property
-    def title(self) -> str:
-        hook, *options = self.method.split()
-        text = " ".join([Path(hook).stem, *options])
-        for long, short in SHORT_NAMES.items():
-            text = text.replace(long, short)
-        return text
 
     @property
     def loss(self) -> float:
@@ -47,7 +47,7 @@ class Summary:
 def print_row(summary: Summary) -> None:
     by_seed = ", ".join(f"{result.loss:.3f}" for result in summary.results)
     figures = f"{summary.saving:.1f}", f"{summary.loss:.3f}", f"{summary.excess:+.1%}"
-    report.row(summary.title, *figures, by_seed)
+    report.row(short_title(summary.method), *figures, by_seed)
 
 
 def plot(summaries: list[Summary], title: str, path: Path) -> None:
@@ -61,7 +61,9 @@ def plot(summaries: list[Summary], title: str, path: Path) -> None:
     axes.set_yscale("symlog", linthresh=0.02)
     style = {"markersize": 8, "markeredgewidth": 1.8, "fillstyle": "none"}
     for summary, marker in zip(summaries, itertools.cycle("osD^v+xp<>*")):
-        axes.plot(summary.link_bytes, summary.excess, marker, label=summary.title, **style)
+        axes.plot(
+            summary.link_bytes, summary.excess, marker, label=short_title(summary.method), **style
+        )
     axes.margins(0.08)
     axes.set(title=title, xlabel="bytes on each rank's links in a step")
     axes.set_ylabel("held-out loss over dense")

@@ -66,6 +66,12 @@ class Trainer:
                 schedule.step()
             self.exchange.after_step()
 
+    def timed(self, steps: int) -> float:
+        """Trains, and returns the seconds that it took."""
+        started = time.perf_counter()
+        self.train(steps)
+        return time.perf_counter() - started
+
     def loss_of(self, model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
             return model(batch.to(self.device))
@@ -80,8 +86,10 @@ class Trainer:
         dist.all_reduce(total)
         return total.item() / batches
 
-    def gradient_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.network.parameters())
+
+def dense_link_bytes(network: torch.nn.Module, ranks: int) -> float:
+    """What each rank sends in a ring all-reduce of the gradients."""
+    return sum(parameter.nbytes for parameter in network.parameters()) * 2 * (ranks - 1) / ranks
 
 
 def train(run: Run) -> Result:
@@ -97,7 +105,7 @@ def train_rank(run: Run) -> Result:
     return Result(
         loss=trainer.held_out_loss(trainer.size.held_out_batches),
         link_bytes=trainer.exchange.job.stats()["link_bytes"] / run.steps,
-        dense_link_bytes=trainer.gradient_bytes() * 2 * (run.ranks - 1) / run.ranks,
+        dense_link_bytes=dense_link_bytes(trainer.network, run.ranks),
         seconds=time.monotonic() - started,
     )
 
