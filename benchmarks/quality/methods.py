@@ -72,7 +72,7 @@ class Exchange:
         if isinstance(self.job, gradhook.LocalSGD):
             return f"every {self.job.every}"
         rung = self.job.stats()["metrics"].get("rung")
-        return "" if rung is None else f"rung {rung:g}"
+        return f"rung {rung:g}" if rung else ""
 
 
 def data_parallel(network: torch.nn.Module, **settings: Any) -> DistributedDataParallel:
