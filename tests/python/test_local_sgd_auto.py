@@ -58,7 +58,7 @@ class MadeUp:
         self.sync = gradhook.LocalSGD(self.model, self.walk, "dense", every="auto", **settings)
 
     def traffic(self):
-        share = len(self.sync._weights.slices) / self.sync._schedule.slices
+        share = len(self.sync._rounds._weights.slices) / self.sync._schedule.slices
         return Traffic(self.transfer * share * self.draw.uniform(0.9, 1.1), messages=2)
 
     def train(self, steps, transfer):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from gradhook._comm._groups import Timeout
 from gradhook._common._tensors import digest
 from gradhook._errors import MismatchError, UsageError
-from gradhook._local_sgd._inner_optimizers import has_unbounded_steps, largest_momentum
+from gradhook._local_sgd import _inner_optimizers
 from gradhook._local_sgd._replica import Replica
 
 
@@ -25,14 +25,18 @@ class Description(NamedTuple):
 
 
 def describe(replica: Replica, settings: dict[str, object], optimizer: object) -> Description:
+    _inner_optimizers.check(
+        optimizer, (each for each in replica.parameters().values() if each.requires_grad)
+    )
     tensors, exchanged = replica.all_tensors(), replica.weights()
     forms = [
         f"`{name}` as {tensor.dtype} {list(tensor.shape)}{'' if name in exchanged else ', fixed'}"
         for name, tensor in tensors.items()
     ]
     digests = {name: digest(tensor) for name, tensor in tensors.items()}
-    inner = largest_momentum(optimizer), has_unbounded_steps(optimizer)
-    return Description(settings, replica.shard, forms, digests, *inner)
+    momentum = _inner_optimizers.largest_momentum(optimizer)
+    is_unbounded = _inner_optimizers.has_unbounded_steps(optimizer)
+    return Description(settings, replica.shard, forms, digests, momentum, is_unbounded)
 
 
 def partition(ranks: Sequence[Description], is_group_given: bool) -> list[list[int]]:

@@ -51,7 +51,7 @@ class RoundSession(FlatSession):
         outer: OuterSGD,
         schedule: Schedule,
     ) -> None:
-        self._pieces, self._outer, self._schedule = pieces, outer, schedule
+        self._pieces, self.outer, self._schedule = pieces, outer, schedule
         self._must_overlap = schedule.delay > 0
 
         def spec(piece: Piece) -> ParameterSpec:
@@ -109,7 +109,7 @@ class RoundSession(FlatSession):
         if self._suitable_policy is self.policy:
             return
         claims = self.claims()
-        if claims["rescales"] and self._outer.lr == 1:
+        if claims["rescales"] and self.outer.lr == 1:
             raise ConfigError(
                 "this hook's result is not meant to have the size of the mean, and LocalSGD would "
                 "take it as the change of weights; set lr to suit it, or use another hook"
@@ -124,7 +124,7 @@ class RoundSession(FlatSession):
 
     def has_residual_under_momentum(self) -> bool:
         """A hook makes its residual only when it needs it. One from a swap is on its way out."""
-        return bool(self._outer.momentum) and self.engine.has_large_residual()
+        return bool(self.outer.momentum) and self.engine.has_large_residual()
 
     def forget(self, tensors: Collection[str]) -> None:
         """On all ranks. Zeroes these parameters' state, from which any hook can go on."""

@@ -10,6 +10,8 @@ from gradhook._errors import CheckpointError, UsageError, attempt
 # no loss. Many numbers of fragments divide it.
 MOST_SLICES = 60
 
+INCOMPLETE_STATE = "a part of the state is missing; load it as it was saved"
+
 
 class Pace(NamedTuple):
     every: int
@@ -71,7 +73,7 @@ class Schedule:
         if state is None:
             state = {"streams": False, "slices": 1, "next_slice": 0, "pace": self.pace}
         if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
-            raise CheckpointError("a part of the state is missing; load it as it was saved")
+            raise CheckpointError(INCOMPLETE_STATE)
         if (state["streams"], state["slices"]) != (self.streams, self.slices):
             raise CheckpointError(
                 f"the state's rounds {_describe(state['streams'], state['slices'])}, and these "

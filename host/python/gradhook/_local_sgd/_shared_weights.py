@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from gradhook._common._tensors import copy_to_cpu
-from gradhook._core._session import Session
 from gradhook._errors import CheckpointError
 from gradhook._local_sgd._fused import FusedPass, can_fuse
+from gradhook._local_sgd._late_results import LateResults
 from gradhook._local_sgd._pieces import Piece
 from gradhook._local_sgd._replica import Tensors, current_name, is_buffer
+from gradhook._local_sgd._round_reducer import RoundSession
 from gradhook._local_sgd._settle import is_placeholder
-from gradhook._optimizer import LateShares, OuterSGD
+from gradhook._optimizer import LateShares
 
 # A buffer that has changed by less holds no new placeholder, not even float16's largest number.
 _ORDINARY_CHANGE = 2.0**14
@@ -28,16 +29,12 @@ class SharedWeights:
     """
 
     def __init__(
-        self,
-        own: Tensors,
-        pieces: Sequence[Piece],
-        outer: OuterSGD,
-        session: Session,
-        keeps_sent: bool,
+        self, own: Tensors, pieces: Sequence[Piece], session: RoundSession, late: LateResults
     ) -> None:
-        """A rank that goes only part of the way to a late mean must keep what it sent."""
-        self._pieces, self._outer, self._session = pieces, outer, session
-        self._keeps_sent, self._device = keeps_sent, session.model.device
+        self._pieces, self._session, self._outer, self._late = pieces, session, session.outer, late
+        self._device = session.model.device
+        self._keeps_sent = late.pulls_partly
+        """Progress is then counted from what was sent, since the rest of the pull is none."""
         self._shared = {name: self._copy(weight) for name, weight in own.items()}
         self._velocity = self._zero_velocity()
         self._sent: Tensors = {}
@@ -101,10 +98,11 @@ class SharedWeights:
         ends = self.change.aminmax() if len(self.change) else None
         return ends is None or bool(torch.stack(ends).isfinite().all())
 
-    def end_exchange(self, own: Tensors, late: LateShares) -> None:
+    def end_exchange(self, own: Tensors) -> None:
         """Applies the mean change to the shared weights, and to those that are in `own`."""
         assert self.change is not None
         fragment, fused = self._fragment(self.slices), FusedPass(self._session)
+        late = self._late.shares()
         for piece, offset in fragment.offsets.items():
             name, sent = piece.tensor, self._sent.get(piece.name)
             weight, shared, velocity = own.get(name), self._shared[name], self._velocity.get(name)

@@ -1,0 +1,342 @@
+"""The exchanges of `LocalSGD`, which ranks in `step()` and in `synchronize()` make in one order."""
+
+import enum
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from gradhook._comm._peers import Peers
+from gradhook._errors import (
+    CheckpointError,
+    ConfigError,
+    UsageError,
+    attempt,
+    log,
+    or_raise,
+)
+from gradhook._local_sgd import _round_reducer, _settle
+from gradhook._local_sgd._edits import EditDetector, Edits
+from gradhook._local_sgd._inner_optimizers import InnerOptimizers
+from gradhook._local_sgd._pacer import Pacer
+from gradhook._local_sgd._replica import Replica, Tensors, is_buffer
+from gradhook._local_sgd._round_reducer import RoundSession
+from gradhook._local_sgd._schedule import INCOMPLETE_STATE, Schedule
+from gradhook._local_sgd._shared_weights import SharedWeights
+from gradhook._reducer import Handle
+
+# With so many dropped among the last rounds, the cause is no single bad batch.
+_MOST_DROPPED, _RECENT_ROUNDS = 4, 10
+
+
+class _Status(enum.IntFlag):
+    """What ranks tell each other beside a round's last exchange. Each learns what holds on any of them."""
+
+    GOES_ON = 1
+    """It has progress that this round leaves out, so those in `synchronize()` must stay for more."""
+    HAS_PROGRESS = 2
+    HAS_EDITS = 4
+    HAS_RESIDUAL_UNDER_MOMENTUM = 8
+
+
+class Rounds:
+    def __init__(
+        self,
+        schedule: Schedule,
+        pacer: Pacer | None,
+        replica: Replica,
+        session: RoundSession,
+        peers: Peers,
+        weights: SharedWeights,
+        detector: EditDetector,
+        inner: InnerOptimizers,
+        equalize_copies: Callable[[Tensors], None] | None,
+    ) -> None:
+        self._schedule, self._pacer, self._replica = schedule, pacer, replica
+        self._session, self._peers, self._weights = session, peers, weights
+        self._detector, self._inner, self._equalize_copies = detector, inner, equalize_copies
+        self._steps_since_exchange = 0
+        self._is_synchronized = True
+        """No exchange has begun since all ranks had the same weights."""
+        self._exchange: Handle | None = None
+        self._status = _Status(0)
+        self._wait_for_status: Callable[[], list[list[float]]] | None = None
+        self._were_dropped: deque[bool] = deque(maxlen=_RECENT_ROUNDS)
+        self._checked_policy: object = None
+
+    def step(self) -> None:
+        self._inner.end_step()
+        self._detector.end_step()
+        self._steps_since_exchange += 1
+        schedule = self._schedule
+        has_looked = self._steps_since_exchange >= schedule.delay and self._end_late_exchange()
+        if self._steps_since_exchange < schedule.gap:
+            return
+        if self._pacer:
+            self._pacer.update_pace()
+        is_last = schedule.is_next_last()
+        is_known = has_looked and not is_last
+        edits = (
+            self._detector.known_edits() if is_known else attempt(lambda: self._find_edits(is_last))
+        )
+        if self._pacer:
+            self._pacer.stop_clock(self._steps_since_exchange)
+        if is_last or self._is_synchronized:
+            self._start_status(_Status.GOES_ON | _Status.HAS_PROGRESS, edits)
+        self._begin_exchange(edits, is_late=schedule.delay > 0)
+        if self._pacer:
+            self._pacer.start_clock()
+
+    @torch.inference_mode(False)
+    def synchronize(self) -> None:
+        self._inner.end_step()
+        self._end_late_exchange(is_final=True)
+        while self._finish_round():
+            pass
+        self._detector.steps, self._is_synchronized = 0, True
+
+    def stats(self) -> dict[str, Any]:
+        session = self._session
+        return session.stats() if self._exchange is None else session.stats_before_exchange()
+
+    def wait(self) -> None:
+        """For what is under way in the background. Its result is applied when it is due."""
+        if self._exchange is not None:
+            self._exchange.wait()
+            self._exchange = None
+        if self._wait_for_status is not None:
+            flags = [int(each) for (each,) in self._wait_for_status()]
+            self._status = _Status(functools.reduce(operator.or_, flags))
+            self._wait_for_status = None
+
+    def state_dict(self) -> dict[str, Any]:
+        self._replica.refresh()
+        return {
+            "steps_in_round": self._steps_since_exchange,
+            "has_stepped": self._inner.has_stepped,
+            "is_synchronized": self._is_synchronized,
+            "status": int(self._status),
+            "schedule": self._schedule.state_dict(),
+            "detector": self._detector.state_dict(),
+            **self._weights.state_dict(self._replica.weights()),
+        }
+
+    def check_state(self, state: Mapping[str, Any], is_format_1: bool) -> tuple[int, ...]:
+        """Returns where it stands in its round."""
+        steps = state.get("steps_in_round")
+        is_whole = is_format_1 or (
+            state.keys() >= {"status", "has_stepped"}
+            and self._detector.is_whole_state(state.get("detector"))
+        )
+        if not is_whole or not isinstance(steps, int):
+            raise CheckpointError(INCOMPLETE_STATE)
+        next_slice, pace = self._schedule.check_state(state.get("schedule"))
+        self._replica.refresh()
+        self._weights.check_state(state)
+        return steps, next_slice, *pace
+
+    @torch.inference_mode(False)
+    def load_state_dict(self, state: Mapping[str, Any], is_format_1: bool) -> None:
+        self._weights.load_state_dict(state, self._replica.weights())
+        self._schedule.load_state_dict(state.get("schedule"))
+        self._session.continue_round()
+        if self._pacer:
+            self._pacer.restart()
+        self._steps_since_exchange = state["steps_in_round"]
+        self._is_synchronized = state.get("is_synchronized", False)
+        self._were_dropped.clear()
+        self._inner.end_step()
+        self._detector.restart(self._replica.parameters())
+        if not is_format_1:
+            self._status = _Status(state["status"])
+            self._inner.has_stepped = state["has_stepped"]
+            self._detector.load_state_dict(state["detector"])
+        else:
+            self._status, self._inner.has_stepped = _Status.HAS_EDITS, False
+            self._detector.note_partial(self._weights.restore_placeholders(self._replica.weights()))
+
+    def _finish_round(self) -> bool:
+        """Takes part in the rest of a round, with no delay. Returns whether another must follow."""
+        schedule = self._schedule
+        # Earlier fragments have been trained on since they went.
+        goes_on = _Status.GOES_ON if schedule.next_slice else _Status(0)
+        while True:
+            may_skip = self._is_synchronized or not schedule.streams
+            if self._pacer:
+                self._pacer.stop_clock(steps=0)
+                self._pacer.update_pace()
+            is_last = schedule.is_next_last()
+            edits = attempt(functools.partial(self._find_edits, is_last or may_skip, is_final=True))
+            # An error counts as progress, so that the exchange raises it on all ranks.
+            has_progress = self._has_progress() or isinstance(edits, Exception)
+            if is_last or may_skip:
+                self._start_status(goes_on | (_Status.HAS_PROGRESS * has_progress), edits)
+                self.wait()
+                if _Status.HAS_PROGRESS not in self._status:
+                    self._end_without_round(or_raise(edits))
+                    return False
+            self._begin_exchange(edits, is_late=False)
+            if is_last:
+                return _Status.GOES_ON in self._status
+
+    def _has_progress(self) -> bool:
+        has_late_progress = self._schedule.streams and not self._is_synchronized
+        return self._steps_since_exchange > 0 or self._inner.has_stepped or has_late_progress
+
+    def _find_edits(self, is_thorough: bool, is_final: bool = False) -> Edits:
+        """The tensors that something other than training has written to.
+
+        Once a round, the search `is_thorough`, and also finds tensors that have been replaced.
+        """
+        if is_thorough:
+            self._replica.refresh()
+            self._detector.follow(self._replica.parameters())
+            self._inner.look_again()
+            if self._has_progress():
+                buffers = self._replica.some_weights(filter(is_buffer, self._replica.shapes))
+                self._detector.note_partial(self._weights.with_changed_placeholders(buffers))
+            else:
+                self._detector.note_partial(self._weights.changed(self._replica.weights()))
+        return self._detector.edits(is_final)
+
+    def _start_status(self, own: int, edits: Edits | Exception) -> None:
+        self.wait()
+        if edits and not isinstance(edits, Exception):
+            own |= _Status.HAS_EDITS
+        if self._session.has_residual_under_momentum():
+            own |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM
+        self._wait_for_status = self._peers.start_gather([int(own)])
+
+    @torch.inference_mode(False)
+    def _begin_exchange(self, edits: Edits | Exception, is_late: bool) -> None:
+        self._steps_since_exchange, self._inner.has_stepped = 0, False
+        self._is_synchronized, slices = False, self._schedule.next_slices()
+
+        def own_change() -> torch.Tensor:
+            edited = or_raise(edits)
+            # The hook may have been swapped.
+            self._session.check_suits_rounds()
+            own = self._replica.some_weights(self._weights.tensors_in(slices))
+            return self._weights.begin_exchange(slices, own, edited, is_late)
+
+        change = attempt(own_change)
+        if isinstance(change, Exception):
+            # The step that other ranks are about to take then fails with this error.
+            self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
+        else:
+            self._exchange = self._session.start_exchange(change, slices)
+            if self._pacer:
+                self._pacer.begin_exchange()
+            self._schedule.advance()
+        if not is_late and not isinstance(edits, Exception):
+            self._end_exchange(edits)
+
+    def _end_late_exchange(self, is_final: bool = False) -> bool:
+        """Takes the result of an exchange that has run beside training, and says if there was one."""
+        if self._weights.change is None:
+            return False
+        edits = self._find_edits(is_thorough=self._schedule.next_slice == 0, is_final=is_final)
+        if self._pacer:
+            self._pacer.stop_clock(self._steps_since_exchange)
+        self._end_exchange(edits)
+        return True
+
+    @torch.inference_mode(False)
+    def _end_exchange(self, edits: Edits) -> None:
+        was_under_way, ends_round = self._exchange is not None, self._schedule.next_slice == 0
+        self.wait()
+        if ends_round:
+            self._refuse_residual_under_momentum()
+        sources = self._find_sources(edits, trained=self._replica.shapes) if ends_round else {}
+        # What was edited since the round's status is left as it is, for the next round to settle.
+        waiting = {name for name in edits if name not in sources and not is_buffer(name)}
+        if any(edits[name].is_load for name in waiting):
+            waiting |= set(filter(is_buffer, self._replica.shapes))
+
+        def trained(names: Iterable[str]) -> Tensors:
+            own = (name for name in names if name not in waiting and name not in sources)
+            return self._replica.some_weights(own)
+
+        if self._equalize_copies:
+            self._equalize_copies(self._weights.changes())
+        is_finite, slices = self._weights.is_change_finite(), self._weights.slices
+        if self._pacer and was_under_way:
+            self._pacer.note_exchange(slices, self._session.last_traffic())
+        if is_finite:
+            self._weights.end_exchange(trained(self._weights.tensors_in(slices)))
+        else:
+            self._weights.cancel_exchange()
+            self._weights.reset(trained(self._replica.shapes))
+        if ends_round or not is_finite:
+            self._were_dropped.append(not is_finite)
+        self._adopt(sources)
+        if not is_finite:
+            self._recover_from_dropped_round()
+
+    def _end_without_round(self, edits: Edits) -> None:
+        """No rank has trained, so there is nothing for the hook or the outer step."""
+        sources, weights = self._find_sources(edits, trained={}), self._replica.weights()
+        self._weights.reset({name: weights[name] for name in weights.keys() - sources})
+        self._adopt(sources)
+
+    def _find_sources(
+        self, edits: Edits, trained: Mapping[str, object]
+    ) -> dict[str, _settle.Source]:
+        if _Status.HAS_EDITS not in self._status:
+            return {}
+        return _settle.find_sources(self._peers, self._replica.saved_tensors(), edits, trained)
+
+    def _adopt(self, sources: Mapping[str, _settle.Source]) -> None:
+        """Ends a round's writes: edited tensors become the same on all ranks."""
+        tensors = self._replica.saved_tensors() if sources else {}
+        weights = self._replica.weights() if sources else {}
+        for name, source in sources.items():
+            if source.ranks:
+                values = _settle.exact_mean(self._peers, name, tensors[name], source)
+                if name in weights:
+                    self._weights.adopt(name, values, source.is_load)
+                else:
+                    tensors[name].copy_(values)
+        self._weights.reset({name: weights[name] for name in weights.keys() & sources})
+        self._detector.after_round(sources)
+        if sources:
+            self._inner.reset_non_finite_state()
+        if loaded := [name for name, source in sources.items() if source.is_load]:
+            # A residual is progress on weights that are gone.
+            self._session.forget(set(loaded))
+        if lost := [name for name in loaded if not sources[name].ranks]:
+            raise UsageError(
+                f"`{lost[0]}` was loaded, and is not finite on any rank that loaded it, so all ranks "
+                "have gone back to its earlier values; load finite weights again, and call "
+                "synchronize() before the next step"
+            )
+
+    def _recover_from_dropped_round(self) -> None:
+        self._inner.reset_non_finite_state()
+        if (dropped := sum(self._were_dropped)) > _MOST_DROPPED:
+            raise UsageError(
+                f"in {dropped} of the last {len(self._were_dropped)} rounds a rank's weights were "
+                "not finite, so training makes little or no progress; look at each rank's data and "
+                "loss, lower the learning rate, or skip such steps, as a GradScaler does. All "
+                "ranks have the weights of the last good round"
+            )
+        log.warning(
+            "a rank's weights were not finite, so this round is dropped: all ranks go back to the "
+            "weights from before it, and optimizer state that is not finite starts anew"
+        )
+
+    def _refuse_residual_under_momentum(self) -> None:
+        """A new hook is checked in its first round. The status tells of a residual made later."""
+        is_new = self._checked_policy is not self._session.policy
+        self._checked_policy = self._session.policy
+        is_due = is_new or _Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._status
+        if not self._session.outer.momentum or not is_due:
+            return
+        if any(self._peers.gather(self._session.has_residual_under_momentum)):
+            self._weights.cancel_exchange()
+            self._inner.has_stepped = True
+            self._session.forget(self._replica.weights())
+            raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)
