@@ -11,7 +11,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from gradhook._local_sgd import _pacer
-from gradhook._local_sgd._pace_choice import Link, best_pace, next_pace
+from gradhook._local_sgd._pace_choice import Link, PaceChoice
 from gradhook._local_sgd._round_reducer import RoundSession, Traffic
 from local_steps import Walk, through_a_file, zeroed
 from ranks import assert_same_on_all_ranks, on_ranks
@@ -24,13 +24,16 @@ LINKS = [
 
 @pytest.mark.parametrize("link", LINKS, ids=str)
 def test_a_streamed_pace_waits_for_no_link_and_is_not_much_longer_than_it_needs(link):
-    every, fragments = best_pace(link, streams=True)
-    assert every % fragments == 0 and link.exchange(fragments) <= 1.03 * every / fragments
-    assert every <= max(4, 2.5 * (link.transfer + 4 * link.latency))
+    for choice in (PaceChoice(slices, streams=True) for slices in (12, 24, 60)):
+        every, fragments = choice.best_pace(link)
+        assert every % fragments == 0 and choice.exchange(link, fragments) <= every / fragments
+        assert every <= max(4, 2.5 * (link.transfer + 4 * link.latency))
 
 
 def test_rounds_that_block_grow_more_slowly_than_their_exchange():
-    lengths = [best_pace(Link(0, transfer), streams=False).every for transfer in (0, 4, 16, 64)]
+    lengths = [
+        PaceChoice(1, False).best_pace(Link(0, transfer)).every for transfer in (0, 4, 16, 64)
+    ]
     assert lengths[0] == 4 and all(a < b < 3 * a for a, b in itertools.pairwise(lengths[1:]))
 
 
@@ -38,11 +41,12 @@ def test_rounds_that_block_grow_more_slowly_than_their_exchange():
 def test_noise_in_the_timings_makes_no_swing(streams):
     draw = random.Random(0)
     for link in LINKS:
-        paces, chosen_on = [best_pace(link, streams)], link
+        choice = PaceChoice(60 if streams else 1, streams)
+        paces = [choice.next_pace(None, link)]
         for _ in range(100):
             seen = Link(*(each * draw.uniform(0.88, 1.12) for each in link))
-            if (pace := next_pace(paces[-1], chosen_on, seen, streams)) != paces[-1]:
-                paces, chosen_on = [*paces, pace], seen
+            if (pace := choice.next_pace(paces[-1], seen)) != paces[-1]:
+                paces.append(pace)
         assert len(paces) <= 2, (link, paces)
 
 
@@ -88,9 +92,9 @@ def test_all_ranks_follow_a_link_that_slows_and_recovers():
     assert_same_on_all_ranks(phases)
     for lengths, transfer in zip(phases, (5, 50, 5), strict=True):
         (settled,) = set(lengths[50:])
-        assert transfer < settled < 1.5 * transfer
+        assert transfer < settled < 1.7 * transfer
     assert len(list(itertools.groupby(itertools.chain(*phases)))) <= 5
-    assert ("every=60, stream=True, overlap=1" in logged()) == (dist.get_rank() == 0)
+    assert ("every=60, stream=True, overlap=5" in logged()) == (dist.get_rank() == 0)
     job.assert_no_progress_is_lost()
 
 

@@ -90,7 +90,7 @@ def test_streamed_rounds_match_the_cpu(standin, group_has_nccl):
     for step in range(8):
         move(on_gpu, step)
         sync.step()
-    assert sync._rounds._pacer._chosen_on.transfer > 0
+    assert sync._rounds._pacer._choice.chosen_on.transfer > 0
     assert_same_on_all_ranks(sync.every)
 
 

@@ -110,6 +110,7 @@ class LocalSGD:
             lambda: (DDPGuard(model, replicas), Copies(model, trained, keywords, (), hook_ranks))
         )
         copied = [{trained[index] for index in each} for each in layers.indices()]
+        schedule.suit(max(each.elements for each in ranks))
         pieces = _pieces.cut(replica.shapes, schedule.slices, copied)
         session = self._all_ranks.agree(
             lambda: RoundSession(replica, pieces, device, keywords, replicas, outer, schedule)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gradhook._local_sgd._schedule import MOST_SLICES, Pace
+from gradhook._local_sgd._schedule import Pace
 
 # How many more steps a loss takes, for each step of a round's length and of a result's delay.
 _COST_OF_LENGTH, _COST_OF_DELAY = 0.012, 0.036
@@ -11,9 +11,8 @@ _COST_OF_LENGTH, _COST_OF_DELAY = 0.012, 0.036
 _BUSY_SHARE = 0.85
 # Shorter rounds gain less in loss than the hook's own work costs.
 _SHORTEST_ROUND = 4
-# A pace stays until the link has changed by this factor, or another would save this share of time
-# that the steps now wait.
-_NEW_LINK, _WORTH_A_CHANGE = 1.3, 1.05
+# A pace stays unless another saves so much time, and the link is slower, or this much faster.
+_WORTH_A_CHANGE, _FASTER_LINK = 1.05, 1.3
 
 
 class Link(NamedTuple):
@@ -24,38 +23,43 @@ class Link(NamedTuple):
     transfer: float
     """Of the whole model."""
 
-    def exchange(self, fragments: int) -> float:
-        """Of the largest fragment."""
-        return self.latency + self.transfer * math.ceil(MOST_SLICES / fragments) / MOST_SLICES
 
+class PaceChoice:
+    def __init__(self, slices: int, streams: bool) -> None:
+        self._slices, self._streams = slices, streams
+        self.chosen_on: Link | None = None
+        """The link that the current pace was chosen for."""
 
-def best_pace(link: Link, streams: bool) -> Pace:
-    if not streams:
-        every = round(math.sqrt(link.exchange(1) / _COST_OF_LENGTH))
-        return Pace(max(every, _SHORTEST_ROUND))
-    candidates = []
-    for fragments in sorted({math.ceil(MOST_SLICES / size) for size in range(1, MOST_SLICES + 1)}):
-        gap, least = link.exchange(fragments) / _BUSY_SHARE, math.ceil(_SHORTEST_ROUND / fragments)
-        gaps = {max(math.floor(gap), least), max(math.ceil(gap), least)}
-        candidates += [Pace(fragments * each, fragments) for each in sorted(gaps)]
-    busier = Link(link.latency / _BUSY_SHARE, link.transfer / _BUSY_SHARE)
-    return min(candidates, key=lambda pace: _time_to_loss(pace, busier, streams))
-
-
-def next_pace(current: Pace, chosen_on: Link | None, link: Link, streams: bool) -> Pace:
-    """`chosen_on` is the link that `current` was chosen for."""
-    best = best_pace(link, streams)
-    if chosen_on is None:
+    def next_pace(self, current: Pace, link: Link) -> Pace:
+        best = self.best_pace(link)
+        if self.chosen_on is not None:
+            gain = self._time_to_loss(current, link) / self._time_to_loss(best, link)
+            then, now = (self.exchange(each, current.fragments) for each in (self.chosen_on, link))
+            if gain < _WORTH_A_CHANGE or now <= then <= now * _FASTER_LINK:
+                return current
+        self.chosen_on = link
         return best
-    gain = _time_to_loss(current, link, streams) / _time_to_loss(best, link, streams)
-    then, now = (each.exchange(current.fragments) for each in (chosen_on, link))
-    may_change = best.every > current.every or now * _NEW_LINK < then
-    return best if may_change and gain > _WORTH_A_CHANGE else current
 
+    def best_pace(self, link: Link) -> Pace:
+        if not self._streams:
+            every = round(math.sqrt(self.exchange(link, 1) / _COST_OF_LENGTH))
+            return Pace(max(every, _SHORTEST_ROUND))
+        busier, candidates = Link(link.latency / _BUSY_SHARE, link.transfer / _BUSY_SHARE), set()
+        for size in range(1, self._slices + 1):
+            fragments = math.ceil(self._slices / size)
+            gap, least = self.exchange(busier, fragments), math.ceil(_SHORTEST_ROUND / fragments)
+            for whole_gap in math.floor(gap), math.ceil(gap):
+                candidates.add(Pace(fragments * max(whole_gap, least), fragments))
+        return min(sorted(candidates), key=lambda pace: self._time_to_loss(pace, busier))
 
-def _time_to_loss(pace: Pace, link: Link, streams: bool) -> float:
-    """As a multiple of that on an unlimited link."""
-    gap = pace.every // pace.fragments
-    busy = link.exchange(pace.fragments) / gap
-    steps = 1 + _COST_OF_LENGTH * pace.every + (_COST_OF_DELAY * gap if streams else 0)
-    return steps * (max(busy, 1) if streams else 1 + busy)
+    def exchange(self, link: Link, fragments: int) -> float:
+        """The time of the largest fragment."""
+        return link.latency + link.transfer * math.ceil(self._slices / fragments) / self._slices
+
+    def _time_to_loss(self, pace: Pace, link: Link) -> float:
+        """As a multiple of that on an unlimited link."""
+        gap = pace.every // pace.fragments
+        busy, steps = self.exchange(link, pace.fragments) / gap, 1 + _COST_OF_LENGTH * pace.every
+        return (
+            (steps + _COST_OF_DELAY * gap) * max(busy, 1) if self._streams else steps * (1 + busy)
+        )

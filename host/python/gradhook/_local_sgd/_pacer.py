@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gradhook._comm._peers import Peers
 from gradhook._errors import log
-from gradhook._local_sgd._pace_choice import Link, next_pace
+from gradhook._local_sgd._pace_choice import Link, PaceChoice
 from gradhook._local_sgd._round_reducer import Traffic
 from gradhook._local_sgd._schedule import Schedule
 
@@ -37,7 +37,7 @@ class Pacer:
         if self._wait_for_timings is not None:
             self._wait_for_timings()
         self._wait_for_timings = None
-        self._chosen_on: Link | None = None
+        self._choice = PaceChoice(self._schedule.slices, self._schedule.streams)
         self._steps_left = _FIRST_WINDOW
         self._training_since: float | None = None
         self._steps: list[float] = []
@@ -83,11 +83,8 @@ class Pacer:
             return
         latency = statistics.median(each.latency for each in seen)
         link = Link(latency / step, statistics.median(each.transfer for each in seen) / step)
-        pace = next_pace(schedule.pace, self._chosen_on, link, schedule.streams)
-        if pace == schedule.pace and self._chosen_on is not None:
-            return
-        schedule.pace, self._chosen_on = pace, link
-        if self._peers.rank == 0:
+        schedule.pace = pace = self._choice.next_pace(schedule.pace, link)
+        if self._choice.chosen_on is link and self._peers.rank == 0:
             gap = pace.every // pace.fragments
             log.info(
                 "a step takes %.3g ms, and a round's bytes take %.3g ms on the link, with %.3g ms of "

@@ -20,6 +20,7 @@ class Description(NamedTuple):
     shard: str
     forms: list[str]
     digests: dict[str, str]
+    elements: int
     inner_momentum: float
     has_unbounded_steps: bool
 
@@ -34,9 +35,10 @@ def describe(replica: Replica, settings: dict[str, object], optimizer: object) -
         for name, tensor in tensors.items()
     ]
     digests = {name: digest(tensor) for name, tensor in tensors.items()}
+    elements = sum(weight.numel() for weight in exchanged.values())
     momentum = _inner_optimizers.largest_momentum(optimizer)
     is_unbounded = _inner_optimizers.has_unbounded_steps(optimizer)
-    return Description(settings, replica.shard, forms, digests, momentum, is_unbounded)
+    return Description(settings, replica.shard, forms, digests, elements, momentum, is_unbounded)
 
 
 def partition(ranks: Sequence[Description], is_group_given: bool) -> list[list[int]]:

@@ -1,14 +1,15 @@
 """Which part of the model goes after which step. All ranks make the same exchanges in one order."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gradhook._common import _arguments
 from gradhook._errors import CheckpointError, UsageError, attempt
 
-# Each piece has scales and messages of its own, and a result that is a 60th of a round late costs
-# no loss. Many numbers of fragments divide it.
-MOST_SLICES = 60
+# Each piece has scales and passes of its own, so there are few, and where the choice is ours none is
+# smaller than a tile. Multiples of 12 can be grouped evenly in many ways.
+_FEWEST_SLICES, _MOST_SLICES, _SMALLEST_SLICE = 12, 60, 128 * 128
 
 INCOMPLETE_STATE = "a part of the state is missing; load it as it was saved"
 
@@ -19,7 +20,7 @@ class Pace(NamedTuple):
 
 
 # A first guess, which wastes a few steps' time on a very slow link.
-_FIRST_PACE = Pace(12, 12)
+_FIRST_PACE = Pace(_FEWEST_SLICES, _FEWEST_SLICES)
 
 
 class Schedule:
@@ -34,10 +35,15 @@ class Schedule:
             raise UsageError('every="auto" chooses how long to wait; leave out overlap')
         steps = _FIRST_PACE.every if self.is_automatic else _check_every(every)
         self._overlap = _check_overlap(overlap, steps)
-        fragments = min(steps // max(self._overlap, 1), MOST_SLICES) if self.streams else 1
-        self.pace = Pace(steps, fragments)
-        self.slices = MOST_SLICES if self.streams and self.is_automatic else fragments
-        self.next_slice = 0
+        gap = max(self._overlap, math.ceil(steps / _MOST_SLICES)) if self.streams else steps
+        self.pace = Pace(steps, steps // gap)
+        self.slices, self.next_slice = self.pace.fragments, 0
+
+    def suit(self, elements: int) -> None:
+        """Slices a model of this size finely enough for any pace that may be chosen."""
+        if self.is_automatic and self.streams:
+            dozens = max(elements // (_FEWEST_SLICES * _SMALLEST_SLICE), 1)
+            self.slices = min(_FEWEST_SLICES * dozens, _MOST_SLICES)
 
     def settings(self) -> dict[str, object]:
         every = "auto" if self.is_automatic else self.pace.every
