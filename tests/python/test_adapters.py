@@ -137,6 +137,7 @@ def test_lightning_keeps_the_state_for_a_second_fit_and_refuses_clipping():
 def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
     import gradhook.lightning
     from gradhook._checkpoint import _gathered_states
+    from gradhook._comm._groups import Timeout
     from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
     def saved_after(error, module, hook, **options):
@@ -159,9 +160,9 @@ def test_lightning_writes_its_emergency_checkpoint(tmp_path, test_hooks):
 
     # Only rank 0 fails, while the other is busy.
     _gathered_states._EMERGENCY_PATIENCE_SECONDS = 0.2
-    states = _gathered_states.GatheredStates(hook._session)
+    states = _gathered_states.GatheredStates(Timeout(dist.group.WORLD))
     if dist.get_rank() == 0:
-        [own] = states.gather(2, is_emergency=True)
+        [own] = states.gather(hook.state_dict, 2, is_emergency=True)
         assert '"rank":0' in own["gradhook"] and "not all ranks saved" in logged()
     dist.barrier()
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.utils
 
 from gradhook._errors import UsageError
 
@@ -169,6 +170,24 @@ def new_ddp_reducer(ddp: Any) -> Iterator[None]:
         yield
     finally:
         ddp.reducer._remove_autograd_hooks()
+
+
+def bypass_ddp(ddp: Any) -> None:
+    """From now on it only moves inputs to its device, and sends neither gradients nor buffers."""
+    ddp.reducer._remove_autograd_hooks()
+    ddp.forward = functools.partial(_forward_without_ddp, ddp)
+
+
+def _forward_without_ddp(ddp: Any, /, *inputs: Any, **keywords: Any) -> Any:
+    # Frameworks turn it back on, and the reducer that `torch.compile` may use goes by it.
+    ddp.require_backward_grad_sync = False
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        moved: Any = torch.distributed.utils._to_kwargs(
+            inputs, keywords, device, ddp.use_side_stream_for_tensor_copies
+        )
+        (inputs,), (keywords,) = moved
+    return ddp.module(*inputs, **keywords)
 
 
 def is_replicated(model: object) -> bool:

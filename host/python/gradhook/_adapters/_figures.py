@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 from gradhook._core._session import Session
 
@@ -11,11 +12,7 @@ _LONGEST_NAME = 200
 
 
 def of(session: Session, prefix: str = "gradhook") -> dict[str, float]:
-    """Only finite numbers, since some loggers take a string for Markdown, and others refuse NaN."""
-    recent, figures = session.stats()["recent"], {}
-    if recent["steps"]:
-        figures["compression"] = recent["compression"]
-        figures["wait_seconds_per_step"] = recent["wait_seconds"] / recent["steps"]
+    figures = _recent(session.stats(), "step")
     errors = {
         name: each["error"] for name, each in session.layers().items() if _is_finite(each["error"])
     }
@@ -23,6 +20,24 @@ def of(session: Session, prefix: str = "gradhook") -> dict[str, float]:
         figures["worst_error"] = max(errors.values())
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:_WORST_LAYERS]:
         figures[f"error/{_as_key(name)}"] = errors[name]
+    return _for_loggers(figures, prefix)
+
+
+def of_rounds(stats: dict[str, Any], prefix: str = "gradhook") -> dict[str, float]:
+    """Under local steps. Asking for the layers would wait for an exchange in the background."""
+    return _for_loggers(_recent(stats, "round"), prefix)
+
+
+def _recent(stats: dict[str, Any], unit: str) -> dict[str, float]:
+    recent = stats["recent"]
+    if not recent["steps"]:
+        return {}
+    wait = recent["wait_seconds"] / recent["steps"]
+    return {"compression": recent["compression"], f"wait_seconds_per_{unit}": wait}
+
+
+def _for_loggers(figures: dict[str, float], prefix: str) -> dict[str, float]:
+    """Only finite numbers, since some loggers take a string for Markdown, and others refuse NaN."""
     return {f"{prefix}/{key}": value for key, value in figures.items() if _is_finite(value)}
 
 

@@ -1,14 +1,13 @@
 """Brings every rank's state to rank 0, for a framework whose checkpoint is one file."""
 
-import io
+from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 
+from gradhook._checkpoint import _serialized
 from gradhook._comm import _store_barrier
 from gradhook._comm._groups import Timeout
 from gradhook._comm._peers import Peers
-from gradhook._core._session import Session
 from gradhook._core._state import State
 from gradhook._errors import UsageError, attempt, log
 
@@ -17,18 +16,17 @@ _EMERGENCY_PATIENCE_SECONDS = 20.0
 
 
 class GatheredStates:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, timeout: Timeout) -> None:
         """Called on all of the job's ranks, whichever group's hook they have."""
-        self._session, self._barrier = session, _store_barrier.StoreBarrier(dist.group.WORLD)
-        self._timeout = Timeout(session.replicas, session.policy.timeout_seconds)
+        self._timeout, self._barrier = timeout, _store_barrier.StoreBarrier(dist.group.WORLD)
         self._has_missed_ranks = False
         self._is_second_try = False
         """All ranks are known to come, so none gives up on the others."""
 
-    def gather(self, step: int, is_emergency: bool) -> list[State]:
+    def gather(self, state_dict: Callable[[], State], step: int, is_emergency: bool) -> list[State]:
         """On rank 0, the states of all ranks, or only its own if some don't save in time."""
         is_second_try, self._is_second_try = self._is_second_try, False
-        state = attempt(self._session.state_dict)
+        state = attempt(state_dict)
         own = [] if isinstance(state, Exception) else [state]
         if isinstance(state, Exception):
             # The weights matter more, above all in the checkpoint that follows a failure.
@@ -45,7 +43,7 @@ class GatheredStates:
                 self._barrier.reset()
                 return self._send_to_rank_0(own)
         except RuntimeError as error:
-            log.warning("the checkpoint goes without the other ranks' residuals: %s", error)
+            log.warning("the checkpoint goes without the other ranks' state: %s", error)
             return own
         self._has_missed_ranks = not (is_emergency or is_second_try)
         if not self._has_missed_ranks:
@@ -67,23 +65,12 @@ class GatheredStates:
         """Over a Gloo link of their own, since NCCL would put them all on rank 0's GPU."""
         with Peers(dist.group.WORLD, self._timeout) as peers:
             sent = own[0] if own and peers.rank > 0 else None
-            parts = peers.gather_to_first(lambda: _as_bytes(sent))
-        return own if peers.rank > 0 else own + [*filter(None, map(_from_bytes, parts))]
+            parts = peers.gather_to_first(lambda: _serialized.as_bytes(sent))
+        return own if peers.rank > 0 else own + [*filter(None, map(_serialized.from_bytes, parts))]
 
 
 def _warn_of_absent_ranks() -> None:
     log.warning(
-        "not all ranks saved, so the checkpoint goes without the other ranks' residuals; call "
-        "save_checkpoint on all ranks to keep them"
+        "not all ranks saved, so the checkpoint goes without the other ranks' state; call "
+        "save_checkpoint on all ranks to keep it"
     )
-
-
-def _as_bytes(state: State | None) -> torch.Tensor:
-    torch.save(state, file := io.BytesIO())
-    return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-
-
-def _from_bytes(part: torch.Tensor) -> State | None:
-    torch.frombuffer(data := bytearray(len(part)), dtype=torch.uint8).copy_(part)
-    state: State | None = torch.load(io.BytesIO(data), weights_only=True)
-    return state

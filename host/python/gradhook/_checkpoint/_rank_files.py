@@ -126,5 +126,5 @@ def _checksum(state: State) -> int:
 def _damaged(path: Path, cause: object) -> CheckpointError:
     return CheckpointError(
         f"{path} is truncated or damaged ({cause}); copy it again, use an earlier checkpoint, or "
-        "delete the file to go on without that rank's residual"
+        "delete the file to go on without that rank's state"
     )

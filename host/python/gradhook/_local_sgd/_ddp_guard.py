@@ -1,9 +1,10 @@
-"""Refuses a `LocalSGD` model that DDP also averages, across the same ranks and at every step."""
+"""Keeps DDP from averaging a `LocalSGD` model at every step: stops a framework's, and refuses others."""
 
+import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gradhook._errors import UsageError
-from gradhook._torch_compat import ddp_parameters, global_ranks, will_replicate_on_all_ranks
+from gradhook._torch_compat import (
+    bypass_ddp,
+    comm_hook_name,
+    ddp_parameters,
+    global_ranks,
+    will_replicate_on_all_ranks,
+)
 
 _REFUSAL = (
     "DistributedDataParallel, or replicate(), averages at every step, which LocalSGD is there to "
@@ -20,6 +27,33 @@ _REFUSAL = (
 
 _made_later: list[weakref.ref[DistributedDataParallel]] = []
 """Every wrapper since the first `DDPGuard`. A module has no link to the one that is around it."""
+_stopped: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def stopping(model: torch.nn.Module) -> Iterator[None]:
+    """If it is DDP, it stops averaging for good, unless the block, which makes a `LocalSGD`, fails."""
+    wrappers = []
+    if isinstance(model, DistributedDataParallel) and not is_stopped(model):
+        if name := comm_hook_name(model):
+            raise UsageError(
+                f"DDP has the communication hook {name}, which local steps would never call; "
+                "leave out that hook, or every="
+            )
+        # Accelerate's regional compilation makes a shallow copy.
+        wrappers = [each for each in _all_wrappers() if vars(each).get("reducer") is model.reducer]
+    _stopped.update(wrappers)
+    try:
+        yield
+    except BaseException:
+        _stopped.difference_update(wrappers)
+        raise
+    for wrapper in wrappers:
+        bypass_ddp(wrapper)
+
+
+def is_stopped(model: object) -> bool:
+    return model in _stopped
 
 
 class DDPGuard:
@@ -47,7 +81,7 @@ class DDPGuard:
                 raise UsageError(_REFUSAL)
 
     def _is_averaged_by(self, wrapper: DistributedDataParallel | None) -> bool:
-        if wrapper is None or not hasattr(wrapper, "reducer"):
+        if wrapper is None or not hasattr(wrapper, "reducer") or is_stopped(wrapper):
             return False
         own = {id(each) for each in self._model.parameters() if each.requires_grad}
         is_shared = not own.isdisjoint(map(id, ddp_parameters(wrapper)))

@@ -1,0 +1,123 @@
+"""What a rank adds to a framework's checkpoint under local steps.
+
+Its `LocalSGD`, optimizers, scaler and schedulers differ from those of rank 0, which are all that a
+framework saves. Here they are called its parts.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gradhook._checkpoint import _serialized
+from gradhook._checkpoint._rank_files import Folder
+from gradhook._comm._peers import Peers
+from gradhook._common._tensors import digest
+from gradhook._core._state import State
+from gradhook._errors import CheckpointError, log
+from gradhook._torch_compat import local
+
+KEY = "gradhook_local_steps"
+"""Not that of a hook's state, so that either kind of job can go on from the other's weights."""
+
+
+class _Header(NamedTuple):
+    rank: int
+    world_size: int
+    save: str
+    """The same on all ranks, if their states belong together."""
+    steps: int
+    """Since the ranks had the same weights."""
+    weights: int | None
+    """On rank 0, a digest of those that the framework saves."""
+
+
+def pack(module: torch.nn.Module, parts: Iterable[Any], save: str, steps: int) -> State:
+    saved = _serialized.as_bytes({key: part.state_dict() for key, part in _keyed(parts).items()})
+    header = _Header(dist.get_rank(), dist.get_world_size(), save, steps, _weights_digest(module))
+    return {"header": json.dumps(header._asdict()), "parts": saved}
+
+
+def load(
+    module: torch.nn.Module, parts: Sequence[Any], read: Callable[[], State | None]
+) -> int | None:
+    """Called on all ranks. Returns the `steps` that were packed, or warns and loads nothing."""
+    with Peers(dist.group.WORLD) as peers:
+        state = peers.agree(read)
+        reports = peers.gather(lambda: (state and _header(state), _weights_digest(module)))
+        headers = [header and _Header(*header) for header, _ in reports]
+        if (obstacle := _obstacle(headers, weights=reports[0][1])) or state is None:
+            log.warning(
+                "%s, so all ranks go on from its weights and its one optimizer state, and not "
+                "exactly where each of them stopped",
+                obstacle,
+            )
+            return None
+        saved = peers.agree(lambda: _unpack(state))
+        for key, part in _keyed(parts).items():
+            if key in saved:
+                part.load_state_dict(saved[key])
+    return _header(state).steps
+
+
+def write_own(checkpoint: str, name: str, state: State | None) -> None:
+    """`name` is that of the folder which a hook would have in this checkpoint."""
+    _folder(checkpoint, name).write(state)
+
+
+def read_own(checkpoint: str, name: str) -> State | None:
+    folder = _folder(checkpoint, name)
+    return folder.read(dist.get_rank()) if folder.own() else None
+
+
+def find_own(states: Iterable[State]) -> State | None:
+    return next((state for state in states if _header(state).rank == dist.get_rank()), None)
+
+
+def _obstacle(headers: list[_Header | None], weights: int) -> str | None:
+    """Why the ranks can't load these states, into a model with this digest on rank 0."""
+    found = [header for header in headers if header is not None]
+    if not found:
+        return "the checkpoint has no state of local steps"
+    if found[0].world_size != len(headers):
+        return (
+            f"the checkpoint is from {found[0].world_size} ranks, and this job has {len(headers)}"
+        )
+    for rank, header in enumerate(headers):
+        if header is None or header.save != found[0].save:
+            return f"the checkpoint lacks rank {rank}'s state of local steps"
+    if found[0].weights != weights:
+        return "the checkpoint's state of local steps was saved with other weights"
+    return None
+
+
+def _unpack(state: State) -> Any:
+    try:
+        return _serialized.from_bytes(state["parts"])
+    except Exception as error:
+        raise CheckpointError(f"this rank's state of local steps can't be read: {error}") from error
+
+
+def _keyed(parts: Iterable[Any]) -> dict[str, Any]:
+    """A job may go on with or without a scaler, so None keeps a place."""
+    numbered = ((place, part) for place, part in enumerate(parts) if part is not None)
+    return {f"{place} {type(part).__name__}": part for place, part in numbered}
+
+
+def _weights_digest(module: torch.nn.Module) -> int | None:
+    if dist.get_rank() > 0:
+        return None
+    trained = (local(each.detach()) for each in module.parameters() if each.requires_grad)
+    return zlib.crc32(" ".join(map(digest, trained)).encode())
+
+
+def _header(state: State) -> _Header:
+    return _Header(**json.loads(state["header"]))
+
+
+def _folder(checkpoint: str, name: str) -> Folder:
+    return Folder(os.path.join(checkpoint, f"{name}_local_steps"))
