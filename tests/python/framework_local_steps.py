@@ -36,8 +36,11 @@ LOOPS = {
     "accelerate": loops.with_accelerate,
     "lightning": loops.with_lightning,
 }
-RARELY = {"hook": "quantize", "every": 100}
-SETTINGS = [{"hook": "quantize", "every": 3, "overlap": 1, "lr": 0.9, "momentum": 0.5}]
+RARELY = {"every": 100}
+SETTINGS = [
+    {"hook": "quantize", "every": 3, "overlap": 1, "lr": 0.9, "momentum": 0.5},
+    {"every": 3, "stream": True},
+]
 SHORT_PATIENCE, LONG_PATIENCE = 0.2, 20.0
 
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
@@ -64,6 +67,14 @@ def matches_a_loop_by_hand_and_resumes_exactly(folder, framework):
         assert len(resumed.batches) == len(net.batches) / 2
         assert_equal(weights(resumed), weights(net))
         assert logged() == ""
+
+
+def chooses_its_rounds(folder, framework):
+    net, resumed, logged = Net(), Net(), ranks.warnings()
+    LOOPS[framework](net, folder, {"every": "auto"})
+    sync = LOOPS[framework](resumed, folder, {"every": "auto"}, resumes=True)
+    assert_same_on_all_ranks([net.evaluated, resumed.evaluated, sync.every])
+    assert len(net.evaluated) == 2 and logged() == ""
 
 
 def loopback_bytes():
@@ -233,7 +244,7 @@ def accelerates_main_process_saves_alone(folder):
 
 
 def accelerate_resumes_exactly_when_ranks_are_late(folder):
-    accelerator, unbroken, step, _ = prepared(every=3)
+    accelerator, unbroken, step, _ = prepared(every=3, stream=True)
     step(0)
     _store_barrier.PATIENCE_SECONDS = SHORT_PATIENCE
 
@@ -248,10 +259,10 @@ def accelerate_resumes_exactly_when_ranks_are_late(folder):
     for number in range(1, 5):
         step(number)
     for is_registered_first in (True, False):
-        accelerator, model, step, _ = prepared(registers=is_registered_first, every=3)
+        accelerator, model, step, _ = prepared(registers=is_registered_first, every=3, stream=True)
         in_turn(functools.partial(accelerator.load_state, folder))
         if not is_registered_first:
-            gradhook.accelerate.register(accelerator, model, "quantize", every=3)
+            gradhook.accelerate.register(accelerator, model, every=3, stream=True)
         for number in range(1, 5):
             step(number)
         assert_equal(weights(model), weights(unbroken))
@@ -283,6 +294,8 @@ def goes_on_from_the_weights_if_the_states_do_not_fit(folder):
         assert_equal(weights(model.module), load_file(folder / "model.safetensors"))
         dist.barrier()
 
+    accelerator, model, step, _ = prepared(every=2, stream=True)
+    assert_goes_on("the state's rounds don't stream", lambda: None)
     assert_goes_on("other weights", lambda: save_file(weights(mlp()), folder / "model.safetensors"))
     assert_goes_on(
         "no state of local steps", lambda: shutil.rmtree(folder / "gradhook_local_steps")
@@ -296,7 +309,7 @@ def refuses_what_it_can_not_honour(folder):
         with pytest.raises(error, match=cause):
             gradhook.accelerate.register(accelerator, model, *arguments, **keywords)
 
-    for name in ("overlap", "lr", "momentum", "offload"):
+    for name in ("stream", "overlap", "lr", "momentum", "offload"):
         assert_refused(f"{name} is for local steps", "quantize", **{name: 1})
     assert_refused("transport has no use", transport="nccl", **RARELY)
     assert_refused("leave out group", group=dist.group.WORLD, **RARELY)

@@ -17,6 +17,7 @@ FRAMEWORKS = ["trainer", "accelerate", "lightning"]
 COUNTING_BYTES = [f"leaves_the_link_idle-{each}" for each in FRAMEWORKS]
 ON_TWO_RANKS = [
     *[f"matches_a_loop_by_hand_and_resumes_exactly-{each}" for each in FRAMEWORKS],
+    *[f"chooses_its_rounds-{each}" for each in FRAMEWORKS],
     *COUNTING_BYTES,
     "the_trainer_ends_synchronized_or_with_the_best_model",
     "the_trainer_stops_all_ranks_after_a_signal",

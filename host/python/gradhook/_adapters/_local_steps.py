@@ -39,7 +39,7 @@ def start(
 
 
 class LocalSteps:
-    """`synchronize`, `stats` and `reducer` are those of `LocalSGD`. The rest is for the adapters.
+    """`synchronize`, `stats`, `every` and `reducer` are those of `LocalSGD`. The rest is for the adapters.
 
     As under DDP, all ranks take the same number of steps.
     """
@@ -51,7 +51,7 @@ class LocalSteps:
         self.module = _bare(model)
         with _ddp_guard.stopping(_wrappers.unwrap(model)):
             self._sync = LocalSGD(self.module, optimizers, **keywords)
-        self._trained, self._every = _trained(self.module), keywords["every"]
+        self._trained = _trained(self.module)
         self._barrier = _store_barrier.StoreBarrier(dist.group.WORLD)
         with Peers(dist.group.WORLD) as peers:
             self._run: str = peers.gather(lambda: uuid.uuid4().hex)[0]
@@ -67,18 +67,22 @@ class LocalSteps:
     def reducer(self) -> Reducer:
         return self._sync.reducer
 
+    @property
+    def every(self) -> int:
+        return self._sync.every
+
     def stats(self) -> dict[str, Any]:
         return self._sync.stats()
 
     def synchronize(self) -> None:
         """Ends the round now, so that all ranks have the same weights. Called on all ranks."""
         self._cut_short = self._cut_short + 1 if self._steps == 1 else 0
-        if self._cut_short == _MOST_CUT_SHORT and self._every != 1:
+        if self._cut_short == _MOST_CUT_SHORT and self.every > 1:
             log.warning(
-                "the ranks have exchanged their weights after each of the last %d steps, despite "
-                "every=%r; evaluate, save, call state_dict() and wait for everyone less often",
+                "the ranks have exchanged their weights after each of the last %d steps, though a "
+                "round has %d; evaluate, save, call state_dict() and wait for everyone less often",
                 _MOST_CUT_SHORT,
-                self._every,
+                self.every,
             )
         with self._busy():
             self._sync.synchronize()

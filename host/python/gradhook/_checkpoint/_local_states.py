@@ -50,18 +50,17 @@ def load(
         state = peers.agree(read)
         reports = peers.gather(lambda: (state and _header(state), _weights_digest(module)))
         headers = [header and _Header(*header) for header, _ in reports]
-        if (obstacle := _obstacle(headers, weights=reports[0][1])) or state is None:
-            log.warning(
-                "%s, so all ranks go on from its weights and its one optimizer state, and not "
-                "exactly where each of them stopped",
-                obstacle,
-            )
-            return None
-        saved = peers.agree(lambda: _unpack(state))
-        for key, part in _keyed(parts).items():
-            if key in saved:
-                part.load_state_dict(saved[key])
-    return _header(state).steps
+        obstacle = _obstacle(headers, weights=reports[0][1])
+        if state is not None and obstacle is None:
+            obstacle = _load_parts(parts, peers.agree(lambda: _unpack(state)))
+            if obstacle is None:
+                return _header(state).steps
+    log.warning(
+        "%s, so all ranks go on from the checkpoint's weights and its one optimizer state, and not "
+        "exactly where each of them stopped",
+        obstacle,
+    )
+    return None
 
 
 def write_own(checkpoint: str, name: str, state: State | None) -> None:
@@ -92,6 +91,18 @@ def _obstacle(headers: list[_Header | None], weights: int) -> str | None:
             return f"the checkpoint lacks rank {rank}'s state of local steps"
     if found[0].weights != weights:
         return "the checkpoint's state of local steps was saved with other weights"
+    return None
+
+
+def _load_parts(parts: Iterable[Any], saved: dict[str, Any]) -> str | None:
+    """`LocalSGD` comes first, and refuses on all ranks what was saved under other settings."""
+    try:
+        for key, part in _keyed(parts).items():
+            if key in saved:
+                part.load_state_dict(saved[key])
+    except CheckpointError as error:
+        # What follows the cause is a fix for a loop of the user's own.
+        return str(error).partition(";")[0]
     return None
 
 
