@@ -104,6 +104,13 @@ impl Gradient {
         self.output.assign_mean(self.input);
     }
 
+    /// The same, with the sum sent in another float dtype.
+    pub fn average_in(&self, dtype: DType) {
+        let wire = Tensor::zeros(dtype, &self.input.shape());
+        wire.assign_mean(self.input);
+        self.output.assign(wire);
+    }
+
     /// The same gradient, with its input and output in [`matrix_shape`](Parameter::matrix_shape).
     pub fn as_matrix(&self) -> Self {
         self.reshape(&self.matrix_shape())

@@ -80,6 +80,17 @@ impl Claims {
         self.with("small-residual", Value::Boolean(yes))
     }
 
+    /// It reads [`timings`](crate::timings), which the host measures only for such hooks.
+    pub fn reads_timings(self, yes: bool) -> Self {
+        self.with("reads-timings", Value::Boolean(yes))
+    }
+
+    /// It may use other collectives than all-reduces, even if it starts with those. On a cluster
+    /// it then runs between nodes.
+    pub fn may_gather(self, yes: bool) -> Self {
+        self.with("may-gather", Value::Boolean(yes))
+    }
+
     fn with(mut self, name: &'static str, value: Value) -> Self {
         self.0.push((name, value));
         self

@@ -54,6 +54,7 @@ mod selection;
 mod shards;
 mod state;
 mod tensor;
+mod timings;
 mod transfer;
 
 pub use bucket::{Bucket, Gradient, Parameter, parameters};
@@ -71,6 +72,7 @@ pub use ranges::above;
 pub use selection::Selection;
 pub use state::{Scope, Slot};
 pub use tensor::{DType, Tensor};
+pub use timings::{Optimizer, StepTimings, Timings, optimizer, timings};
 pub use transfer::read;
 
 /// What [`hook!`] expands to. Not part of the API.

@@ -10,7 +10,7 @@ use crate::topology::Topology;
 use crate::{Claims, Config, Result, Value, text};
 
 /// A hook under a config's options.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Inspection {
     #[serde(flatten)]
     pub description: Description,

@@ -37,5 +37,6 @@ fn these_tests_cover_every_hook_crate() {
         })
         .map(|entry| entry.file_name().into_string().unwrap())
         .collect();
-    assert_eq!(names, BUILTINS.map(String::from).into());
+    // It chooses among the others' methods, and has tests of its own.
+    assert_eq!(names, BUILTINS.into_iter().chain(["auto"]).map(String::from).collect());
 }

@@ -2,6 +2,7 @@
 
 mod advice;
 mod allocation;
+mod auto;
 mod averaging;
 mod builtins;
 mod checkpoints;

@@ -30,7 +30,7 @@ HOOKS: dict[str, dict[str, Any]] = {
     "powersgd-adaptive": {"start_powerSGD_iter": 0, "period": 3, "target_compression": 4},
     "powersgd-quantized": LOW_RANK,
     "dgc": {"compress_ratio": 0.05},
-    **{name: {} for name in ["quantize", "sparseloco"]},
+    **{name: {} for name in ["auto", "quantize", "sparseloco"]},
     **{name: {} for name in ["topk", "int8", "signsgd", "demo", "dense", "fp16", "bf16"]},
 }
 

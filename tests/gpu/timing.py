@@ -45,6 +45,7 @@ OTHER_HOOKS: list[tuple[str, dict[str, Any]]] = [
     ("powersgd-adaptive", START),
     ("fp16", {}),
     ("sparseloco", {}),
+    ("auto", {"schedule": "low-rank-6"}),
 ]
 
 

@@ -18,10 +18,6 @@ impl Hook for Bf16 {
     }
 
     fn reduce(&mut self, bucket: &Bucket) {
-        for gradient in bucket {
-            let wire = Tensor::zeros(DType::BF16, gradient.shape());
-            wire.assign_mean(gradient.input);
-            gradient.output.assign(wire);
-        }
+        bucket.iter().for_each(|gradient| gradient.average_in(DType::BF16));
     }
 }

@@ -1,9 +1,11 @@
 //! What the PowerSGD hooks share (Vogels, Karimireddy and Jaggi, NeurIPS 2019). It is no hook.
 
+mod quantized;
 mod rate;
 
 use gradhook_sdk::*;
 
+pub use quantized::{average_rounded, claim_factors};
 pub use rate::CompressionRate;
 
 /// One step of power iteration from `q`, which it updates. Returns P Qᵀ, a low-rank approximation

@@ -20,7 +20,7 @@ from gradhook._torch_compat import ddp_of_replicated, is_replicated
 
 def register(
     model: torch.nn.Module,
-    hook: Path,
+    hook: Path = "auto",
     options: Options | None = None,
     *,
     optimizer: Optimizers | None = None,
@@ -42,10 +42,11 @@ def register(
     Args:
         model: A `DistributedDataParallel` or `replicate()` model, or a `fully_shard` one on a
             (replicate, shard) mesh. It may be compiled, tensor-parallel, or set up by Fabric.
-        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file.
+        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file. `"auto"` measures
+            the link, and compresses as far as that pays.
         options: The hook's options, over those of the config file.
         optimizer: Checked not to apply momentum that the hook has already applied. The hook can
-            read its learning rate.
+            read its kind and its learning rate.
         scaler: Needed only if the loss is scaled without its `scale` method.
         on_failure: `"raise"`, or `"dense"` to go on with plain averaging if the hook fails.
         exclude: Patterns for names of parameters to average exactly, unseen by the hook.

@@ -41,6 +41,13 @@ impl Candidate {
         &self.0.label
     }
 
+    /// The same hook, for a row of another name.
+    fn labelled(&self, label: String) -> Self {
+        let mut candidate = self.0.clone();
+        candidate.label = label;
+        Self(candidate)
+    }
+
     #[getter]
     fn policy(&self) -> Policy {
         Policy(self.0.config.clone())
@@ -89,12 +96,15 @@ impl Comparison {
         trials: Vec<(Bound<Candidate>, String)>,
         parameters: Vec<String>,
         steps: u64,
+        recommendation: Option<String>,
     ) -> PyResult<Self> {
         let trials: serde_json::Result<Vec<_>> = (trials.iter())
             .map(|(candidate, ranks)| Ok((&candidate.get().0, serde_json::from_str(ranks)?)))
             .collect();
         let trials = trials.map_err(|error| errors::to_python(py, Error::Usage(error.to_string())));
-        Ok(Self(compare::Comparison::in_job(&trials?, &parameters, steps)))
+        let mut comparison = compare::Comparison::in_job(&trials?, &parameters, steps);
+        comparison.recommendation = recommendation;
+        Ok(Self(comparison))
     }
 
     /// As JSON.

@@ -21,6 +21,7 @@ fn render(hook: &Inspection) -> String {
         ["conserves".into(), yes_or_no(hook.claims.conserves)],
         ["rescales".into(), yes_or_no(hook.claims.rescales)],
         ["repeats its calls".into(), yes_or_no(hook.claims.repeats)],
+        ["reads timings".into(), yes_or_no(hook.claims.reads_timings)],
     ];
     if !trial_options.is_empty() {
         facts.push(["to try it".into(), as_flags(trial_options)]);

@@ -41,6 +41,15 @@ impl Comm {
         self.agree(Among::Peers, gathered.map(|()| all))
     }
 
+    /// After a barrier at both levels, gives the values of all the job's ranks, one after another.
+    pub(crate) fn gather_from_world<T: bytemuck::Pod>(&mut self, own: &[T]) -> Agreed<Vec<T>> {
+        let mut all = vec![T::zeroed(); own.len() * self.world.world_size];
+        let (sent, received) = (bytemuck::cast_slice(own), bytemuck::cast_slice_mut(&mut all));
+        let gathered = self.world.lock().all_gather(sent, received);
+        self.peers.stats.control_bytes += sent.len() as u64;
+        self.or_abort(gathered.map(|()| all))
+    }
+
     /// After work among peers, gives the values of the node's ranks, and brings out their failures.
     pub(crate) fn gather_in_node<T: Serialize + DeserializeOwned>(
         &mut self,

@@ -9,6 +9,7 @@ use crate::{Config, Result, Value, text};
 pub const BASELINES: [&str; 2] = ["dense", "bf16"];
 
 /// A hook with the options that it is compared under.
+#[derive(Clone)]
 pub struct Candidate {
     /// As the user wrote it.
     pub label: String,

@@ -23,6 +23,8 @@ pub struct Comparison<F> {
     pub(crate) rows: Vec<Row<F>>,
     /// Those that are about no single row.
     pub(crate) general_notes: Vec<String>,
+    /// What the user should run, and why.
+    pub recommendation: Option<String>,
 }
 
 /// How one candidate did.

@@ -128,6 +128,9 @@ impl Reducer {
         if self.rt.job.steps.has_seen_any(&bucket.parameters) {
             self.finish(true)?;
         }
+        if !self.rt.job.steps.is_under_way {
+            self.guards.timer.begin_step(&mut self.rt)?;
+        }
         let step = self.step.get_or_insert_with(|| Step::begin(&mut self.rt, lookahead));
         // SAFETY: the caller vouches for the memory.
         unsafe { step.push(&mut self.rt, &self.guards, bucket) };

@@ -165,7 +165,8 @@ impl Reducer {
         self.rt.job.epoch = epoch;
     }
 
-    /// Sets a named number that the hook can read.
+    /// Sets a named number that the hook can read. A name that starts with `gradhook/` replaces one of
+    /// the host's timings when those are next published, and rank 0's number counts.
     pub fn set_value(&mut self, name: &str, value: f64) {
         self.rt.job.set_value(name, value);
     }

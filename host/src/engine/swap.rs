@@ -117,6 +117,7 @@ impl Reducer {
         }
         router.continue_step(job);
         (self.guards.layers, self.guards.backup_memory, comm.is_stateless) = Default::default();
+        (self.guards.timer, job.timings) = Default::default();
     }
 
     /// A checkpoint doesn't say how much its options sent, so the host pays under any others.

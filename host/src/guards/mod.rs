@@ -6,9 +6,11 @@ pub mod fallback;
 pub mod faults;
 pub mod flush;
 pub mod layers;
+mod link;
 pub mod residuals;
 pub mod results;
 pub mod spikes;
+pub mod timings;
 
 use std::collections::BTreeMap;
 
@@ -20,6 +22,7 @@ use crate::job::norm_schedule::NormSchedule;
 #[derive(Default)]
 pub struct Guards {
     pub norm_schedule: NormSchedule,
+    pub timer: timings::StepTimer,
     pub capture: Option<capture::TraceCapture>,
     /// For [`fallback::Backups`], so that a steady step allocates none.
     pub backup_memory: Arena,

@@ -8,6 +8,9 @@ use super::state::{Owner, State};
 use crate::log::Logger;
 use crate::{Parameter, random};
 
+/// Values whose names start so are the host's timings.
+pub const RESERVED_PREFIX: &str = "gradhook/";
+
 /// For one call to one route's hook, which can change only its state and its metrics.
 pub struct HookContext<'a> {
     pub rank: usize,
@@ -18,11 +21,12 @@ pub struct HookContext<'a> {
     /// The digest of the route's parameters in the bucket.
     pub layout: u64,
     pub parameters: &'a [Parameter],
-    pub values: &'a BTreeMap<String, f64>,
     pub logger: &'a Logger,
     pub state: &'a mut State,
     pub metrics: &'a mut BTreeMap<String, f64>,
     pub guest_seconds: &'a mut f64,
+    values: &'a BTreeMap<String, f64>,
+    timings: &'a BTreeMap<String, f64>,
     scopes: &'a Scopes,
     seed: u64,
 }
@@ -38,6 +42,7 @@ impl Job {
             layout,
             parameters: &self.parameters,
             values: &self.values,
+            timings: &self.timings,
             logger: &self.logger,
             state: &mut self.state,
             metrics: &mut self.metrics,
@@ -51,6 +56,12 @@ impl Job {
 impl HookContext<'_> {
     pub fn scope(&self) -> &Scope {
         &self.scopes.all[self.route]
+    }
+
+    /// Where timings are published, what a rank has set in their place counts only through them.
+    pub fn value(&self, name: &str) -> Option<f64> {
+        let is_published = name.starts_with(RESERVED_PREFIX) && !self.timings.is_empty();
+        (if is_published { self.timings } else { self.values }).get(name).copied()
     }
 
     /// The parameters that the hook sees.

@@ -48,6 +48,8 @@ pub struct Job {
     pub values: BTreeMap<String, f64>,
     /// How often one of the values has changed.
     pub value_changes: u64,
+    /// The values that the host has last published. No checkpoint holds them.
+    pub timings: BTreeMap<String, f64>,
     pub metrics: BTreeMap<String, f64>,
     pub state: State,
     pub logger: Logger,
@@ -75,6 +77,7 @@ impl Job {
             scopes: Scopes::new(vec![None; parameters.len()], 0, &[], parameters),
             values: BTreeMap::new(),
             value_changes: 0,
+            timings: BTreeMap::new(),
             metrics: BTreeMap::new(),
             state: State::default(),
             logger: Arc::new(|_, _| {}),

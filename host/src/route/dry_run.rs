@@ -1,6 +1,6 @@
 //! Finds out how a config's hooks send gradients, by recording their calls and running none.
 //!
-//! Hooks declare nothing about their collectives, and released ones never will.
+//! Few hooks declare anything about their collectives, and released ones never will.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +48,7 @@ pub fn dry_run(config: &Config, job: Job) -> Result<Findings> {
         let has_mean = slot.spec.role == Role::Shared || slot.spec.dtype.is_float();
         !(has_mean && matches!(owner, Owner::Parameter(_)))
     });
-    Ok(Findings { gathers: host.gathers, has_undividable_state })
+    Ok(Findings { gathers: host.gathers || hooks.claims().may_gather, has_undividable_state })
 }
 
 /// What hooks would send of each parameter in a step. It leaves out those whose hook fails, or reads

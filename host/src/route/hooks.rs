@@ -59,6 +59,11 @@ impl Hooks {
         self.routes.iter().any(|route| route.guest.reads_values())
     }
 
+    /// An idle route counts, since it may be at work on other ranks.
+    pub fn read_timings(&self) -> bool {
+        self.routes.iter().any(|route| route.guest.claims.reads_timings && !route.has_fallen_back)
+    }
+
     /// None where the host averages.
     pub fn route_of(&self, job: &Job, parameter: usize) -> Option<&Route> {
         let route = &self.routes[job.scopes.route_of(parameter)?];

@@ -167,6 +167,7 @@ fn settings_of_hook(hook: &Identity, claims: Claims) -> impl Iterator<Item = (St
     let claims = [
         ("the claim `repeats`", claims.repeats.to_string()),
         ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
+        ("the claim `reads_timings`", claims.reads_timings.to_string()),
         ("the claim `linear`", claims.is_linear.to_string()),
     ];
     options.chain(claims.map(|(key, value)| (key.into(), value)))

@@ -7,6 +7,7 @@ macro_rules! builtins {
 }
 
 const BUILTINS: &[(&str, &[u8])] = builtins![
+    "auto",
     "dense",
     "fp16",
     "bf16",

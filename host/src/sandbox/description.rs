@@ -45,6 +45,12 @@ pub struct Claims {
     pub is_linear: bool,
     /// Its residual stays within a few percent of one input, so outer momentum is safe with it.
     pub small_residual: bool,
+    /// It reads the host's timings, so its results may differ from run to run.
+    #[serde(default)]
+    pub reads_timings: bool,
+    /// It may use other collectives than all-reduces, even if it starts with those.
+    #[serde(default)]
+    pub may_gather: bool,
     /// It has claimed a first compressed step, and so means to compress.
     #[serde(skip)]
     pub(crate) compresses: bool,
@@ -82,6 +88,8 @@ impl Claims {
                 ("repeats", Value::Boolean(yes)) => claims.repeats = yes,
                 ("linear", Value::Boolean(yes)) => claims.is_linear = yes,
                 ("small-residual", Value::Boolean(yes)) => claims.small_residual = yes,
+                ("reads-timings", Value::Boolean(yes)) => claims.reads_timings = yes,
+                ("may-gather", Value::Boolean(yes)) => claims.may_gather = yes,
                 ("learning-rate", Value::Number(rate)) if rate > 0.0 && rate.is_finite() => {
                     claims.learning_rate = Some(rate)
                 }
@@ -105,6 +113,8 @@ impl Claims {
             repeats: self.repeats && other.repeats,
             is_linear: self.is_linear && other.is_linear,
             small_residual: self.small_residual && other.small_residual,
+            reads_timings: self.reads_timings || other.reads_timings,
+            may_gather: self.may_gather || other.may_gather,
             compresses: self.compresses || other.compresses,
         }
     }

@@ -9,7 +9,7 @@ use super::wit::types::{self, Term};
 use super::wit::{collectives, context, ops, tensors};
 use super::{Host, Recording};
 use crate::error::require;
-use crate::job::context::HookContext;
+use crate::job::context::{HookContext, RESERVED_PREFIX};
 use crate::job::state::{Owner, Role, SlotSpec};
 use crate::limits::Limit;
 use crate::message::{Operator, Pattern};
@@ -136,8 +136,8 @@ impl context::Host for Session {
     }
 
     fn trainer_value(&mut self, name: String) -> Reply<Option<f64>> {
-        self.reads_values = true;
-        Ok(self.context.get()?.values.get(&name).copied())
+        self.reads_values |= !name.starts_with(RESERVED_PREFIX);
+        Ok(self.context.get()?.value(&name))
     }
 
     fn parameters(&mut self) -> Reply<Vec<context::Parameter>> {

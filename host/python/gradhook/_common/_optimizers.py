@@ -44,6 +44,11 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def is_muon(optimizer: Any) -> bool:
+    """PyTorch's, or any of the many copies, which share nothing but the name."""
+    return any("muon" in kind.__name__.lower() for kind in type(optimizer).__mro__)
+
+
 def live_optimizers() -> list[Any]:
     """Nothing else leads from a model to an optimizer that has not stepped. It is slow."""
     return [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]

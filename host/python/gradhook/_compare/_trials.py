@@ -70,7 +70,7 @@ def compare(
         trials = _Trials(session, run_backward, steps, everyone, replicas)
         measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
         names = [parameter.name for parameter in session.model.parameters]
-        comparison = _native.Comparison(measured, names, steps)
+        comparison = _native.Comparison(measured, names, steps, None)
         if is_first:
             print(comparison.render(), flush=True)
         everyone.gather(lambda: page.write(comparison) if page else None)

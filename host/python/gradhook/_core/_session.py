@@ -25,7 +25,7 @@ from gradhook._core import _dcp_layout, _state
 from gradhook._core._waiting import WaitClock
 from gradhook._core._workers import Workers
 from gradhook._errors import T, UsageError, attempt, log, or_raise
-from gradhook._trainer import _scalers
+from gradhook._trainer import _optimizer_kind, _scalers
 from gradhook._trainer._momentum import MomentumGuard
 from gradhook._trainer._watch import Watch
 
@@ -205,6 +205,7 @@ class Session:
 
     def _note_claims(self) -> None:
         self.momentum.adopt(self.engine.applies_momentum(), self.engine.momentum_parameters())
+        self._reads_timings = self.claims()["reads_timings"]
 
     def _warn_of_late_start(self) -> None:
         """As after a resume that left the hook out. Only the first step, which makes state, counts."""
@@ -233,6 +234,9 @@ class Session:
         self._scaler = self.keywords.scaler or self._find_scaler()
         if self.gpu is not None and self.gpu.route == "nccl":
             self.engine.set_nccl_timeout(self.gpu.timeout_seconds)
+        if self._reads_timings and _optimizer_kind.VALUE_NAME not in self.values:
+            kind = _optimizer_kind.code_of(self.momentum.optimizers())
+            self.engine.set_value(_optimizer_kind.VALUE_NAME, kind)
         rates: list[Any] = [] if "lr" in self.values else self.momentum.learning_rates()
         if any(torch.is_tensor(rate) and rate.device.type != "cpu" for rate in rates):
             if self.engine.reads_values():

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from gradhook._comm._groups import ranks_of
-from gradhook._common._optimizers import after_closure, parameters_of
+from gradhook._common._optimizers import after_closure, is_muon, parameters_of
 from gradhook._errors import log
 from gradhook._torch_compat import wrap_init_group
 
@@ -36,7 +36,7 @@ class MuonWatch:
         if optimizer in self._met:
             return
         self._met.add(optimizer)
-        if not any("muon" in kind.__name__.lower() for kind in type(optimizer).__mro__):
+        if not is_muon(optimizer):
             return
         held: Iterable[Any] = parameters_of(optimizer)
         meshes = {each.device_mesh for each in held if id(each) in self._weights}

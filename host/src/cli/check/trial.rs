@@ -12,6 +12,15 @@ use crate::{Parameter, Result};
 /// So that a schedule by epoch moves within a scenario.
 const STEPS_PER_EPOCH: usize = 4;
 
+/// In place of the host's timings, so that a hook which reads them can repeat a run.
+const TIMINGS: [(&str, f64); 5] = [
+    ("gradhook/link_rate", 1e9),
+    ("gradhook/link_latency", 1e-4),
+    ("gradhook/copy_seconds", 1e-4),
+    ("gradhook/step_seconds", 0.1),
+    ("gradhook/wait_seconds", 1e-3),
+];
+
 /// One step on one rank. Each list goes by parameter.
 pub struct StepRecord {
     pub step: usize,
@@ -59,6 +68,7 @@ impl Trial<'_> {
         checkpoint: Checkpoint,
     ) -> Result<Vec<StepRecord>> {
         rank.reducer.set_value("lr", self.lr);
+        TIMINGS.iter().for_each(|&(name, value)| rank.reducer.set_value(name, value));
         let steps = |rank: &mut Rank, steps: Range<usize>| -> Result<Vec<StepRecord>> {
             steps.map(|step| run_step(rank, scenario, step)).collect()
         };

@@ -21,6 +21,9 @@ use crate::compare::{BASELINES, Candidate, Comparison, PageFile, Row};
 use crate::{Error, Result, text};
 use summary::RunSetup;
 
+const SGD_NOTE: &str = "the digits are trained with SGD, which forgives sparse hooks such as topk far more than AdamW or Muon does; to choose a hook for those, call hook.compare in your own job";
+const TIMING_NOTE: &str = "it chooses by timing, and ranks here are threads with no link between them; fix its choice with its options";
+
 #[derive(Serialize)]
 struct Measured {
     #[serde(flatten)]
@@ -46,10 +49,12 @@ pub fn compare(arguments: &CompareArguments, json: bool) -> anyhow::Result<bool>
 
     let network = Network { world_size, round_trip_seconds: arguments.latency_ms / 1e3 };
     let rows = candidates.iter().map(|candidate| row(candidate, &workload, network));
+    let sgd_note = workload.trace.is_none().then(|| SGD_NOTE.into());
     let mut comparison = Comparison {
         subject: format!("{}, {}, seed {}", setup.workload, workload.extent(), workload.seed),
         rows: rows.collect::<Result<_>>()?,
-        general_notes: Vec::from_iter(shared_cores_note(workload.ranks)),
+        general_notes: sgd_note.into_iter().chain(shared_cores_note(workload.ranks)).collect(),
+        recommendation: None,
     };
     BASELINES.into_iter().for_each(|baseline| find_advantages(&mut comparison, baseline));
 
@@ -86,6 +91,7 @@ impl Measured {
         let started = Instant::now();
         let mut report = RunReport::new(hook, workload, run(None)?, started.elapsed());
         report.notes.extend(candidate.trial_options_note());
+        report.notes.extend(hook.claims.reads_timings.then(|| TIMING_NOTE.into()));
         let start = hook.claims.first_compressed_step;
         if (1..workload.steps.end).contains(&start) {
             let steps = text::count(start, "step");

@@ -34,6 +34,7 @@ const SDK: &[(&str, &str)] = &sdk_files![
     "src/shards.rs",
     "src/state.rs",
     "src/tensor.rs",
+    "src/timings.rs",
     "src/transfer.rs",
     "wit/hook.wit",
 ];

@@ -16,6 +16,8 @@ pub struct Measurement {
     failure: Option<String>,
     pub(super) warnings: Vec<String>,
     claims: Claims,
+    /// If it has no error to measure.
+    why_no_error: Option<String>,
     /// For each parameter, summed over the steps in which it had a finite result.
     squares: Vec<Option<SquaredNorms>>,
     /// Of each timed step.
@@ -123,6 +125,9 @@ fn shortest_median_longest(seconds: &[f64]) -> Option<[f64; 3]> {
 
 /// The whole model's and each parameter's, or why there are none. A parameter's shards add up.
 fn errors(ranks: &[Measurement], parameters: &[String]) -> Result<(f64, ByParameter), String> {
+    if let Some(reason) = ranks.iter().find_map(|rank| rank.why_no_error.as_ref()) {
+        return Err(format!("it has no error: {reason}"));
+    }
     for Measurement { claims, .. } in ranks {
         if let Some(reason) = why_no_error(*claims) {
             let caveat = claims

@@ -76,6 +76,7 @@ impl Comparison<Figures> {
             subject: format!("this job's {ranks}, with {steps} timed for each"),
             rows: rows.collect(),
             general_notes: Vec::new(),
+            recommendation: None,
         };
         if let Some(dense) = comparison.baseline(BASELINE).cloned() {
             let finished = comparison.rows.iter_mut().flat_map(|row| &mut row.figures);

@@ -2,7 +2,7 @@
 
 use super::Figures;
 use super::summary::{CAVEAT, result, stages};
-use crate::compare::page::{Axis, BYTES, Page};
+use crate::compare::page::{Axis, BYTES, Escaped, Page, each};
 use crate::compare::{Comparison, Table};
 use crate::text::short;
 
@@ -19,6 +19,10 @@ pub fn render(comparison: &Comparison<Figures>) -> String {
         include_str!("page.html"),
         result = page.table(comparison.table("Result", result)),
         caveat = CAVEAT,
+        recommendation = each(
+            comparison.recommendation.iter().flat_map(|all| all.lines()),
+            |line| format!("<p>{}</p>", Escaped(line))
+        ),
         legend = page.legend(),
         by_time = errors_against(TIME, |figures| 1e3 * figures.step_seconds),
         by_bytes = errors_against(LINK_BYTES, |figures| figures.link_bytes),

@@ -13,7 +13,8 @@ impl Comparison<Figures> {
         let failures = self.failures().map(|failure| format!("error: {failure}\n"));
         let notes = self.notes().map(|note| format!("note: {note}\n"));
         let remarks: String = failures.chain(notes).collect();
-        format!("Hooks compared on {}\n\n{table}\n{remarks}{CAVEAT}", self.subject)
+        let ending: String = self.recommendation.iter().map(|text| format!("\n\n{text}")).collect();
+        format!("Hooks compared on {}\n\n{table}\n{remarks}{CAVEAT}{ending}", self.subject)
     }
 }
 
