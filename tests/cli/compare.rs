@@ -94,7 +94,7 @@ fn the_table_and_the_page_say_that_speeds_are_estimates() {
     for shown in [output.stdout, page(&folder)] {
         assert_mentions(shown, &["accuracy", "compute", "beats bf16", "overlap with backward"]);
     }
-    assert_mentions(output.stderr, &["its defaults wait until step 1000"]);
+    assert_mentions(output.stderr, &["its defaults wait until step 1000", "trained with SGD"]);
 
     let page = page(&folder);
     assert_mentions(&page, &["loss against Steps", "loss against Bytes", "<th>fc2.weight</th>"]);

@@ -14,7 +14,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from gradhook._compare import _probe
+from gradhook._compare import _probe, _recommendation
 from models import POWERSGD, backward, batch, ddp_mlp, exact_mean, mlp, relative_error
 from ranks import assert_same_on_all_ranks, on_ranks, warnings
 from scenarios import Branches
@@ -99,6 +99,53 @@ def test_rows_are_what_each_hook_gives_as_a_job_of_its_own(tmp_path):
     assert rows["dgc"]["error"] is None and "applies momentum" in str(rows["dgc"]["notes"])
     for words in "own.toml", "Error does not predict loss":
         assert (words in printed.getvalue()) == (dist.get_rank() == 0)
+
+
+@on_ranks(2)
+def test_without_a_list_it_adds_local_steps_and_ends_with_a_call(tmp_path):
+    model = ddp_mlp()
+    hook = gradhook.register(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        rows = by_label(hook.compare(passes(model), steps=3, report=tmp_path / "report.html"))
+    assert [row["failure"] for row in rows.values()] == [None] * 7
+    assert rows["auto:schedule=low-rank-12"]["step_factor"] == 1.05
+    local, int4 = rows["local steps"], rows["auto:schedule=int4"]
+    assert local["error"] is None and "estimated" in str(local["notes"])
+    assert local["compression"] >= 4 * int4["compression"] * (1 - 1e-9)
+    [call] = [row["call"] for row in rows.values() if row["call"]]
+    if dist.get_rank() == 0:
+        assert printed.getvalue().endswith(f"{call}\n")
+        assert call.partition("(")[0] in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "soonest", "called"),
+    [
+        ([1.0, 0.9, 0.9], "dense", "register"),
+        ([9.0, 1.4, 1.0], "low rank", "register"),
+        ([9.0, 2.0, 1.0], "local steps", "LocalSGD"),
+    ],
+)
+def test_the_recommendation_counts_extra_steps_as_well_as_time(seconds, soonest, called):
+    methods = zip(["dense", "low rank", "local steps"], seconds, [1, 1.2, 1.6], strict=True)
+    rows = [
+        {"hook": h, "step_seconds": s, "step_factor": f, "failure": None} for h, s, f in methods
+    ]
+    failed = {"hook": "other", "step_seconds": None, "step_factor": None, "failure": "it trapped"}
+    row, call, _ = _recommendation.recommend([*rows, failed])
+    assert (row["hook"], call.partition("(")[0]) == (soonest, f"gradhook.{called}")
+
+
+def test_a_slow_rank_does_not_pass_for_time_that_local_steps_would_save():
+    def rank(wait):
+        counts = ["sent_bytes", "link_bytes", "dense_bytes", "messages", "wait_seconds"]
+        before = dict.fromkeys(counts, 0) | {"seconds": {"compute": 0}}
+        after = before | {"wait_seconds": 3 * wait}
+        factor = {"step_factor_of_local_steps": 1.2}
+        return {"seconds": [1.0] * 3, "before": before, "after": after} | factor
+
+    estimated = _recommendation.estimate_local_steps([rank(0.75), rank(0.25)])
+    assert [each["seconds"] for each in estimated] == [[0.75], [0.75]]
 
 
 @on_ranks(2)

@@ -22,14 +22,15 @@ class Hook(FrontEnd[ModelSession]):
     def compare(
         self,
         run_backward: Callable[[], object],
-        hooks: Sequence[_trials.Candidate],
+        hooks: Sequence[_trials.Candidate] | None = None,
         *,
         steps: int = 5,
         report: Path | None = None,
     ) -> list[dict[str, Any]]:
         """Called on all ranks between steps. Tries hooks on this model, and leaves the job as it was.
 
-        Error does not predict loss, so train with a hook before you choose it.
+        Without `hooks`, it tries the rungs of `auto`, estimates local steps, and recommends a call.
+        Error does not predict loss, so train with any other hook before you choose it.
 
         Args:
             run_backward: Runs a forward and a backward pass, and no optimizer step.

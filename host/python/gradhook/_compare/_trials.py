@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import time
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,12 @@ from gradhook import _native
 from gradhook._comm._peers import Peers
 from gradhook._common import _arguments
 from gradhook._common._arguments import Options, Path
-from gradhook._compare import _preserve
+from gradhook._compare import _preserve, _recommendation
 from gradhook._compare._probe import Probe
 from gradhook._core._model_session import ModelSession
 from gradhook._errors import HookError, MismatchError, OutOfMemoryError, UsageError, log
 from gradhook._torch_compat import version_of
+from gradhook._trainer import _optimizer_kind
 
 Candidate = Path | tuple[Path, Options | None]
 
@@ -33,7 +35,7 @@ _ONLY_BACKWARD = "have it run only a forward and a backward pass"
 def compare(
     session: ModelSession,
     run_backward: Callable[[], object],
-    hooks: Sequence[Candidate],
+    hooks: Sequence[Candidate] | None,
     steps: int,
     report: Path | None,
 ) -> list[dict[str, Any]]:
@@ -53,7 +55,8 @@ def compare(
                 f"steps must be at least {_FEWEST_STEPS}, since a hook takes that many to warm up"
             )
         session.check_between_steps()
-        candidates.extend(_load_candidates(session, hooks))
+        given = _recommendation.HOOKS if hooks is None else hooks
+        candidates.extend(_load_candidates(session, given))
         if report is not None and is_first:
             page = _native.Report(_arguments.path("the report", report))
             stack.callback(page.close)
@@ -68,14 +71,40 @@ def compare(
             replicas = stack.enter_context(Peers(session.replicas))
         stack.callback(register_optimizer_step_pre_hook(_refuse_step).remove)
         trials = _Trials(session, run_backward, steps, everyone, replicas)
-        measured = [(candidate, json.dumps(trials.run(candidate))) for candidate in candidates]
+        measured = [(candidate, trials.run(candidate)) for candidate in candidates]
         names = [parameter.name for parameter in session.model.parameters]
-        comparison = _native.Comparison(measured, names, steps, None)
+        comparison, rows = _conclude(measured, names, steps, recommends=hooks is None)
         if is_first:
             print(comparison.render(), flush=True)
         everyone.gather(lambda: page.write(comparison) if page else None)
-    rows: list[dict[str, Any]] = json.loads(comparison.rows())
     return rows
+
+
+def _conclude(
+    measured: list[tuple[_native.Candidate, list[Any]]],
+    parameters: list[str],
+    steps: int,
+    recommends: bool,
+) -> tuple[_native.Comparison, list[dict[str, Any]]]:
+    """Only for its own candidates does gradhook know what they cost in loss."""
+    measured = measured + [
+        (each.labelled(_recommendation.LOCAL_STEPS), _recommendation.estimate_local_steps(ranks))
+        for each, ranks in measured
+        if recommends
+        and each.label == _recommendation.ROUNDS_SEND_LIKE
+        and not any("failure" in rank for rank in ranks)
+    ]
+    as_json = [(candidate, json.dumps(ranks)) for candidate, ranks in measured]
+    comparison = _native.Comparison(as_json, parameters, steps, None)
+    rows: list[dict[str, Any]] = json.loads(comparison.rows())
+    for row, (candidate, ranks) in zip(rows, measured, strict=True):
+        is_exact = candidate.label == _native.Candidate.BASELINE
+        row.update(step_factor=1.0 if is_exact else ranks[0].get("step_factor"), call=None)
+    if recommends and (recommended := _recommendation.recommend(rows)):
+        row, call, reason = recommended
+        row["call"] = call
+        comparison = _native.Comparison(as_json, parameters, steps, f"{reason}\n    {call}")
+    return comparison, rows
 
 
 def _load_candidates(session: ModelSession, hooks: Sequence[Candidate]) -> list[_native.Candidate]:
@@ -133,6 +162,7 @@ class _Trials:
                     warnings[_BETWEEN_NODES] = None
                 own = {"squares": self._measure_error(trial)} | self._time(trial)
                 own["claims"] = trial.claims()
+                own |= _step_factors(trial)
             except (HookError, OutOfMemoryError) as failure:
                 own = {"failure": str(failure)}
             # Before the trial's links close, since a peer may still be using them.
@@ -192,7 +222,8 @@ def _lend_model(session: ModelSession, policy: _native.Policy) -> Iterator[Model
         session.replaced_by(session.keywords._replace(hook=policy, optimizer=optimizer)) as trial,
         contextlib.closing(trial.workers),
     ):
-        for name, value in session.values.items():
+        kind = _optimizer_kind.code_of(session.momentum.optimizers())
+        for name, value in ({_optimizer_kind.VALUE_NAME: kind} | session.values).items():
             trial.set_value(name, value)
         yield trial
 
@@ -200,6 +231,11 @@ def _lend_model(session: ModelSession, policy: _native.Policy) -> Iterator[Model
 def _totals(trial: ModelSession) -> dict[str, Any]:
     """Without the numbers that JSON may be unable to hold."""
     return {key: value for key, value in trial.stats().items() if key not in ("metrics", "recent")}
+
+
+def _step_factors(trial: ModelSession) -> dict[str, float]:
+    metrics, names = trial.stats()["metrics"], ("step_factor", "step_factor_of_local_steps")
+    return {name: metrics[name] for name in names if math.isfinite(metrics.get(name, math.nan))}
 
 
 def _wait_for_gpu(trial: ModelSession) -> None:
