@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import Any
 
-from gradhook._local_sgd._pace_choice import Link, best_pace
+from gradhook._local_sgd._pace_choice import Link, PaceChoice
 
 # Rungs of `auto`, which says in its metrics how many more steps each needs.
 HOOKS = [
@@ -18,6 +18,8 @@ _REGISTER = "gradhook.register(model, optimizer=optimizer)"
 _LOCAL_SGD = 'gradhook.LocalSGD(model, optimizer, every="auto")'
 # Local steps change the training loop, and their row is only an estimate.
 _WORTH_LOCAL_STEPS = 1.1
+# Of a small model. More would only allow lengths of a round in between.
+_SLICES = 12
 
 Measurement = dict[str, Any]
 
@@ -29,7 +31,8 @@ def estimate_local_steps(ranks: list[Measurement]) -> list[Measurement]:
     step = max(statistics.median(rank["seconds"]) for rank in ranks)
     # The mean wait can exceed the median step.
     compute = max(step - exchange, step / 1000)
-    every = best_pace(Link(latency=0, transfer=exchange / compute), streams=True).every
+    link = Link(latency=0, transfer=exchange / compute)
+    every = PaceChoice(_SLICES, streams=True).best_pace(link).every
     note = (
         f"it is estimated from {ROUNDS_SEND_LIKE}, for rounds of {every} steps whose exchanges "
         "run beside the steps"
