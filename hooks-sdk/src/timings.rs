@@ -47,6 +47,8 @@ pub enum Optimizer {
     Adam,
     /// Or any other that orthogonalises its update.
     Muon,
+    /// That of `LocalSGD`. The hook's steps are rounds, and its input is a change of weights.
+    Outer,
 }
 
 fn reserved(name: &str) -> Option<f64> {
@@ -79,6 +81,7 @@ pub fn optimizer() -> Option<Optimizer> {
         0.0 => Some(Optimizer::Sgd),
         1.0 => Some(Optimizer::Adam),
         2.0 => Some(Optimizer::Muon),
+        3.0 => Some(Optimizer::Outer),
         _ => None,
     }
 }

@@ -8,6 +8,7 @@ const LAYERS: &[&[usize]] = &[&[192, 160], &[160], &[96, 256]];
 const COMPUTE_SECONDS: f64 = 0.02;
 const SGD: f64 = 0.0;
 const ADAM: f64 = 1.0;
+const OUTER: f64 = 3.0;
 
 fn auto() -> Config {
     Config::new("auto").unwrap()
@@ -107,9 +108,31 @@ fn on_a_very_slow_link_no_step_is_dense_and_local_steps_are_advised_once() {
     job.run(1);
     assert!(job.group.stats().compression.unwrap() > 10.0);
     job.run(70);
-    let [advice] = &job.group.logged(0, Level::Warning)[..] else { panic!("not one warning") };
+    let warnings = job.group.logged(0, Level::Warning);
+    let [low_rank, advice] = &warnings[..] else { panic!("{warnings:?}") };
+    assert_mentions(low_rank, &["low rank from step 0", "INFO"]);
     assert_mentions(advice, &["gradhook.LocalSGD(model, optimizer, every=\"auto\")"]);
     assert!(job.group.logged(1, Level::Warning).is_empty());
+}
+
+#[test]
+fn under_local_steps_it_keeps_no_residual_and_does_not_advise_them() {
+    let mut job = Job::new(160.0, OUTER);
+    job.run(25);
+    assert_eq!(job.rung(), "int4");
+    assert!(!job.group.ranks[0].has_state());
+    assert!(job.group.logged(0, Level::Warning).is_empty());
+}
+
+#[test]
+fn it_settles_as_quickly_after_a_swap_from_another_hook() {
+    let mut group = Group::new(&builtin("dense"), &model(LAYERS), 2);
+    (0..10).for_each(|step| drop(group.seeded_step(step)));
+    group.each(|_, reducer| reducer.swap(&auto()).unwrap());
+    let (mut late, mut early) = (Job::of(group, 0.15, ADAM), Job::new(0.15, ADAM));
+    let expected = Vec::from_iter(early.run(10).into_iter().map(|(step, rung)| (step + 10, rung)));
+    assert!(expected.len() > 1, "{expected:?}");
+    assert_eq!(late.run(10), expected);
 }
 
 #[test]
@@ -166,6 +189,46 @@ fn a_checkpoint_keeps_the_rung_and_the_flush() {
     resumed.group.each(|_, reducer| reducer.load(folder.path()).unwrap());
     assert_eq!((job.run(25), resumed.run(25)), (vec![], vec![]));
     assert_eq!(job.results[90..], resumed.results);
+}
+
+#[test]
+fn the_schedules_from_before_and_after_a_load_repeat_the_run_together() {
+    let (mut job, folder) = (Job::new(10.0, ADAM), tempfile::tempdir().unwrap());
+    job.run(50);
+    job.group.each(|_, reducer| reducer.save(folder.path()).unwrap());
+    let mut resumed = Job::new(100.0, ADAM);
+    resumed.group.each(|_, reducer| reducer.load(folder.path()).unwrap());
+    assert!(!resumed.run(10).is_empty());
+
+    let whole = format!("{},{}", job.printed_schedule(), resumed.printed_schedule());
+    let mut again = Group::new(&scheduled(&whole), &model(LAYERS), 2);
+    for (result, step) in job.results.iter().chain(&resumed.results).zip(0..) {
+        assert_eq!(bits(&again.seeded_step(step)), bits(result), "step {step}");
+    }
+}
+
+#[test]
+fn a_swap_to_the_same_hook_goes_on_with_the_flush() {
+    let config = scheduled("0:low-rank-6,4:exact");
+    let [mut swapped, mut plain] = [(); 2].map(|()| Group::new(&config, &model(LAYERS), 2));
+    for step in 0..10 {
+        if step == 6 {
+            swapped.each(|_, reducer| reducer.swap(&config).unwrap());
+        }
+        assert_eq!(bits(&swapped.seeded_step(step)), bits(&plain.seeded_step(step)), "step {step}");
+    }
+}
+
+#[test]
+fn a_choice_outlasts_its_step_being_taken_back() {
+    let mut job = Job::new(10.0, ADAM);
+    job.run(60);
+    let savepoints = job.group.each(|_, reducer| reducer.savepoint().unwrap());
+    job.slowness = 100.0;
+    let change = job.run(1);
+    assert_eq!(change.len(), 1);
+    job.group.each(|rank, reducer| reducer.roll_back(&savepoints[rank], None).unwrap());
+    assert_eq!(job.run(1), change);
 }
 
 #[test]

@@ -7,11 +7,12 @@ import hsdp
 import torch
 import torch.distributed as dist
 from emulated_gpu import install, upload
+from gradhook._optimizer import OuterSGD
 from gradhook._trainer._optimizer_kind import code_of
 from models import backward, batch, ddp_mlp, exact_mean, mlp
 from ranks import assert_same_on_all_ranks, on_ranks
 
-EXACT, LOW_RANK_6, LOW_RANK_48 = 1, 6, 9
+EXACT, INT4, LOW_RANK_6, LOW_RANK_48 = 1, 4, 6, 9
 
 
 def pretend(hook, slowness):
@@ -36,8 +37,8 @@ def test_the_optimizers_kind():
     weights = [torch.nn.Parameter(torch.ones(2, 2))]
     sgd, adam = torch.optim.SGD(weights, 0.1), torch.optim.AdamW(weights)
     muon = type("MuonWithAuxAdam", (torch.optim.SGD,), {})(weights, 0.1)
-    lists = [[sgd], [adam], [], [sgd, adam], [adam, muon]]
-    assert [code_of(each) for each in lists] == [0, 1, 1, 1, 2]
+    lists = [[sgd], [adam], [], [sgd, adam], [adam, muon], [OuterSGD(1, 0)]]
+    assert [code_of(each) for each in lists] == [0, 1, 1, 1, 2, 3]
 
 
 @on_ranks(4)
@@ -69,6 +70,20 @@ def test_it_is_the_default_and_suits_the_link_and_the_optimizer_under_each_front
         hook = gradhook.register(model, options=options)
         assert rung_after_steps(hook, 40, lambda step, m=model: backward(m, step)) == LOW_RANK_6
         assert hook.stats()["intra_node_bytes"] > 0
+
+
+@on_ranks(2)
+def test_under_local_steps_it_stays_above_low_rank_and_so_allows_outer_momentum():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    sync = gradhook.LocalSGD(model, optimizer, "auto", every=1, momentum=0.5)
+
+    def step(number):
+        backward(model, number)
+        optimizer.step()
+        sync.step()
+
+    assert rung_after_steps(sync.reducer, 160, step) == INT4
 
 
 @on_ranks(2)

@@ -22,15 +22,21 @@ const STEPS_BETWEEN_DOUBLINGS: u64 = 6;
 pub struct Chooser {
     /// The first step of the last timings that were looked at.
     seen: Option<u64>,
-    /// A rung that is yet to be reached, and why.
+    /// The rung that those call for, and why. It is kept, since the trainer may take a step back.
     goal: Option<(usize, String)>,
+    /// The step of the first choice. None if the job has come with a rung, as from a checkpoint.
+    start: Option<u64>,
     history: Schedule,
     has_advised: bool,
+    has_warned_of_low_rank: bool,
 }
 
 impl Chooser {
     /// This step's rung. It depends only on what all ranks have alike.
     pub fn choose(&mut self, position: Option<Position>) -> usize {
+        if position.is_none() {
+            self.start = Some(step());
+        }
         let Some(timings) = timings() else {
             return position.filter(|_| world_size() > 1).map_or(0, |position| position.rung);
         };
@@ -54,7 +60,7 @@ impl Chooser {
         let estimate = Estimate::new(timings, optimizer(), position.rung);
         let (choice, lateness) = (estimate.choice(), estimate.lateness(position.rung));
         let is_better = choice < position.rung || lateness > TOO_LATE;
-        let is_settling = step() <= SETTLING_STEPS;
+        let is_settling = self.is_settling();
         let may_change = is_settling || position.age() >= LEAST_STAY || lateness > FAR_TOO_LATE;
         self.goal = (is_better && may_change).then(|| {
             let reason = format!(
@@ -81,30 +87,44 @@ impl Chooser {
     }
 
     fn approach_goal(&mut self, position: Position) -> usize {
-        let Some((goal, reason)) = self.goal.take() else { return position.rung };
-        let raises_rank = is_low_rank(goal) && goal < position.rung && step() > SETTLING_STEPS;
+        let goal = self.goal.as_ref().filter(|(goal, _)| *goal != position.rung);
+        let Some((goal, reason)) = goal.cloned() else { return position.rung };
+        let raises_rank = is_low_rank(goal) && goal < position.rung && !self.is_settling();
         let rung = match raises_rank {
             true if position.age() < STEPS_BETWEEN_DOUBLINGS => position.rung,
             true => position.rung - 1,
             false => goal,
         };
         if rung != position.rung {
-            // After a load, the history starts with the checkpoint's rung.
-            self.history.set_from(position.since, position.rung);
+            self.history.forget_from(position.since + 1);
             self.announce(rung, &reason);
         }
-        self.goal = (rung != goal).then_some((goal, reason));
         rung
+    }
+
+    fn is_settling(&self) -> bool {
+        self.start.is_some_and(|start| step() <= start + SETTLING_STEPS)
     }
 
     fn announce(&mut self, rung: usize, reason: &str) {
         self.history.set_from(step(), rung);
         let (name, history) = (LADDER[rung].name, &self.history);
-        let message = format!(
-            "{name} from step {}, since {reason}; to repeat this run, set schedule=\"{history}\"",
-            step()
+        let how = match self.start {
+            Some(_) => format!("set schedule=\"{history}\""),
+            None => format!("add \"{history}\" to the schedule from before the last load or swap"),
+        };
+        let now = step();
+        tell(
+            Level::Info,
+            &format!("{name} from step {now}, since {reason}; to repeat this run, {how}"),
         );
-        tell(Level::Info, &message);
+        // By default a trainer shows only warnings.
+        if is_low_rank(rung) && !std::mem::replace(&mut self.has_warned_of_low_rank, true) {
+            let message = format!(
+                "the link is slow, so gradients go in low rank from step {now}, which takes more steps for a loss, and 4 more bytes of memory for each weight; this choice and later ones are logged at the level INFO"
+            );
+            tell(Level::Warning, &message);
+        }
     }
 }
 

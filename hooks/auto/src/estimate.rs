@@ -2,7 +2,7 @@
 
 use gradhook_sdk::{Optimizer, StepTimings, Timings};
 
-use crate::ladder::{LADDER, LOCAL_STEPS};
+use crate::ladder::{LADDER, LOCAL_STEPS, is_low_rank};
 
 /// A milder rung is preferred unless a harsher one is this much sooner.
 const WORTH_A_HARSHER_RUNG: f64 = 1.04;
@@ -65,7 +65,12 @@ impl Estimate {
     pub fn gain_of_local_steps(&self) -> Option<f64> {
         let local = self.fixed_seconds * LOCAL_STEPS.under(self.optimizer);
         let (gain, saved) = (self.soonest() / local, self.soonest() - local);
-        (gain > WORTH_LOCAL_STEPS.0 && saved > WORTH_LOCAL_STEPS.1).then_some(gain)
+        let is_worth_it = gain > WORTH_LOCAL_STEPS.0 && saved > WORTH_LOCAL_STEPS.1;
+        (is_worth_it && !self.takes_local_steps()).then_some(gain)
+    }
+
+    fn takes_local_steps(&self) -> bool {
+        self.optimizer == Some(Optimizer::Outer)
     }
 
     fn soonest(&self) -> f64 {
@@ -74,6 +79,10 @@ impl Estimate {
 
     /// For each step that the exact mean would need.
     fn time_to_loss(&self, rung: usize) -> f64 {
+        // A residual would delay a part of the change by whole rounds, which outer momentum forbids.
+        if self.takes_local_steps() && is_low_rank(rung) {
+            return f64::INFINITY;
+        }
         LADDER[rung].steps.under(self.optimizer) * self.step_seconds(rung)
     }
 

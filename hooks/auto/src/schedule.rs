@@ -25,9 +25,13 @@ impl Schedule {
         self.0.iter().rfind(|&&(from, _)| from <= step).map_or(0, |&(_, rung)| rung)
     }
 
-    /// Later entries go, since they are of steps that the trainer has taken back.
-    pub fn set_from(&mut self, step: u64, rung: usize) {
+    /// For steps that the trainer has taken back.
+    pub fn forget_from(&mut self, step: u64) {
         self.0.retain(|&(from, _)| from < step);
+    }
+
+    pub fn set_from(&mut self, step: u64, rung: usize) {
+        self.forget_from(step);
         self.0.push((step, rung));
     }
 }

@@ -85,9 +85,11 @@ impl Reducer {
         let (old_config, was_linear) = (pinned_config(&old), old.routes[0].guest.claims.is_linear);
         let old_identity = old.identity.clone();
         drop(old);
-        // A rule that has stayed as it was goes on counting.
-        let job = &mut self.rt.job;
-        job.metrics.retain(|name, _| job.scopes.is_rules_metric(name));
+        // A rule that has stayed as it was goes on counting. So does a hook that changes its method
+        // in mid-run, since its metrics say what it has yet to do with its state.
+        let claims = self.rt.router.hooks.routes[0].guest.claims;
+        let (job, keeps_all) = (&mut self.rt.job, claims.reads_timings || claims.may_gather);
+        job.metrics.retain(|name, _| keeps_all || job.scopes.is_rules_metric(name));
         self.traffic = TrafficWatch::default();
         self.agree_on_kernels()?;
         self.warn_of_other_between()?;
