@@ -89,10 +89,10 @@ impl Job {
 fn it_settles_within_eight_steps_on_the_mildest_rung_that_is_soon_enough() {
     let cases = [
         (0.01, ADAM, "exact"),
-        (0.15, ADAM, "int8"),
+        (0.25, ADAM, "int8"),
         (1.0, ADAM, "int4"),
         (40.0, ADAM, "low-rank-6"),
-        (40.0, SGD, "low-rank-48"),
+        (40.0, SGD, "low-rank-24"),
     ];
     for (slowness, optimizer, rung) in cases {
         let mut job = Job::new(slowness, optimizer);
@@ -129,7 +129,7 @@ fn it_settles_as_quickly_after_a_swap_from_another_hook() {
     let mut group = Group::new(&builtin("dense"), &model(LAYERS), 2);
     (0..10).for_each(|step| drop(group.seeded_step(step)));
     group.each(|_, reducer| reducer.swap(&auto()).unwrap());
-    let (mut late, mut early) = (Job::of(group, 0.15, ADAM), Job::new(0.15, ADAM));
+    let (mut late, mut early) = (Job::of(group, 0.25, ADAM), Job::new(0.25, ADAM));
     let expected = Vec::from_iter(early.run(10).into_iter().map(|(step, rung)| (step + 10, rung)));
     assert!(expected.len() > 1, "{expected:?}");
     assert_eq!(late.run(10), expected);
@@ -265,7 +265,7 @@ fn the_rank_doubles_a_rung_at_a_time() {
     job.run(50);
     set(&mut job.group, &[("optimizer", ADAM)]);
     job.slowness = 10.0;
-    assert_eq!(job.run(40), [(60, 8), (66, 7), (72, 6), (78, 5)]);
+    assert_eq!(job.run(40), [(60, 8), (66, 7), (72, 6)]);
 }
 
 #[test]

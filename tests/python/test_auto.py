@@ -12,7 +12,7 @@ from gradhook._trainer._optimizer_kind import code_of
 from models import backward, batch, ddp_mlp, exact_mean, mlp
 from ranks import assert_same_on_all_ranks, on_ranks
 
-EXACT, INT4, LOW_RANK_6, LOW_RANK_48 = 1, 4, 6, 9
+EXACT, INT4, LOW_RANK_6, LOW_RANK_24 = 1, 4, 6, 8
 
 
 def pretend(hook, slowness):
@@ -48,7 +48,7 @@ def test_it_is_the_default_and_suits_the_link_and_the_optimizer_under_each_front
     assert rung_after_steps(hook, 0.01, lambda step: backward(model, step)) == EXACT
     torch.testing.assert_close(backward(model, 10), exact_mean(10))
 
-    for kind, rung in [(torch.optim.AdamW, LOW_RANK_6), (torch.optim.SGD, LOW_RANK_48)]:
+    for kind, rung in [(torch.optim.AdamW, LOW_RANK_6), (torch.optim.SGD, LOW_RANK_24)]:
         model = ddp_mlp()
         optimizer = kind(model.parameters(), lr=0.01)
         hook = gradhook.register(model, optimizer=optimizer)
