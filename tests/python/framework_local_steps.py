@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 import transformers
 from framework_loops import DATA, Module, Net, loader, weights
-from gradhook._adapters import _accelerate_local_steps
+from gradhook._adapters import _accelerate_local_steps, _local_steps
 from gradhook._comm import _store_barrier
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from models import batch, mlp
@@ -44,6 +44,10 @@ SETTINGS = [
 SHORT_PATIENCE, LONG_PATIENCE = 0.2, 20.0
 
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def set_patience(seconds, lead=0):
+    _store_barrier.PATIENCE_SECONDS, _local_steps._MOST_LEAD_SECONDS = seconds, lead
 
 
 def assert_ranks_differ(model):
@@ -77,6 +81,16 @@ def chooses_its_rounds(folder, framework):
     assert len(net.evaluated) == 2 and logged() == ""
 
 
+def uses_auto_without_every(folder, framework):
+    logged = ranks.warnings()
+    for resumes in (False, True):
+        net = Net()
+        stats = LOOPS[framework](net, folder, {}, resumes).stats()
+        assert "rung" in stats["metrics"] and stats["steps"] == 2 * loops.STEPS_PER_EPOCH
+        assert_same_on_all_ranks([*net.parameters()])
+    assert "checkpoint" not in logged()
+
+
 def loopback_bytes():
     [line] = [each for each in Path("/proc/net/dev").read_text().splitlines() if " lo:" in each]
     return int(line.split(":")[1].split()[0])
@@ -104,17 +118,17 @@ def leaves_the_link_idle(folder, framework):
     assert bytes_in_three_steps(None) > 100_000
 
 
+class Exporter(transformers.TrainerCallback):
+    def on_train_end(self, *_, model, **__):
+        assert_same_on_all_ranks(weights(model))
+
+
 def the_trainer_ends_synchronized_or_with_the_best_model(folder):
     net = Net()
     trainer = loops.make_trainer(
         net, folder, eval_strategy="no", save_strategy="no", logging_strategy="epoch"
     )
     callback = gradhook.transformers.register(trainer, "quantize", every=3)
-
-    class Exporter(transformers.TrainerCallback):
-        def on_train_end(self, *_, **__):
-            assert_same_on_all_ranks(weights(net))
-
     trainer.callback_handler.callbacks.insert(0, Exporter())
     trainer.train()
     assert trainer.state.log_history[0]["gradhook/compression"] > 3
@@ -143,6 +157,31 @@ def the_trainer_ends_synchronized_or_with_the_best_model(folder):
 def scored(on_evaluate, scores, arguments, state, control, metrics):
     metrics["eval_loss"] = next(scores)
     return on_evaluate(arguments, state, control, metrics)
+
+
+def the_trainer_exports_synchronized_weights_after_a_late_stop(folder):
+    class Stopper(transformers.TrainerCallback):
+        def on_epoch_end(self, arguments, state, control, **_):
+            control.should_training_stop = True
+
+    trainer = loops.make_trainer(Net(), folder, epochs=2, eval_strategy="no", save_strategy="no")
+    trainer.add_callback(Exporter())
+    gradhook.transformers.register(trainer, every=3, stream=True)
+    trainer.add_callback(Stopper())
+    assert trainer.train().global_step == loops.STEPS_PER_EPOCH
+
+
+def the_trainer_resumes_exactly_within_an_epoch(folder):
+    """With no evaluation, so an exchange is also under way when an epoch begins."""
+    nets, logged = [Net(), Net()], ranks.warnings()
+    for net, checkpoint in zip(nets, [None, f"{folder}/checkpoint-3"], strict=True):
+        saving = {"eval_strategy": "no", "save_strategy": "steps", "save_steps": 3}
+        trainer = loops.make_trainer(net, folder, epochs=2, **saving)
+        gradhook.transformers.register(trainer, every=2, stream=True)
+        trainer.train(checkpoint)
+        dist.barrier()
+    assert len(nets[1].batches) == 5 * loops.ACCUMULATED and logged() == ""
+    assert_equal(*map(weights, nets))
 
 
 def the_trainer_stops_all_ranks_after_a_signal(folder):
@@ -220,6 +259,28 @@ def accelerate_exports_synchronized_weights(folder):
     assert "after each of the last 10 steps" in logged()
 
 
+def accelerate_waits_for_a_rank_that_has_fallen_behind(folder):
+    (_, model, step, sync), logged = prepared(), ranks.warnings()
+    set_patience(0, lead=LONG_PATIENCE)
+    sync._round_began -= LONG_PATIENCE
+    step(0)
+    time.sleep(SHORT_PATIENCE * dist.get_rank())
+    model.eval()
+    assert_same_on_all_ranks(weights(model))
+    assert logged() == ""
+
+
+def accelerate_saves_the_weights_after_a_failed_round(folder):
+    (accelerator, model, step, _), logged = prepared(every=1), ranks.warnings()
+    next(model.parameters()).requires_grad_(False)
+    with pytest.raises(gradhook.Error, match="frozen"):
+        step(0)
+    accelerator.save_state(folder)
+    assert "goes without this rank's state" in logged()
+    if accelerator.is_main_process:
+        assert_equal(load_file(folder / "model.safetensors"), weights(model.module))
+
+
 def accelerates_main_process_saves_alone(folder):
     (accelerator, model, step, _), logged = prepared(every=3), ranks.warnings()
     step(0)
@@ -230,14 +291,14 @@ def accelerates_main_process_saves_alone(folder):
     assert_equal(load_file(folder / "met/model.safetensors"), weights(model.module))
     assert logged() == ""
 
-    _store_barrier.PATIENCE_SECONDS = SHORT_PATIENCE
+    set_patience(0)
     for number in range(3):
         step(number)
         if number == 1 and accelerator.is_main_process:
             accelerator.save_state(folder / "alone")
             assert "its own weights" in logged()
     assert_same_on_all_ranks(weights(model))
-    _store_barrier.PATIENCE_SECONDS = LONG_PATIENCE
+    set_patience(LONG_PATIENCE)
     accelerator.load_state(folder / "alone")
     assert "lacks rank 1's state" in logged()
     assert_equal(load_file(folder / "alone/model.safetensors"), weights(model.module))
@@ -246,7 +307,7 @@ def accelerates_main_process_saves_alone(folder):
 def accelerate_resumes_exactly_when_ranks_are_late(folder):
     accelerator, unbroken, step, _ = prepared(every=3, stream=True)
     step(0)
-    _store_barrier.PATIENCE_SECONDS = SHORT_PATIENCE
+    set_patience(0)
 
     def in_turn(call):
         for rank in range(2):
@@ -360,15 +421,30 @@ def lightning_saves_again_once_a_late_rank_has_come(folder):
     class Saving(Module):
         def on_train_batch_end(self, outputs, batch, index):
             if index in (0, 1):
-                time.sleep(5 * SHORT_PATIENCE * dist.get_rank())
-                self.trainer.save_checkpoint(folder / "late", weights_only=index == 0)
-                assert_equal(torch.load(folder / "late")["state_dict"], weights(self))
+                file = folder / str(index)
+                while dist.get_rank() == 1 and not file.exists():
+                    time.sleep(0.01)
+                self.trainer.save_checkpoint(file, weights_only=index == 0)
+                assert_equal(torch.load(file)["state_dict"], weights(self))
 
-    _store_barrier.PATIENCE_SECONDS, logged = SHORT_PATIENCE, ranks.warnings()
+    set_patience(0)
+    logged = ranks.warnings()
     module, callback = Saving(Net()), gradhook.lightning.Callback(**RARELY)
     trainer = lightning_trainer(callback, max_epochs=1, limit_val_batches=0)
     trainer.fit(module, loader(DATA[32:]))
-    assert len(torch.load(folder / "late")["gradhook_local_steps"]) == 2 and logged() == ""
+    assert len(torch.load(folder / "1")["gradhook_local_steps"]) == 2 and logged() == ""
+
+
+def lightning_ends_with_the_same_averaged_weights(folder):
+    module, averaging = Module(Net()), WeightAveraging()
+    callbacks = averaging, gradhook.lightning.Callback(every=3)
+    trainer = lightning_trainer(
+        *callbacks, max_epochs=1, limit_val_batches=0, enable_checkpointing=False
+    )
+    trainer.fit(module, loader(DATA[32:]))
+    first, second = gathered([*averaging._average_model.module.parameters()])
+    means = [one + (other - one) / 2 for one, other in zip(first, second, strict=True)]
+    assert_equal([*module.parameters()], means)
 
 
 def lightning_searches_for_a_rate(folder):
@@ -435,7 +511,7 @@ def run_cases(folder, names):
     outcomes = {}
     for name in names:
         function, *arguments = name.split("-")
-        _store_barrier.PATIENCE_SECONDS = LONG_PATIENCE
+        set_patience(LONG_PATIENCE)
         try:
             globals()[function](folder / name, *arguments)
             dist.barrier()

@@ -1,6 +1,7 @@
 """One small job in each framework, with accumulation, clipping, a scheduler and a scaler.
 
 Each loop evaluates and saves after every epoch, and takes `register`'s keywords, or None for DDP.
+It returns the adapter's `sync`, or without `every` its hook.
 """
 
 import copy
@@ -91,9 +92,9 @@ def make_trainer(net, folder, epochs=1, **arguments):
 
 def with_trainer(net, folder, keywords, resumes=False):
     trainer = make_trainer(net, folder / "resumed" if resumes else folder, epochs=2)
-    callback = keywords and gradhook.transformers.register(trainer, **keywords)
+    callback = keywords is not None and gradhook.transformers.register(trainer, **keywords)
     trainer.train(f"{folder}/checkpoint-{STEPS_PER_EPOCH}" if resumes else None)
-    return callback and callback.sync
+    return callback and (callback.sync or callback.hook)
 
 
 def with_accelerate(net, folder, keywords, resumes=False):
@@ -101,7 +102,7 @@ def with_accelerate(net, folder, keywords, resumes=False):
     model, optimizer, scheduler, batches = give_scaler(accelerator).prepare(
         net, *optimizer_and_scheduler(net), loader()
     )
-    sync = keywords and gradhook.accelerate.register(accelerator, model, **keywords)
+    sync = keywords is not None and gradhook.accelerate.register(accelerator, model, **keywords)
     if resumes:
         accelerator.load_state(folder / "0")
     for epoch in range(resumes, 2):
@@ -138,7 +139,7 @@ class Module(lightning.LightningModule):
 
 
 def with_lightning(net, folder, keywords, resumes=False):
-    callbacks = [gradhook.lightning.Callback(**keywords)] if keywords else []
+    callbacks = [] if keywords is None else [gradhook.lightning.Callback(**keywords)]
     trainer = lightning_trainer(
         ModelCheckpoint(folder / "resumed" if resumes else folder, "{epoch}", save_top_k=-1),
         *callbacks,
@@ -153,7 +154,7 @@ def with_lightning(net, folder, keywords, resumes=False):
     )
     checkpoint = folder / "epoch=0.ckpt" if resumes else None
     trainer.fit(Module(net), loader(), loader(DATA[:8]), ckpt_path=checkpoint)
-    return keywords and callbacks[0].sync
+    return callbacks and (callbacks[0].sync or callbacks[0].hook)
 
 
 def by_hand(batches, rates, keywords, prefix=""):

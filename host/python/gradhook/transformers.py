@@ -179,6 +179,8 @@ class _LocalStepsCallback(Callback):
         for method in ("evaluate", "predict", "_save_checkpoint"):
             _frameworks.call_before(trainer, method, self._synchronize)
         _frameworks.call_before(trainer, "save_model", self._synchronize_if_all_do)
+        # Callbacks that export come before this one.
+        _frameworks.call_before(trainer.callback_handler, "on_train_end", self._end)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self.sync is not None:
@@ -186,16 +188,14 @@ class _LocalStepsCallback(Callback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         super().on_epoch_end(args, state, control, **others)
-        # `on_train_end` comes after the load of the best model, and after callbacks that export.
+        # `_end` comes after the load of the best model.
         if control.should_training_stop:
             self._synchronize()
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        super().on_train_end(args, state, control, **others)
-        if self.sync is not None and args.load_best_model_at_end:
+    def _end(self) -> None:
+        if self.sync is not None:
             # This also gives the best weights to a process that can't see their checkpoint.
             self.sync.synchronize()
-        self._synchronize()
 
     def _begin(self, args: Any, resumes_from: str | None) -> None:
         trainer = self._trainer
@@ -215,7 +215,7 @@ class _LocalStepsCallback(Callback):
 
     def _save(self, checkpoint: str) -> None:
         if self.sync is not None:
-            _local_states.write_own(checkpoint, _FOLDER, self.sync.own_state(self._parts()))
+            self.sync.save(checkpoint, _FOLDER, self._parts())
 
     def _figures(self) -> dict[str, float]:
         return {} if self.sync is None else _figures.of_rounds(self.sync.stats())

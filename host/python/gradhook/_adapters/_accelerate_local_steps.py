@@ -104,9 +104,10 @@ class AcceleratorWatch:
 
     def _before_save(self, models: object, weights: object, folder: str) -> None:
         self._synchronize_if_all_do()
+        if self._trigger is None:
+            return self.steps.save(folder, self._name, self._parts())
         # The weights are those of a postponed load, so its state goes with them.
-        state = self._postponed if self._trigger else self.steps.own_state(self._parts())
-        _local_states.write_own(folder, self._name, None if isinstance(state, Exception) else state)
+        _local_states.write_own(folder, self._name, self._postponed)
 
     def _before_load(self, models: object, folder: str) -> None:
         # The load itself may ask for `state_dict()`, which is no cause for a warning.

@@ -46,6 +46,8 @@ class LocalStepsCallback(Callback):
             trainer.save_checkpoint = functools.partial(
                 self._save, trainer, trainer.save_checkpoint
             )
+            strategy = trainer.strategy
+            strategy.on_train_end = functools.partial(self._end, strategy.on_train_end)
         elif self.steps is not None and self.steps.module is not pl_module:
             self.steps = None
 
@@ -99,6 +101,12 @@ class LocalStepsCallback(Callback):
         states, self._loaded = self._loaded, None
         if self.steps is not None and states is not None:
             self.steps.load(_parts(trainer), lambda: _local_states.find_own(states))
+
+    def _end(self, on_train_end: Callable[[], None]) -> None:
+        """After all callbacks, since `WeightAveraging` gives each rank the average of its own."""
+        if self.steps is not None:
+            self.steps.synchronize()
+        on_train_end()
 
     def _save(
         self, trainer: Any, save: Callable[..., None], *arguments: Any, **keywords: Any

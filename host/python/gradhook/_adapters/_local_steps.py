@@ -1,6 +1,7 @@
 """A `LocalSGD` that a framework's loop drives, in place of the framework's DDP."""
 
 import contextlib
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,12 +16,14 @@ from gradhook._comm import _store_barrier
 from gradhook._comm._peers import Peers
 from gradhook._common import _wrappers
 from gradhook._core._state import State
-from gradhook._errors import UsageError, log
+from gradhook._errors import UsageError, attempt, log
 from gradhook._local_sgd import LocalSGD, _ddp_guard
 from gradhook._reducer import Reducer
 
 # So many rounds in a row that were ended after one step are a habit of the loop.
 _MOST_CUT_SHORT = 10
+# While one rank waits in vain, the others wait in a round, and must not reach its timeout.
+_MOST_LEAD_SECONDS = 120.0
 
 
 def start(
@@ -60,6 +63,7 @@ class LocalSteps:
         """The places of the optimizers that have done their part of this step."""
         self._missed_at: int | None = None
         """The latest of `_steps` at which other ranks didn't come to synchronize."""
+        self._round_began = time.monotonic()
         self._is_busy = False
         """Also after a failure. A signal's handler or an emergency save may find it so."""
 
@@ -93,6 +97,8 @@ class LocalSteps:
         self._steps += 1
         with self._busy():
             self._sync.step()
+        if self._steps % self.every == 0:
+            self._round_began = time.monotonic()
 
     def end_step_of(self, place: int, optimizers: int) -> None:
         """A step ends once all optimizers have had their turn, or one of them has its next."""
@@ -115,9 +121,7 @@ class LocalSteps:
             return False
         # A rank that comes alone at every step must not wait each time.
         is_habit = self._missed_at == self._steps - 1
-        if not self._is_busy and self._do_all_come(
-            0 if is_habit else _store_barrier.PATIENCE_SECONDS
-        ):
+        if not self._is_busy and self._do_all_come(0 if is_habit else self._patience_seconds()):
             self.synchronize()
             return True
         self._missed_at = self._steps
@@ -149,6 +153,13 @@ class LocalSteps:
         save = f"{self._run} {self._moment()}"
         return _local_states.pack(self.module, [self._sync, *parts], save, self._steps)
 
+    def save(self, checkpoint: str, name: str, parts: Sequence[Any]) -> None:
+        """Into a framework's folder. The weights matter more, above all after a failure."""
+        state = attempt(lambda: self.own_state(parts))
+        if isinstance(state, Exception):
+            log.warning("the checkpoint goes without this rank's state of local steps: %s", state)
+        _local_states.write_own(checkpoint, name, state)
+
     def load(self, parts: Sequence[Any], read: Callable[[], State | None]) -> None:
         """Called on all ranks, once the framework has loaded the weights and rank 0's parts."""
         steps = _local_states.load(self.module, [self._sync, *parts], read)
@@ -163,6 +174,12 @@ class LocalSteps:
     def _count_from(self, steps: int) -> None:
         self._synchronizations += 1
         self._steps, self._stepped, self._missed_at = steps, set(), None
+        self._round_began = time.monotonic()
+
+    def _patience_seconds(self) -> float:
+        """Nothing keeps the ranks in step within a round, so this allows for one of half the speed."""
+        lead = min(time.monotonic() - self._round_began, _MOST_LEAD_SECONDS)
+        return _store_barrier.PATIENCE_SECONDS + lead
 
     def _do_all_come(self, patience_seconds: float) -> bool:
         try:

@@ -63,9 +63,9 @@ def load(
     return None
 
 
-def write_own(checkpoint: str, name: str, state: State | None) -> None:
+def write_own(checkpoint: str, name: str, state: State | Exception | None) -> None:
     """`name` is that of the folder which a hook would have in this checkpoint."""
-    _folder(checkpoint, name).write(state)
+    _folder(checkpoint, name).write(None if isinstance(state, Exception) else state)
 
 
 def read_own(checkpoint: str, name: str) -> State | None:
@@ -110,7 +110,10 @@ def _unpack(state: State) -> Any:
     try:
         return _serialized.from_bytes(state["parts"])
     except Exception as error:
-        raise CheckpointError(f"this rank's state of local steps can't be read: {error}") from error
+        raise CheckpointError(
+            f"this rank's state of local steps can't be read ({error}); if that names a class of "
+            "yours, allow it with torch.serialization.add_safe_globals"
+        ) from error
 
 
 def _keyed(parts: Iterable[Any]) -> dict[str, Any]:
