@@ -97,11 +97,11 @@ def compares(rank: Rank, transport: str) -> str:
     return "the job goes on"
 
 
-def takes_local_steps(rank: Rank, transport: str, overlap: int) -> str:
+def takes_local_steps(rank: Rank, transport: str, **settings: Any) -> str:
     model = rank.network()
     before = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    local = gradhook.LocalSGD(model, optimizer, "quantize", every=2, overlap=overlap)
+    local = gradhook.LocalSGD(model, optimizer, "quantize", **settings)
     rank.hook, total = local.reducer, torch.zeros_like(before)
     for step in range(STEPS):
         total += rank.backward(model, step)
@@ -112,6 +112,26 @@ def takes_local_steps(rank: Rank, transport: str, overlap: int) -> str:
     rank.require_identical(after)
     require_near(before - after, 0.1 * rank.mean(total), QUANTIZED_ERROR)
     return "near the mean, and identical"
+
+
+def streams_shards(rank: Rank, transport: str) -> str:
+    model = rank.sharded(rank.mesh["shard"])
+
+    def weights() -> torch.Tensor:
+        shards: list[Any] = list(model.parameters())
+        return torch.cat([each.full_tensor().detach().flatten() for each in shards]).cpu()
+
+    before, optimizer = weights(), torch.optim.SGD(model.parameters(), lr=0.1)
+    local = gradhook.LocalSGD(model, optimizer, every=3, stream=True)
+    rank.hook = local.reducer
+    for step in range(STEPS):
+        rank.backward(model, step)
+        optimizer.step()
+        local.step()
+    local.synchronize()
+    rank.require_identical(after := weights())
+    assert after.isfinite().all() and not after.equal(before), "the model has not trained"
+    return "trained, and identical"
 
 
 def matches_stock_hsdp(rank: Rank, transport: str, names_replicas: bool) -> str:
@@ -149,8 +169,11 @@ def teams_for(rehearse: bool) -> list[Team]:
             between_nodes, hook="quantize", between=None, tolerance=QUANTIZED_ERROR
         ),
         ("compare", "torch"): compares,
-        ("LocalSGD", "torch"): partial(takes_local_steps, overlap=0),
-        ("LocalSGD with overlap", "torch"): partial(takes_local_steps, overlap=1),
+        ("LocalSGD", "torch"): partial(takes_local_steps, every=2),
+        ("LocalSGD with overlap", "torch"): partial(takes_local_steps, every=2, overlap=1),
+        ("LocalSGD, streaming", "torch"): partial(takes_local_steps, every=3, stream=True),
+        ('LocalSGD with every="auto"', "torch"): partial(takes_local_steps, every="auto"),
+        ("LocalSGD under fully_shard, streaming", "torch"): streams_shards,
     }
     routes = {"HSDP in bf16 by replicate_group": True}
     if hasattr(FSDPModule, "set_custom_all_reduce"):

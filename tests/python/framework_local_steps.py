@@ -234,6 +234,17 @@ def accelerate_counts_steps_of_several_optimizers(folder):
     assert_same_on_all_ranks(weights(model))
 
 
+def accelerate_stops_a_wrapper_that_the_collector_has_frozen(folder):
+    accelerator, model, step, _ = prepared(registers=False)
+    gc.freeze()
+    try:
+        gradhook.accelerate.register(accelerator, model, **RARELY)
+    finally:
+        gc.unfreeze()
+    step(0)
+    assert_ranks_differ(model)
+
+
 def accelerate_exports_synchronized_weights(folder):
     (accelerator, model, step, _), logged = prepared(), ranks.warnings()
     exports = [

@@ -25,6 +25,7 @@ ON_TWO_RANKS = [
     "the_trainer_resumes_exactly_within_an_epoch",
     "the_trainer_stops_all_ranks_after_a_signal",
     "accelerate_counts_steps_of_several_optimizers",
+    "accelerate_stops_a_wrapper_that_the_collector_has_frozen",
     "accelerate_exports_synchronized_weights",
     "accelerate_waits_for_a_rank_that_has_fallen_behind",
     "accelerate_saves_the_weights_after_a_failed_round",

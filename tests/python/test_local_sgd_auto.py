@@ -13,8 +13,10 @@ import torch.distributed as dist
 from gradhook._local_sgd import _pacer
 from gradhook._local_sgd._pace_choice import Link, PaceChoice
 from gradhook._local_sgd._round_reducer import RoundSession, Traffic
-from local_steps import Walk, through_a_file, zeroed
+from local_steps import Walk, adamw, network, through_a_file, train, zeroed
 from ranks import assert_same_on_all_ranks, on_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
 LINKS = [
     Link(latency, transfer)
@@ -122,3 +124,22 @@ def test_a_checkpoint_keeps_the_pace():
     resumed.steps = job.steps
     assert resumed.train(3, 20) == [every] * 3
     resumed.assert_no_progress_is_lost()
+
+
+@on_ranks(4)
+def test_ranks_that_step_together_choose_alike_though_their_groups_links_differ():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "within"))
+    across, within = mesh.get_group("across"), mesh.get_group("within")
+    RoundSession.last_traffic = lambda _: Traffic(0.05 if within.rank() else 1e-5, messages=2)
+    for split in ({}, {"tensor_group": within, "copies": ["*"]}):
+        model = network()
+        trained = model if split else DistributedDataParallel(model, process_group=within)
+        optimizer = adamw(model)
+        sync = gradhook.LocalSGD(model, optimizer, "dense", every="auto", group=across, **split)
+        train(trained, optimizer, sync, range(12))
+        sync.synchronize()
+        assert_same_on_all_ranks([sync.every, model.state_dict()])
+
+    late = DistributedDataParallel(model, process_group=within)
+    with pytest.raises(gradhook.UsageError, match="before you make LocalSGD"):
+        train(late, optimizer, sync, [0])

@@ -146,3 +146,19 @@ def test_averaging_at_every_step_is_refused_only_across_the_same_ranks():
     sync = gradhook.LocalSGD(model.module, optimizer, "dense", every=2, group=group)
     train(model, optimizer, sync, range(4))
     assert_same_on_all_ranks(model.state_dict())
+
+
+@on_ranks(4)
+def test_shards_that_notice_a_bad_batch_at_different_steps_recover():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(256, 16), nn.Linear(16, 16), nn.Linear(16, 4))
+    fully_shard(model, mesh=two_sites()["shard"])
+    sync = gradhook.LocalSGD(model, optimizer := adamw(model), "dense", every=12, stream=True)
+    for step in range(12):
+        # The bad batch has only the first shard's tokens.
+        tokens, factor = (torch.arange(128), torch.nan) if step == 1 else (torch.arange(256), 1)
+        optimizer.zero_grad()
+        (model(tokens).square().mean() * factor).backward()
+        optimizer.step()
+        sync.step()
+        assert step < 5 or all(each.to_local().isfinite().all() for each in model.parameters())

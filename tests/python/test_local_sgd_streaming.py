@@ -255,3 +255,63 @@ def test_bad_settings_and_states_are_refused_on_all_ranks():
             start(every=4, **settings)[2].load_state_dict(states[0])
     sync.synchronize()
     assert gathered(sync.stats()["steps"]) == [2, 2]
+
+
+class Centre(torch.nn.Module):
+    """Each pass puts another tensor in its buffer's place."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(32))
+
+    def forward(self, inputs):
+        self.mean = self.mean.lerp(inputs.mean(0), 0.1)
+        return inputs - self.mean
+
+
+@on_ranks(2)
+def test_bad_batches_count_by_the_round_and_spare_no_buffer():
+    model, optimizer, sync = start(
+        model=torch.nn.Sequential(Centre(), network()), every=10, stream=True
+    )
+
+    def take_steps(count, value):
+        for _ in range(count):
+            optimizer.zero_grad()
+            model(torch.full((2, 32), value if dist.get_rank() else 1.0)).sum().backward()
+            optimizer.step()
+            sync.step()
+
+    take_steps(17, torch.nan)
+    take_steps(40, 2.0)
+    assert all(each.isfinite().all() for each in model.state_dict().values())
+    with pytest.raises(gradhook.UsageError, match=r"in 5 of the last \d+ rounds"):
+        take_steps(40, torch.nan)
+
+
+@on_ranks(2)
+def test_a_partial_write_on_one_rank_loses_no_progress():
+    for at in (8, 11, 14):
+        model = torch.nn.Linear(64, 64, bias=False)
+        torch.nn.init.ones_(model.weight)
+        sync = gradhook.LocalSGD(model, walk := Walk(model), "dense", every=8, stream=True)
+        for step in range(16):
+            walk.step()
+            sync.step()
+            if step == at and dist.get_rank() == 0:
+                model.weight.data[:2] += 100
+        sync.synchronize()
+        assert model.weight[:2].eq(57).all() and model.weight[2:].eq(7).all(), at
+
+
+@on_ranks(2)
+def test_what_outer_momentum_would_spoil_is_refused_before_it_does():
+    model, optimizer, sync = start("topk", every=4, stream=True, **NESTEROV)
+    before = sync.state_dict()["shared"]
+    with pytest.raises(gradhook.ConfigError, match="has not been applied"):
+        train(model, optimizer, sync, range(9))
+    assert_identical(sync.state_dict()["shared"], before)
+
+    model = torch.nn.ParameterList([torch.nn.Parameter(each) for each in [torch.zeros(4, 4)] * 2])
+    with pytest.raises(gradhook.UsageError, match="`0` and `1` share their memory"):
+        start(model=model, every=4, stream=True, **NESTEROV)

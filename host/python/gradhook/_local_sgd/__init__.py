@@ -98,6 +98,8 @@ class LocalSGD:
         )
         ranks = [Description(*fields) for fields in described]
         groups = _replica_groups.partition(ranks, is_group_given=group is not None)
+        if schedule.streams and (outer.lr, outer.momentum) != (1, 0):
+            self._all_ranks.agree(replica.refuse_shared_memory)
         replicas = _replica_groups.own_group(groups, whole)
         peers = self._all_ranks if replicas is whole else Peers(replicas)
         weights = replica.weights()
@@ -106,11 +108,18 @@ class LocalSGD:
         device = torch.device("cpu") if offload else model_device
 
         hook_ranks = global_ranks().get(replicas, ())
+        has_partners = schedule.is_automatic and group is not None
         self._ddp_guard, layers = self._all_ranks.agree(
-            lambda: (DDPGuard(model, replicas), Copies(model, trained, keywords, (), hook_ranks))
+            lambda: (
+                DDPGuard(model, replicas, must_know_all=has_partners),
+                Copies(model, trained, keywords, (), hook_ranks),
+            )
         )
+        partners = [*self._ddp_guard.site_groups(), *layers.groups()] if has_partners else []
+        pacer = Pacer(schedule, whole, partners) if schedule.is_automatic else None
         copied = [{trained[index] for index in each} for each in layers.indices()]
-        schedule.suit(max(each.elements for each in ranks))
+        if pacer:
+            pacer.slice_model(max(each.elements for each in ranks))
         pieces = _pieces.cut(replica.shapes, schedule.slices, copied)
         session = self._all_ranks.agree(
             lambda: RoundSession(replica, pieces, device, keywords, replicas, outer, schedule)
@@ -129,7 +138,6 @@ class LocalSGD:
         inner_momentum = max(each.inner_momentum for each in ranks)
         has_unbounded_steps = any(each.has_unbounded_steps for each in ranks)
         late = LateResults(schedule, outer, inner_momentum, has_unbounded_steps)
-        pacer = Pacer(schedule, whole) if schedule.is_automatic else None
         detector = EditDetector(replica.parameters())
         self._rounds = Rounds(
             schedule,

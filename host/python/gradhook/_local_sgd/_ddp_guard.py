@@ -41,7 +41,9 @@ def stopping(model: torch.nn.Module) -> Iterator[None]:
                 "leave out that hook, or every="
             )
         # Accelerate's regional compilation makes a shallow copy.
-        wrappers = [each for each in _all_wrappers() if vars(each).get("reducer") is model.reducer]
+        copies = {each for each in _all_wrappers() if vars(each).get("reducer") is model.reducer}
+        # The collector doesn't show what `gc.freeze` has frozen.
+        wrappers = [*copies | {model}]
     _stopped.update(wrappers)
     try:
         yield
@@ -57,7 +59,11 @@ def is_stopped(model: object) -> bool:
 
 
 class DDPGuard:
-    def __init__(self, model: torch.nn.Module, replicas: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, replicas: dist.ProcessGroup | None, must_know_all: bool
+    ) -> None:
+        """If it `must_know_all` the groups that average the model, no wrapper may come later."""
+        self._must_know_all = must_know_all
         self._model, self._ranks = model, set(global_ranks().get(replicas, ()))
         self._has_peers = replicas is not None and replicas.size() > 1
         _register_hook()
@@ -71,7 +77,17 @@ class DDPGuard:
         if len(_made_later) > self._checked:
             wrappers = _made_later[self._checked :]
             self._refuse(wrappers)
+            if self._must_know_all and any(self._wraps_model(each()) for each in wrappers):
+                raise UsageError(
+                    'with every="auto" and group=, a site\'s ranks must choose their rounds '
+                    "together; wrap the model in DistributedDataParallel before you make LocalSGD"
+                )
             self._checked += len(wrappers)
+
+    def site_groups(self) -> list[dist.ProcessGroup]:
+        """Those over which DDP averages the model."""
+        groups = {each.process_group for each in _all_wrappers() if self._wraps_model(each)}
+        return sorted(groups, key=lambda group: sorted(global_ranks().get(group, ())))
 
     def _refuse(self, wrappers: list[weakref.ref[DistributedDataParallel]]) -> None:
         if any(self._is_averaged_by(each()) for each in wrappers):
@@ -81,12 +97,16 @@ class DDPGuard:
                 raise UsageError(_REFUSAL)
 
     def _is_averaged_by(self, wrapper: DistributedDataParallel | None) -> bool:
+        if wrapper is None or not self._wraps_model(wrapper):
+            return False
+        averaged = global_ranks().get(wrapper.process_group, ())
+        return self._has_peers and self._ranks.issubset(averaged)
+
+    def _wraps_model(self, wrapper: DistributedDataParallel | None) -> bool:
         if wrapper is None or not hasattr(wrapper, "reducer") or is_stopped(wrapper):
             return False
         own = {id(each) for each in self._model.parameters() if each.requires_grad}
-        is_shared = not own.isdisjoint(map(id, ddp_parameters(wrapper)))
-        averaged = global_ranks().get(wrapper.process_group, ())
-        return self._has_peers and is_shared and self._ranks.issubset(averaged)
+        return not own.isdisjoint(map(id, ddp_parameters(wrapper)))
 
 
 def _all_wrappers() -> Iterable[DistributedDataParallel]:

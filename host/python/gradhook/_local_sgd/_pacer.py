@@ -26,11 +26,18 @@ class _Timing(NamedTuple):
 class Pacer:
     """Ranks exchange their timings in the background, beside the same exchange of a round."""
 
-    def __init__(self, schedule: Schedule, group: Any) -> None:
+    def __init__(self, schedule: Schedule, group: Any, partners: Sequence[Any]) -> None:
+        """`partners` are groups of ranks that step with this one, and have other replicas."""
+        self._partners = [*map(Peers, partners)]
         # A link of its own, since its exchanges run in the background beside the others'.
         self._schedule, self._peers = schedule, Peers(group)
         self._one_way = _measure_latency(self._peers)
         self._wait_for_timings: Callable[[], list[list[float]]] | None = None
+        self.restart()
+
+    def slice_model(self, elements: int) -> None:
+        (most,) = self._largest_among_partners([elements])
+        self._schedule.suit(int(most))
         self.restart()
 
     def restart(self) -> None:
@@ -78,11 +85,14 @@ class Pacer:
 
     def _choose(self, timings: Sequence[_Timing]) -> None:
         """The slowest rank sets the step. A median leaves out pauses, such as to evaluate."""
-        step, schedule = max(each.step for each in timings), self._schedule
-        if not step or not (seen := [each for each in timings if each.latency or each.transfer]):
+        seen = [each for each in timings if each.latency or each.transfer]
+        latencies, transfers = [each.latency for each in seen], [each.transfer for each in seen]
+        step, latency, transfer = self._largest_among_partners(
+            [max(each.step for each in timings), _median(latencies), _median(transfers)]
+        )
+        if not step or not (latency or transfer):
             return
-        latency = statistics.median(each.latency for each in seen)
-        link = Link(latency / step, statistics.median(each.transfer for each in seen) / step)
+        schedule, link = self._schedule, Link(latency / step, transfer / step)
         schedule.pace = pace = self._choice.next_pace(schedule.pace, link)
         if self._choice.chosen_on is link and self._peers.rank == 0:
             gap = pace.every // pace.fragments
@@ -93,6 +103,11 @@ class Pacer:
                 pace.every,
                 f", stream=True, overlap={gap}" if schedule.streams else "",
             )
+
+    def _largest_among_partners(self, numbers: Sequence[float]) -> Sequence[float]:
+        for partners in self._partners:
+            numbers = [*map(max, zip(*partners.start_gather(numbers)(), strict=True))]
+        return numbers
 
 
 def _measure_latency(peers: Peers) -> float:

@@ -77,6 +77,16 @@ class Replica:
         self.refresh()
         return {name: _local(self._tensors[name]) for name in weights}
 
+    def refuse_shared_memory(self) -> None:
+        """Each of two such parameters would take the other's outer step for its own progress."""
+        owners: dict[int, str] = {}
+        for name, weight in self.weights().items():
+            if weight.numel() and (owner := owners.setdefault(weight.data_ptr(), name)) != name:
+                raise UsageError(
+                    f"`{owner}` and `{name}` share their memory, which streamed rounds allow only "
+                    "without lr and momentum; tie them by assigning one Parameter to both"
+                )
+
     def _find_tensors(self) -> None:
         # After a forward pass with no backward one, FSDP keeps whole weights, which would go stale.
         for module in self._model.modules():

@@ -65,6 +65,9 @@ class Rounds:
         self._status = _Status(0)
         self._wait_for_status: Callable[[], list[list[float]]] | None = None
         self._were_dropped: deque[bool] = deque(maxlen=_RECENT_ROUNDS)
+        """The last is of this round."""
+        self._may_be_spoilt = False
+        """A fragment was dropped, and another shard of the model may notice only later."""
         self._checked_policy: object = None
 
     def step(self) -> None:
@@ -72,9 +75,12 @@ class Rounds:
         self._detector.end_step()
         self._steps_since_exchange += 1
         schedule = self._schedule
+        may_be_spoilt = self._may_be_spoilt
         has_looked = self._steps_since_exchange >= schedule.delay and self._end_late_exchange()
         if self._steps_since_exchange < schedule.gap:
             return
+        if may_be_spoilt:
+            self._undo_spread_of_damage()
         if self._pacer:
             self._pacer.update_pace()
         is_last = schedule.is_next_last()
@@ -118,6 +124,7 @@ class Rounds:
             "steps_in_round": self._steps_since_exchange,
             "has_stepped": self._inner.has_stepped,
             "is_synchronized": self._is_synchronized,
+            "may_be_spoilt": self._may_be_spoilt,
             "status": int(self._status),
             "schedule": self._schedule.state_dict(),
             "detector": self._detector.state_dict(),
@@ -147,7 +154,8 @@ class Rounds:
             self._pacer.restart()
         self._steps_since_exchange = state["steps_in_round"]
         self._is_synchronized = state.get("is_synchronized", False)
-        self._were_dropped.clear()
+        self._were_dropped = deque([False], maxlen=_RECENT_ROUNDS)
+        self._may_be_spoilt = state.get("may_be_spoilt", False)
         self._inner.end_step()
         self._detector.restart(self._replica.parameters())
         if not is_format_1:
@@ -214,13 +222,16 @@ class Rounds:
     def _begin_exchange(self, edits: Edits | Exception, is_late: bool) -> None:
         self._steps_since_exchange, self._inner.has_stepped = 0, False
         self._is_synchronized, slices = False, self._schedule.next_slices()
+        if slices.start == 0:
+            self._were_dropped.append(False)
 
         def own_change() -> torch.Tensor:
             edited = or_raise(edits)
             # The hook may have been swapped.
             self._session.check_suits_rounds()
             own = self._replica.some_weights(self._weights.tensors_in(slices))
-            return self._weights.begin_exchange(slices, own, edited, is_late)
+            following = edited.keys() - self._held_back(edited)
+            return self._weights.begin_exchange(slices, own, edited, following, is_late)
 
         change = attempt(own_change)
         if isinstance(change, Exception):
@@ -248,11 +259,10 @@ class Rounds:
     def _end_exchange(self, edits: Edits) -> None:
         was_under_way, ends_round = self._exchange is not None, self._schedule.next_slice == 0
         self.wait()
-        if ends_round:
-            self._refuse_residual_under_momentum()
+        self._refuse_residual_under_momentum(ends_round)
         sources = self._find_sources(edits, trained=self._replica.shapes) if ends_round else {}
         # What was edited since the round's status is left as it is, for the next round to settle.
-        waiting = {name for name in edits if name not in sources and not is_buffer(name)}
+        waiting = {name for name in self._held_back(edits) - sources.keys() if not is_buffer(name)}
         if any(edits[name].is_load for name in waiting):
             waiting |= set(filter(is_buffer, self._replica.shapes))
 
@@ -269,12 +279,29 @@ class Rounds:
             self._weights.end_exchange(trained(self._weights.tensors_in(slices)))
         else:
             self._weights.cancel_exchange()
+            self._replica.refresh()
             self._weights.reset(trained(self._replica.shapes))
-        if ends_round or not is_finite:
-            self._were_dropped.append(not is_finite)
         self._adopt(sources)
         if not is_finite:
             self._recover_from_dropped_round()
+
+    def _held_back(self, edits: Edits) -> set[str]:
+        """The edited tensors that take no result until they are settled.
+
+        Other ranks take a streamed result before that, so a partial write must follow it too.
+        """
+        streams = self._schedule.streams
+        return {name for name in edits if not streams or edits[name].is_load or is_buffer(name)}
+
+    @torch.inference_mode(False)
+    def _undo_spread_of_damage(self) -> None:
+        """Or two shards could go on spoiling each other in turn."""
+        self._may_be_spoilt = False
+        self._replica.refresh()
+        own = self._replica.some_weights(self._replica.shapes.keys() - self._detector.known_edits())
+        self._weights.reset({name: own[name] for name in own if not own[name].isfinite().all()})
+        self._detector.after_round(settled={})
+        self._inner.reset_non_finite_state()
 
     def _end_without_round(self, edits: Edits) -> None:
         """No rank has trained, so there is nothing for the hook or the outer step."""
@@ -316,6 +343,10 @@ class Rounds:
 
     def _recover_from_dropped_round(self) -> None:
         self._inner.reset_non_finite_state()
+        self._may_be_spoilt = self._schedule.streams and bool(self._replica.shard)
+        was_dropped, self._were_dropped[-1] = self._were_dropped[-1], True
+        if was_dropped:
+            return
         if (dropped := sum(self._were_dropped)) > _MOST_DROPPED:
             raise UsageError(
                 f"in {dropped} of the last {len(self._were_dropped)} rounds a rank's weights were "
@@ -328,11 +359,12 @@ class Rounds:
             "weights from before it, and optimizer state that is not finite starts anew"
         )
 
-    def _refuse_residual_under_momentum(self) -> None:
+    def _refuse_residual_under_momentum(self, ends_round: bool) -> None:
         """A new hook is checked in its first round. The status tells of a residual made later."""
-        is_new = self._checked_policy is not self._session.policy
-        self._checked_policy = self._session.policy
-        is_due = is_new or _Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._status
+        is_due = self._checked_policy is not self._session.policy
+        if ends_round:
+            self._checked_policy = self._session.policy
+            is_due |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._status
         if not self._session.outer.momentum or not is_due:
             return
         if any(self._peers.gather(self._session.has_residual_under_momentum)):

@@ -41,7 +41,7 @@ class Schedule:
 
     def suit(self, elements: int) -> None:
         """Slices a model of this size finely enough for any pace that may be chosen."""
-        if self.is_automatic and self.streams:
+        if self.streams:
             dozens = max(elements // (_FEWEST_SLICES * _SMALLEST_SLICE), 1)
             self.slices = min(_FEWEST_SLICES * dozens, _MOST_SLICES)
 

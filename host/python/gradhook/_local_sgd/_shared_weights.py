@@ -53,9 +53,17 @@ class SharedWeights:
         return self._fragment(slices).tensors
 
     def begin_exchange(
-        self, slices: range, own: Tensors, edited: Collection[str], is_late: bool
+        self,
+        slices: range,
+        own: Tensors,
+        edited: Collection[str],
+        following: Collection[str],
+        is_late: bool,
     ) -> torch.Tensor:
-        """This rank's progress. If the result `is_late`, training goes on before it comes."""
+        """This rank's progress. If the result `is_late`, training goes on before it comes.
+
+        The `edited` send none. Those of them that are `following` keep it, and add the result.
+        """
         fragment, fused = self._fragment(slices), FusedPass(self._session)
         flat, sent = self._new_flat(fragment.length), {}
         for piece, offset in fragment.offsets.items():
@@ -68,14 +76,16 @@ class SharedWeights:
                 fused.add(piece, offset, own=weight, shared=shared, start=start, sent=into)
                 continue
             weight, change = piece.of(weight).to(self._device), _part(flat, piece, offset)
+            start = self._rounded(piece.of(shared), weight) if start is None else start
             if piece.tensor in edited:
                 change.zero_()
             else:
-                start = self._rounded(piece.of(shared), weight) if start is None else start
                 torch.sub(start, weight, out=change)
             if is_buffer(piece.tensor):
                 change.nan_to_num_(0.0, 0.0, 0.0)
-            if is_late:
+            if piece.tensor in following:
+                sent[piece.name] = self._copy(start)
+            elif is_late:
                 sent[piece.name] = self._copy(weight)
         fused.run(self._session.engine.take_change, flat)
         self._forget_sent(fragment.offsets)

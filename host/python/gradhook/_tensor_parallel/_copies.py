@@ -127,6 +127,10 @@ class Copies:
         """For each group that the model is split over, the parameters that it has copies of."""
         return [indices for _, indices in self._holders.values()]
 
+    def groups(self) -> list[Any]:
+        """Those that the model is split over."""
+        return [split.group for split, _ in self._holders.values()]
+
     def __bool__(self) -> bool:
         return bool(self._holders)
 
