@@ -124,8 +124,11 @@ def resumes_from_its_state(job: Job) -> None:
 
 def never_waits_for_the_gpu(job: Job) -> None:
     model, _ = job.register("powersgd")
+    # Without it, the passes would count as thrown away, and undoing one waits.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(STEPS):
         job.backward(model, step)
+        optimizer.step()
     # Adding to old gradients would load a new kernel, which can wait for the GPU.
     model.zero_grad()
     loss, busy = model(job.batch(STEPS)).square().mean(), torch.cuda.Event()

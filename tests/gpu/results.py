@@ -63,4 +63,5 @@ def kernels_of(job: Any, device: torch.device) -> str:
 def title(hook: str, options: dict[str, Any], ranks: int = 1) -> str:
     rank = options.get("matrix_approximation_rank")
     hook += ", no momentum" * (options.get("momentum") == 0)
+    hook += f", {options['schedule']}" if "schedule" in options else ""
     return hook + f", rank {rank}" * bool(rank) + f", {ranks} pretended ranks" * (ranks > 1)

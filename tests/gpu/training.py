@@ -26,6 +26,8 @@ from benchmarks.models import CONFIGS, Config, LanguageModel
 # makes its graphs.
 UNTIMED_STEPS = 6
 TIMED_STEPS = 7
+# Each step of a round has a fragment of its own to plan, so the first rounds aren't timed.
+ROUND, UNTIMED_ROUNDS = 7, 3
 
 
 class Candidate(NamedTuple):
@@ -34,9 +36,12 @@ class Candidate(NamedTuple):
     options: dict[str, Any]
     ranks: int = 1
     target: float | None = None
+    every: int = 0
+    """With it, the model has no DDP, and takes streamed rounds if the hook is gradhook's."""
 
     def title(self) -> str:
-        return results.title(self.hook, self.options, self.ranks)
+        loop = ", no DDP" if self.owner == "PyTorch" else f", streamed every {self.every}"
+        return results.title(self.hook, self.options, self.ranks) + loop * bool(self.every)
 
 
 def candidates(model: str) -> list[Candidate]:
@@ -44,7 +49,12 @@ def candidates(model: str) -> list[Candidate]:
     found = [Candidate("PyTorch", "no hook", {})]
     if model == "llama":
         found += [Candidate("gradhook", hook, own, RANKS, most) for hook, own, most in TARGETS]
-    found.append(Candidate("gradhook", "quantize", {}))
+    found += [
+        Candidate("PyTorch", "no hook", {}, every=ROUND),
+        Candidate("gradhook", "quantize", {}, RANKS, every=ROUND),
+        Candidate("gradhook", "auto", {"schedule": "exact"}, RANKS),
+        Candidate("gradhook", "quantize", {}),
+    ]
     for rank in [32, 128, 4]:
         options = {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2}
         found += [Candidate(owner, "powersgd", options) for owner in ["gradhook", "PyTorch"]]
@@ -67,16 +77,23 @@ def train(config: Config, device: torch.device, candidate: Candidate) -> tuple[s
     torch.manual_seed(0)
     with device:
         module = LanguageModel(config)
-    model, handle = DistributedDataParallel(module), None
+    model = module if candidate.every else DistributedDataParallel(module)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=is_gpu)
-    if owner == "gradhook":
+    handle = sync = None
+    untimed = UNTIMED_STEPS
+    if owner == "gradhook" and candidate.every:
+        sync = gradhook.LocalSGD(
+            model, optimizer, hook, options, every=candidate.every, stream=True
+        )
+        handle, untimed = sync, UNTIMED_ROUNDS * candidate.every
+    elif owner == "gradhook":
         handle = gradhook.register(model, hook, options)
     elif hook == "powersgd":
         state = peers.powersgd_state(options["matrix_approximation_rank"])
         model.register_comm_hook(state, peers.HOOKS[hook])
 
     times = []
-    shape = (UNTIMED_STEPS + TIMED_STEPS, config.batch, config.tokens + 1)
+    shape = (untimed + TIMED_STEPS, config.batch, config.tokens + 1)
     for tokens in torch.randint(config.vocabulary, shape, device=device):
         started = time.perf_counter()
         optimizer.zero_grad()
@@ -84,6 +101,8 @@ def train(config: Config, device: torch.device, candidate: Candidate) -> tuple[s
             loss = model(tokens)
         loss.backward()
         optimizer.step()
+        if sync:
+            sync.step()
         # This waits for the GPU, so the next step starts with an idle one.
         if not math.isfinite(loss.item()):
             raise AssertionError("the loss is not finite, so the step's time means nothing")
@@ -91,7 +110,7 @@ def train(config: Config, device: torch.device, candidate: Candidate) -> tuple[s
 
     peak = torch.cuda.max_memory_allocated() if is_gpu else math.nan
     kernels = results.kernels_of(handle, device) if handle else ""
-    return kernels, statistics.median(times[UNTIMED_STEPS:]), (peak - held_before) / 2**30
+    return kernels, statistics.median(times[untimed:]), (peak - held_before) / 2**30
 
 
 def main() -> int:
@@ -101,14 +120,14 @@ def main() -> int:
     arguments = parser.parse_args()
     device = torch.device("cpu" if arguments.rehearse else "cuda:0")
     gpu = "" if arguments.rehearse else torch.cuda.get_device_name(device)
-    without_hook: dict[str, float] = {}
+    without_hook: dict[tuple[str, int], float] = {}
 
     def task(name: str, config: Config, candidate: Candidate) -> None:
         with pretended.ranks(candidate.ranks):
             kernels, step, peak = train(config, device, candidate)
         if candidate.hook == "no hook":
-            without_hook[name] = step
-        added = step - without_hook.get(name, math.nan)
+            without_hook[name, candidate.every] = step
+        added = step - without_hook.get((name, candidate.every), math.nan)
         target = verdict(added, candidate.target, gpu) if candidate.target else ""
         results.row(name, candidate.owner, candidate.title(), kernels, step, added, target, peak)
 

@@ -85,7 +85,7 @@ def test_time_is_added_up_by_kernel(load):
 
 def test_both_models_train_with_every_hook_and_no_memory_is_made_up(environment):
     rows = rehearse("training.py", environment, "gpt2", "llama")
-    assert len(rows) == 27
+    assert len(rows) == 33
     targets = {row["hook"]: row["target, ms"] for row in rows if row["target, ms"]}
     assert targets == {
         hook: f"{ms} on an H100" for hook, ms in zip(PRETENDED, [7, 20, 45], strict=True)

@@ -109,6 +109,8 @@ fn nested_formulas_are_exact_on_any_views() {
     cases(250, |twin, dice| {
         let (dtype, shape) = (dice.pick(&DType::ALL), dice.shape());
         let tree = any_tree(twin, dice, &shape, 3);
+        // With its loads and casts, a term takes up to four of a kernel's 64 statements.
+        twin.may_be_too_long = tree.formula().len() > 16;
         let target = dice.view(twin, dtype, &shape);
         twin.assign(&target, tree.clone());
         twin.evaluate(tree);
