@@ -212,10 +212,11 @@ struct Peak {
 
     // Lanes outside the window were loaded as zeros.
     DEVICE void clean(float (&values)[LANES]) {
-        EACH(e, LANES) {
-            most = larger(most, values[e]);
-            if (!is_finite(values[e])) values[e] = 0;
-        }
+        EACH(e, LANES) most = larger(most, values[e]);
+        if (__builtin_expect(is_finite(most), 1)) return;
+        // Or the compiler drops the branch, and every element pays for a test.
+        asm volatile("");
+        EACH(e, LANES) if (!is_finite(values[e])) values[e] = 0;
     }
 
     DEVICE void report(Control* control, u32 flag, u32 limit) const {
