@@ -44,7 +44,9 @@ def low_rank(*ranks: int) -> list[str]:
 
 
 def streaming(bits: int, *periods: int) -> list[str]:
-    return [f"quantize format=int{bits} every={every} stream=true" for every in periods]
+    """Two bits lose too much without a residual."""
+    hook = f"quantize format=int{bits}" + " use_error_feedback=true" * (bits == 2)
+    return [f"{hook} every={every} stream=true" for every in periods]
 
 
 BOTH_AUTOMATIC = ["auto", "quantize every=auto"]
