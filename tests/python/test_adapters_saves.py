@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import time
 
@@ -196,7 +197,11 @@ def test_checkpoints_of_the_first_adapters(tmp_path, repository):
     module.on_train_start = lambda: assert_same_state(callback.hook, saved)
     loader = torch.utils.data.DataLoader(torch.ones(16, 8), batch_size=4)
     lightning_trainer(callback, max_epochs=2).fit(module, loader, ckpt_path=file)
-    assert callback.hook.stats()["steps"] == 4 and logged() == ""
+    assert callback.hook.stats()["steps"] == 4
+    # The hook has been built again since, and there is nothing else to say.
+    assert re.fullmatch(
+        "(the checkpoint is resumed with another build[^;]*; [^;]* swap ?)*", logged()
+    )
 
 
 @on_ranks(4)

@@ -212,7 +212,7 @@ def test_the_list_has_every_name_whose_absence_would_go_unnoticed():
 def test_no_other_module_has_a_private_name_of_pytorchs(repository):
     # Ruff lets the adapters use a few of the frameworks' names, and lists them.
     allowed = set(re.findall(r'"(_\w+)",', (repository / "pyproject.toml").read_text()))
-    allowed |= {"_fields", "_replace"}  # Of named tuples.
+    allowed |= {"_asdict", "_fields", "_replace"}  # Of named tuples.
     allowed |= {"_FabricModule", "_forward_module", "_strategy"}  # Of Lightning.
     ours = set()
     for path in OTHERS:
