@@ -217,7 +217,7 @@ def test_no_other_module_has_a_private_name_of_pytorchs(repository):
     ours = set()
     for path in OTHERS:
         ours |= {path.stem, path.parent.name}
-        ours |= set(re.findall(r"(?m)(?:def |self\.|^)(_\w+)", path.read_text()))
+        ours |= set(re.findall(r"(?m)(?:def |class |self\.|^)(_\w+)", path.read_text()))
     pytorchs = private_names(COMPAT)
     # Otherwise ruff would let other modules reach into our own member of that name.
     assert not allowed & {*re.findall(r"self\.(_\w+)", "".join(map(Path.read_text, OTHERS)))}
