@@ -74,6 +74,12 @@ def live(network: Network, run: Run) -> Measurement:
     )
 
 
+def steps_in_background(method: Method) -> int:
+    """Within so many steps, an exchange that has begun has ended."""
+    delay = int(method.options.get("delay", 0)) or method.local.get("overlap", 0)
+    return delay + 1 if delay or method.local.get("stream") else 0
+
+
 def timing(network: Network, run: Run) -> Measurement:
     """Times whole rounds on the link, after a start without its limit."""
     trainer = Trainer(run)
@@ -84,9 +90,8 @@ def timing(network: Network, run: Run) -> Measurement:
     network.limit()
 
     def time_rounds(rounds: int) -> tuple[float, float]:
-        if trainer.method.local.get("stream"):
-            # An exchange is always under way, and the last one had the pause to itself.
-            trainer.train(1)
+        # An exchange that was under way has had the pause, or the unlimited link, to itself.
+        trainer.train(steps_in_background(trainer.method))
         step_seconds, link_bytes = time_steps(trainer, network, rounds * every)
         return slowest(step_seconds), link_bytes
 
