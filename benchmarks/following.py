@@ -15,7 +15,7 @@ PHASES = {"at the start": 1, "ten times slower": SLOWDOWN, "recovered": 1}
 PHASE_STEPS = 200
 TIMED_STEPS = 30
 # How many steps' compute a dense exchange takes at first. Each has choices on both of its links.
-METHODS = {"auto": 4, "quantize every=auto": 16}
+METHODS = {"auto": 4, "default every=auto": 16}
 
 
 def choices(arguments: Namespace) -> None:

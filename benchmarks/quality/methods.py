@@ -19,6 +19,7 @@ def true_or_false(text: str) -> bool:
     return text == "true"
 
 
+DEFAULT = "default"
 LOCAL_SETTINGS = {
     "every": steps_or_auto,
     "stream": true_or_false,
@@ -31,7 +32,7 @@ LOCAL_SETTINGS = {
 @dataclass(frozen=True)
 class Method:
     name: str
-    """A hook's name or file."""
+    """A hook's name or file, or `DEFAULT` to name none."""
     options: dict[str, str]
     local: dict[str, Any]
     """The settings of `LocalSGD`, if `every` is among them."""
@@ -85,7 +86,7 @@ def data_parallel(network: torch.nn.Module, **settings: Any) -> DistributedDataP
 def connect(
     method: Method, network: torch.nn.Module, optimizers: list[torch.optim.Optimizer], seed: int
 ) -> Exchange:
-    hook = method.name, method.options
+    hook = () if method.name == DEFAULT else (method.name, method.options)
     if method.local:
         sync = gradhook.LocalSGD(network, optimizers, *hook, seed=seed, **method.local)
         return Exchange(network, sync.step, sync.synchronize, sync)

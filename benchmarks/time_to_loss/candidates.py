@@ -51,7 +51,7 @@ def streaming(bits: int, *periods: int) -> list[str]:
     return [f"{hook} every={every} stream=true" for every in periods]
 
 
-BOTH_AUTOMATIC = ["auto", "quantize every=auto"]
+BOTH_AUTOMATIC = ["auto", "default every=auto"]
 CANDIDATES = {
     "unlimited": [EXACT, "auto"],
     "4": [

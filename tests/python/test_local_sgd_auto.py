@@ -101,6 +101,38 @@ def test_all_ranks_follow_a_link_that_slows_and_recovers():
 
 
 @on_ranks(2)
+def test_an_exchange_counts_until_the_last_rank_has_its_result():
+    job, turns = MadeUp(), itertools.count(dist.get_rank())
+    RoundSession.last_traffic = lambda _: Traffic(
+        job.traffic().seconds * (1 if next(turns) % 2 else 0.5), messages=2
+    )
+    assert job.train(100, 25)[-1] > 25
+
+
+@on_ranks(2)
+def test_with_no_hook_named_only_automatic_rounds_take_two_bits_and_a_residual():
+    # With a clock that stands still, the pace never changes.
+    _pacer.time = types.SimpleNamespace(perf_counter=lambda: 0.0)
+
+    def trained(*hook, **settings):
+        model = network()
+        optimizer = adamw(model)
+        sync = gradhook.LocalSGD(model, optimizer, *hook, **settings)
+        train(model, optimizer, sync, range(3))
+        sync.synchronize()
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    two_bits = {"format": "int2", "use_error_feedback": True}
+    default = trained(every="auto")
+    assert default.equal(trained("quantize", two_bits, every="auto"))
+    assert not default.equal(trained("quantize", every="auto"))
+    for settings in ({"every": 2}, {"every": "auto", "momentum": 0.5}):
+        assert trained(**settings).equal(trained("quantize", **settings))
+    given = {"every": "auto", "options": {"format": "int8"}}
+    assert trained(**given).equal(trained("quantize", **given))
+
+
+@on_ranks(2)
 def test_a_rank_that_has_stopped_takes_part_in_changes_of_pace():
     for stream in (True, False):
         job = MadeUp(stream=stream)

@@ -47,6 +47,7 @@ class LocalSGD:
 
     With `stream`, one fragment of the model is on its way during each step, so that the link works
     all the time. `every="auto"` streams, and suits the rounds to the link as it measures it.
+    The hook is `quantize` by default, which under `every="auto"` sends two bits and keeps a residual.
 
     `lr` and `momentum` are those of the outer step, with Nesterov momentum; by default a round
     gives the mean of the weights. With `overlap`, an exchange runs beside that many later steps.
@@ -62,7 +63,7 @@ class LocalSGD:
         self,
         model: torch.nn.Module,
         optimizer: Optimizers,
-        hook: Path = "quantize",
+        hook: Path | None = None,
         options: Options | None = None,
         *,
         every: int | Literal["auto"],
@@ -82,6 +83,8 @@ class LocalSGD:
         tensor_group: dist.ProcessGroup | None = None,
         copies: Sequence[str] | None = None,
     ) -> None:
+        if hook is None:
+            hook, options = _default_hook(options, every, momentum)
         keywords, whole = Keywords.from_arguments(locals()), _arguments.process_group(group)
         self._all_ranks = Peers(whole)
 
@@ -216,6 +219,17 @@ class LocalSGD:
         if not isinstance(state.get("hook"), Mapping):
             raise CheckpointError(INCOMPLETE_STATE)
         return self._rounds.check_state(state, state["format"] == _FORMAT_1)
+
+
+def _default_hook(
+    options: Options | None, every: object, momentum: object
+) -> tuple[str, Options | None]:
+    """Where the link sets the length, rounds half as long gain more than the fewer bits lose."""
+    is_automatic = isinstance(every, str) and every == "auto"
+    # Outer momentum diverges with a residual.
+    if is_automatic and options is None and isinstance(momentum, Real) and momentum == 0:
+        return "quantize", {"format": "int2", "use_error_feedback": True}
+    return "quantize", options
 
 
 def _check_outer_step(lr: object, momentum: object) -> OuterSGD:

@@ -78,7 +78,7 @@ class Pacer:
     def begin_exchange(self) -> None:
         if self._steps_left <= 0:
             latencies, transfers = ([each[at] for each in self._exchanges] for at in (0, 1))
-            own = [_median(each) for each in (self._steps, latencies, transfers)]
+            own = [_median(self._steps), _median(latencies), _until_last_rank(transfers)]
             self._wait_for_timings = self._peers.start_gather(own)
             self._steps_left, self._steps, self._exchanges = _WINDOW, [], []
         self._steps_left -= self._schedule.gap
@@ -120,6 +120,11 @@ def _measure_latency(peers: Peers) -> float:
         return time.perf_counter() - started
 
     return min(two_messages() for _ in range(2)) / 2
+
+
+def _until_last_rank(transfers: Sequence[float]) -> float:
+    """Ranks take turns to finish first, and the link is busy until the last one has."""
+    return sorted(transfers)[3 * len(transfers) // 4] if transfers else 0.0
 
 
 def _median(values: Sequence[float]) -> float:
