@@ -45,10 +45,11 @@ def low_rank(*ranks: int) -> list[str]:
     return [f"powersgd-quantized matrix_approximation_rank={rank}" for rank in ranks]
 
 
-def streaming(bits: int, *periods: int) -> list[str]:
+def streaming(bits: int, *periods: int, overlap: int = 0) -> list[str]:
     """Two bits lose too much without a residual."""
     hook = f"quantize format=int{bits}" + " use_error_feedback=true" * (bits == 2)
-    return [f"{hook} every={every} stream=true" for every in periods]
+    how = "stream=true" + f" overlap={overlap}" * (overlap > 0)
+    return [f"{hook} every={every} {how}" for every in periods]
 
 
 BOTH_AUTOMATIC = ["auto", "default every=auto"]
@@ -61,17 +62,17 @@ CANDIDATES = {
     ],
     "40": [
         *peers(ranks=[2, 4, 8], periods=[24, 50, 100]),
-        *[*low_rank(8, 32), *streaming(4, 8), *streaming(2, 4)],
+        *[*low_rank(8, 32), *streaming(4, 8), *streaming(2, 5)],
         *BOTH_AUTOMATIC,
     ],
     "160": [
         *peers(ranks=[1, 2, 4], periods=[50, 100, 200]),
-        *[*low_rank(4, 8), *streaming(4, 24), *streaming(2, 14)],
+        *[*low_rank(4, 8), *streaming(4, 30), *streaming(2, 16)],
         *BOTH_AUTOMATIC,
     ],
     "far": [
         *peers(ranks=[4, 8], periods=[24, 50, 100]),
-        *[*low_rank(32), *streaming(4, 8, 24), *streaming(2, 14)],
+        *[*low_rank(32), *streaming(2, 16, overlap=8), *streaming(2, 12, overlap=12)],
         *BOTH_AUTOMATIC,
     ],
 }
