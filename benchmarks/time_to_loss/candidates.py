@@ -72,7 +72,7 @@ CANDIDATES = {
     ],
     "far": [
         *peers(ranks=[4, 8], periods=[24, 50, 100]),
-        *[*low_rank(32), *streaming(2, 16, overlap=8), *streaming(2, 12, overlap=12)],
+        *[*low_rank(32), *streaming(4, 20, 40, overlap=20)],
         *BOTH_AUTOMATIC,
     ],
 }

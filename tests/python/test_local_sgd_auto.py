@@ -13,6 +13,7 @@ import torch.distributed as dist
 from gradhook._local_sgd import _pacer
 from gradhook._local_sgd._pace_choice import Link, PaceChoice
 from gradhook._local_sgd._round_reducer import RoundSession, Traffic
+from gradhook._local_sgd._schedule import Pace
 from local_steps import Walk, adamw, network, through_a_file, train, zeroed
 from ranks import assert_same_on_all_ranks, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
@@ -97,6 +98,19 @@ def test_all_ranks_follow_a_link_that_slows_and_recovers():
         assert transfer < settled < 1.7 * transfer
     assert len(list(itertools.groupby(itertools.chain(*phases)))) <= 5
     assert ("every=60, stream=True, overlap=5" in logged()) == (dist.get_rank() == 0)
+    job.assert_no_progress_is_lost()
+
+
+@on_ranks(2)
+def test_no_progress_is_lost_when_the_pace_changes_how_much_of_a_result_is_taken():
+    job = MadeUp()
+    for pace in [Pace(8), Pace(12, 12), Pace(16, 2), Pace(4, 4), Pace(16, 2), Pace(6, 3)]:
+        job.sync._rounds._pacer.update_pace = lambda pace=pace: setattr(
+            job.sync._schedule, "pace", pace
+        )
+        job.train(35, 5)
+        assert job.sync.every == pace.every
+    assert len(job.sync.state_dict()["sent"]) == len(job.sync.state_dict()["change"])
     job.assert_no_progress_is_lost()
 
 

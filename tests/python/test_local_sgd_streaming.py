@@ -119,6 +119,19 @@ def test_rounds_are_as_by_hand():
 
 
 @on_ranks(2)
+def test_a_result_that_is_long_on_its_way_is_taken_by_half():
+    for every, overlap, pull in [(8, 8, 0.5), (16, 8, 0.5), (7, 7, 1), (24, 8, 1)]:
+        ours, theirs = network(), network()
+        optimizer = adamw(ours)
+        sync = gradhook.LocalSGD(
+            ours, optimizer, "dense", every=every, overlap=overlap, stream=True
+        )
+        train(ours, optimizer, sync, range(34))
+        train(theirs, adamw(theirs), ByHand(theirs, every, overlap, pull), range(34))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=2e-5)
+
+
+@on_ranks(2)
 def test_no_progress_is_lost_when_ranks_stop_at_different_steps():
     dtypes = itertools.cycle([torch.float32, torch.bfloat16, torch.float16])
     for steps, every, dtype in zip(

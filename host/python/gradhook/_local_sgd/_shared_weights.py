@@ -33,8 +33,6 @@ class SharedWeights:
     ) -> None:
         self._pieces, self._session, self._outer, self._late = pieces, session, session.outer, late
         self._device = session.model.device
-        self._keeps_sent = late.pulls_partly
-        """Progress is then counted from what was sent, since the rest of the pull is none."""
         self._shared = {name: self._copy(weight) for name, weight in own.items()}
         self._velocity = self._zero_velocity()
         self._sent: Tensors = {}
@@ -48,6 +46,11 @@ class SharedWeights:
         """Those of the last exchange."""
         self.change: torch.Tensor | None = None
         """Flat, and there only during an exchange: first this rank's, and then the mean."""
+
+    @property
+    def _keeps_sent(self) -> bool:
+        """Progress is then counted from what was sent, since the rest of the pull is none."""
+        return self._late.pulls_partly
 
     def tensors_in(self, slices: range) -> list[str]:
         return self._fragment(slices).tensors
@@ -129,7 +132,7 @@ class SharedWeights:
             [own[name] for name in own.keys() & fragment.tensors]
         )
         if not self._keeps_sent:
-            self._sent = {}
+            self._forget_sent(fragment.offsets)
         self.change = None
 
     def cancel_exchange(self) -> None:
