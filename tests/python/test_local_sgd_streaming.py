@@ -328,3 +328,17 @@ def test_what_outer_momentum_would_spoil_is_refused_before_it_does():
     model = torch.nn.ParameterList([torch.nn.Parameter(each) for each in [torch.zeros(4, 4)] * 2])
     with pytest.raises(gradhook.UsageError, match="`0` and `1` share their memory"):
         start(model=model, every=4, stream=True, **NESTEROV)
+
+
+@on_ranks(2)
+def test_weights_may_start_at_any_byte_as_those_mapped_from_a_file_do():
+    for settings in ({}, {"stream": True}):
+        model = torch.nn.Linear(4096, 2048, bias=False)
+        mapped = torch.frombuffer(bytearray(1 + model.weight.nbytes), dtype=torch.float32, offset=1)
+        model.weight.data = mapped.view_as(model.weight)
+        sync = gradhook.LocalSGD(model, walk := Walk(model), "dense", every=2, **settings)
+        for _ in range(2):
+            walk.step()
+            sync.step()
+        sync.synchronize()
+        assert mapped.eq(0.75).all()

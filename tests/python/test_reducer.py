@@ -58,6 +58,7 @@ def test_it_works_without_a_process_group_from_a_config_file(tmp_path):
     [
         (torch.ones(649), "649 elements"),
         (torch.ones(1300)[::2], "contiguous"),
+        (torch.frombuffer(bytearray(2601), dtype=torch.float32, offset=1), "not aligned"),
         (torch.ones(650).to_sparse(), "dense"),
         (torch.ones(650, dtype=torch.float64), "float64"),
         (torch.ones(650, device="meta"), "meta"),

@@ -42,3 +42,8 @@ def bytes_at(address: int, size: int) -> "ctypes.Array[ctypes.c_char]":
 def digest(tensor: torch.Tensor) -> str:
     staged = copy_to_cpu(tensor)
     return hashlib.sha256(bytes_at(staged.data_ptr(), staged.nbytes)).hexdigest()[:32]
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """The host needs that. A tensor that is mapped from a file may start at any byte."""
+    return tensor.data_ptr() % tensor.element_size() == 0

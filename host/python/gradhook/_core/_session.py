@@ -21,6 +21,7 @@ from gradhook._common._specs import (
     ParameterSpec,
     SettingsSpec,
 )
+from gradhook._common._tensors import is_aligned
 from gradhook._core import _dcp_layout, _state
 from gradhook._core._waiting import WaitClock
 from gradhook._core._workers import Workers
@@ -262,6 +263,10 @@ class Session:
             )
         if gradients.layout != torch.strided or not gradients.is_contiguous():
             raise UsageError("the gradients are reduced in place; give a dense, contiguous tensor")
+        if not is_aligned(gradients):
+            raise UsageError(
+                "the tensor's address is not aligned for its dtype; give a clone() of it"
+            )
         self.momentum.check()
         address, dtype = gradients.data_ptr(), GRADIENT_DTYPES[gradients.dtype]
         return BucketSpec(parameters, address, dtype, gradients.numel(), *self._loss_scale())

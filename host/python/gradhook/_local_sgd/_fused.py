@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from gradhook._common._specs import GRADIENT_DTYPES, PieceSpec, Strided
+from gradhook._common._tensors import is_aligned
 from gradhook._core._session import Session
 from gradhook._local_sgd._pieces import Piece
 from gradhook._local_sgd._replica import is_buffer
@@ -58,6 +59,7 @@ def can_fuse(piece: Piece, own: torch.Tensor | None, shared: torch.Tensor) -> bo
         own.dtype in GRADIENT_DTYPES
         and (own.device, own.shape) == (shared.device, shared.shape)
         and own.data_ptr() != 0
+        and is_aligned(own)
     )
 
 
