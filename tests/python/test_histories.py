@@ -35,6 +35,8 @@ def live(name, seed, folder):
             hook.load(folder)
         elif event == "lose":
             hook.save(folder)
+            # Another tensor-parallel group may still be replacing its files.
+            dist.barrier()
             lost = draw.randrange(2)
             for file in folder.rglob(f"*-rank-{lost}.safetensors") if dist.get_rank() == 0 else ():
                 file.unlink()
