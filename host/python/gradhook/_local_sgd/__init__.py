@@ -83,8 +83,6 @@ class LocalSGD:
         tensor_group: dist.ProcessGroup | None = None,
         copies: Sequence[str] | None = None,
     ) -> None:
-        if hook is None:
-            hook, options = _default_hook(options, every, momentum)
         keywords, whole = Keywords.from_arguments(locals()), _arguments.process_group(group)
         self._all_ranks = Peers(whole)
 
@@ -95,6 +93,8 @@ class LocalSGD:
                 Replica(model),
             )
         )
+        if hook is None:
+            keywords = _with_default_hook(keywords, schedule, outer)
         settings = schedule.settings() | {"offload": bool(offload)} | vars(outer)
         described = self._all_ranks.gather(
             lambda: _replica_groups.describe(replica, settings, optimizer)
@@ -221,15 +221,12 @@ class LocalSGD:
         return self._rounds.check_state(state, state["format"] == _FORMAT_1)
 
 
-def _default_hook(
-    options: Options | None, every: object, momentum: object
-) -> tuple[str, Options | None]:
+def _with_default_hook(keywords: Keywords, schedule: Schedule, outer: OuterSGD) -> Keywords:
     """Where the link sets the length, rounds half as long gain more than the fewer bits lose."""
-    is_automatic = isinstance(every, str) and every == "auto"
     # Outer momentum diverges with a residual.
-    if is_automatic and options is None and isinstance(momentum, Real) and momentum == 0:
-        return "quantize", {"format": "int2", "use_error_feedback": True}
-    return "quantize", options
+    if schedule.is_automatic and keywords.options is None and not outer.momentum:
+        keywords = keywords._replace(options={"format": "int2", "use_error_feedback": True})
+    return keywords._replace(hook="quantize")
 
 
 def _check_outer_step(lr: object, momentum: object) -> OuterSGD:
