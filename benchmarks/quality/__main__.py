@@ -29,8 +29,8 @@ def parse_arguments() -> argparse.Namespace:
         nargs="*",
         metavar="METHOD",
         help="a hook's name or file, and its options, such as 'quantize format=int3'. "
-        "'default' names no hook. every=STEPS or every=auto takes local steps, and goes with LocalSGD's stream, overlap, "
-        "lr and momentum. rate=RATE sets the optimizer's learning rate. "
+        "'default' names no hook. every=STEPS or every=auto takes local steps, and goes with "
+        "LocalSGD's stream, overlap, lr and momentum. rate=RATE sets the optimizer's learning rate. "
         f"{summary.BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
     )
     add("--size", choices=list(SIZES), default="small")

@@ -86,12 +86,13 @@ def data_parallel(network: torch.nn.Module, **settings: Any) -> DistributedDataP
 def connect(
     method: Method, network: torch.nn.Module, optimizers: list[torch.optim.Optimizer], seed: int
 ) -> Exchange:
-    hook = () if method.name == DEFAULT else (method.name, method.options)
+    named = {} if method.name == DEFAULT else {"hook": method.name}
+    chosen = named | {"options": method.options or None, "seed": seed}
     if method.local:
-        sync = gradhook.LocalSGD(network, optimizers, *hook, seed=seed, **method.local)
+        sync = gradhook.LocalSGD(network, optimizers, **chosen, **method.local)
         return Exchange(network, sync.step, sync.synchronize, sync)
     model = data_parallel(network)
-    return Exchange(model, job=gradhook.register(model, *hook, optimizer=optimizers, seed=seed))
+    return Exchange(model, job=gradhook.register(model, optimizer=optimizers, **chosen))
 
 
 def applies_momentum(method: Method) -> bool:
