@@ -78,7 +78,7 @@ pub use backend::Device;
 pub use checkpoint::Snapshot;
 pub use config::{Between, Config, OnFailure, Rule, Value};
 pub use dtype::{DType, Float};
-pub use engine::{Reducer, Settings};
+pub use engine::{Reducer, Rejoined, Settings};
 pub use error::{Error, Result};
 pub use half;
 pub use job::bucket::{Bucket, bucket_ranges};

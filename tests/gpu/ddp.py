@@ -126,7 +126,8 @@ def never_waits_for_the_gpu(job: Job) -> None:
     model, _ = job.register("powersgd")
     # Without it, the passes would count as thrown away, and undoing one waits.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(STEPS):
+    # The host waits to measure the state in the eighth compressed step, and next in the 32nd.
+    for step in range(2 * STEPS):
         job.backward(model, step)
         optimizer.step()
     # Adding to old gradients would load a new kernel, which can wait for the GPU.

@@ -36,12 +36,14 @@ __all__ = [
     "MismatchError",
     "OutOfMemoryError",
     "Reducer",
+    "Rejoined",
     "TransportError",
     "UsageError",
     "register",
 ]
 
 if TYPE_CHECKING:
+    from gradhook._core._catch_up import Rejoined
     from gradhook._dcp import DistributedState
     from gradhook._hook import Hook
     from gradhook._local_sgd import LocalSGD
@@ -56,6 +58,7 @@ else:
         "Hook": "_hook",
         "LocalSGD": "_local_sgd",
         "Reducer": "_reducer",
+        "Rejoined": "_core._catch_up",
         "register": "_register",
     }
 

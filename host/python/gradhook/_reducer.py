@@ -15,6 +15,7 @@ from gradhook._common import _arguments
 from gradhook._common._arguments import Keywords, Options, Path, Rules
 from gradhook._common._optimizers import Optimizers, groups_of
 from gradhook._common._specs import ParameterSpec
+from gradhook._core._catch_up import Rejoined, Stateful
 from gradhook._core._flat_session import FlatSession
 from gradhook._core._front_end import FrontEnd
 from gradhook._core._session import ModelInfo
@@ -42,6 +43,9 @@ class Reducer(FrontEnd[FlatSession]):
     this process alone. `device` is where the tensor will be. The hook gets it in buckets of whole
     tensors, which end once they have `bucket_mb` MiB, or by default 25 MiB's worth of float32
     elements. The other arguments are those of `register`.
+
+    An `elastic` reducer copies the hook's state before each step, so that `rejoin` can undo one
+    that fails. Without `group`, it is made alone, and gets its peers from `rejoin`.
     """
 
     def __init__(
@@ -63,10 +67,12 @@ class Reducer(FrontEnd[FlatSession]):
         ranks_per_node: int | None = None,
         rules: Rules | None = None,
         measure_every: int | None = None,
+        elastic: bool = False,
     ) -> None:
-        keywords, group = Keywords.from_arguments(locals()), _arguments.process_group(group)
+        keywords = Keywords.from_arguments(locals())
+        group = _arguments.process_group(group, elastic)
         describe = functools.partial(_describe, shapes, device, bucket_mb)
-        super().__init__(_GradientSession(describe, keywords, group))
+        super().__init__(GradientSession(describe, keywords, group, False))
 
     @overload
     def reduce(self, flat: torch.Tensor, async_op: Literal[False] = False) -> None: ...
@@ -85,8 +91,20 @@ class Reducer(FrontEnd[FlatSession]):
         self._session.reduce(flat)
         return None
 
+    def rejoin(
+        self, group: dist.ProcessGroup | None = None, state: Sequence[Stateful] = ()
+    ) -> Rejoined:
+        """Goes on among the ranks of `group`, which all call it, also after a `TransportError`.
 
-class _GradientSession(FlatSession):
+        Members keep their own state, without any step that has failed. Those that are behind get
+        the step, the hook's shared state, and the objects in `state`, such as `[model, optimizer]`.
+        A rank with other shapes, hook or options gets a `MismatchError`, and the others go on.
+        """
+        facts = {"the class": "Reducer"}.copy
+        return self._session.rejoin_and_catch_up(_arguments.process_group(group), state, facts)
+
+
+class GradientSession(FlatSession):
     """Its results are gradients, which a trainer scales, clips and applies."""
 
     def __init__(self, *arguments: Any) -> None:

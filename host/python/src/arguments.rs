@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradhook::engine::{Location, Piece, Shard, Strided, Tensor};
+use gradhook::engine::{Applicant, Location, Piece, Shard, Strided, Tensor, Undo};
 use gradhook::{Bucket, Config, DType, Error, Parameter, Result, Settings, Snapshot};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -30,6 +30,8 @@ pub struct SettingsSpec {
     group: u64,
     location: LocationSpec,
     prefers_nodes: bool,
+    is_elastic: bool,
+    commits: bool,
     pub lanes: usize,
     /// The size at which the caller's usual buckets end.
     pub bucket_bytes: usize,
@@ -38,8 +40,16 @@ pub struct SettingsSpec {
 impl SettingsSpec {
     pub fn to_settings(&self) -> Settings {
         let settings = Settings::default().threads(self.threads).seed(self.seed).group(self.group);
+        let settings = if self.is_elastic { settings.elastic() } else { settings };
+        let settings = if self.commits { settings.undoing(Undo::UntilCommit) } else { settings };
         settings.locate(self.location.clone().into(), self.prefers_nodes)
     }
+}
+
+/// A location and what must be alike on all members, or the rank's reason to stay out.
+pub fn applicant(given: &Bound<PyAny>) -> Result<Applicant> {
+    let (location, facts) = or_error::<(LocationSpec, _)>(given)?;
+    Ok(Applicant { location: location.into(), facts })
 }
 
 /// A policy and the model's parameters, or the rank's reason to have none.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gradhook::engine::{self, OuterStep, Prelude, Setup, Worker};
-use gradhook::{Error, LocalTransport, Reducer, Result, Transport};
+use gradhook::{Error, LocalTransport, NcclTransport, Reducer, Rejoined, Result, Transport};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
@@ -41,7 +41,7 @@ pub struct Savepoint(engine::Savepoint);
 
 #[pymethods]
 impl Engine {
-    /// With lanes, buckets are handed over one by one. A rank that is alone has no link.
+    /// With lanes, buckets are handed over one by one.
     #[new]
     fn new(
         py: Python,
@@ -52,10 +52,7 @@ impl Engine {
     ) -> PyResult<Self> {
         let SettingsSpec { lanes, bucket_bytes, .. } = settings;
         let (outbox, settings) = Outbox::new(settings.to_settings());
-        let mut world: Box<dyn Transport> = match link {
-            Some(link) => TorchTransport::direct(&link, outbox.interruption.clone())?,
-            None => Box::new(alone().map_err(|error| errors::to_python(py, error))?),
-        };
+        let mut world = transport(link, &outbox)?;
         let seconds = gpu.as_ref().map(|gpu| gpu.getattr("timeout_seconds")?.extract());
         let nccl_timeout = Arc::new(Mutex::new(duration(seconds.transpose()?.unwrap_or(0.0))));
         let gpu = gpu.map(|gpu| Gpu::new(&gpu, outbox.interruption.clone())).transpose()?;
@@ -82,6 +79,47 @@ impl Engine {
             Ok((Worker::new(reducer, is_gated), setup.map_or(0, |setup| setup.bucket_bytes)))
         })?;
         Ok(Self { worker, bucket_bytes, nccl_timeout, gpu: ordinal, outbox })
+    }
+
+    /// Returns this rank, the members, the source and those that are behind.
+    fn rejoin(
+        &self,
+        py: Python,
+        applicant: &Bound<PyAny>,
+        link: Option<Bound<PyAny>>,
+        uses_nccl: bool,
+    ) -> PyResult<(usize, Vec<usize>, usize, Vec<usize>)> {
+        let (own, world) = (arguments::applicant(applicant), transport(link, &self.outbox)?);
+        let Rejoined { rank, members, source, behind, .. } = self.between_steps(py, |reducer| {
+            let mut for_device = |host| match self.gpu.filter(|_| uses_nccl) {
+                Some(gpu) => {
+                    Ok(Box::new(NcclTransport::over(host, gpu, self.nccl_timeout.clone())?) as _)
+                }
+                None => Ok(host),
+            };
+            reducer.rejoin_as(own, world, &mut for_device)
+        })?;
+        Ok((rank, members, source, behind))
+    }
+
+    fn leave(&self, py: Python) -> PyResult<()> {
+        self.change(py, Reducer::leave)
+    }
+
+    fn confirm(&self, py: Python) -> PyResult<()> {
+        self.between_steps(py, Reducer::confirm)
+    }
+
+    fn commit(&self, py: Python) -> PyResult<()> {
+        self.change(py, Reducer::commit)
+    }
+
+    fn note_caught_up(&self, py: Python) -> PyResult<()> {
+        self.change(py, Reducer::note_caught_up)
+    }
+
+    fn note_loaded_position(&self, py: Python, position: u64) -> PyResult<()> {
+        self.change(py, |reducer| reducer.note_loaded_position(position))
     }
 
     /// How many threads must call `serve` before anything is submitted or started.
@@ -339,6 +377,10 @@ impl Engine {
         self.outbox.call(py, || self.worker.with(|reducer| read(reducer)))
     }
 
+    fn change(&self, py: Python, change: impl FnOnce(&mut Reducer) + Send) -> PyResult<()> {
+        self.outbox.call(py, || self.worker.with(change))
+    }
+
     fn between_steps<T: Send>(
         &self,
         py: Python,
@@ -365,7 +407,10 @@ fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
-fn alone() -> Result<LocalTransport> {
-    // A single rank never waits, so any timeout does.
-    Ok(LocalTransport::group(1, Duration::from_secs(60))?.remove(0))
+/// A rank that is alone has no link.
+fn transport(link: Option<Bound<PyAny>>, outbox: &Outbox) -> PyResult<Box<dyn Transport>> {
+    match link {
+        Some(link) => TorchTransport::direct(&link, outbox.interruption.clone()),
+        None => Ok(Box::new(LocalTransport::alone())),
+    }
 }

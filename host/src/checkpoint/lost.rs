@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{CheckpointHeader, SavedOwner, SlotInfo, Snapshot};
 use crate::job::state::Role;
+use crate::plan::element_count;
 
 impl SlotInfo {
     /// Whether the saved rank's peers had the same values in it.
@@ -92,6 +93,14 @@ impl Snapshot {
     pub(crate) fn for_peer(mut self) -> Self {
         for (key, _) in self.header.slots.iter().filter(|(_, info)| info.is_own_residual()) {
             self.tensors.get_mut(key).into_iter().for_each(|tensor| tensor.bytes.fill(0));
+        }
+        self
+    }
+
+    /// Fills the slots that a live rank has passed on without their values.
+    pub(crate) fn with_zeros_for_own_state(mut self) -> Self {
+        for tensor in self.tensors.values_mut().filter(|tensor| tensor.bytes.is_empty()) {
+            tensor.bytes = vec![0; element_count(&tensor.shape).unwrap_or(0) * tensor.dtype.size()];
         }
         self
     }

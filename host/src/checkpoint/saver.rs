@@ -47,8 +47,18 @@ impl Run {
 
     pub fn note_load(&mut self, from: Saver) {
         self.saver.loads += 1;
-        if !self.includes(from.run) {
-            self.runs.push(mark_live(from.run));
+        self.include(from.run);
+    }
+
+    /// Becomes a rank of that run.
+    pub fn join(&mut self, saver: Saver) {
+        self.saver = saver;
+        self.include(saver.run);
+    }
+
+    fn include(&mut self, run: u64) {
+        if !self.includes(run) {
+            self.runs.push(mark_live(run));
         }
     }
 

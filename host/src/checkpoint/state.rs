@@ -18,22 +18,25 @@ use crate::{DType, Error, Parameter, Result, Stats};
 pub type Origin = (Saver, u64, usize, Identity, StepBytes);
 
 impl Snapshot {
-    /// No plan may be running. `stats.steps` is the step.
+    /// No plan may be running. `stats.steps` is the step. Slots that are not `wanted` get no bytes.
     pub(crate) fn take(
         job: &Job,
         hook: Identity,
         saver: Saver,
         stats: Stats,
+        wanted: fn(&Slot) -> bool,
         backend: &mut dyn Backend,
     ) -> Result<Self> {
         let (mut slots, mut tensors, mut layouts) =
             (BTreeMap::new(), BTreeMap::new(), HashSet::new());
         for ((owner, name), slot) in job.state.slots().chain(&job.state.payouts) {
             let SlotSpec { role, dtype, ref shape } = slot.spec;
-            let mut tensor =
-                Tensor { dtype, shape: shape.to_vec(), bytes: vec![0; slot.spec.bytes()] };
-            // SAFETY: the slot has this size, and no plan is running.
-            unsafe { backend.copy_out(slot.address(), &mut tensor.bytes) }?;
+            let mut tensor = Tensor { dtype, shape: shape.to_vec(), bytes: Vec::new() };
+            if wanted(slot) {
+                tensor.bytes = vec![0; slot.spec.bytes()];
+                // SAFETY: the slot has this size, and no plan is running.
+                unsafe { backend.copy_out(slot.address(), &mut tensor.bytes) }?;
+            }
             let mut shape = Some(shape.to_vec());
             let owner = match *owner {
                 Owner::Model => SavedOwner::Model,
@@ -47,7 +50,9 @@ impl Snapshot {
                     if slot.spec.len() == parameter.numel() {
                         shape = shape.filter(|shape| *shape != parameter.memory_shape());
                         tensor.shape = parameter.shape().into();
-                        tensor.bytes = parameter.to_logical(tensor.bytes);
+                        if wanted(slot) {
+                            tensor.bytes = parameter.to_logical(tensor.bytes);
+                        }
                     }
                     SavedOwner::Parameter(parameter.name().into())
                 }

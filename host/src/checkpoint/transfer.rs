@@ -8,6 +8,8 @@ use crate::{DType, Error, Result};
 
 /// More than this from a peer is garbage, such as another program's collective.
 const LARGEST_DESCRIPTION: u64 = 1 << 28;
+/// Smaller ones travel together, since each broadcast takes a round trip.
+const SMALL_TENSOR_BYTES: usize = 1 << 20;
 
 /// A snapshot's header, and each tensor's key, dtype, shape and size in bytes.
 type SnapshotOutline = (CheckpointHeader, Vec<(String, DType, Vec<usize>, usize)>);
@@ -58,10 +60,17 @@ pub fn pass_on(
         Err(error) => return Ok(Err(error)),
     };
 
-    let mut tensors = BTreeMap::new();
+    let small = own.values().filter(|tensor| tensor.bytes.len() < SMALL_TENSOR_BYTES);
+    let small = Vec::from_iter(small.map(|tensor| &tensor.bytes[..])).concat();
+    let size = forms.iter().map(|form| form.3).filter(|&size| size < SMALL_TENSOR_BYTES).sum();
+    let small = if size == 0 { small } else { broadcast(small, size)? };
+    let (mut tensors, mut small) = (BTreeMap::new(), &small[..]);
     for (key, dtype, shape, size) in forms {
-        let bytes = own.remove(&key).map(|tensor| tensor.bytes).unwrap_or_default();
-        let bytes = if size == 0 { bytes } else { broadcast(bytes, size)? };
+        let own = own.remove(&key).map(|tensor| tensor.bytes).unwrap_or_default();
+        let bytes = match size < SMALL_TENSOR_BYTES {
+            true => small.split_off(..size).ok_or_else(garbled)?.into(),
+            false => broadcast(own, size)?,
+        };
         tensors.insert(key, Tensor { dtype, shape, bytes });
     }
     Ok(Ok(Snapshot { header, tensors, extras: BTreeMap::new() }))

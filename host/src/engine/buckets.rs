@@ -1,7 +1,7 @@
 //! Takes the caller's buckets into steps, and works out where a training step ends.
 
-use super::Reducer;
 use super::staging::{self, Staged};
+use super::{Reducer, Undo};
 use crate::comm::Agreed;
 use crate::executor::Lookahead;
 use crate::guards::{Guards, faults};
@@ -99,6 +99,7 @@ impl Reducer {
             Ok((buckets, staged))
         });
         let (mut buckets, staged) = self.accept(ready)?;
+        self.copy_state_for(&buckets)?;
 
         self.splitter().split(&mut buckets, &self.rt.job.parameters);
         let lookahead = Lookahead::of(&buckets);
@@ -108,6 +109,18 @@ impl Reducer {
             unsafe { self.push(bucket, lookahead) }?;
         }
         Ok(staged)
+    }
+
+    /// Unless the reducer never has to undo a step.
+    fn copy_state_for(&mut self, buckets: &[Bucket]) -> Agreed<()> {
+        let Some(first) = buckets.first().filter(|_| self.settings.undo != Undo::Nothing) else {
+            return Ok(());
+        };
+        if self.rt.job.steps.has_seen_any(&first.parameters) {
+            self.finish(true)?;
+        }
+        let copied = self.journal.copy_for(&mut self.rt, &self.guards, buckets);
+        self.accept(copied)
     }
 
     /// Takes this rank's turn with any error in place of its buckets. If all ranks do so, the job
@@ -128,6 +141,7 @@ impl Reducer {
         if self.rt.job.steps.has_seen_any(&bucket.parameters) {
             self.finish(true)?;
         }
+        self.journal.note_bucket(&self.rt, &self.guards, &bucket);
         if !self.rt.job.steps.is_under_way {
             self.guards.timer.begin_step(&mut self.rt)?;
         }
@@ -141,6 +155,10 @@ impl Reducer {
         self.rt.comm.check()?;
         self.in_step(Step::finish)?;
         self.step = None;
+        self.journal.note_work();
+        if self.settings.undo == Undo::Step {
+            self.wait_for_device()?;
+        }
         faults::report_lost_state(&mut self.rt);
         let Runtime { job, router, lanes, .. } = &mut self.rt;
         if job.steps.leave(ends_step) {
@@ -148,8 +166,26 @@ impl Reducer {
             lanes.idle().for_each(|lane| lane.end_step(job.step()));
             router.end_step(job);
             self.guards.capture.take_if(|capture| capture.end_step(job.step()));
+            if self.settings.undo != Undo::UntilCommit {
+                self.commit();
+            }
         }
         Ok(())
+    }
+
+    /// It may be the first to learn that the last step has failed.
+    pub(super) fn wait_for_device(&mut self) -> Agreed<()> {
+        self.rt.comm.check()?;
+        let waited = self.rt.lanes.lane_or_abort(&mut self.rt.comm)?.wait();
+        self.rt.comm.or_abort(waited)
+    }
+
+    /// No batch may be running.
+    pub(super) fn drop_step(&mut self) {
+        if self.step.take().is_some_and(|step| step.has_run()) {
+            self.journal.note_work();
+        }
+        self.guards.capture = None;
     }
 
     /// With no step, it does nothing.
@@ -166,7 +202,7 @@ impl Reducer {
     fn drop_step_after_failure<T>(&mut self, outcome: Agreed<T>) -> Agreed<T> {
         if self.rt.comm.check().is_err() {
             let joined = self.rt.locally(|rt| rt.lanes.join());
-            (self.step, self.guards.capture) = (None, None);
+            self.drop_step();
             joined?;
         }
         outcome

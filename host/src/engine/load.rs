@@ -260,6 +260,8 @@ impl Reducer {
         let (Snapshot { header, .. }, state) = built?;
         self.report_changes(&header);
         self.run.note_load(header.saver);
+        let origin = [header.saver.run, header.saver.loads, header.step];
+        self.membership.restart(&origin, (header.step, 0));
         self.traffic.skip_step();
         self.rt.restart_stats(Stats { payload: header.payload, ..header.stats.clone() });
         let (job, guards) = (&mut self.rt.job, &mut self.guards);

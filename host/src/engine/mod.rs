@@ -4,11 +4,15 @@
 //! nothing else here is stable. Where a function takes a `Result`, a rank joins in with its own
 //! error, and all ranks get it.
 
+mod admission;
 mod between;
 mod buckets;
+mod journal;
+mod lineage;
 mod load;
 mod persist;
 mod reducer;
+mod rejoin;
 mod rollback;
 mod rounds;
 mod settings;
@@ -20,7 +24,9 @@ mod traffic;
 mod worker;
 
 pub use between::prefers_nodes;
+pub use journal::Undo;
 pub use reducer::Reducer;
+pub use rejoin::{Applicant, Rejoined};
 pub use rollback::Savepoint;
 pub use rounds::{OuterStep, Piece, Strided};
 pub use settings::Settings;

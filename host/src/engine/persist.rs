@@ -6,7 +6,7 @@ use std::path::Path;
 use super::Reducer;
 use crate::checkpoint::{Folder, Generation, Tensor};
 use crate::guards::faults;
-use crate::job::state::Role;
+use crate::job::state::{Role, Slot};
 use crate::runtime::Runtime;
 use crate::{Error, Result, Snapshot, Stats};
 
@@ -38,14 +38,21 @@ impl Reducer {
     /// Copies this rank's state, between steps. No other rank takes part.
     pub fn snapshot(&mut self) -> Result<Snapshot> {
         let _mode = crate::float_mode::standard();
-        self.check_whole()?;
+        if !self.is_put_back || self.journal.is_spoilt {
+            self.check_whole()?;
+        }
+        self.take_snapshot(|_| true)
+    }
+
+    /// Slots whose values are not `wanted` have no bytes.
+    pub(super) fn take_snapshot(&mut self, wanted: fn(&Slot) -> bool) -> Result<Snapshot> {
         faults::collect(&mut self.rt, true);
         let stats = Stats { steps: self.rt.job.steps.resumed(), ..self.stats() };
         let Runtime { job, router, lanes, comm } = &mut self.rt;
         let lane = lanes.lane_or_abort(comm)?;
         lane.wait()?;
         let (hook, saver) = (router.hooks.identity.clone(), self.run.saver);
-        let mut snapshot = Snapshot::take(job, hook, saver, stats, &mut *lane.backend)?;
+        let mut snapshot = Snapshot::take(job, hook, saver, stats, wanted, &mut *lane.backend)?;
         snapshot.header.is_suspect = comm.suspects_state();
         snapshot.header.upkeep = self.guards.norm_schedule;
         snapshot.header.is_linear = Some(router.hooks.routes[0].guest.claims.is_linear);

@@ -8,6 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Settings;
+use super::journal::Journal;
+use super::lineage::Membership;
 use super::traffic::TrafficWatch;
 use crate::backend::{self, Arena};
 use crate::checkpoint::Run;
@@ -29,7 +31,7 @@ use crate::{
 ///
 /// Methods that return a [`Result`] are collective unless they say otherwise: all ranks call
 /// them in the same order, and get the same error. Once a bucket has failed, or ranks have
-/// fallen out of step, they all return that error.
+/// fallen out of step, they all return that error until they [`rejoin`](Self::rejoin).
 pub struct Reducer {
     pub(super) rt: Runtime,
     pub(super) guards: Guards,
@@ -42,6 +44,14 @@ pub struct Reducer {
     /// For buckets in main memory, if the reducer is on a GPU.
     pub(super) staging: Arena,
     pub(super) traffic: TrafficWatch,
+    /// The parameters as they were given, before any [`Self::set_dtype`].
+    pub(super) declared: Arc<[Parameter]>,
+    /// How many lanes have a transport of their own.
+    pub(super) split_lanes: usize,
+    pub(super) journal: Journal,
+    pub(super) membership: Membership,
+    /// It has left its group, and holds no part of a step.
+    pub(super) is_put_back: bool,
     warnings: Vec<String>,
 }
 
@@ -69,11 +79,8 @@ impl Reducer {
         let place = job.clone().map(|(config, _)| (config.between, settings.location.clone()));
         let cluster = Cluster::gather(&mut *world, place)??;
         let unchosen_nodes = cluster.unchosen_nodes();
-        let topology = Arc::new(match unchosen_nodes.clone().filter(|_| settings.prefers_nodes) {
-            Some(nodes) => nodes,
-            None => cluster.topology(&settings.logger)?,
-        });
-        let comm = Comm::connect(world, &topology, lanes, for_device)?;
+        let topology = Arc::new(settings.topology(&cluster, settings.is_elastic)?);
+        let (comm, split_lanes) = (Comm::connect(world, &topology, lanes, for_device)?, lanes);
         let ready = job.and_then(|(config, parameters)| {
             let loaded = load_hooks(config, settings.job(parameters, &topology))?;
             let lane = |transport| Ok(Lane::new(backend::open(&settings.backend)?, transport));
@@ -89,6 +96,7 @@ impl Reducer {
         let mut reducer = Self {
             between: hooks.config.between.unwrap_or(by_default),
             run: Run::new(run, group, &job.parameters),
+            declared: job.parameters.clone(),
             rt: Runtime { job, router: Router::new(hooks), lanes: Lanes::new(lanes), comm },
             guards: Guards::default(),
             step: None,
@@ -96,6 +104,10 @@ impl Reducer {
             settings,
             staging: Arena::default(),
             traffic: TrafficWatch::from_start(),
+            split_lanes,
+            journal: Journal::default(),
+            membership: Membership::new(run),
+            is_put_back: false,
             warnings: Vec::new(),
         };
         reducer.agree_on_kernels()?;
@@ -123,8 +135,18 @@ impl Reducer {
 
     /// Overwrites `values`, such as initial weights, with rank 0's.
     pub fn broadcast<T: Float>(&mut self, values: &mut [T]) -> Result<()> {
-        self.barrier(&format!("a broadcast of {} {}", values.len(), T::DTYPE))?;
-        let outcome = self.rt.comm.world.lock().broadcast(bytemuck::cast_slice_mut(values), 0);
+        self.broadcast_from(0, values)
+    }
+
+    /// The same with another rank's, such as the source's after a [`rejoin`](Self::rejoin).
+    pub fn broadcast_from<T: Float>(&mut self, root: usize, values: &mut [T]) -> Result<()> {
+        let from = if root == 0 { String::new() } else { format!(" from rank {root}") };
+        self.barrier(&format!("a broadcast of {} {}{from}", values.len(), T::DTYPE))?;
+        let size = self.rt.comm.world.world_size;
+        if root >= size {
+            return Err(Error::Usage(format!("the root must be under {size}, and is {root}")));
+        }
+        let outcome = self.rt.comm.world.lock().broadcast(bytemuck::cast_slice_mut(values), root);
         Ok(self.rt.comm.or_abort(outcome)?)
     }
 

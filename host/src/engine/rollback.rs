@@ -91,8 +91,7 @@ impl Reducer {
 
     fn wait_until_idle(&mut self) -> Result<()> {
         self.check_idle()?;
-        let waited = self.rt.lanes.lane_or_abort(&mut self.rt.comm)?.wait();
-        self.rt.comm.or_abort(waited)?;
+        self.wait_for_device()?;
         faults::collect(&mut self.rt, true);
         Ok(())
     }

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
-use crate::Parameter;
+use super::Undo;
 use crate::backend::{self, Allocator, Device};
-use crate::comm::Location;
+use crate::comm::{Cluster, Location};
 use crate::job::Job;
 use crate::log::{self, Level, Logger};
 use crate::topology::Topology;
+use crate::{Parameter, Result};
 
 /// How one rank runs, apart from what its [`Config`](crate::Config) says.
 #[derive(Clone)]
@@ -16,6 +17,8 @@ pub struct Settings {
     pub(super) location: Location,
     pub(super) prefers_nodes: bool,
     pub(super) logger: Logger,
+    pub(super) is_elastic: bool,
+    pub(super) undo: Undo,
 }
 
 impl Default for Settings {
@@ -28,6 +31,8 @@ impl Default for Settings {
             location: Location::Unknown,
             prefers_nodes: false,
             logger: log::to_tracing(),
+            is_elastic: false,
+            undo: Undo::Nothing,
         }
     }
 }
@@ -69,6 +74,20 @@ impl Settings {
         Job { seed: self.seed, ..Job::new(parameters, topology.into()) }
     }
 
+    /// A job that may get more nodes compresses meanwhile between the ranks of its only one.
+    pub(super) fn topology(&self, cluster: &Cluster, may_grow: bool) -> Result<Topology> {
+        match cluster.unchosen_nodes().filter(|_| self.prefers_nodes) {
+            Some(nodes) => Ok(nodes),
+            None if may_grow => {
+                let silent = Arc::new(|_, _: &str| {}) as _;
+                let found = cluster.topology(&silent)?;
+                let flat = Topology::flat(found.rank, found.world_size());
+                Ok(if found.is_exact() { flat } else { found })
+            }
+            None => cluster.topology(&self.logger),
+        }
+    }
+
     /// Seeds the hook's random numbers. It must be the same on all ranks.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -90,6 +109,18 @@ impl Settings {
     #[doc(hidden)]
     pub fn locate(self, location: Location, prefers_nodes: bool) -> Self {
         Self { location, prefers_nodes, ..self }
+    }
+
+    /// For a job whose ranks change. Each step first copies the hook's state, so that
+    /// [`rejoin`](super::Reducer::rejoin) can undo one that fails, and on a GPU it waits for its result.
+    pub fn elastic(self) -> Self {
+        Self { is_elastic: true, ..self }.undoing(Undo::Step)
+    }
+
+    /// Says what the state is copied for.
+    #[doc(hidden)]
+    pub fn undoing(self, undo: Undo) -> Self {
+        Self { undo, ..self }
     }
 
     /// Where the hook's and the host's messages go.

@@ -106,6 +106,7 @@ impl Reducer {
 
     /// Goes on from a step, with the state that `earlier` has left in the job.
     pub(super) fn restart_at(&mut self, step: u64, earlier: &Identity) {
+        self.journal.close();
         let Runtime { job, router, lanes, comm } = &mut self.rt;
         job.steps.restart_at(step);
         let Hooks { identity, routes, .. } = &router.hooks;

@@ -73,6 +73,11 @@ impl Lane {
         (self.arena, self.kept) = Default::default();
     }
 
+    /// Plans are for one group. The backend keeps its kernels.
+    pub fn connect(&mut self, transport: SharedTransport) {
+        (self.transport, self.kept) = (transport, KeptPlans::default());
+    }
+
     pub fn end_step(&mut self, step: u64) {
         self.kept.end_step(step);
     }

@@ -7,7 +7,7 @@ pub mod recent;
 pub mod scope;
 pub mod splitter;
 pub mod state;
-mod steps;
+pub mod steps;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -82,6 +82,12 @@ impl Job {
             state: State::default(),
             logger: Arc::new(|_, _| {}),
         }
+    }
+
+    /// Takes the rank and the share of a job that is new, and keeps all else.
+    pub fn take_place_of(&mut self, new: Self) {
+        (self.rank, self.world_size, self.topology) = (new.rank, new.world_size, new.topology);
+        (self.share, self.owners, self.scopes) = (new.share, new.owners, new.scopes);
     }
 
     pub fn step(&self) -> u64 {

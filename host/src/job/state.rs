@@ -128,6 +128,11 @@ impl Slot {
         *self = other.in_memory(memory);
     }
 
+    /// Whether this rank's peers have the same values in it.
+    pub fn is_replicated(&self) -> bool {
+        self.spec.role == Role::Shared || self.is_mean
+    }
+
     pub fn address(&self) -> usize {
         self.memory.address()
     }
@@ -150,6 +155,8 @@ pub struct State {
     pub layouts: BTreeMap<usize, u64>,
     /// Counts the slots that are gone, whose addresses a kept recording may have.
     pub removals: u64,
+    /// A hook has claimed a parameter's slot outside that parameter's bucket.
+    pub is_claimed_across_buckets: bool,
     /// False spares a steady step from looking for inherited slots.
     pub may_hold_inherited: bool,
     /// The names of inherited slots that were dropped, and have not been reported.
@@ -204,6 +211,20 @@ impl State {
 
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty() && self.payouts.is_empty()
+    }
+
+    /// It grows whenever a slot comes or goes.
+    pub fn slot_changes(&self) -> u64 {
+        2 * self.removals + self.slots.len() as u64
+    }
+
+    /// Replaces each slot that is a rank's own by that of `other`, if it has one like it.
+    pub fn take_own_slots_from(&mut self, other: &mut Self) {
+        for (key, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.is_replicated()) {
+            if let Some(own) = other.slots.get_mut(key).filter(|own| own.spec == slot.spec) {
+                std::mem::swap(&mut slot.memory, &mut own.memory);
+            }
+        }
     }
 
     pub fn get(&self, owner: Owner, name: &str) -> Option<&Slot> {

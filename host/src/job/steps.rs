@@ -1,6 +1,7 @@
 //! Works out steps from buckets, which don't say which step they belong to.
 
 /// A step ends when every parameter has come, or when one comes again.
+#[derive(Clone)]
 pub struct Steps {
     pub completed: u64,
     seen: Vec<bool>,

@@ -11,7 +11,22 @@ use crate::sandbox::{Guest, HookFile};
 use crate::{Claims, Config, Error, OnFailure, Parameter, Result, text};
 
 /// Starts the config's hooks in a new job, and returns that too.
-pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest)> {
+pub fn load_hooks(config: &Config, job: Job) -> Result<(Hooks, Job, Manifest)> {
+    start_all(config, job, |config, _| HookFile::load(config))
+}
+
+/// The same for hooks that are compiled already, whose files may be gone.
+pub fn reload_hooks(hooks: &Hooks, job: Job) -> Result<(Hooks, Job, Manifest)> {
+    start_all(&hooks.config, job, |_, route| Ok(hooks.routes[route].file.clone()))
+}
+
+fn start_all(
+    config: &Config,
+    mut job: Job,
+    file: impl Fn(&Config, usize) -> Result<HookFile>,
+) -> Result<(Hooks, Job, Manifest)> {
+    let start =
+        |config: &Config, route, job: &mut Job| start(file(config, route)?, config, route, job);
     let _mode = crate::float_mode::standard();
     let parameters = &job.parameters.clone()[..];
     let mut names = HashSet::new();
@@ -48,12 +63,17 @@ pub fn load_hooks(config: &Config, mut job: Job) -> Result<(Hooks, Job, Manifest
     }
     let hooks = Hooks { name: names.join(" or ").into(), routes, identity, config: config.clone() };
     let settings = shared_settings(&hooks, job.seed);
-    let manifest = Manifest::new(parameters, &hooks.identity.sha256, settings);
+    let manifest =
+        Manifest::new(parameters, &hooks.identity.name, &hooks.identity.sha256, settings);
     Ok((hooks, job, manifest))
 }
 
-fn start(config: &Config, route: usize, job: &mut Job) -> Result<(Route, Identity)> {
-    let file = HookFile::load(config)?;
+fn start(
+    file: HookFile,
+    config: &Config,
+    route: usize,
+    job: &mut Job,
+) -> Result<(Route, Identity)> {
     let guest = Guest::start(&file, config, job.context(route, 0))?;
     if config.on_failure == OnFailure::Dense && guest.claims.applies_momentum {
         return Err(Error::Config(format!(

@@ -15,7 +15,7 @@ pub use bursts::{changing_hooks, sending_more, warming_up};
 pub use dry_run::dry_run;
 pub use handover::needing_mean_residual;
 pub use hooks::{Hooks, Route};
-pub use load::load_hooks;
+pub use load::{load_hooks, reload_hooks};
 pub use planner::Planner;
 
 use crate::checkpoint::Identity;

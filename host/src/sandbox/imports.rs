@@ -223,6 +223,7 @@ impl tensors::Host for Session {
                 host.finish_earlier_buckets()?;
                 waited = started.elapsed();
             }
+            context.state.is_claimed_across_buckets |= matches!(owner, Owner::Parameter(_)) && !context.is_buckets_own(owner);
             let claimed = context.state.claim((owner, name), spec, context.route, open.serial, &mut open.recorder, |bytes| host.allocate(bytes))?;
             is_new = claimed.1;
             open.needs_guest |= is_new;

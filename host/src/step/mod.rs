@@ -96,6 +96,11 @@ impl Step {
         self.buckets.push(bucket);
     }
 
+    /// Whether any op may have changed the state.
+    pub fn has_run(&self) -> bool {
+        self.attempt.pending.has_run
+    }
+
     /// Does what it can before more buckets come.
     pub fn advance(&mut self, rt: &mut Runtime, guards: &mut Guards) -> Agreed<()> {
         self.run_or_fall_back(rt, guards, false)

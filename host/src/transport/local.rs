@@ -73,6 +73,12 @@ impl LocalTransport {
         Ok((0..size).map(|rank| Self { rank, group: group.clone(), splits: 0 }).collect())
     }
 
+    /// A single rank, which never waits.
+    #[doc(hidden)]
+    pub fn alone() -> Self {
+        Self { rank: 0, group: Group::new([0].into(), Duration::from_secs(60)), splits: 0 }
+    }
+
     fn collective(
         &mut self,
         call: Call,

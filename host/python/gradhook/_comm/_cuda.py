@@ -38,23 +38,36 @@ class Gpu:
     def __init__(
         self, device: torch.device, group: Any, transport: str, timeout_seconds: float | None
     ) -> None:
-        self._device, self._group = device, group
+        self._device, self._transport, self._seconds = device, transport, timeout_seconds
         # Compression holds up communication, so it should not queue behind backward.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self.buckets: list[torch.Tensor] = []
         """Those that collectives may be given."""
         self.ordinal = device.index
         self.stream_handle: int = self._stream.cuda_stream
-        self.group_has_nccl = has_nccl(group)
+        self._other_streams: set[torch.cuda.Stream] = set()
+        self._take_group(group, transport)
+
+    def rejoin(self, group: Any) -> None:
+        """Only a communicator of our own can leave a rank out, and fail without ending the process."""
+        self._take_group(group, "nccl" if has_nccl(group) else self._transport)
+        # Ranks that are refused would be missing from its first collective.
+        self.group_has_nccl = False
+
+    def note_whole_group(self) -> None:
+        """No rank was refused. Nobody else uses a group that PyTorch has no record of."""
+        self.group_has_nccl = has_nccl(self._group) and self._group in all_groups()
+
+    def _take_group(self, group: Any, transport: str) -> None:
+        self._group, self.group_has_nccl = group, has_nccl(group)
         self.route = "nccl" if transport == "nccl" else "group" if self.group_has_nccl else "gloo"
-        self._timeout = Timeout(group, timeout_seconds)
+        self._timeout = Timeout(group, self._seconds)
         # The collectives of a rank that is alone wait for nobody.
         self._has_nccl_peers = self.route != "gloo" and group is not None and group.size() > 1
         self.must_order = (
             self._has_nccl_peers and self.route == "nccl" and not _launch_order.is_implicit()
         )
         """gradhook has a communicator of its own, and NCCL may not order it with PyTorch's."""
-        self._other_streams: set[torch.cuda.Stream] = set()
 
     @property
     def timeout_seconds(self) -> float:

@@ -10,7 +10,8 @@ import datetime
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from gradhook._comm import _forks
 from gradhook._comm._groups import Timeout
 from gradhook._common._specs import DTYPES
 from gradhook._common._tensors import bytes_at
-from gradhook._errors import TransportError
+from gradhook._errors import T, TransportError, attempt, or_raise
 from gradhook._torch_compat import set_timeout, store_of
 
 Memory = tuple[int, int]
@@ -30,6 +31,10 @@ Memory = tuple[int, int]
 _POLL = datetime.timedelta(milliseconds=100)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
 _NAP_SECONDS = 0.01
+# For a wait that should end by itself, with an error that says more.
+_GRACE_SECONDS = 2.0
+# Each part of a long transfer has the whole timeout.
+_PART_BYTES = 1 << 23
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
 # an interruption, and works in place only on large float sums and broadcasts, whose memory is then kept.
 _IN_PLACE_BYTES = 1 << 16
@@ -69,24 +74,28 @@ def _free_abandoned() -> None:
 def connect(group: Any, timeout: Timeout) -> "Link":
     """Only the group's ranks take part."""
     _free_abandoned()
-    store = fresh_store(group, timeout)
-    with _connecting(group.rank()):
-        return Link(store, group.rank(), group.size(), timeout)
+    store, rank = fresh_store(group, timeout), group.rank()
+    return Link(store, rank, group.size(), timeout)
 
 
 def fresh_store(group: Any, timeout: Timeout) -> Any:
     """Called on all of the group's ranks. Nothing else has keys in it."""
-    with _connecting(group.rank()):
-        store = dist.PrefixStore("gradhook", store_of(group))
-        name = _agree_on_name(store, group.rank(), group.size(), timeout.now())
-        return dist.PrefixStore(name, store)
+    store, rank, limit = dist.PrefixStore("gradhook", store_of(group)), group.rank(), timeout.now()
+    name = _meet(lambda: _agree_on_name(store, rank, group.size(), limit), rank, limit)
+    return dist.PrefixStore(name, store)
 
 
-@contextlib.contextmanager
-def _connecting(rank: int) -> Iterator[None]:
+def _meet(work: Callable[[], T], rank: int, timeout: datetime.timedelta) -> T:
+    """On a thread, since a call to a store whose host is frozen never times out."""
+    outcome: list[T | Exception] = []
+    thread = threading.Thread(
+        target=lambda: outcome.append(attempt(work)), name="gradhook-connect", daemon=True
+    )
     try:
         with _forks.private_sockets():
-            yield
+            thread.start()
+            thread.join(min(timeout.total_seconds() + _GRACE_SECONDS, threading.TIMEOUT_MAX))
+        return or_raise(outcome.pop() if outcome else RuntimeError("the store doesn't answer"))
     except RuntimeError as error:
         raise TransportError(
             f"rank {rank} could not connect to the group's other ranks: {error}\n"
@@ -97,12 +106,12 @@ def _connecting(rank: int) -> Iterator[None]:
 
 def _agree_on_name(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
     """A fresh name for this connection. The store may hold keys from before a restart of the job."""
-    fresh, deadline = uuid.uuid4().hex, time.monotonic() + timeout.total_seconds()
+    fresh, started = uuid.uuid4().hex, time.monotonic()
 
     def nap(absent: int) -> None:
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout.total_seconds():
             raise RuntimeError(f"timed out waiting for rank {absent}")
-        time.sleep(_NAP_SECONDS)
+        time.sleep(min(waited / 8, _NAP_SECONDS))
 
     if rank > 0:
         store.set(f"question/{rank}", fresh)
@@ -149,10 +158,11 @@ class Link:
         """The first link, and all that were split off it. They fail together."""
         self.abandoned: Any = None
         """A collective that was given up, whose memory Gloo may still be using."""
+        self.abandoned_on: Callable[[], Any] = lambda: None
         self._store, self._timeout, self._limit = store, timeout, timeout.now()
-        self._gloo: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore("gloo", store), rank, size, self._limit
-        )
+        arguments = dist.PrefixStore("gloo", store), rank, size, self._limit
+        in_job = self.family[0].rank if whole else rank
+        self._gloo: Any = _meet(lambda: dist.ProcessGroupGloo(*arguments), in_job, self._limit)
         self.closing: threading.Event = whole.closing if whole else threading.Event()
         self.family.append(self)
         self._sent, self._received = _Staging(), _Staging()
@@ -163,8 +173,7 @@ class Link:
 
     def split(self, ranks: list[int]) -> "Link":
         store = dist.PrefixStore(f"{len(self.family)} from {ranks[0]}", self._store)
-        with _connecting(self.rank):
-            return Link(store, ranks.index(self.rank), len(ranks), self._timeout, self)
+        return Link(store, ranks.index(self.rank), len(ranks), self._timeout, self)
 
     def all_reduce(self, data: Memory, dtype_name: str, is_max: bool) -> None:
         size, dtype = data[1], DTYPES[dtype_name]
@@ -206,6 +215,21 @@ class Link:
         self._run("alltoall_base", parts, own, received, [len(own)] + [0] * (self.world_size - 1))
         return tuple(parts.split(received))
 
+    def send(self, data: torch.Tensor, size: int, root: int, receivers: Sequence[int]) -> None:
+        """Gives the `receivers` the root's bytes. The others get one of each part, to keep in step."""
+        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+        ranks = range(self.world_size)
+        for start in range(0, size, _PART_BYTES):
+            length = min(_PART_BYTES, size - start)
+            lengths = [length if rank in receivers else 1 for rank in ranks]
+            part, own = data[start : start + length], lengths[self.rank]
+            is_root = self.rank == root
+            sent = torch.cat([part[:each] for each in lengths]) if is_root else nothing
+            received, sizes = nothing.new_empty(own), [own * (rank == root) for rank in ranks]
+            self._run("alltoall_base", received, sent, sizes, [each * is_root for each in lengths])
+            if self.rank in receivers:
+                part.copy_(received)
+
     def interrupt(self) -> None:
         """Fails every link's collectives, now and later. Any thread may call it."""
         self.closing.set()
@@ -223,6 +247,18 @@ class Link:
         self.interrupt()
         for gloo in filter(None, groups):
             _close_sockets(gloo)
+
+    def close(self) -> None:
+        """Gives all these links up, once no thread uses them, and has Gloo let go of all memory."""
+        self.interrupt()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for link in self.family:
+            link.disconnect()
+            if link.abandoned is not None and (gloo := link.abandoned_on()) is not None:
+                _close_sockets(gloo)
+                while not link.abandoned.is_completed() and time.monotonic() < deadline:
+                    time.sleep(_AT_ONCE.total_seconds())
+        _free_abandoned()
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])
@@ -243,7 +279,7 @@ class Link:
         except BaseException as error:
             self.interrupt()
             if work is not None and not work.is_completed():
-                self.abandoned = work
+                self.abandoned, self.abandoned_on = work, weakref.ref(gloo)
                 keep_for_abandoned([self], gloo, arguments)
             work = gloo = self._latest_work = self._latest_arguments = None
             # A peer may be waiting on any of them.

@@ -1,6 +1,7 @@
 """Exchanges among a group's ranks outside of a hook's steps, over Gloo whatever the backend."""
 
 import ctypes
+import io
 import json
 import os
 import threading
@@ -21,11 +22,13 @@ class Peers:
     """Every rank of the group makes each call. Without a group, this process is alone."""
 
     def __init__(self, group: Any, timeout: Timeout | None = None) -> None:
-        self._link: _link.Link | None = None
+        """In place of a group it takes a link, which it closes with its family when it is freed."""
+        if group is not None and not isinstance(group, _link.Link):
+            group = _link.connect(group, timeout or Timeout(group)) if group.size() > 1 else None
+        self._link: _link.Link | None = group
         self._threads: list[threading.Thread] = []
-        self.rank = 0 if group is None else group.rank()
-        if group is not None and group.size() > 1:
-            self._link = _link.connect(group, timeout or Timeout(group))
+        self.rank = 0 if self._link is None else self._link.rank
+        if self._link is not None:
             weakref.finalize(self, _close, self._link, self._threads, os.getpid())
 
     def __enter__(self) -> "Peers":
@@ -35,6 +38,17 @@ class Peers:
         """A peer that is still waiting then gets an error."""
         if self._link is not None:
             self._link.disconnect()
+
+    def twin(self) -> "Peers":
+        """The same ranks, for exchanges that run beside these. The two fail together."""
+        return Peers(self._link and self._link.split([*range(self._link.world_size)]))
+
+    def abort(self) -> None:
+        """Makes every exchange fail at once, on all ranks."""
+        if self._link is not None:
+            self._link.abort()
+            for thread in self._threads:
+                thread.join()
 
     def gather(self, work: Callable[[], object]) -> list[Any]:
         """Each rank's result, by way of JSON. If `work` fails on any rank, all raise its error."""
@@ -84,6 +98,16 @@ class Peers:
             self._link.broadcast(_memory(staged), root)
             if self._link.rank != root:
                 tensor.copy_(staged)
+
+    def send(self, own: torch.Tensor | None, root: int, to: Sequence[int]) -> io.BytesIO | None:
+        """Gives some ranks the root's bytes. No timeout limits how many there are."""
+        size, file = self.gather(lambda: None if own is None else len(own))[root], None
+        if self.rank in to:
+            file = io.BytesIO(bytes(size))
+            own = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        if self._link is not None:
+            self._link.send(torch.empty(0, device="cpu") if own is None else own, size, root, to)
+        return file
 
     def average(self, tensor: torch.Tensor) -> torch.Tensor:
         """In place. It is contiguous float32, in main memory."""

@@ -38,6 +38,7 @@ class Keywords(NamedTuple):
     replicate_group: object = None
     tensor_group: object = None
     copies: Sequence[str] | None = None
+    elastic: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Keywords":
@@ -74,11 +75,20 @@ def pairs(options: Options | None) -> list[tuple[str, object]]:
     return [(str(name), value) for name, value in (options or {}).items() if value is not None]
 
 
-def process_group(given: object) -> dist.ProcessGroup | None:
-    """None stands for the default group, and without one for this process alone."""
+def process_group(given: object, is_elastic: bool = False) -> dist.ProcessGroup | None:
+    """None stands for the default group, and without one for this process alone.
+
+    A rank that `is_elastic` has no default.
+    """
+    if type(given).__module__.startswith("torchft."):
+        raise UsageError(
+            "the members of torchft's groups change; give its Manager to gradhook.torchft.LocalSGD "
+            "or gradhook.torchft.DataParallel"
+        )
     if not isinstance(given, dist.ProcessGroup | None):
         raise UsageError(f"group must be a process group that this rank is in, not {given!r}")
-    return dist.group.WORLD if given is None and dist.is_initialized() else given
+    has_default = dist.is_initialized() and not is_elastic
+    return dist.group.WORLD if given is None and has_default else given
 
 
 def policy(given: Keywords, replaces: _native.Policy | None = None) -> _native.Policy:

@@ -33,6 +33,9 @@ class SettingsSpec(NamedTuple):
     bucket_bytes: int = 0
     prefers_nodes: bool = False
     """What ranks have agreed on, for a job that doesn't say where to compress."""
+    is_elastic: bool = False
+    commits: bool = False
+    """The caller says when a step counts. Until then, leaving the group undoes it."""
 
 
 class ParameterSpec(NamedTuple):

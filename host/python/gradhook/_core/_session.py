@@ -55,8 +55,12 @@ class Session:
         keywords: Keywords,
         group: Any,
         replicas: Any = None,
+        commits: bool = False,
     ) -> None:
-        """`replicas` is the group that gradients are averaged over, if not the whole `group`."""
+        """`replicas` is the group that gradients are averaged over, if not the whole `group`.
+
+        If its caller `commits`, the engine keeps what it needs to undo a step until then.
+        """
         self.keywords, self.group, self.replicas = keywords, group, replicas or group
         self.gpu: _cuda.Gpu | None = None
         self.rank_info = _groups.rank_info(group)
@@ -69,7 +73,9 @@ class Session:
         """The one that this step's gradients are scaled by."""
         _scalers.follow()
         # A rank that fails here still connects, to tell the others.
-        self._settings = SettingsSpec(torch.get_num_threads(), self.rank_info.group, self._lanes)
+        self._settings = SettingsSpec(
+            torch.get_num_threads(), self.rank_info.group, self._lanes
+        )._replace(is_elastic=bool(keywords.elastic), commits=commits)
         prepared = attempt(lambda: self._prepare(describe()))
         is_ready, link = not isinstance(prepared, Exception), None
         if self.rank_info.world_size > 1:

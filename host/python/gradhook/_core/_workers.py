@@ -56,6 +56,18 @@ class Workers:
             keep_for_abandoned(self._links, self._engine, tensors)
             raise
 
+    def abort_links(self) -> None:
+        """Makes what is under way fail at once, here and on the peers."""
+        for link in self._links[:1]:
+            link.abort()
+
+    def replace_links(self, links: Sequence[Link]) -> None:
+        """Once the threads have done what they were given."""
+        self._engine.has_state()
+        for link in self._links[:1]:
+            link.close()
+        self._links = links
+
     def close(self) -> None:
         if os.getpid() != self._process:
             # A forked child has none of the threads that freeing these would wait for.

@@ -91,6 +91,11 @@ def _refuse_settings(ddp: Any) -> None:
             "delay_all_reduce_named_params holds every parameter, so DDP calls no hook; "
             "leave it out"
         )
+    if any(kind.__module__.startswith("torchft.") for kind in type(ddp).__mro__):
+        raise UsageError(
+            "torchft's DistributedDataParallel averages through its Manager; give that and the "
+            "bare model to gradhook.torchft.DataParallel"
+        )
     if existing := _torch_compat.comm_hook_name(ddp):
         raise UsageError(
             f"the model already has a communication hook, {existing}, and DDP allows one; "

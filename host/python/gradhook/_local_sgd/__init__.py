@@ -9,9 +9,13 @@ import torch
 import torch.distributed as dist
 
 from gradhook._comm._peers import Peers
+from gradhook._comm._site import Site
 from gradhook._common import _arguments
 from gradhook._common._arguments import Keywords, Options, Path, Rules
 from gradhook._common._optimizers import Optimizers
+from gradhook._core import _catch_up
+from gradhook._core._catch_up import Rejoined, Stateful
+from gradhook._core._members import Members
 from gradhook._errors import (
     CheckpointError,
     MismatchError,
@@ -29,6 +33,7 @@ from gradhook._local_sgd._round_reducer import RoundReducer, RoundSession
 from gradhook._local_sgd._rounds import Rounds
 from gradhook._local_sgd._schedule import INCOMPLETE_STATE, Schedule
 from gradhook._local_sgd._shared_weights import SharedWeights
+from gradhook._local_sgd._step_count import StepCount
 from gradhook._optimizer import OuterSGD
 from gradhook._reducer import Reducer
 from gradhook._tensor_parallel._copies import Copies
@@ -53,6 +58,8 @@ class LocalSGD:
     gives the mean of the weights. With `overlap`, an exchange runs beside that many later steps.
     With `offload`, the shared weights, the hook's state and its work are in main memory. `group`
     has the ranks that hold the same weights or shard, which by default are found among all ranks.
+    With `uneven`, a slow replica takes fewer steps in a round, and the others don't wait for it.
+    An `elastic` one without `group` is made alone, and gets its peers from `rejoin`.
     The other arguments are those of `register`.
     """
 
@@ -82,8 +89,11 @@ class LocalSGD:
         measure_every: int | None = None,
         tensor_group: dist.ProcessGroup | None = None,
         copies: Sequence[str] | None = None,
+        uneven: bool = False,
+        elastic: bool = False,
     ) -> None:
-        keywords, whole = Keywords.from_arguments(locals()), _arguments.process_group(group)
+        keywords = Keywords.from_arguments(locals())
+        whole = _arguments.process_group(group, elastic)
         self._all_ranks = Peers(whole)
 
         schedule, outer, replica = self._all_ranks.agree(
@@ -95,7 +105,9 @@ class LocalSGD:
         )
         if hook is None:
             keywords = _with_default_hook(keywords, schedule, outer)
-        settings = schedule.settings() | {"offload": bool(offload)} | vars(outer)
+        flags = {"offload": bool(offload), "uneven": bool(uneven)}
+        self._settings = schedule.settings() | flags | vars(outer)
+        settings = self._settings | {"elastic": bool(elastic)}
         described = self._all_ranks.gather(
             lambda: _replica_groups.describe(replica, settings, optimizer)
         )
@@ -111,24 +123,30 @@ class LocalSGD:
         device = torch.device("cpu") if offload else model_device
 
         hook_ranks = global_ranks().get(replicas, ())
-        has_partners = schedule.is_automatic and group is not None
+        is_paced = schedule.is_automatic or uneven
+        is_site_unknown = whole is None or group is not None
         self._ddp_guard, layers = self._all_ranks.agree(
             lambda: (
-                DDPGuard(model, replicas, must_know_all=has_partners),
+                DDPGuard(model, replicas, must_know_all=(is_paced or elastic) and is_site_unknown),
                 Copies(model, trained, keywords, (), hook_ranks),
             )
         )
-        partners = [*self._ddp_guard.site_groups(), *layers.groups()] if has_partners else []
-        pacer = Pacer(schedule, whole, partners) if schedule.is_automatic else None
+        site_groups = [*replica.site_groups(), *self._ddp_guard.site_groups(), *layers.groups()]
+        site = Site([*dict.fromkeys(site_groups)] if is_paced or elastic else [])
+        self._count = StepCount(schedule)
+        pacer = Pacer(schedule, self._count, site, bool(uneven)) if is_paced else None
         copied = [{trained[index] for index in each} for each in layers.indices()]
+        if schedule.is_automatic:
+            (most,) = site.largest([max(each.elements for each in ranks)])
+            schedule.suit(int(most))
         if pacer:
-            pacer.slice_model(max(each.elements for each in ranks))
+            pacer.connect(peers)
         pieces = _pieces.cut(replica.shapes, schedule.slices, copied)
         session = self._all_ranks.agree(
             lambda: RoundSession(replica, pieces, device, keywords, replicas, outer, schedule)
         )
         self.reducer, self._schedule = RoundReducer(session), schedule
-        self._replicas = session.rank_info.world_size
+        self._session, self._replica = session, replica
         tensors = replica.all_tensors()
         for name in _replica_groups.unequal_tensors(ranks, replica.shard):
             peers.broadcast(tensors[name])
@@ -144,10 +162,12 @@ class LocalSGD:
         detector = EditDetector(replica.parameters())
         self._rounds = Rounds(
             schedule,
+            self._count,
             pacer,
             replica,
             session,
             peers,
+            self._make_members(site if elastic else Site()),
             SharedWeights(weights, pieces, session, late),
             detector,
             InnerOptimizers(model, optimizer, detector),
@@ -159,9 +179,14 @@ class LocalSGD:
         """The steps in a round. With `every="auto"`, it changes."""
         return self._schedule.pace.every
 
+    @property
+    def steps(self) -> int:
+        """Those that the job has taken, before this rank came too. The fastest replica counts."""
+        return self._count.total
+
     def step(self) -> None:
         """Call it on all ranks after each step of the optimizer, even one that a scaler skipped."""
-        self._ddp_guard.check()
+        self._check()
         self._rounds.step()
 
     def synchronize(self) -> None:
@@ -169,8 +194,35 @@ class LocalSGD:
 
         A rank that comes early takes part in the others' rounds until they have come too.
         """
-        self._ddp_guard.check()
+        self._check()
         self._rounds.synchronize()
+
+    def rejoin(
+        self, group: dist.ProcessGroup | None = None, state: Sequence[Stateful] = ()
+    ) -> Rejoined:
+        """Goes on among the ranks of `group`, which all call it, also after a `TransportError`.
+
+        They hold the same weights or shard. An exchange that has not been applied is made again after
+        the next step. Ranks that are behind get the weights, `steps`, and the objects in `state`.
+        A rank with another model, hook or settings gets a `MismatchError`, and the others go on.
+        """
+
+        def facts() -> dict[str, str]:
+            settings = {key: str(value) for key, value in self._settings.items()}
+            own = {"the class": "LocalSGD", "state=": _catch_up.describe(state)}
+            return own | settings | self._replica.facts()
+
+        group = _arguments.process_group(group)
+        link = self._session.connect(group)
+        self._rounds.leave()
+        try:
+            rejoined = self._session.rejoin(group, link, facts)
+            self._all_ranks = self._session.peers
+            self._rounds.join(self._session.peers, rejoined, state)
+        except BaseException:
+            self._rounds.leave()
+            raise
+        return rejoined
 
     def stats(self) -> dict[str, Any]:
         """The reducer's, whose `steps` are rounds. It doesn't wait for an exchange, or count it."""
@@ -202,10 +254,19 @@ class LocalSGD:
         self._all_ranks.gather(lambda: self.reducer.load_state_dict(state["hook"]))
         self._rounds.load_state_dict(state, state["format"] == _FORMAT_1)
 
+    def _make_members(self, site: Site) -> Members:
+        return Members(site)
+
+    def _check(self) -> None:
+        self._session.check_has_group()
+        self._ddp_guard.check()
+
     def _holder(self) -> str:
         """The global rank tells apart the shards, and the groups of a model-parallel job."""
         rank = dist.get_rank() if dist.is_initialized() else 0
-        return f"rank {rank} with {self._replicas} replicas"
+        if self._session.keywords.elastic:
+            return f"an elastic rank with {self._replica.shard or 'the whole model'}"
+        return f"rank {rank} with {self._session.rank_info.world_size} replicas"
 
     def _check_state(self, state: object) -> tuple[int, ...]:
         if not isinstance(state, Mapping) or state.get("format") not in (_FORMAT, _FORMAT_1):

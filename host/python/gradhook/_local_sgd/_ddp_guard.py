@@ -79,7 +79,7 @@ class DDPGuard:
             self._refuse(wrappers)
             if self._must_know_all and any(self._wraps_model(each()) for each in wrappers):
                 raise UsageError(
-                    'with every="auto" and group=, a site\'s ranks must choose their rounds '
+                    'with every="auto", uneven or elastic, a site\'s ranks must choose their rounds '
                     "together; wrap the model in DistributedDataParallel before you make LocalSGD"
                 )
             self._checked += len(wrappers)

@@ -14,8 +14,14 @@ class LateResults:
     def __init__(
         self, schedule: Schedule, outer: OuterSGD, inner_momentum: float, has_unbounded_steps: bool
     ) -> None:
-        self._schedule, self._outer, self._inner_momentum = schedule, outer, inner_momentum
-        self._may_swing = schedule.delay > 0 and (has_unbounded_steps or not schedule.streams)
+        self._schedule, self._outer = schedule, outer
+        self.inner = inner_momentum, has_unbounded_steps
+        """What is known of the inner optimizers. All ranks must have the same."""
+
+    @property
+    def _may_swing(self) -> bool:
+        schedule, (_, has_unbounded_steps) = self._schedule, self.inner
+        return schedule.delay > 0 and (has_unbounded_steps or not schedule.streams)
 
     @property
     def pulls_partly(self) -> bool:
@@ -27,7 +33,7 @@ class LateResults:
     def shares(self) -> LateShares:
         every, fragments = self._schedule.pace
         delay = math.ceil(every / fragments) if self._schedule.streams else self._schedule.delay
-        late = LateShares.of(every, delay, self._outer, self._inner_momentum)
+        late = LateShares.of(every, delay, self._outer, self.inner[0])
         if self._may_swing:
             return late
         return LateShares(_STALE_PULL if self.pulls_partly else 1.0, late.outer)

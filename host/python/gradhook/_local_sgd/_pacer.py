@@ -1,18 +1,22 @@
-"""Times the steps and the link for `every="auto"`, and has all ranks change their pace together."""
+"""Times the steps and the link, for `every="auto"` and `uneven`. All ranks act on that together."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradhook._comm._peers import Peers
+from gradhook._comm._site import Site
 from gradhook._errors import log
 from gradhook._local_sgd._pace_choice import Link, PaceChoice
 from gradhook._local_sgd._round_reducer import Traffic
 from gradhook._local_sgd._schedule import Schedule
+from gradhook._local_sgd._step_count import StepCount
 
 # Ranks compare their timings after so many steps.
 _FIRST_WINDOW, _WINDOW = 4, 16
+# Equal machines differ by less, and would lose a step of each round to noise.
+_LEAST_STRIDE = 1.1
 
 
 class _Timing(NamedTuple):
@@ -26,25 +30,35 @@ class _Timing(NamedTuple):
 class Pacer:
     """Ranks exchange their timings in the background, beside the same exchange of a round."""
 
-    def __init__(self, schedule: Schedule, group: Any, partners: Sequence[Any]) -> None:
-        """`partners` are groups of ranks that step with this one, and have other replicas."""
-        self._partners = [*map(Peers, partners)]
-        # A link of its own, since its exchanges run in the background beside the others'.
-        self._schedule, self._peers = schedule, Peers(group)
-        self._one_way = _measure_latency(self._peers)
+    def __init__(self, schedule: Schedule, count: StepCount, site: Site, is_uneven: bool) -> None:
+        self._schedule, self._count, self._site, self._is_uneven = schedule, count, site, is_uneven
+        self._peers, self._one_way = Peers(None), 0.0
         self._wait_for_timings: Callable[[], list[list[float]]] | None = None
+        self._timings: list[_Timing] = []
+
+    def connect(self, replicas: Peers) -> None:
+        """Called on all of them."""
+        # A link of its own, since its exchanges run in the background beside the others'.
+        self._peers = replicas.twin()
+        self._one_way = _measure_latency(self._peers) if self._schedule.is_automatic else 0.0
         self.restart()
 
-    def slice_model(self, elements: int) -> None:
-        (most,) = self._largest_among_partners([elements])
-        self._schedule.suit(int(most))
-        self.restart()
+    def abort(self) -> None:
+        self._peers.abort()
+        self._wait_for_timings = None
+
+    def wait(self) -> None:
+        """For the timings that are on their way."""
+        if self._wait_for_timings is not None:
+            self._timings = [_Timing(*each) for each in self._wait_for_timings()]
+            self._wait_for_timings = None
 
     def restart(self) -> None:
-        if self._wait_for_timings is not None:
-            self._wait_for_timings()
-        self._wait_for_timings = None
+        self.wait()
+        self._timings = []
         self._choice = PaceChoice(self._schedule.slices, self._schedule.streams)
+        self.weight = 1.0
+        """That of this rank's change in the mean. The replicas' average 1."""
         self._steps_left = _FIRST_WINDOW
         self._training_since: float | None = None
         self._steps: list[float] = []
@@ -71,9 +85,11 @@ class Pacer:
 
     def update_pace(self) -> None:
         """Between exchanges, by the timings that went with the last one, if any did."""
-        if self._wait_for_timings is not None:
-            self._choose([_Timing(*each) for each in self._wait_for_timings()])
-            self._wait_for_timings = None
+        if timings := self._timings:
+            self._timings, steps = [], [each.step for each in timings]
+            step = self._find_stride(steps) if self._is_uneven else max(steps)
+            if self._schedule.is_automatic:
+                self._choose(step, timings)
 
     def begin_exchange(self) -> None:
         if self._steps_left <= 0:
@@ -83,18 +99,16 @@ class Pacer:
             self._steps_left, self._steps, self._exchanges = _WINDOW, [], []
         self._steps_left -= self._schedule.gap
 
-    def _choose(self, timings: Sequence[_Timing]) -> None:
-        """The slowest rank sets the step. A median leaves out pauses, such as to evaluate."""
+    def _choose(self, step: float, timings: Sequence[_Timing]) -> None:
+        """A median leaves out pauses, such as to evaluate."""
         seen = [each for each in timings if each.latency or each.transfer]
         latencies, transfers = [each.latency for each in seen], [each.transfer for each in seen]
-        step, latency, transfer = self._largest_among_partners(
-            [max(each.step for each in timings), _median(latencies), _median(transfers)]
-        )
+        step, latency, transfer = self._site.largest([step, _median(latencies), _median(transfers)])
         if not step or not (latency or transfer):
             return
         schedule, link = self._schedule, Link(latency / step, transfer / step)
         schedule.pace = pace = self._choice.next_pace(schedule.pace, link)
-        if self._choice.chosen_on is link and self._peers.rank == 0:
+        if self._choice.chosen_on is link and self._peers.rank == 0 and self._site.is_first:
             gap = pace.every // pace.fragments
             log.info(
                 "a step takes %.3g ms, and a round's bytes take %.3g ms on the link, with %.3g ms of "
@@ -104,10 +118,18 @@ class Pacer:
                 f", stream=True, overlap={gap}" if schedule.streams else "",
             )
 
-    def _largest_among_partners(self, numbers: Sequence[float]) -> Sequence[float]:
-        for partners in self._partners:
-            numbers = [*map(max, zip(*partners.start_gather(numbers)(), strict=True))]
-        return numbers
+    def _find_stride(self, steps: Sequence[float]) -> float:
+        """Returns the fastest replica's time for a step. Those in `synchronize()` have none."""
+        fastest, own = min(filter(None, steps), default=0.0), steps[self._peers.rank]
+        speeds = [1 / _stride(step, fastest) for step in steps]
+        self.weight = speeds[self._peers.rank] * len(speeds) / sum(speeds)
+        fastest, own = self._site.largest([fastest, own])
+        self._count.stride = _stride(own, fastest)
+        return fastest
+
+
+def _stride(step: float, fastest: float) -> float:
+    return step / fastest if step > _LEAST_STRIDE * fastest else 1.0
 
 
 def _measure_latency(peers: Peers) -> float:

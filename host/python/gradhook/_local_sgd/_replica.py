@@ -1,6 +1,7 @@
 """This rank's copy of a model that trains on its own: all of it, or a shard under `fully_shard`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -76,6 +77,25 @@ class Replica:
             return weights
         self.refresh()
         return {name: _local(self._tensors[name]) for name in weights}
+
+    def forms(self) -> dict[str, str]:
+        """Each tensor's, in words."""
+        exchanged = self.weights()
+        return {
+            name: f"{tensor.dtype} {list(tensor.shape)}{'' if name in exchanged else ', fixed'}"
+            for name, tensor in self.all_tensors().items()
+        }
+
+    def facts(self) -> dict[str, str]:
+        """What a rank must have alike to join others."""
+        self.refresh()
+        forms = {f"the model's `{name}`": form for name, form in self.forms().items()}
+        return forms | {"its shard": self.shard or "the whole model"}
+
+    def site_groups(self) -> list[Any]:
+        """Those that it is sharded over."""
+        meshes = [each.device_mesh for each in self._tensors.values() if isinstance(each, DTensor)]
+        return [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]
 
     def refuse_shared_memory(self) -> None:
         """Each of two such parameters would take the other's outer step for its own progress."""

@@ -30,10 +30,7 @@ def describe(replica: Replica, settings: dict[str, object], optimizer: object) -
         optimizer, (each for each in replica.parameters().values() if each.requires_grad)
     )
     tensors, exchanged = replica.all_tensors(), replica.weights()
-    forms = [
-        f"`{name}` as {tensor.dtype} {list(tensor.shape)}{'' if name in exchanged else ', fixed'}"
-        for name, tensor in tensors.items()
-    ]
+    forms = [f"`{name}` as {form}" for name, form in replica.forms().items()]
     digests = {name: digest(tensor) for name, tensor in tensors.items()}
     elements = sum(weight.numel() for weight in exchanged.values())
     momentum = _inner_optimizers.largest_momentum(optimizer)

@@ -1,7 +1,7 @@
 """The reducer of `LocalSGD`, whose steps are rounds and whose input is a change of weights."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -11,7 +11,7 @@ from gradhook._common._specs import ParameterSpec
 from gradhook._core import _state
 from gradhook._core._flat_session import FlatSession
 from gradhook._core._session import ModelInfo, parse_stats
-from gradhook._errors import ConfigError
+from gradhook._errors import ConfigError, UsageError
 from gradhook._local_sgd._pieces import Piece
 from gradhook._local_sgd._replica import BUFFER_PREFIX, Replica, is_buffer
 from gradhook._local_sgd._schedule import Schedule
@@ -31,6 +31,9 @@ RESIDUAL_REFUSAL = (
 class RoundReducer(Reducer):
     def __init__(self, session: FlatSession) -> None:
         self._session = session
+
+    def rejoin(self, group: Any = None, state: object = ()) -> NoReturn:
+        raise UsageError("the weights must follow too; call rejoin on the LocalSGD itself")
 
 
 class Traffic(NamedTuple):
@@ -63,7 +66,7 @@ class RoundSession(FlatSession):
         specs = list(map(spec, pieces))
         buffers = [f"{BUFFER_PREFIX}*"] * any(is_buffer(each.name) for each in specs)
         own = keywords._replace(optimizer=outer, exclude=patterns(keywords.exclude or ()) + buffers)
-        super().__init__(lambda: ModelInfo(specs, _cuda.resolve(device)), own, group)
+        super().__init__(lambda: ModelInfo(specs, _cuda.resolve(device)), own, group, True)
         self._suitable_policy: object = None
         self._stats_before = self.engine.stats()
         self._events: list[torch.cuda.Event] = []

@@ -4,15 +4,20 @@ import enum
 import functools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from gradhook._comm._peers import Peers
+from gradhook._core import _catch_up
+from gradhook._core._catch_up import Rejoined, Stateful
+from gradhook._core._members import Members
 from gradhook._errors import (
     CheckpointError,
     ConfigError,
+    T,
+    TransportError,
     UsageError,
     attempt,
     log,
@@ -26,6 +31,7 @@ from gradhook._local_sgd._replica import Replica, Tensors, is_buffer
 from gradhook._local_sgd._round_reducer import RoundSession
 from gradhook._local_sgd._schedule import INCOMPLETE_STATE, Schedule
 from gradhook._local_sgd._shared_weights import SharedWeights
+from gradhook._local_sgd._step_count import Begun, StepCount
 from gradhook._reducer import Handle
 
 # With so many dropped among the last rounds, the cause is no single bad batch.
@@ -42,14 +48,26 @@ class _Status(enum.IntFlag):
     HAS_RESIDUAL_UNDER_MOMENTUM = 8
 
 
+class _Place(NamedTuple):
+    """Where a member stands in its round."""
+
+    schedule: dict[str, Any]
+    steps_before: int
+    steps_since: int
+    is_synchronized: bool
+    inner: tuple[float, bool]
+
+
 class Rounds:
     def __init__(
         self,
         schedule: Schedule,
+        count: StepCount,
         pacer: Pacer | None,
         replica: Replica,
         session: RoundSession,
         peers: Peers,
+        members: Members,
         weights: SharedWeights,
         detector: EditDetector,
         inner: InnerOptimizers,
@@ -58,11 +76,16 @@ class Rounds:
         self._schedule, self._pacer, self._replica = schedule, pacer, replica
         self._session, self._peers, self._weights = session, peers, weights
         self._detector, self._inner, self._equalize_copies = detector, inner, equalize_copies
-        self._steps_since_exchange = 0
+        self._count, self._members = count, members
         self._is_synchronized = True
         """No exchange has begun since all ranks had the same weights."""
+        self._begun: Begun | None = None
+        """Of the exchange whose result is still to be taken."""
+        self._failure: TransportError | None = None
+        """This rank has left its group. That comes out where the exchange would have ended, as it
+        does on the other ranks of its site."""
         self._exchange: Handle | None = None
-        self._status = _Status(0)
+        self._status, self._steps_by_status = _Status(0), 0
         self._wait_for_status: Callable[[], list[list[float]]] | None = None
         self._were_dropped: deque[bool] = deque(maxlen=_RECENT_ROUNDS)
         """The last is of this round."""
@@ -73,35 +96,22 @@ class Rounds:
     def step(self) -> None:
         self._inner.end_step()
         self._detector.end_step()
-        self._steps_since_exchange += 1
-        schedule = self._schedule
-        may_be_spoilt = self._may_be_spoilt
-        has_looked = self._steps_since_exchange >= schedule.delay and self._end_late_exchange()
-        if self._steps_since_exchange < schedule.gap:
-            return
-        if may_be_spoilt:
-            self._undo_spread_of_damage()
-        if self._pacer:
-            self._pacer.update_pace()
-        is_last = schedule.is_next_last()
-        is_known = has_looked and not is_last
-        edits = (
-            self._detector.known_edits() if is_known else attempt(lambda: self._find_edits(is_last))
-        )
-        if self._pacer:
-            self._pacer.stop_clock(self._steps_since_exchange)
-        if is_last or self._is_synchronized:
-            self._start_status(_Status.GOES_ON | _Status.HAS_PROGRESS, edits)
-        self._begin_exchange(edits, is_late=schedule.delay > 0)
-        if self._pacer:
-            self._pacer.start_clock()
+        self._count.step()
+        try:
+            self._exchange_what_is_due()
+        except TransportError as error:
+            self._members.recover(error)
 
     @torch.inference_mode(False)
     def synchronize(self) -> None:
         self._inner.end_step()
-        self._end_late_exchange(is_final=True)
-        while self._finish_round():
-            pass
+        goes_on = True
+        while goes_on:
+            try:
+                self._end_late_exchange(is_final=True)
+                goes_on = self._finish_round()
+            except TransportError as error:
+                self._members.recover(error)
         self._detector.steps, self._is_synchronized = 0, True
 
     def stats(self) -> dict[str, Any]:
@@ -109,19 +119,51 @@ class Rounds:
         return session.stats() if self._exchange is None else session.stats_before_exchange()
 
     def wait(self) -> None:
-        """For what is under way in the background. Its result is applied when it is due."""
-        if self._exchange is not None:
-            self._exchange.wait()
-            self._exchange = None
-        if self._wait_for_status is not None:
-            flags = [int(each) for (each,) in self._wait_for_status()]
-            self._status = _Status(functools.reduce(operator.or_, flags))
-            self._wait_for_status = None
+        """For what is under way in the background. Its result or failure is taken when it is due."""
+        try:
+            self._collect()
+        except TransportError as error:
+            self._give_up(error)
+
+    def leave(self) -> None:
+        """An exchange that has not been applied is made again among the next members."""
+        self._give_up(TransportError("this rank has left its group; call rejoin"))
+        self._go_back()
+
+    @torch.inference_mode(False)
+    def join(self, peers: Peers, rejoined: Rejoined, objects: Sequence[Stateful]) -> None:
+        """Called on all members, once they have left. Those that are behind lose their progress."""
+        place = _Place(
+            self._schedule.state_dict(),
+            self._count.before,
+            self._count.total - self._count.before,
+            self._is_synchronized,
+            self._weights.late.inner,
+        )
+        places = [_Place(*each) for each in peers.gather(lambda: place)]
+        own, like = functools.partial(self._common_state, objects), self._replica.parameters()
+        fetched = _catch_up.fetch(peers, rejoined, own, like.values())
+        if self._pacer:
+            self._pacer.connect(peers)
+        if fetched is not None:
+            self._take_common_state(fetched, objects)
+        source = places[rejoined.source]
+        current = [each for member, each in enumerate(places) if member not in rejoined.behind]
+        self._schedule.load_state_dict(source.schedule)
+        self._count.before = source.steps_before
+        self._count.since = max(each.steps_since for each in current)
+        self._is_synchronized = all(each.is_synchronized for each in current)
+        self._weights.late.inner = source.inner
+        self._were_dropped, self._checked_policy = deque([False], maxlen=_RECENT_ROUNDS), None
+        self._peers, self._failure = peers, None
+        self._session.continue_round()
+        self._session.engine.note_caught_up()
 
     def state_dict(self) -> dict[str, Any]:
         self._replica.refresh()
         return {
-            "steps_in_round": self._steps_since_exchange,
+            "steps_in_round": int(max(self._count.since, 0)),
+            "steps_before": max(self._count.before, self._steps_by_status),
             "has_stepped": self._inner.has_stepped,
             "is_synchronized": self._is_synchronized,
             "may_be_spoilt": self._may_be_spoilt,
@@ -152,7 +194,11 @@ class Rounds:
         self._session.continue_round()
         if self._pacer:
             self._pacer.restart()
-        self._steps_since_exchange = state["steps_in_round"]
+        count, is_pending = self._count, self._weights.change is not None
+        count.since = count.own_steps = state["steps_in_round"]
+        count.before, self._steps_by_status = state.get("steps_before", 0), 0
+        self._begun = Begun(self._weights.slices.start, count.before) if is_pending else None
+        self._session.engine.note_loaded_position(2 * count.before + (not is_pending))
         self._is_synchronized = state.get("is_synchronized", False)
         self._were_dropped = deque([False], maxlen=_RECENT_ROUNDS)
         self._may_be_spoilt = state.get("may_be_spoilt", False)
@@ -165,6 +211,90 @@ class Rounds:
         else:
             self._status, self._inner.has_stepped = _Status.HAS_EDITS, False
             self._detector.note_partial(self._weights.restore_placeholders(self._replica.weights()))
+
+    def _common_state(self, objects: Sequence[Stateful]) -> dict[str, Any]:
+        tensors, weights = self._replica.all_tensors(), self._replica.weights()
+        fixed = {name: tensor for name, tensor in tensors.items() if name not in weights}
+        return {
+            "tensors": self._weights.common() | {"fixed": fixed},
+            "objects": _catch_up.states_of(objects),
+        }
+
+    def _take_common_state(self, state: Mapping[str, Any], objects: Sequence[Stateful]) -> None:
+        _catch_up.load(objects, state["objects"])
+        self._replica.refresh()
+        for key, part in self._common_state(())["tensors"].items():
+            for name, tensor in part.items():
+                tensor.copy_(state["tensors"][key][name])
+        self._weights.reset(self._replica.weights())
+        self._inner.end_step()
+        self._inner.has_stepped = False
+        self._detector.restart(self._replica.parameters())
+
+    def _exchange_what_is_due(self) -> None:
+        schedule, count = self._schedule, self._count
+        may_be_spoilt = self._may_be_spoilt
+        has_looked = count.is_due(schedule.delay) and self._end_late_exchange()
+        # A slow replica may owe several.
+        while count.is_due(gap := schedule.gap):
+            has_looked |= self._end_late_exchange()
+            if may_be_spoilt:
+                self._undo_spread_of_damage()
+            if self._pacer:
+                self._pacer.update_pace()
+            is_last = schedule.is_next_last()
+            find = functools.partial(self._find_edits, is_last)
+            edits = self._detector.known_edits() if has_looked and not is_last else attempt(find)
+            if self._pacer:
+                self._pacer.stop_clock(count.own_steps)
+            self._members.propose()
+            if is_last or self._is_synchronized:
+                self._start_status(_Status.GOES_ON | _Status.HAS_PROGRESS, edits, gap)
+            self._begin_exchange(edits, gap, is_late=schedule.delay > 0)
+            if self._pacer:
+                self._pacer.start_clock()
+
+    def _collect(self) -> None:
+        """Waits for all that is on its way."""
+        if self._failure is not None:
+            raise self._failure
+        if self._exchange is not None:
+            self._session.confirm(self._exchange)
+            self._exchange = None
+        if self._wait_for_status is not None:
+            flags, steps = zip(*self._wait_for_status(), strict=True)
+            self._status = _Status(functools.reduce(operator.or_, map(int, flags)))
+            self._wait_for_status, self._steps_by_status = None, int(max(steps))
+        if self._pacer:
+            self._pacer.wait()
+
+    def _conclude(self, collect: Callable[[], T]) -> T:
+        """`collect` gets all that is needed from the peers. Nothing lasting has changed before."""
+        try:
+            collected = self._members.conclude(collect, self._give_up)
+        except TransportError:
+            self._go_back()
+            raise
+        self._session.engine.commit()
+        # Ranks in `synchronize()` have taken fewer.
+        self._count.before = max(self._count.before, self._steps_by_status)
+        self._count.end_exchange()
+        self._begun, self._steps_by_status = None, 0
+        return collected
+
+    def _give_up(self, error: TransportError) -> None:
+        self._failure = self._failure or TransportError(*error.args)
+        self._peers.abort()
+        if self._pacer:
+            self._pacer.abort()
+        self._session.leave(self._exchange)
+        self._exchange, self._wait_for_status, self._steps_by_status = None, None, 0
+        self._weights.cancel_exchange()
+
+    def _go_back(self) -> None:
+        if self._begun is not None:
+            self._count.go_back(self._begun)
+            self._begun, self._inner.has_stepped = None, True
 
     def _finish_round(self) -> bool:
         """Takes part in the rest of a round, with no delay. Returns whether another must follow."""
@@ -180,19 +310,30 @@ class Rounds:
             edits = attempt(functools.partial(self._find_edits, is_last or may_skip, is_final=True))
             # An error counts as progress, so that the exchange raises it on all ranks.
             has_progress = self._has_progress() or isinstance(edits, Exception)
+            steps = self._count.total - self._count.before
+            self._members.propose()
             if is_last or may_skip:
-                self._start_status(goes_on | (_Status.HAS_PROGRESS * has_progress), edits)
-                self.wait()
-                if _Status.HAS_PROGRESS not in self._status:
+                self._start_status(goes_on | (_Status.HAS_PROGRESS * has_progress), edits, steps)
+                if not self._has_any_progress():
                     self._end_without_round(or_raise(edits))
                     return False
-            self._begin_exchange(edits, is_late=False)
+            self._begin_exchange(edits, steps, is_late=False)
             if is_last:
                 return _Status.GOES_ON in self._status
 
+    def _has_any_progress(self) -> bool:
+        """Waits for the status. A failure says no, and comes out where the round ends."""
+        try:
+            self._members.check()
+            self._collect()
+        except TransportError as error:
+            self._give_up(error)
+            return False
+        return _Status.HAS_PROGRESS in self._status
+
     def _has_progress(self) -> bool:
         has_late_progress = self._schedule.streams and not self._is_synchronized
-        return self._steps_since_exchange > 0 or self._inner.has_stepped or has_late_progress
+        return self._count.since > 0 or self._inner.has_stepped or has_late_progress
 
     def _find_edits(self, is_thorough: bool, is_final: bool = False) -> Edits:
         """The tensors that something other than training has written to.
@@ -210,17 +351,17 @@ class Rounds:
                 self._detector.note_partial(self._weights.changed(self._replica.weights()))
         return self._detector.edits(is_final)
 
-    def _start_status(self, own: int, edits: Edits | Exception) -> None:
-        self.wait()
+    def _start_status(self, own: int, edits: Edits | Exception, steps: int) -> None:
         if edits and not isinstance(edits, Exception):
             own |= _Status.HAS_EDITS
         if self._session.has_residual_under_momentum():
             own |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM
-        self._wait_for_status = self._peers.start_gather([int(own)])
+        self._wait_for_status = self._peers.start_gather([own, self._count.before + steps])
 
     @torch.inference_mode(False)
-    def _begin_exchange(self, edits: Edits | Exception, is_late: bool) -> None:
-        self._steps_since_exchange, self._inner.has_stepped = 0, False
+    def _begin_exchange(self, edits: Edits | Exception, steps: int, is_late: bool) -> None:
+        """It stands for so many of the job's `steps`."""
+        begun, self._inner.has_stepped = self._count.begin_exchange(steps), False
         self._is_synchronized, slices = False, self._schedule.next_slices()
         if slices.start == 0:
             self._were_dropped.append(False)
@@ -231,36 +372,45 @@ class Rounds:
             self._session.check_suits_rounds()
             own = self._replica.some_weights(self._weights.tensors_in(slices))
             following = edited.keys() - self._held_back(edited)
-            return self._weights.begin_exchange(slices, own, edited, following, is_late)
+            change = self._weights.begin_exchange(slices, own, edited, following, is_late)
+            return change.mul_(weight) if weight != 1 else change
 
-        change = attempt(own_change)
-        if isinstance(change, Exception):
-            # The step that other ranks are about to take then fails with this error.
-            self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
-        else:
-            self._exchange = self._session.start_exchange(change, slices)
-            if self._pacer:
-                self._pacer.begin_exchange()
-            self._schedule.advance()
-        if not is_late and not isinstance(edits, Exception):
-            self._end_exchange(edits)
+        weight = self._pacer.weight if self._pacer else 1
+        try:
+            change = attempt(own_change)
+            if isinstance(change, Exception):
+                # The step that other ranks are about to take then fails with this error.
+                self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
+            self._exchange = self._session.start_exchange(or_raise(change), slices)
+        except TransportError as error:
+            self._give_up(error)
+        if self._pacer:
+            self._pacer.begin_exchange()
+        self._schedule.advance()
+        self._begun = begun
+        if not is_late:
+            self._end_exchange(or_raise(edits))
 
     def _end_late_exchange(self, is_final: bool = False) -> bool:
         """Takes the result of an exchange that has run beside training, and says if there was one."""
-        if self._weights.change is None:
+        if self._begun is None:
             return False
         edits = self._find_edits(is_thorough=self._schedule.next_slice == 0, is_final=is_final)
         if self._pacer:
-            self._pacer.stop_clock(self._steps_since_exchange)
+            self._pacer.stop_clock(self._count.own_steps)
         self._end_exchange(edits)
         return True
 
     @torch.inference_mode(False)
     def _end_exchange(self, edits: Edits) -> None:
         was_under_way, ends_round = self._exchange is not None, self._schedule.next_slice == 0
-        self.wait()
-        self._refuse_residual_under_momentum(ends_round)
-        sources = self._find_sources(edits, trained=self._replica.shapes) if ends_round else {}
+
+        def collect() -> dict[str, _settle.Settled]:
+            self._collect()
+            self._refuse_residual_under_momentum(ends_round)
+            return self._settle_edits(edits, trained=self._replica.shapes) if ends_round else {}
+
+        sources = self._conclude(collect)
         # What was edited since the round's status is left as it is, for the next round to settle.
         waiting = {name for name in self._held_back(edits) - sources.keys() if not is_buffer(name)}
         if any(edits[name].is_load for name in waiting):
@@ -305,36 +455,42 @@ class Rounds:
 
     def _end_without_round(self, edits: Edits) -> None:
         """No rank has trained, so there is nothing for the hook or the outer step."""
-        sources, weights = self._find_sources(edits, trained={}), self._replica.weights()
+
+        def collect() -> dict[str, _settle.Settled]:
+            self._collect()
+            return self._settle_edits(edits, trained={})
+
+        sources, weights = self._conclude(collect), self._replica.weights()
         self._weights.reset({name: weights[name] for name in weights.keys() - sources})
         self._adopt(sources)
 
-    def _find_sources(
+    def _settle_edits(
         self, edits: Edits, trained: Mapping[str, object]
-    ) -> dict[str, _settle.Source]:
+    ) -> dict[str, _settle.Settled]:
         if _Status.HAS_EDITS not in self._status:
             return {}
-        return _settle.find_sources(self._peers, self._replica.saved_tensors(), edits, trained)
+        return _settle.settle(self._peers, self._replica.saved_tensors(), edits, trained)
 
-    def _adopt(self, sources: Mapping[str, _settle.Source]) -> None:
+    def _adopt(self, sources: Mapping[str, _settle.Settled]) -> None:
         """Ends a round's writes: edited tensors become the same on all ranks."""
         tensors = self._replica.saved_tensors() if sources else {}
         weights = self._replica.weights() if sources else {}
         for name, source in sources.items():
-            if source.ranks:
-                values = _settle.exact_mean(self._peers, name, tensors[name], source)
-                if name in weights:
-                    self._weights.adopt(name, values, source.is_load)
-                else:
-                    tensors[name].copy_(values)
+            if source.values is not None and name in weights:
+                self._weights.adopt(name, source.values, source.is_load)
+            elif source.values is not None:
+                tensors[name].copy_(source.values)
         self._weights.reset({name: weights[name] for name in weights.keys() & sources})
         self._detector.after_round(sources)
         if sources:
             self._inner.reset_non_finite_state()
         if loaded := [name for name, source in sources.items() if source.is_load]:
-            # A residual is progress on weights that are gone.
-            self._session.forget(set(loaded))
-        if lost := [name for name in loaded if not sources[name].ranks]:
+            try:
+                # A residual is progress on weights that are gone.
+                self._session.forget(set(loaded))
+            except TransportError as error:
+                self._give_up(error)
+        if lost := [name for name in loaded if sources[name].values is None]:
             raise UsageError(
                 f"`{lost[0]}` was loaded, and is not finite on any rank that loaded it, so all ranks "
                 "have gone back to its earlier values; load finite weights again, and call "
@@ -369,6 +525,6 @@ class Rounds:
             return
         if any(self._peers.gather(self._session.has_residual_under_momentum)):
             self._weights.cancel_exchange()
-            self._inner.has_stepped = True
+            self._begun, self._inner.has_stepped = None, True
             self._session.forget(self._replica.weights())
             raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)

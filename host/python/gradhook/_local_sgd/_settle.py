@@ -12,7 +12,13 @@ from gradhook._local_sgd._edits import PARTIAL, Edit, Edits
 from gradhook._local_sgd._replica import Tensors, is_buffer
 
 
-class Source(NamedTuple):
+class Settled(NamedTuple):
+    is_load: bool
+    values: torch.Tensor | None
+    """In main memory. None if no rank's are finite."""
+
+
+class _Source(NamedTuple):
     """Where a tensor's values come from. All ranks have the same."""
 
     is_load: bool
@@ -22,9 +28,22 @@ class Source(NamedTuple):
     do_all_agree: bool
 
 
-def find_sources(
+def settle(
     peers: Peers, tensors: Tensors, own: Edits, trained: Mapping[str, object]
-) -> dict[str, Source]:
+) -> dict[str, Settled]:
+    """What the tensors that any rank has edited are to become. It changes none of them."""
+    return {
+        name: Settled(
+            source.is_load,
+            _exact_mean(peers, name, tensors[name], source) if source.ranks else None,
+        )
+        for name, source in _find_sources(peers, tensors, own, trained).items()
+    }
+
+
+def _find_sources(
+    peers: Peers, tensors: Tensors, own: Edits, trained: Mapping[str, object]
+) -> dict[str, _Source]:
     """The last ranks to load a tensor are its source, since a mean with other weights is of no use.
 
     After a partial edit of a tensor that is being `trained`, all ranks keep their progress in it.
@@ -52,11 +71,11 @@ def find_sources(
             if are_usable[rank] and (do_all_count or of_rank.get(name) == edit)
         ]
         agree = len({digests[rank] for rank in ranks}) == 1
-        sources[name] = Source(edit.is_load, ranks, agree, len(set(digests)) == 1)
+        sources[name] = _Source(edit.is_load, ranks, agree, len(set(digests)) == 1)
     return sources
 
 
-def exact_mean(peers: Peers, name: str, tensor: torch.Tensor, source: Source) -> torch.Tensor:
+def _exact_mean(peers: Peers, name: str, tensor: torch.Tensor, source: _Source) -> torch.Tensor:
     """In main memory. An element that the source's ranks agree on keeps its bits."""
     own = copy_to_cpu(tensor)
     if source.do_all_agree:

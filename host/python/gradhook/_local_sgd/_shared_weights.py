@@ -31,7 +31,7 @@ class SharedWeights:
     def __init__(
         self, own: Tensors, pieces: Sequence[Piece], session: RoundSession, late: LateResults
     ) -> None:
-        self._pieces, self._session, self._outer, self._late = pieces, session, session.outer, late
+        self._pieces, self._session, self._outer, self.late = pieces, session, session.outer, late
         self._device = session.model.device
         self._shared = {name: self._copy(weight) for name, weight in own.items()}
         self._velocity = self._zero_velocity()
@@ -50,7 +50,7 @@ class SharedWeights:
     @property
     def _keeps_sent(self) -> bool:
         """Progress is then counted from what was sent, since the rest of the pull is none."""
-        return self._late.pulls_partly
+        return self.late.pulls_partly
 
     def tensors_in(self, slices: range) -> list[str]:
         return self._fragment(slices).tensors
@@ -115,7 +115,7 @@ class SharedWeights:
         """Applies the mean change to the shared weights, and to those that are in `own`."""
         assert self.change is not None
         fragment, fused = self._fragment(self.slices), FusedPass(self._session)
-        late = self._late.shares()
+        late = self.late.shares()
         for piece, offset in fragment.offsets.items():
             name, sent = piece.tensor, self._sent.get(piece.name)
             weight, shared, velocity = own.get(name), self._shared[name], self._velocity.get(name)
@@ -152,6 +152,10 @@ class SharedWeights:
         self._shared[name].copy_(values)
         if is_load and name in self._velocity:
             self._velocity[name].zero_()
+
+    def common(self) -> dict[str, Tensors]:
+        """What all ranks have alike between exchanges. They are the live tensors."""
+        return {"shared": self._shared, "velocity": self._velocity}
 
     def changed(self, own: Tensors) -> list[str]:
         """Those of `own` that are not as the last round left them."""

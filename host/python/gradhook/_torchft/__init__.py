@@ -1,0 +1,1 @@
+"""Training under torchft, whose lighthouse decides who is in."""
