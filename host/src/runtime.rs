@@ -49,7 +49,7 @@ impl Runtime {
         self.lanes.rewind();
         self.comm.barrier(Among::Node)?;
         self.wait_for_peers()?;
-        self.comm.gather_in_node(()).map(drop)
+        self.comm.hear_from_all()
     }
 
     /// Waits for the device with the transport's timeout, and then for the peers.

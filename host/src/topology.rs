@@ -1,7 +1,8 @@
 //! How a job's ranks lie in nodes, and which parameters each rank compresses.
 //!
 //! The ranks that have the same place in their nodes are *peers*. A hook runs among peers, and sees
-//! each one's node as its rank.
+//! each one's node as its rank. A rank at a place that some node lacks is a *spare*: it takes part in
+//! its node's average and gets the results, but has no share and no peers.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use crate::Parameter;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology {
     pub rank: usize,
-    /// Each node's ranks. All have as many.
+    /// Each node's ranks.
     pub nodes: Vec<Vec<usize>>,
     pub inside: Inside,
 }
@@ -49,7 +50,35 @@ impl Topology {
         self.node_ranks().iter().position(|&rank| rank == self.rank).unwrap_or(0)
     }
 
+    /// How many ranks of each node have a share.
+    pub fn shares(&self) -> usize {
+        self.nodes.iter().map(Vec::len).min().unwrap_or(0)
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.local_rank() >= self.shares()
+    }
+
+    /// In any node.
+    pub fn has_spares(&self) -> bool {
+        self.world_size() > self.shares() * self.nodes.len()
+    }
+
+    /// Whether some node has several ranks.
+    pub fn has_inner_level(&self) -> bool {
+        self.world_size() > self.nodes.len()
+    }
+
+    /// What a node's sum is divided by, so that the mean over nodes is the mean over ranks.
+    pub fn mean_node_size(&self) -> f64 {
+        self.world_size() as f64 / self.nodes.len() as f64
+    }
+
+    /// With this rank.
     pub fn peers(&self) -> Vec<usize> {
+        if self.is_spare() {
+            return vec![self.rank];
+        }
         let local_rank = self.local_rank();
         self.nodes.iter().map(|ranks| ranks[local_rank]).collect()
     }
@@ -68,7 +97,7 @@ impl Topology {
         // The largest first evens out the totals, and layers of one size then take turns.
         let mut by_size = Vec::from_iter(0..model.len());
         by_size.sort_by_key(|&index| std::cmp::Reverse(model[index].numel()));
-        let (mut owners, mut loads) = (vec![0; model.len()], vec![0; self.node_ranks().len()]);
+        let (mut owners, mut loads) = (vec![0; model.len()], vec![0; self.shares()]);
         for index in by_size {
             owners[index] = (0..loads.len()).min_by_key(|&local| loads[local]).unwrap_or(0);
             loads[owners[index]] += model[index].numel();

@@ -7,8 +7,18 @@ use crate::{Closing, Link, TIMEOUT, standin};
 
 #[test]
 fn two_levels_follow_the_cpu_through_steps_and_an_overflow() {
+    follow_the_cpu(2);
+}
+
+#[test]
+fn unequal_nodes_follow_the_cpu_through_steps_and_an_overflow() {
+    follow_the_cpu(3);
+}
+
+/// On four ranks.
+fn follow_the_cpu(ranks_per_node: usize) {
     standin::load();
-    let in_nodes = Settings::default().ranks_per_node(2);
+    let in_nodes = Settings::default().ranks_per_node(ranks_per_node);
     for (hook, link) in
         [("dense", Link::MainMemory), ("powersgd", Link::best_for(4)), ("topk", Link::best_for(4))]
     {

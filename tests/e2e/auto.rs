@@ -67,7 +67,9 @@ impl Job {
             self.results.push(self.group.seeded_step(step));
             self.last_link_bytes = sent(&self.group) - before;
             let metrics = self.group.stats().metrics;
-            assert!(self.group.ranks.iter().all(|rank| rank.stats().metrics == metrics));
+            // No hook runs on a rank that has no share.
+            let all = self.group.ranks.iter().map(|rank| rank.stats());
+            assert!(all.filter(|own| own.dense_bytes > 0).all(|own| own.metrics == metrics));
             if metrics["rung_since"] == step as f64 {
                 changes.push((step, metrics["rung"] as u64));
             }
@@ -316,6 +318,15 @@ fn nodes_whose_ranks_have_unlike_shares_decide_alike() {
     let mut job = Job::of(group, 40.0, ADAM);
     job.run(25);
     assert_eq!(job.rung(), "low-rank-6");
+}
+
+#[test]
+fn unequal_nodes_decide_as_equal_ones_do() {
+    for sizes in [[1, 3], [3, 2]] {
+        let mut job = Job::of(Group::in_nodes_of(&auto(), &model(LAYERS), &sizes), 40.0, ADAM);
+        job.run(25);
+        assert_eq!(job.rung(), "low-rank-6", "{sizes:?}");
+    }
 }
 
 #[test]

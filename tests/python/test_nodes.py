@@ -1,4 +1,4 @@
-"""DDP and `Reducer` with between="nodes", on two nodes of two ranks."""
+"""DDP and `Reducer` with between="nodes", on four ranks in two nodes."""
 
 import os
 import time
@@ -27,6 +27,7 @@ from ranks import assert_same_on_all_ranks, gathered, on_ranks, run, warnings
 from torch.nn.parallel import DistributedDataParallel
 
 NODES = {"between": "nodes", "ranks_per_node": 2}
+UNEQUAL_NODES = {"between": "nodes", "ranks_per_node": 3}
 
 
 @on_ranks(4)
@@ -56,9 +57,6 @@ def test_nodes_come_from_torchrun_in_any_order_and_large_messages_go_in_place():
         f"{'ab'[dist.get_rank() // 2]}/residual"
     ]
 
-    os.environ["GROUP_RANK"] = str(dist.get_rank() // 3)
-    with pytest.raises(gradhook.MismatchError, match="ranks 0, 1 and 2, and another rank 3"):
-        gradhook.register(ddp_mlp(), "dense", between="nodes")
     with pytest.raises(gradhook.UsageError, match="on rank 1: ranks_per_node must be"):
         gradhook.Reducer(
             shapes, "dense", between="nodes", ranks_per_node="2" if dist.get_rank() == 1 else 2
@@ -170,6 +168,75 @@ def test_a_rank_that_has_run_out_of_data_takes_its_nodes_loss_scale():
     torch.testing.assert_close(*results)
 
 
+def on_nodes_of_one_and_three():
+    os.environ["GROUP_RANK"] = str(min(dist.get_rank(), 1))
+
+
+@on_ranks(4)
+def test_unequal_nodes_give_the_mean_over_ranks_under_every_hook_and_resume(tmp_path):
+    on_nodes_of_one_and_three()
+    hook = gradhook.register(model := ddp_mlp(), "dense", between="nodes")
+    for step in range(4):
+        torch.testing.assert_close(backward(model, step), exact_mean(step))
+    assert (hook.stats()["link_bytes"] > 0) == (dist.get_rank() < 2)
+    dense, bf16 = hook.compare(lambda: backward(model, 1), ["bf16"], steps=3)
+    assert dense["error"] < 1e-6 and bf16["compression"] == 2
+    for name, options in [*AT_ONCE.items(), ("auto", {})]:
+        hook.swap(name, options)
+        for step in range(4):
+            assert_same_on_all_ranks(backward(model, step))
+
+    reducer = gradhook.Reducer({"a": (600, 600), "b": (500, 700)}, "signsgd")
+    reducer.reduce(flat := torch.full((710_000,), [1.0, 2.0, -1.0, 6.0][dist.get_rank()]))
+    assert torch.allclose(flat, torch.tensor(2.0))
+    assert is_between_nodes(reducer) == (dist.get_rank() > 0)
+
+    old = gradhook.register(model := ddp_mlp(), "topk")
+    for step in range(3):
+        backward(model, step)
+    state = old.state_dict()
+    dcp.save({"hook": old}, checkpoint_id=tmp_path)
+    expected = backward(model, 3)
+    for load in [
+        lambda hook: hook.load_state_dict(state),
+        lambda hook: dcp.load({"hook": hook}, checkpoint_id=tmp_path),
+    ]:
+        load(gradhook.register(model := ddp_mlp(), "topk"))
+        torch.testing.assert_close(backward(model, 3), expected)
+
+
+@on_ranks(4)
+def test_local_steps_on_unequal_nodes_give_the_mean_of_the_ranks_weights():
+    on_nodes_of_one_and_three()
+    sgd = torch.optim.SGD((module := mlp()).parameters(), lr=0.1)
+    local = gradhook.LocalSGD(module, sgd, "dense", every=1, between="nodes")
+    for step in range(3):
+        backward(module, step), sgd.step()
+        expected = {name: weight.clone() / 4 for name, weight in module.state_dict().items()}
+        for weight in expected.values():
+            dist.all_reduce(weight)
+        local.step()
+        torch.testing.assert_close(module.state_dict(), expected)
+
+    sgd = torch.optim.SGD((module := mlp()).parameters(), lr=0.1)
+    local = gradhook.LocalSGD(module, sgd, every="auto")
+    for step in range(24):
+        backward(module, step), sgd.step(), local.step()
+    local.synchronize()
+    assert_same_on_all_ranks(module.state_dict())
+    assert (local.stats()["link_bytes"] > 0) == (dist.get_rank() < 2)
+
+
+@on_ranks(4)
+def test_a_spare_refuses_a_hidden_loss_scale_as_the_ranks_with_state_do():
+    gradhook.register(model := ddp_mlp(), "topk", **UNEQUAL_NODES)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+    scale = scaler.scale(torch.ones(())).item()
+    with pytest.raises(gradhook.UsageError, match="pass scaler= to register"):
+        for step in range(2):
+            backward(model, step, factor=scale), scaler.step(optimizer), scaler.update()
+
+
 class Branches(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -179,15 +246,19 @@ class Branches(torch.nn.Module):
         return self.layers[1 if dist.get_rank() == 3 else 0](inputs)
 
 
-@on_ranks(4)
-def test_unused_parameters_and_uneven_inputs():
+@pytest.mark.parametrize("nodes", [NODES, UNEQUAL_NODES])
+def test_unused_parameters_and_uneven_inputs(nodes):
+    run(4, leave_parameters_and_steps_out, nodes)
+
+
+def leave_parameters_and_steps_out(nodes):
     ours, stock = (DistributedDataParallel(Branches(), find_unused_parameters=True) for _ in "12")
-    gradhook.register(ours, "topk", {"compress_ratio": 1}, **NODES)
+    gradhook.register(ours, "topk", {"compress_ratio": 1}, **nodes)
     for step in range(3):
         torch.testing.assert_close(backward(ours, step), backward(stock, step))
 
     ours, stock, results = ddp_mlp(), ddp_mlp(), []
-    gradhook.register(ours, "dense", **NODES)
+    gradhook.register(ours, "dense", **nodes)
     for model in ours, stock:
         with model.join():
             for step in range(2 + dist.get_rank()):
@@ -206,9 +277,9 @@ def test_a_trap_in_one_node_raises_the_same_error_on_all_ranks(test_hooks):
     assert_same_on_all_ranks(str(caught.value))
 
 
-def lose_a_rank(lost):
+def lose_a_rank(lost, nodes):
     model = ddp_mlp()
-    hook = gradhook.register(model, "powersgd", POWERSGD, **NODES)
+    hook = gradhook.register(model, "powersgd", POWERSGD, **nodes)
     for step in range(4):
         backward(model, step)
     dist.barrier()
@@ -221,21 +292,22 @@ def lose_a_rank(lost):
     time.sleep(0.5)
 
 
-@pytest.mark.parametrize("lost", [0, 3])
-def test_a_lost_rank_fails_all_the_others(lost):
-    run(4, lose_a_rank, lost, timeout=20)
+@pytest.mark.parametrize(("lost", "nodes"), [(0, NODES), (3, NODES), (2, UNEQUAL_NODES)])
+def test_a_lost_rank_fails_all_the_others(lost, nodes):
+    run(4, lose_a_rank, lost, nodes, timeout=20)
 
 
 @on_ranks(4)
 def test_on_emulated_gpus(standin):
     install(standin, dist.get_rank(), group_has_nccl=False)
-    on_gpu, on_cpu = ddp_mlp(), ddp_mlp()
-    register_on_gpu(on_gpu, "powersgd", POWERSGD, **NODES)
-    gradhook.register(on_cpu, "powersgd", POWERSGD, **NODES)
-    for step in range(4):
-        result = backward(on_gpu, step)
-        torch.testing.assert_close(result, backward(on_cpu, step))
-        assert_same_on_all_ranks(result)
+    for nodes in NODES, UNEQUAL_NODES:
+        on_gpu, on_cpu = ddp_mlp(), ddp_mlp()
+        register_on_gpu(on_gpu, "powersgd", POWERSGD, **nodes)
+        gradhook.register(on_cpu, "powersgd", POWERSGD, **nodes)
+        for step in range(4):
+            result = backward(on_gpu, step)
+            torch.testing.assert_close(result, backward(on_cpu, step))
+            assert_same_on_all_ranks(result)
 
 
 @on_ranks(4)

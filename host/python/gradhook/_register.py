@@ -54,8 +54,8 @@ def register(
         transport: On GPUs, `"nccl"` gives gradhook a communicator of its own, in place of the
             model's process group.
         between: `"nodes"` averages exactly inside each node, and compresses only between them.
-            That is the default for a hook that doesn't all-reduce, on several equal torchrun nodes
-            of several ranks. Otherwise it is `"ranks"`.
+            That is the default for a hook that doesn't all-reduce, on several torchrun nodes, if
+            any has several ranks. Otherwise it is `"ranks"`.
         ranks_per_node: How many ranks in a row make a node, in place of what torchrun says.
         replicate_group: For a model that is sharded on a 1-D mesh, the ranks that have the same
             shard as this one.

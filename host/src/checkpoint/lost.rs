@@ -34,6 +34,13 @@ impl CheckpointHeader {
         (0..part.replicas.first().map_or(0, Vec::len)).any(is_lost)
     }
 
+    /// Whether all of the `lost` ranks were at places that some node lacked.
+    pub fn has_lost_only_spares(&self, lost: &BTreeSet<usize>) -> bool {
+        let Some(part) = &self.part else { return false };
+        let shares = part.replicas.iter().map(Vec::len).min().unwrap_or(0);
+        !part.replicas.iter().flat_map(|ranks| &ranks[..shares]).any(|rank| lost.contains(rank))
+    }
+
     fn has_lost_a_peer(&self, lost: &BTreeSet<usize>) -> bool {
         !lost.is_empty() && self.peers().iter().any(|peer| lost.contains(peer))
     }

@@ -29,11 +29,15 @@ pub fn merge(
         whole_replicas,
         slots: BTreeMap::new(),
         unfit: BTreeSet::new(),
-        has_twin: false,
+        has_twin: job.topology.is_spare(),
     };
     merge.add(first)?;
     for snapshot in snapshots {
         merge.add(snapshot?)?;
+    }
+    if job.topology.is_spare() {
+        // No hook runs here to keep them up to date.
+        merge.header.metrics.clear();
     }
     Ok(merge.finish())
 }
@@ -45,7 +49,7 @@ struct Merge<'a> {
     slots: BTreeMap<String, (SlotInfo, Content)>,
     /// The names of slots of a model or a layout, from ranks that had another part.
     unfit: BTreeSet<String>,
-    /// Some saved rank had the same part of the model.
+    /// Some saved rank had the same part of the model, or this rank has none.
     has_twin: bool,
 }
 
@@ -79,6 +83,10 @@ impl Merge<'_> {
             self.header.layouts.extend(saved.layouts.clone());
         }
         self.header.is_suspect |= saved.is_suspect;
+        if self.header.metrics.is_empty() {
+            // The first may be a spare's, whose hook has never run.
+            self.header.metrics.clone_from(&saved.metrics);
+        }
 
         for (key, info) in &saved.slots {
             let tensor = take_tensor(key, &mut tensors)?;

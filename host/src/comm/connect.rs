@@ -6,6 +6,7 @@ use super::Comm;
 use super::abort_timer::PATIENCE;
 use super::channel::Channel;
 use super::gather::{gather, require_same};
+use super::spares::Spares;
 use crate::topology::{Inside, Topology};
 use crate::transport::SharedTransport;
 use crate::{Result, Transport};
@@ -52,9 +53,10 @@ impl Comm {
             Ok(SharedTransport::among(part, ranks))
         };
         let mut data = (0..lanes).map(|_| split(&peers, true)).collect::<Result<Vec<_>>>()?;
-        let (control, node) = match node_ranks.len() {
-            1 => (None, None),
-            _ => (
+        // A rank that is alone in its node then has that level too, so all follow one protocol.
+        let (control, node) = match topology.has_inner_level() {
+            false => (None, None),
+            true => (
                 Some(split(&peers, lanes == 0)?),
                 Some(split(node_ranks, topology.inside == Inside::Host)?),
             ),
@@ -64,7 +66,7 @@ impl Comm {
         let control = control.unwrap_or_else(|| world.clone());
         data.extend((lanes == 0).then(|| control.clone()));
         let (peers, node) = (Channel::new(control), node.map(Channel::new));
-        Ok(Self { data, peers, node, ..Self::flat(world) })
+        Ok(Self { data, peers, node, spares: Spares::of(topology), ..Self::flat(world) })
     }
 
     /// One level, with no lane.
@@ -81,6 +83,7 @@ impl Comm {
             patience: PATIENCE,
             node: None,
             node_facts: Default::default(),
+            spares: Spares::default(),
             failure: None,
         }
     }

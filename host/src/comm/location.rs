@@ -18,7 +18,9 @@ pub enum Location {
     Unknown,
     /// In the node that the launcher gives this number.
     Node(u64),
-    /// In a job whose nodes each have so many ranks in a row.
+    /// In the node that the caller gives this number.
+    Named(u64),
+    /// In a job whose nodes each have so many ranks in a row, or in the last one fewer.
     Counted {
         /// How many.
         ranks_per_node: usize,
@@ -39,6 +41,7 @@ impl Location {
         match self {
             Self::Unknown => "no node".into(),
             Self::Node(_) => "a node from the launcher".into(),
+            Self::Named(_) => "a node from Settings::node".into(),
             Self::Counted { ranks_per_node, .. } => format!("ranks_per_node = {ranks_per_node}"),
             Self::Mesh { shards, replicas } => {
                 format!("a mesh of {} replicas by {} shards", replicas.len(), shards.len())
@@ -48,7 +51,7 @@ impl Location {
 
     fn node(&self, rank: usize) -> Option<u64> {
         match *self {
-            Self::Node(number) => Some(number),
+            Self::Node(number) | Self::Named(number) => Some(number),
             Self::Counted { ranks_per_node, rank_in_job } => {
                 rank_in_job.unwrap_or(rank).checked_div(ranks_per_node).map(|node| node as u64)
             }
@@ -76,7 +79,7 @@ impl Cluster {
         }))
     }
 
-    /// The launcher's nodes, if no rank has chosen, and there are several equal ones of several ranks.
+    /// The launcher's nodes, if no rank has chosen, and there are several, and some has several ranks.
     pub fn unchosen_nodes(&self) -> Option<Topology> {
         let is_launched = self.locations.iter().all(|each| matches!(each, Location::Node(_)));
         let is_open = is_launched && self.choices.iter().all(Option::is_none);
@@ -95,14 +98,18 @@ impl Cluster {
         let is_sharded = locations.iter().any(|location| matches!(location, Location::Mesh { .. }));
 
         if !is_sharded && choices[0] != Some(Between::Nodes) {
-            let is_counted = matches!(locations[0], Location::Counted { .. });
-            if is_counted
+            let setting = match locations[0] {
+                Location::Counted { .. } => Some("ranks_per_node"),
+                Location::Named(_) => Some("Settings::node"),
+                _ => None,
+            };
+            if let Some(setting) = setting
                 && choices[0].is_none()
                 && nodes(locations).is_ok_and(|all| has_two_levels(&all))
             {
-                warn(
-                    "ranks_per_node does nothing without between=\"nodes\"; add that, or leave it out",
-                );
+                warn(&format!(
+                    "{setting} does nothing without between=\"nodes\"; add that, or leave it out"
+                ));
             }
             return Ok(flat);
         }
@@ -115,12 +122,12 @@ impl Cluster {
                 "with between=\"nodes\" on one node, gradients are averaged exactly, and the hook compresses nothing",
             );
         }
-        Ok(if topology.node_ranks().len() > 1 || topology.is_exact() { topology } else { flat })
+        Ok(if topology.has_inner_level() || topology.is_exact() { topology } else { flat })
     }
 }
 
 fn has_two_levels(nodes: &[Vec<usize>]) -> bool {
-    nodes.len() > 1 && nodes[0].len() > 1
+    nodes.len() > 1 && nodes.iter().any(|ranks| ranks.len() > 1)
 }
 
 fn nodes(locations: &[Location]) -> Result<Vec<Vec<usize>>> {
@@ -136,14 +143,7 @@ fn nodes(locations: &[Location]) -> Result<Vec<Vec<usize>>> {
     }
     let mut nodes: Vec<_> = by_number.into_values().collect();
     nodes.sort();
-    match nodes.iter().find(|ranks| ranks.len() != nodes[0].len()) {
-        Some(odd) => Err(Error::Mismatch(format!(
-            "nodes differ in size: one has {}, and another {}; start as many ranks on each, or use between=\"ranks\"",
-            text::ranks(&nodes[0]),
-            text::ranks(odd)
-        ))),
-        None => Ok(nodes),
-    }
+    Ok(nodes)
 }
 
 fn mesh(locations: &[Location]) -> Result<Vec<Vec<usize>>> {

@@ -11,6 +11,7 @@ mod error;
 mod gather;
 mod header;
 mod location;
+mod spares;
 mod topics;
 mod verify;
 
@@ -60,8 +61,9 @@ pub struct Comm {
     /// In the agreed step.
     may_fall_back: bool,
     peers: Channel,
-    /// None if the rank has its node to itself.
+    /// None with one level.
     node: Option<Channel>,
+    spares: spares::Spares,
     /// For the node's next header. Only a suspicion goes there.
     node_facts: Facts,
     failure: Option<AgreedError>,
@@ -97,6 +99,10 @@ impl Comm {
             // It may be that failure itself, which has crossed the sandbox as a plain error.
             Some(failure) if !is_in_collectives => failure.clone(),
             _ if is_in_collectives || matches!(error, Error::Transport(_)) => self.abort(error),
+            // A spare can tell only its node, whose next header may be the step's last.
+            _ if among == Among::Peers && self.spares.include_this_rank => {
+                self.report(Among::Node, error, REFUSED, 0)
+            }
             _ => self.report(among, error, FAILED, 0),
         })
     }
@@ -129,7 +135,7 @@ impl Comm {
         self.failure.take_if(|failure| failure.allows_fallback());
     }
 
-    /// None for a node that the rank has to itself.
+    /// None for the node, with one level.
     pub(crate) fn transport(&self, among: Among) -> Option<&SharedTransport> {
         let channel = if among == Among::Peers { Some(&self.peers) } else { self.node.as_ref() };
         channel.map(|channel| &channel.transport)
@@ -154,7 +160,7 @@ impl Comm {
         self.node.as_mut().filter(|_| among == Among::Node).unwrap_or(&mut self.peers)
     }
 
-    /// Every header goes through here. A node that the rank has to itself has nothing to exchange.
+    /// Every header goes through here. With one level, a node has nothing to exchange.
     fn exchange(&mut self, among: Among, topic: Topic) -> Agreed<Decision> {
         self.check()?;
         let is_relay = matches!(topic, Topic::Error(_, RELAYED, _));
@@ -207,7 +213,9 @@ impl Comm {
         }
         let other = if among == Among::Node { Among::Peers } else { Among::Node };
         // Refusals add up to all ranks only if each node tells of its own.
-        self.report(other, error, RELAYED, if is_second_hand { refusals.min(1) } else { refusals })
+        let refusals = if is_second_hand { refusals.min(1) } else { refusals };
+        let relayed = self.report(other, error, RELAYED, refusals);
+        if among == Among::Node && !is_second_hand { self.tell_spares(relayed) } else { relayed }
     }
 
     /// Gives up all transports, so that no rank waits for this one.

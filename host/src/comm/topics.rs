@@ -20,7 +20,7 @@ impl Comm {
     pub(crate) fn all_succeed(&mut self, own: Local<()>) -> Agreed<()> {
         self.agree(Among::Peers, own)?;
         self.barrier(Among::Peers)?;
-        self.gather_in_node(()).map(drop)
+        self.hear_from_all()
     }
 
     /// After a barrier, gives every rank's value.

@@ -103,7 +103,8 @@ impl Config {
     }
 
     /// Sets where gradients are compressed, for as long as the reducer lasts. Nodes are given by
-    /// [`Settings::ranks_per_node`](crate::Settings::ranks_per_node).
+    /// [`Settings::ranks_per_node`](crate::Settings::ranks_per_node) or
+    /// [`Settings::node`](crate::Settings::node).
     pub fn between(mut self, between: Between) -> Self {
         self.locations.remove("hook.between");
         Self { between: Some(between), ..self }

@@ -85,7 +85,11 @@ fn loads_between_ranks(
 }
 
 fn in_words(nodes: &Topology) -> String {
-    format!("{} nodes of {} ranks", nodes.nodes.len(), nodes.node_ranks().len())
+    let (count, fewest) = (nodes.nodes.len(), nodes.shares());
+    match nodes.nodes.iter().map(Vec::len).max().filter(|&most| most > fewest) {
+        Some(most) => format!("{count} nodes of {fewest} to {most} ranks"),
+        None => format!("{count} nodes of {fewest} ranks"),
+    }
 }
 
 impl Reducer {

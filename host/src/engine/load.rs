@@ -33,6 +33,7 @@ struct Survey {
     has_per_rank_state: bool,
     has_unbalanced_residuals: bool,
     has_lost_a_part: bool,
+    has_lost_only_spares: bool,
 }
 
 /// Whose state a rank starts from, in a job that is laid out like the one that saved.
@@ -151,6 +152,7 @@ impl Reducer {
             survey.has_per_rank_state |= header.has_per_rank_state();
             survey.has_unbalanced_residuals |= header.has_unbalanced_residuals(&holdings.lost);
             survey.has_lost_a_part |= header.has_lost_a_part(&holdings.lost);
+            survey.has_lost_only_spares |= header.has_lost_only_spares(&holdings.lost);
             if rank == self.rt.comm.world.rank {
                 *own = Some(snapshot);
             }
@@ -235,12 +237,13 @@ impl Reducer {
     }
 
     /// If as many ranks saved between ranks, each node takes the mean of its own. That keeps the
-    /// mean of all, and leaves the slow links idle.
+    /// mean of all if the nodes are equal, and leaves the slow links idle.
     fn node_to_merge(&self, holdings: &Holdings, surveys: &[Survey]) -> Option<&SharedTransport> {
         let has_own_whole_state = |(rank, survey): (usize, &Survey)| {
             holdings.holds(rank, rank) && survey.saved_parts.get(&rank) == Some(&None)
         };
         let suffices = self.rt.job.topology.inside == Inside::Host
+            && !self.rt.job.topology.has_spares()
             && holdings.saved_world_size == surveys.len()
             && surveys.iter().enumerate().all(has_own_whole_state);
         self.rt.comm.transport(Among::Node).filter(|_| suffices)
@@ -301,6 +304,8 @@ impl Reducer {
         let (level, cost) = if surveys.iter().any(|survey| survey.has_unbalanced_residuals) {
             let cost = "so the residual starts from zero, since the other ranks' are large and mean nothing without it";
             (Level::Warning, cost)
+        } else if surveys.iter().any(|survey| survey.has_lost_only_spares) {
+            (Level::Info, "which had no share of the model")
         } else if surveys.iter().any(|survey| survey.has_per_rank_state) {
             (
                 Level::Warning,

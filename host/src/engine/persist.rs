@@ -13,10 +13,12 @@ use crate::{Error, Result, Snapshot, Stats};
 pub(crate) type Extras = BTreeMap<String, Tensor>;
 
 impl Reducer {
-    /// Whether the hook keeps anything from step to step on this rank.
+    /// Whether the hook keeps anything from step to step on this rank. A spare answers for its
+    /// node, so that a front end treats all ranks' steps alike.
     #[doc(hidden)]
     pub fn has_state(&self) -> bool {
-        !self.rt.job.state.is_empty()
+        let Runtime { job, comm, .. } = &self.rt;
+        if job.topology.is_spare() { !comm.is_stateless } else { !job.state.is_empty() }
     }
 
     /// Whether a hook keeps a residual on this rank, and doesn't claim that it is small.

@@ -81,9 +81,15 @@ impl Settings {
     }
 
     /// Says that each node has so many ranks in a row, for [`Between::Nodes`](crate::Between::Nodes).
-    /// That needs a [`LocalTransport`](crate::LocalTransport), or NCCL over one.
+    /// The last may have fewer. That needs a [`LocalTransport`](crate::LocalTransport), or NCCL over one.
     pub fn ranks_per_node(self, ranks_per_node: usize) -> Self {
         self.locate(Location::Counted { ranks_per_node, rank_in_job: None }, false)
+    }
+
+    /// In place of [`Self::ranks_per_node`], says that this rank is in one node with all that give
+    /// the same number.
+    pub fn node(self, number: u64) -> Self {
+        self.locate(Location::Named(number), false)
     }
 
     /// Says where the rank is, and what [`prefers_nodes`](super::prefers_nodes) has answered.

@@ -144,7 +144,8 @@ impl Transport for Wired<dyn Transport> {
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
-    nodes: Option<usize>,
+    /// How many ranks each has.
+    nodes: Option<&'static [usize]>,
     /// As under DDP, two have a thread each, and a single one is gated. With none, gradients share
     /// the transport of the headers.
     lanes: usize,
@@ -165,7 +166,12 @@ struct RankOutcome {
 
 impl Case {
     fn ranks(self) -> usize {
-        self.nodes.map_or(3, |nodes| 2 * nodes)
+        self.nodes.map_or(3, |nodes| nodes.iter().sum())
+    }
+
+    fn node_of(self, rank: usize) -> u64 {
+        let nodes = (0..).zip(self.nodes.unwrap_or_default());
+        nodes.flat_map(|(node, &size)| vec![node; size]).nth(rank).unwrap_or(0)
     }
 
     fn config(self, hook: &str) -> Config {
@@ -214,7 +220,7 @@ impl Case {
         let (model, rank) = (Vec::from_iter(SHAPES.iter().enumerate().map(name)), transport.rank());
         let config = self.config("powersgd").option("start_powerSGD_iter", 0);
         let world = Box::new(Wired::<dyn Transport>(tripwire.clone(), Box::new(transport)));
-        let settings = Settings::default().ranks_per_node(2);
+        let settings = Settings::default().node(self.node_of(rank));
         let mut reducer =
             Reducer::join(Ok((&config, &model)), world, self.lanes, &mut Ok, settings).unwrap();
         for lane in reducer.rt.lanes.idle() {
@@ -365,10 +371,14 @@ impl Case {
     }
 }
 
-fn fail_in_every_case(nodes: Option<usize>) {
+/// The lanes, whether ranks agree on steps, and what follows a failure.
+const CASES: [(usize, bool, OnFailure); 4] = {
     use OnFailure::{Dense, Raise};
-    let cases = [(0, false, Raise), (1, true, Raise), (2, false, Dense), (2, true, Dense)];
-    for (lanes, agrees_on_steps, on_failure) in cases {
+    [(0, false, Raise), (1, true, Raise), (2, false, Dense), (2, true, Dense)]
+};
+
+fn fail_in_every_case(nodes: Option<&'static [usize]>) {
+    for (lanes, agrees_on_steps, on_failure) in CASES {
         Case { nodes, lanes, agrees_on_steps, on_failure }.fail_one_rank_at_every_point();
     }
 }
@@ -380,7 +390,25 @@ fn a_failure_at_any_point_reaches_all_ranks_at_once() {
 
 #[test]
 fn a_failure_at_any_point_reaches_all_nodes_at_once() {
-    fail_in_every_case(Some(2));
+    fail_in_every_case(Some(&[2, 2]));
+}
+
+#[test]
+fn a_failure_at_any_point_reaches_unequal_nodes_at_once() {
+    fail_in_every_case(Some(&[2, 3]));
+}
+
+/// A spare has no peers to tell, and a rank that is alone in its node has no others.
+#[test]
+fn a_failure_at_any_point_of_a_spare_or_a_lone_rank_reaches_all_ranks() {
+    for (lanes, agrees_on_steps, on_failure) in CASES {
+        let case = Case { nodes: Some(&[1, 2]), lanes, agrees_on_steps, on_failure };
+        let kind = if on_failure == OnFailure::Dense { Error::OutOfMemory } else { Error::Device };
+        let by_rank = case.points();
+        for rank in [0, 2] {
+            by_rank[rank].iter().for_each(|&point| _ = case.fail_one_rank(rank, point, kind));
+        }
+    }
 }
 
 #[test]
@@ -389,14 +417,19 @@ fn ranks_that_all_run_out_of_memory_in_an_agreed_step_fall_back() {
         let case = Case { nodes: None, lanes, agrees_on_steps: true, on_failure: OnFailure::Dense };
         case.fail_all_ranks_alike(&["allocate", "begin", "compile", "reserve", "copy"]);
     }
-    let case =
-        Case { nodes: Some(2), lanes: 2, agrees_on_steps: true, on_failure: OnFailure::Dense };
+    let case = Case {
+        nodes: Some(&[2, 2]),
+        lanes: 2,
+        agrees_on_steps: true,
+        on_failure: OnFailure::Dense,
+    };
     case.fail_all_ranks_alike(&["copy"]);
 }
 
 #[test]
 fn ranks_that_all_refuse_a_bucket_of_an_agreed_step_go_on() {
-    for (nodes, lanes) in [(None, 1), (None, 2), (Some(2), 2)] {
+    let in_nodes = [&[2, 2][..], &[2, 3], &[3, 1]].map(|nodes| (Some(nodes), 2));
+    for (nodes, lanes) in [(None, 1), (None, 2)].into_iter().chain(in_nodes) {
         let case = Case { nodes, lanes, agrees_on_steps: true, on_failure: OnFailure::Raise };
         case.fail_all_ranks_alike(&["bucket", "prelude"]);
     }
@@ -412,6 +445,26 @@ fn ranks_that_refuse_different_groups_of_an_agreed_step_stop() {
         assert!(rank.first_error.unwrap().to_string().contains(CAUSE));
         assert!(rank.results.is_none());
     }
+}
+
+/// On two nodes, a ring sends as many bytes as it is given.
+#[test]
+fn a_spare_does_not_shrink_the_share_that_timings_are_of() {
+    let model = [Parameter::new("p0", &[100], DType::F32), Parameter::new("p1", &[60], DType::F32)];
+    let config = Config::new("auto").unwrap().between(Between::Nodes);
+    let run_rank = |transport| {
+        let settings = Settings::default().ranks_per_node(3);
+        let mut reducer = Reducer::new(&config, &model, transport, settings).unwrap();
+        reducer.reduce(Bucket::new(&[0, 1], &mut [1f32; 160])).unwrap();
+        let timings = &reducer.rt.job.timings;
+        assert_eq!(timings["gradhook/dense_link_bytes"], 4.0 * 80.0);
+        assert_eq!(timings["gradhook/element_bytes"], 4.0);
+    };
+    std::thread::scope(|scope| {
+        for transport in LocalTransport::group(5, TIMEOUT).unwrap() {
+            scope.spawn(move || run_rank(transport));
+        }
+    });
 }
 
 /// The inherent constant takes the trait's place where its bound holds.

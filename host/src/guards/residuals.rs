@@ -70,7 +70,7 @@ pub fn average_for_handover(rt: &mut Runtime, parameters: &BTreeSet<usize>) -> A
     let is_own = |&index: &usize| rt.job.slot(index, RESIDUAL).is_some_and(|slot| !slot.is_mean);
     let own = parameters.iter().copied().filter(is_own).map(Owner::Parameter).collect();
     average(rt, own)?;
-    rt.comm.gather_in_node(()).map(drop)
+    rt.comm.hear_from_all()
 }
 
 /// The norms of some of the float slots. No task may be using them.

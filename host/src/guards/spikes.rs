@@ -70,7 +70,7 @@ pub fn settle(rt: &mut Runtime, schedule: &mut NormSchedule) -> Agreed<()> {
         remove_spikes(rt, schedule)?;
         rt.comm.barrier(Among::Peers)?;
     }
-    rt.comm.gather_in_node(())?;
+    rt.comm.hear_from_all()?;
     faults::report_lost_state(rt);
     Ok(())
 }

@@ -110,24 +110,26 @@ impl StepTimer {
         // The first step includes the last publication, and the plans of a hook that has changed.
         let own = RankTimings::new(&rt.job, self.window.get(1..).unwrap_or(&[]), is_on_gpu);
         let ranks = rt.comm.gather_from_world(&[own])?;
-        let mean =
-            |of: fn(&RankTimings) -> f64| ranks.iter().map(of).sum::<f64>() / ranks.len() as f64;
+        let sum = |of: fn(&RankTimings) -> f64| ranks.iter().map(of).sum::<f64>();
+        // Spares send nothing, and would make a share seem smaller.
+        let mean = |of| sum(of) / (rt.job.world_size * rt.job.topology.shares()) as f64;
         // The others also wait for the slowest rank, which waits only for its results.
         let waits = ranks.iter().map(|rank| rank.step.wait_seconds);
         let step = StepFigures {
-            seconds: mean(|rank| rank.step.seconds),
+            seconds: sum(|rank| rank.step.seconds) / ranks.len() as f64,
             wait_seconds: waits.fold(f64::NAN, f64::min),
             link_bytes: mean(|rank| rank.step.link_bytes),
             messages: mean(|rank| rank.step.messages),
         };
         let (step, gradient_bytes) = (self.without_pauses(step), mean(|rank| rank.gradient_bytes));
+        let element_bytes = gradient_bytes / mean(|rank| rank.elements);
         let link = self.link_speed(rt, step, gradient_bytes)?;
 
         let measured = [
             link.rate,
             link.latency,
             Payload::dense(gradient_bytes as u64).link_bytes(rt.job.world_size),
-            gradient_bytes / mean(|rank| rank.elements),
+            element_bytes,
             gradient_bytes / link.copy_rate,
             if self.window.is_empty() { f64::NAN } else { self.first_step as f64 },
             step.seconds,

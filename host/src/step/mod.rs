@@ -9,7 +9,7 @@ use crate::Bucket;
 use crate::comm::{Activity, Agreed, Among};
 use crate::executor::{Lookahead, PendingTasks};
 use crate::guards::fallback::Backups;
-use crate::guards::layers::LayerSketches;
+use crate::guards::layers::{LayerSketches, Measures};
 use crate::guards::residuals::{self, GradientNorms};
 use crate::guards::{Guards, flush, results, spikes};
 use crate::job::bucket::layout_digest;
@@ -127,12 +127,17 @@ impl Step {
 
     /// The whole way of a step. Unless it `closes`, it returns when it needs more buckets.
     fn run(&mut self, rt: &mut Runtime, guards: &mut Guards, closes: bool) -> Agreed<()> {
+        let is_spare = rt.job.topology.is_spare();
         while let Some(group) = self.next_group(rt, closes)? {
             for index in group {
                 let (bucket, attempt) = (&self.buckets[index], &mut self.attempt);
                 move_to(rt, bucket);
                 if std::mem::take(&mut self.is_new) {
                     spikes::before_step(rt, &mut guards.norm_schedule, bucket)?;
+                }
+                if is_spare {
+                    attempt.recorded += 1;
+                    continue;
                 }
                 if let Some(capture) = guards.capture.as_mut().filter(|_| index == self.captured) {
                     capture.add(rt, bucket)?;
@@ -156,10 +161,13 @@ impl Step {
         pending.finish(&mut rt.lanes, &mut rt.comm)?;
         rt.comm.is_step_agreed = false;
         rt.start("the end of its buckets");
-        norms.bound_residuals(rt)?;
-        flush::add_to_results(rt, buckets)?;
-        results::check(rt, buckets)?;
-        let mut measures = sketches.measure(rt, buckets)?;
+        let mut measures = Measures::default();
+        if !is_spare {
+            norms.bound_residuals(rt)?;
+            flush::add_to_results(rt, buckets)?;
+            results::check(rt, buckets)?;
+            measures = sketches.measure(rt, buckets)?;
+        }
         let sizes = buckets.iter().map(|bucket| bucket.whole_bytes(&rt.job.parameters) as u64);
         rt.job.last_step_bytes = StepBytes {
             dense_bytes: sizes.sum(),

@@ -1,7 +1,8 @@
 //! Gradients inside a node: the exact mean before the hook, and each owner's results after it.
 //!
 //! Shares are whole parameters, so in one bucket they differ in size. An all-reduce and a broadcast
-//! from each owner need no padding, and the mean needs no copy.
+//! from each owner need no padding, and the mean needs no copy. Where nodes differ in size, that mean is
+//! weighted by the node's size.
 
 use crate::backend::LossScale;
 use crate::comm::{Agreed, Among, Local, LocalError};
@@ -27,13 +28,14 @@ pub struct NodeTraffic {
 }
 
 pub fn plan_mean(rt: &mut Runtime, bucket: &Bucket) -> Local<Option<NodeTraffic>> {
-    let ranks = rt.job.topology.node_ranks().len();
+    // Dividing first keeps a sum of 16-bit gradients from overflowing.
+    let ranks = rt.job.topology.mean_node_size();
     if rt.job.topology.inside != Inside::Host || bucket.len == 0 {
         return Ok(None);
     }
     let before = plan(rt.lanes.lane_with_scratch()?, bucket, |recorder| {
         let whole = view(recorder, bucket.dtype, virtual_bucket(bucket.address), bucket.bytes());
-        recorder.assign(whole.clone(), apply(Binary::Divide, load(&whole), constant(ranks as f64)))
+        recorder.assign(whole.clone(), apply(Binary::Divide, load(&whole), constant(ranks)))
     })?;
     let sum = Pattern::AllReduce(Operator::Sum);
     let messages = vec![in_place(sum, bucket.dtype, bucket.address, bucket.bytes())];
@@ -45,7 +47,10 @@ pub fn plan_gathers(job: &Job, lane: &mut Lane, buckets: &[Bucket]) -> Result<Ve
     let Job { owners: Some(owners), parameters: model, topology, .. } = job else {
         return Ok(Vec::new());
     };
-    let (ranks, own) = (topology.node_ranks().len(), topology.local_rank());
+    if topology.node_ranks().len() == 1 {
+        return Ok(Vec::new());
+    }
+    let (ranks, own) = (topology.shares(), topology.local_rank());
     let largest = buckets.iter().map(Bucket::bytes).max().unwrap_or(0);
     lane.reset()?;
     let landing = lane.scratch(largest + ranks * PART_ALIGNMENT)?;

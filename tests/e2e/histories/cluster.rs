@@ -14,10 +14,11 @@ pub const SHAPES: &[&[usize]] = &[&[37, 53], &[37], &[16, 3, 3, 3], &[1], &[3, 4
 pub enum Layout {
     Ranks(usize),
     Nodes { nodes: usize, each: usize },
+    UnequalNodes(&'static [usize]),
     Shards { replicas: usize, shards: usize },
 }
 
-pub const LAYOUTS: [Layout; 9] = [
+pub const LAYOUTS: [Layout; 11] = [
     Layout::Ranks(2),
     Layout::Ranks(3),
     Layout::Ranks(4),
@@ -27,6 +28,8 @@ pub const LAYOUTS: [Layout; 9] = [
     Layout::Nodes { nodes: 1, each: 4 },
     Layout::Shards { replicas: 2, shards: 2 },
     Layout::Shards { replicas: 2, shards: 3 },
+    Layout::UnequalNodes(&[1, 3]),
+    Layout::UnequalNodes(&[3, 2]),
 ];
 
 pub struct Cluster {
@@ -47,6 +50,7 @@ impl Cluster {
                     Group::with_settings(&config, &model(SHAPES), nodes * each, settings).unwrap(),
                 )
             }
+            Layout::UnequalNodes(sizes) => whole(Group::in_nodes_of(config, &model(SHAPES), sizes)),
             Layout::Shards { replicas, shards } => on_mesh(config, replicas, shards),
         };
         Self { layout, shards }
@@ -90,6 +94,7 @@ impl Cluster {
     pub fn terms_of(&mut self, slots: &[&str]) -> Vec<Vec<f64>> {
         let copies = match self.layout {
             Layout::Nodes { nodes: nodes @ 2.., .. } => nodes,
+            Layout::UnequalNodes(sizes) => sizes.len(),
             _ => self.shards[0].0.ranks.len(),
         };
         let mut terms = Vec::new();

@@ -177,7 +177,7 @@ impl History {
 
 #[test]
 fn replicas_are_equal_the_mean_residual_is_what_is_owed_and_results_stay_ordinary() {
-    for seed in 0..36 {
+    for seed in 0..44 {
         let mut history = History {
             owed: vec![0.0; span(SHAPES.len() - 1).end],
             cluster: Cluster::new(&builtin("powersgd"), LAYOUTS[seed as usize % LAYOUTS.len()]),

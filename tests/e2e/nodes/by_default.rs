@@ -79,15 +79,30 @@ fn a_hook_is_judged_by_what_it_does_after_its_warm_up_and_in_its_rules() {
 }
 
 #[test]
-fn a_job_stays_between_ranks_if_any_rank_says_so_or_its_nodes_are_not_several_and_equal() {
+fn a_job_stays_between_ranks_if_any_rank_says_so_or_it_has_only_one_level() {
     let quantize = builtin("quantize");
-    for nodes in [[0, 0, 0, 0], [0, 1, 2, 3], [0, 0, 0, 1]] {
+    for nodes in [[0, 0, 0, 0], [0, 1, 2, 3]] {
         let mut job = Launched::new(|_| quantize.clone(), &nodes);
         assert!(!job.is_between_nodes() && job.take_warnings().is_empty(), "{nodes:?}");
     }
     let config =
         |rank| if rank == 2 { quantize.clone().between(Between::Ranks) } else { quantize.clone() };
     assert!(!Launched::new(config, &TWO_BY_TWO).is_between_nodes());
+}
+
+#[test]
+fn unequal_nodes_count_as_equal_ones_do() {
+    for nodes in [&[0, 0, 0, 1][..], &[0, 1, 1, 1], &[0, 1, 0, 1, 1]] {
+        for (hook, expected) in [("quantize", true), ("auto", true), ("powersgd", false)] {
+            let mut job = Launched::new(|_| builtin(hook), nodes);
+            assert_eq!(job.take_warnings(), [""; 0], "{hook} on {nodes:?}");
+            job.group.seeded_step(0);
+            let is_inside = job.group.ranks.iter().any(|rank| rank.stats().intra_node_bytes > 0);
+            assert_eq!(is_inside, expected, "{hook} on {nodes:?}");
+        }
+    }
+    let job = Launched::new(|_| misbehaving("bad_root").option("step", 500), &[0, 1, 1, 1]);
+    assert_mentions(job.take_warnings().concat(), &["2 nodes of 1 to 3 ranks"]);
 }
 
 #[test]

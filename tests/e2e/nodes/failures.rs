@@ -124,10 +124,6 @@ fn a_bad_topology_is_refused_on_every_rank() {
     };
     let nodes = Between::Nodes;
     assert_mentions(
-        start(5, &|_| (nodes, Some(3))),
-        &["one has ranks 0, 1 and 2, and another ranks 3 and 4"],
-    );
-    assert_mentions(
         start(4, &|rank| (nodes, Some(2 + rank / 3))),
         &["rank 3 has ranks_per_node = 3"],
     );

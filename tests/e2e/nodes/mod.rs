@@ -4,6 +4,7 @@ mod by_default;
 mod failures;
 mod results;
 mod state;
+mod unequal;
 
 use gradhook::Between;
 

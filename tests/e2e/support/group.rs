@@ -3,7 +3,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gradhook::half::{bf16, f16};
-use gradhook::{Bucket, LocalTransport, Reducer, Result, Stats};
+use gradhook::{Between, Bucket, LocalTransport, Reducer, Result, Stats};
 
 use super::{Config, DType, Error, Level, Parameter, Settings, bits, gradients, scaled};
 
@@ -68,12 +68,29 @@ impl Group {
         ranks: usize,
         settings: Settings,
     ) -> Result<Self> {
+        Self::placed(config, parameters, &vec![settings; ranks])
+    }
+
+    /// Between nodes that have so many ranks in a row.
+    #[track_caller]
+    pub fn in_nodes_of(config: &Config, parameters: &[Parameter], sizes: &[usize]) -> Self {
+        let of_node = |(node, &size)| vec![Settings::default().node(node); size];
+        let settings = Vec::from_iter((0..).zip(sizes).flat_map(of_node));
+        Self::placed(&config.clone().between(Between::Nodes), parameters, &settings).unwrap()
+    }
+
+    /// With each rank's settings.
+    pub fn placed(
+        config: &Config,
+        parameters: &[Parameter],
+        settings: &[Settings],
+    ) -> Result<Self> {
         let log = Arc::new(Mutex::new(Vec::new()));
-        let outcomes = connect(ranks, |rank| {
+        let outcomes = connect(settings.len(), |rank| {
             let log = log.clone();
             let logger =
                 move |level, text: &str| log.lock().unwrap().push((rank, level, text.into()));
-            (config.clone(), parameters.to_vec(), settings.clone().logger(logger))
+            (config.clone(), parameters.to_vec(), settings[rank].clone().logger(logger))
         });
         if outcomes.iter().any(Result::is_err) {
             return Err(same_error(outcomes));
