@@ -25,6 +25,7 @@ mod lockstep;
 mod nodes;
 mod non_finite;
 mod powersgd;
+mod rejoin;
 mod replays;
 mod residuals;
 mod rules;
