@@ -1,6 +1,5 @@
 """Replicas that are killed, frozen and started under the real torchft."""
 
-import gc
 import itertools
 import os
 import random
@@ -352,7 +351,6 @@ def test_mistakes_say_what_to_do(job):
 
 def note_resources(member, step):
     if step % 10 == 0:
-        gc.collect(0)
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         threads, descriptors = (len(os.listdir(f"/proc/self/{kind}")) for kind in ["task", "fd"])
         member.note(resources=[resident, threads, descriptors])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from gradhook._common import _arguments
 from gradhook._common._specs import LocationSpec
-from gradhook._errors import UsageError, attempt
+from gradhook._errors import UsageError
 from gradhook._torch_compat import backend_options, global_ranks, store_of, timeout_of
 
 
@@ -88,5 +88,4 @@ def _global_rank(group: Any, rank: int) -> int:
     if isinstance(group, RankSubset):
         return group.ranks[rank]
     # PyTorch has no global ranks for a group that was made by hand.
-    found = attempt(lambda: dist.get_global_rank(group, rank))
-    return found if isinstance(found, int) else rank
+    return dist.get_global_rank(group, rank) if group in global_ranks() else rank

@@ -254,11 +254,17 @@ class Link:
         deadline = time.monotonic() + _GRACE_SECONDS
         for link in self.family:
             link.disconnect()
+            link.let_go()
             if link.abandoned is not None and (gloo := link.abandoned_on()) is not None:
                 _close_sockets(gloo)
                 while not link.abandoned.is_completed() and time.monotonic() < deadline:
                     time.sleep(_AT_ONCE.total_seconds())
         _free_abandoned()
+
+    def let_go(self) -> None:
+        """Of sockets, threads and memory, since a closed link may last until a full collection."""
+        self._store, self._timeout, self._latest_arguments = None, Timeout(None), None
+        self._sent, self._received = _Staging(), _Staging()
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
         staged = self._sent.first(source[1])

@@ -164,6 +164,7 @@ class Rounds:
         return {
             "steps_in_round": int(max(self._count.since, 0)),
             "steps_before": max(self._count.before, self._steps_by_status),
+            "steps_before_begun": self._begun.steps_before if self._begun else 0,
             "has_stepped": self._inner.has_stepped,
             "is_synchronized": self._is_synchronized,
             "may_be_spoilt": self._may_be_spoilt,
@@ -197,7 +198,7 @@ class Rounds:
         count, is_pending = self._count, self._weights.change is not None
         count.since = count.own_steps = state["steps_in_round"]
         count.before, self._steps_by_status = state.get("steps_before", 0), 0
-        self._begun = Begun(self._weights.slices.start, count.before) if is_pending else None
+        self._begun = Begun(self._weights.slices.start, state.get("steps_before_begun", 0)) if is_pending else None
         self._session.engine.note_loaded_position(2 * count.before + (not is_pending))
         self._is_synchronized = state.get("is_synchronized", False)
         self._were_dropped = deque([False], maxlen=_RECENT_ROUNDS)

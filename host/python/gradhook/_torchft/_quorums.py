@@ -4,6 +4,7 @@ The quorum forms while the exchange runs among the members of the last one. If i
 exchange is given up, and its step goes to the rejoin.
 """
 
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -62,7 +63,9 @@ class Quorums(Members):
         try:
             rejoined = self._rejoin()(manager._pg.parent)
         except TransportError as error:
-            log.warning("the new members could not connect, and try again: %s", error)
+            log.warning("the new members could not connect, and try again: %s", str(error))
+            # They hold the group's sockets and threads, and may last until a full collection.
+            traceback.clear_frames(error.__traceback__)
             return False
         log.info(
             "this is member %d of %d, of which %d had to catch up",
