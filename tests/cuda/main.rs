@@ -11,6 +11,7 @@ mod kernels;
 mod libraries;
 mod nodes;
 mod payouts;
+mod rejoin;
 #[path = "../cuda-standin/support.rs"]
 mod standin;
 #[allow(dead_code, unused_imports)]

@@ -324,3 +324,15 @@ fn nodes_leave_and_join() {
     assert!(non_zero_indices(&group.seeded_step(3)).len() < 2000);
     assert_eq!(group.stats().steps, 4);
 }
+
+#[test]
+fn a_released_file_follows_a_change_of_size() {
+    let config = Config::new(repository().join("tests/frozen/1.0.0.wasm")).unwrap();
+    let mut group = Group::new(&config, &model(MIXED), 2);
+    for step in 0..2 {
+        let inputs = group.gradients(step);
+        assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
+        group.ranks.push(alone(&config, &group.parameters, elastic()));
+        rejoin(&mut group);
+    }
+}

@@ -133,3 +133,25 @@ def test_loads_placeholders_and_uneven_steps_on_a_gpu(standin, group_has_nccl):
                 weight.data.copy_(wanted[name])
         sync.synchronize()
         assert_identical(read(model), wanted)
+
+
+@on_ranks(2)
+def test_a_newcomer_joins_streamed_rounds(standin):
+    # The emulated NCCL joins only threads, so tests/cuda/rejoin.rs has that route.
+    emulated_gpu.install(standin, dist.get_rank(), group_has_nccl=False)
+    results = []
+    for place in [mirror, lambda model: model]:
+        model = place(network())
+        sync = start(model, "topk", {}, stream=True)
+        for step in range(8):
+            if step == 3:
+                if dist.get_rank() == 0:
+                    model = place(network(1))
+                    sync = start(model, "topk", {}, stream=True, elastic=True)
+                assert sync.rejoin().behind == [0]
+            move(model, step)
+            sync.step()
+        sync.synchronize()
+        results.append(read(model if place is mirror else mirror(model)))
+    assert_same_on_all_ranks(results[0])
+    torch.testing.assert_close(*results)

@@ -104,8 +104,8 @@ impl Snapshot {
         self
     }
 
-    /// Fills the slots that a live rank has passed on without their values.
-    pub(crate) fn with_zeros_for_own_state(mut self) -> Self {
+    /// Fills the residuals that a live rank has passed on without their values.
+    pub(crate) fn with_zeros_for_residuals(mut self) -> Self {
         for tensor in self.tensors.values_mut().filter(|tensor| tensor.bytes.is_empty()) {
             tensor.bytes = vec![0; element_count(&tensor.shape).unwrap_or(0) * tensor.dtype.size()];
         }

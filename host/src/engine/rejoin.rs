@@ -13,7 +13,7 @@ use crate::comm::{Cluster, Comm, ForDevice, Location, Manifest, share};
 use crate::guards::faults;
 use crate::job::Job;
 use crate::job::splitter::StepBytes;
-use crate::job::state::{Role, State};
+use crate::job::state::State;
 use crate::route::{Hooks, Router, reload_hooks};
 use crate::runtime::Runtime;
 use crate::topology::Topology;
@@ -51,7 +51,7 @@ impl Reducer {
     /// newcomer first makes its reducer alone.
     ///
     /// Members keep their own state, without any step that has failed. Those that are behind get
-    /// the source's step and shared state, and need its weights: see [`Self::broadcast_from`]. A
+    /// the source's step and its state but for the residual, and need its weights: see [`Self::broadcast_from`]. A
     /// rank with other parameters, hook or options gets the error, and the others go on without it.
     /// After any other error, call this again with a new group.
     pub fn rejoin(&mut self, transport: impl Transport + 'static) -> Result<Rejoined> {
@@ -70,14 +70,17 @@ impl Reducer {
         let _mode = crate::float_mode::standard();
         self.put_back();
         let joined = self.form_group(own, world, for_device);
-        Ok(self.rt.comm.or_abort(joined)?)
+        joined.inspect_err(|error| {
+            self.give_up(error.clone());
+            // Not the failure of the group before.
+            self.rt.comm.stop(error.clone());
+        })
     }
 
     /// Gives the group up, and undoes what is not committed. Until a rejoin, only a snapshot works.
     #[doc(hidden)]
     pub fn leave(&mut self) {
-        let left = Error::Transport("this rank has left its group; call rejoin".into());
-        let _ = self.rt.comm.or_abort(Err::<(), _>(left));
+        self.give_up(Error::Transport("this rank has left its group; call rejoin".into()));
         self.put_back();
     }
 
@@ -107,16 +110,19 @@ impl Reducer {
         self.membership.restart(&origin, (self.rt.job.step(), position));
     }
 
-    /// Leaves the job as it was last committed, and its lanes with no link. Other ranks may still be
-    /// finishing that step, so this aborts nothing.
+    fn give_up(&mut self, error: Error) {
+        let _ = self.rt.comm.or_abort(Err::<(), _>(error));
+    }
+
+    /// Leaves the job as it was last committed, and its lanes with no link. After a step that has
+    /// succeeded it aborts nothing, since other ranks may still be finishing that step.
     fn put_back(&mut self) {
         let undo = self.settings.undo;
         // What is on a device may wait for ranks that are gone, unless it is undone anyway.
         let is_sound = undo == Undo::UntilCommit || self.confirm().is_ok();
         let has_failed = !is_sound || self.step.is_some();
         if has_failed || undo == Undo::UntilCommit {
-            let left = Error::Transport("a rank has left for another group".into());
-            let _ = self.rt.comm.or_abort(Err::<(), _>(left));
+            self.give_up(Error::Transport("a rank has left for another group".into()));
         }
         let _ = self.rt.lanes.join();
         self.drop_step();
@@ -258,7 +264,7 @@ impl Reducer {
             }
         }
         let built = received.map(|snapshot| {
-            let mut snapshot = snapshot?.with_zeros_for_own_state();
+            let mut snapshot = snapshot?.with_zeros_for_residuals();
             let lane = self.rt.lanes.lane_or_abort(&mut self.rt.comm)?;
             let state = snapshot.build_state(&self.rt.job.parameters, &mut *lane.backend)?;
             Ok((snapshot.header, state))
@@ -268,9 +274,10 @@ impl Reducer {
         built
     }
 
-    /// The state without the values that are this rank's own. Zero may mean nothing as an integer.
+    /// The state without its residuals' values. Other per-rank state goes too, since a hook may rely
+    /// on its being alike on all ranks, as `dgc` does for the tensors that it sends whole.
     fn bequest(&mut self) -> Result<Snapshot> {
-        self.take_snapshot(|slot| slot.is_replicated() || !slot.spec.dtype.is_float())
+        self.take_snapshot(|slot| !slot.is_own_residual())
     }
 
     fn connect(&mut self, mut comm: Comm, hooks: Hooks, new: Job) {
@@ -288,7 +295,7 @@ impl Reducer {
     fn adopt(&mut self, (header, mut state): Inheritance, keeps_own: bool) {
         let Runtime { job, comm, .. } = &mut self.rt;
         if keeps_own {
-            state.take_own_slots_from(&mut job.state);
+            state.take_residuals_from(&mut job.state);
         }
         (job.state, job.epoch, job.metrics) = (state, header.epoch, header.metrics());
         job.values.extend(header.values());
@@ -306,7 +313,7 @@ impl Reducer {
             // Under a linear hook each rank's residual is large, and only the mean of all is small.
             job.state.drop_where(|_, slot| {
                 let is_linear = router.hooks.routes[slot.route].guest.claims.is_linear;
-                is_linear && slot.spec.role == Role::Residual && !slot.is_replicated()
+                is_linear && slot.is_own_residual()
             });
         }
         if kept < shares.len().max(admission.source().world_size) {

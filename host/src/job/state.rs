@@ -128,9 +128,9 @@ impl Slot {
         *self = other.in_memory(memory);
     }
 
-    /// Whether this rank's peers have the same values in it.
-    pub fn is_replicated(&self) -> bool {
-        self.spec.role == Role::Shared || self.is_mean
+    /// Whether it holds what this rank alone still owes.
+    pub fn is_own_residual(&self) -> bool {
+        self.spec.role == Role::Residual && !self.is_mean
     }
 
     pub fn address(&self) -> usize {
@@ -218,9 +218,9 @@ impl State {
         2 * self.removals + self.slots.len() as u64
     }
 
-    /// Replaces each slot that is a rank's own by that of `other`, if it has one like it.
-    pub fn take_own_slots_from(&mut self, other: &mut Self) {
-        for (key, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.is_replicated()) {
+    /// Replaces each own residual by that of `other`, if it has one.
+    pub fn take_residuals_from(&mut self, other: &mut Self) {
+        for (key, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.is_own_residual()) {
             if let Some(own) = other.slots.get_mut(key).filter(|own| own.spec == slot.spec) {
                 std::mem::swap(&mut slot.memory, &mut own.memory);
             }

@@ -248,12 +248,20 @@ class Link:
         for gloo in filter(None, groups):
             _close_sockets(gloo)
 
+    def start_abort(self) -> None:
+        """The same in the background, since Gloo takes 10 ms or more to close each group."""
+        self.interrupt()
+        for link in self.family:
+            if (held := [link.disconnect()]) != [None]:
+                threading.Thread(
+                    target=_close_and_free, args=(held,), name="gradhook-close"
+                ).start()
+
     def close(self) -> None:
         """Gives all these links up, once no thread uses them, and has Gloo let go of all memory."""
-        self.interrupt()
+        self.start_abort()
         deadline = time.monotonic() + _GRACE_SECONDS
         for link in self.family:
-            link.disconnect()
             link.let_go()
             if link.abandoned is not None and (gloo := link.abandoned_on()) is not None:
                 _close_sockets(gloo)
@@ -308,6 +316,10 @@ def _close_sockets(gloo: Any) -> None:
     for peer in set(range(gloo.size())) - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
             gloo.recv([torch.empty(1, device="cpu")], peer, 0).wait(_AT_ONCE)
+
+
+def _close_and_free(held: list[Any]) -> None:
+    _close_sockets(held.pop())
 
 
 def _has_ended(work: Any) -> bool:

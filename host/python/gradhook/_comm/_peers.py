@@ -46,7 +46,7 @@ class Peers:
     def abort(self) -> None:
         """Makes every exchange fail at once, on all ranks."""
         if self._link is not None:
-            self._link.abort()
+            self._link.start_abort()
             for thread in self._threads:
                 thread.join()
 

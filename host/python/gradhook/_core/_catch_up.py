@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from gradhook._comm._peers import Peers
-from gradhook._common._tensors import digest
+from gradhook._common._tensors import copy_to_cpu, digest
 from gradhook._errors import CheckpointError, UsageError
 
 # A smaller tensor takes less time to send than to ask about.
@@ -96,10 +96,11 @@ def _pack(state: object, held: set[str]) -> torch.Tensor:
             return {_SHARD: _layout(tensor), _LOCAL: encode(tensor.to_local())}
         if held and (name := _name(tensor)) in held:
             return {_HELD: name}
-        tensor = tensor.detach().cpu()
+        if tensor.layout != torch.strided:
+            return tensor.cpu()
         # A view would bring all of its storage.
-        is_view = tensor.layout == torch.strided and tensor.untyped_storage().size() > tensor.nbytes
-        return tensor.clone() if is_view else tensor
+        is_plain = tensor.device.type == "cpu" and tensor.untyped_storage().size() == tensor.nbytes
+        return tensor.detach() if is_plain else copy_to_cpu(tensor.detach())
 
     file = io.BytesIO()
     torch.save(_map_tensors(state, encode), file)

@@ -59,7 +59,7 @@ class Workers:
     def abort_links(self) -> None:
         """Makes what is under way fail at once, here and on the peers."""
         for link in self._links[:1]:
-            link.abort()
+            link.start_abort()
 
     def replace_links(self, links: Sequence[Link]) -> None:
         """Once the threads have done what they were given."""

@@ -198,7 +198,11 @@ class Rounds:
         count, is_pending = self._count, self._weights.change is not None
         count.since = count.own_steps = state["steps_in_round"]
         count.before, self._steps_by_status = state.get("steps_before", 0), 0
-        self._begun = Begun(self._weights.slices.start, state.get("steps_before_begun", 0)) if is_pending else None
+        self._begun = (
+            Begun(self._weights.slices.start, state.get("steps_before_begun", 0))
+            if is_pending
+            else None
+        )
         self._session.engine.note_loaded_position(2 * count.before + (not is_pending))
         self._is_synchronized = state.get("is_synchronized", False)
         self._were_dropped = deque([False], maxlen=_RECENT_ROUNDS)
