@@ -22,7 +22,7 @@ GRADHOOK, LIBRARY_TESTS, CUDA_TESTS = (
 # Hooks are checked against the CPU before they are timed. The other tests compile thousands of
 # kernels, so they come last, and get the time that others leave.
 USUAL_PARTS = ["hooks", "training", "timing", "command", "shared-gpu", "ddp", "cluster", "tests"]
-PARTS = [*USUAL_PARTS, "programs", "timeouts", "quality", "sanitizer"]
+PARTS = [*USUAL_PARTS, "members", "programs", "timeouts", "quality", "sanitizer"]
 # Eight minutes, less the time to start and to stop.
 USUAL_SECONDS = 470
 DOCTOR_SECONDS = 60
@@ -75,6 +75,8 @@ def steps(part: str, rehearse: bool) -> Iterator[Step]:
         yield script("DDP", 40, "ddp.py")
     elif part == "cluster":
         yield script("two nodes on a shared GPU", 35, "cluster.py")
+    elif part == "members":
+        yield script("ranks that leave and join", 60, "members.py")
     elif part == "quality":
         scale = ["--size=tiny", "--steps=20"] if rehearse else ["--size=larger", "--device=cuda"]
         command = [sys.executable, "-m", "benchmarks.quality", "--seeds=0", *scale]

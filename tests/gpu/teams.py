@@ -32,7 +32,7 @@ class Member:
 
     def require_identical(self, values: torch.Tensor) -> None:
         own = values.detach().cpu()
-        everyones = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        everyones = [torch.empty_like(own) for _ in range(self.gloo.size())]
         dist.all_gather(everyones, own, self.gloo)
         assert all(torch.equal(own, other) for other in everyones), "replicas differ"
 
