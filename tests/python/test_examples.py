@@ -56,3 +56,28 @@ def test_two_sites_end_with_one_model_that_has_learnt(repository, environment):
     assert ran.returncode == 0, ran.stderr
     first, second = re.findall(r"held-out loss ([\d.]+)", ran.stdout)
     assert first == second and float(first) < 3 and "rounds now run as with every=" in ran.stderr
+
+
+def test_the_pages_commands_kill_a_replica_and_all_three_end_alike(
+    repository, environment, tmp_path
+):
+    isolated = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--map-root-user"]
+    prelude = "ip link set lo up && hostname localhost"
+    probe = subprocess.run(
+        f"{' '.join(isolated)} sh -c '{prelude}'", shell=True, capture_output=True
+    )
+    if probe.returncode != 0:
+        pytest.skip(f"torchft needs a network namespace here: {probe.stderr.decode().strip()}")
+    (commands,) = re.findall(
+        r"```sh\n(.*?)```", (repository / "docs/fault-tolerance.md").read_text(), re.S
+    )
+    (tmp_path / "examples").symlink_to(repository / "examples")
+    path = {"PATH": f"{Path(sys.executable).parent}:{environment['PATH']}"}
+    command = [*isolated, "bash", "-c", f"{prelude}\n{commands}"]
+    output = subprocess.check_output(
+        command, cwd=tmp_path, env=environment | path, text=True, timeout=400
+    )
+    ends = re.findall(r"step 400: loss ([\d.]+), weights (\w+)", output)
+    assert len(ends) == 3 and len(set(ends)) == 1 and float(ends[0][0]) < 2.5, output
+    assert int(re.findall(r"replica2.log:starting at step (\d+)", output)[0]) > 0, output
+    assert len(re.findall("replica0.log:starting", output)) == 1

@@ -16,8 +16,8 @@ from gradhook._common._arguments import Keywords, Options, Path, Rules
 from gradhook._common._optimizers import Optimizers, groups_of
 from gradhook._common._specs import ParameterSpec
 from gradhook._core._catch_up import Rejoined, Stateful
-from gradhook._core._flat_session import FlatSession
 from gradhook._core._front_end import FrontEnd
+from gradhook._core._rejoining_session import RejoiningSession
 from gradhook._core._session import ModelInfo
 from gradhook._errors import Error, UsageError, log
 from gradhook._trainer._flat_watch import FlatWatch
@@ -35,7 +35,7 @@ _DIVERGENCE = (
 )
 
 
-class Reducer(FrontEnd[FlatSession]):
+class Reducer(FrontEnd[RejoiningSession]):
     """Averages a flat tensor over ranks through a hook: for custom loops, local SGD, benchmarks.
 
     `shapes` gives each tensor's name and shape, in their order in the flat tensor. Every rank of
@@ -104,7 +104,7 @@ class Reducer(FrontEnd[FlatSession]):
         return self._session.rejoin_and_catch_up(_arguments.process_group(group), state, facts)
 
 
-class GradientSession(FlatSession):
+class GradientSession(RejoiningSession):
     """Its results are gradients, which a trainer scales, clips and applies."""
 
     def __init__(self, *arguments: Any) -> None:

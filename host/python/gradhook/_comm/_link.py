@@ -9,7 +9,6 @@ import ctypes
 import datetime
 import threading
 import time
-import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradhook._comm import _forks
 from gradhook._comm._groups import Timeout
+from gradhook._comm._meeting import fresh_store, meet
 from gradhook._common._specs import DTYPES
 from gradhook._common._tensors import bytes_at
-from gradhook._errors import T, TransportError, attempt, or_raise
-from gradhook._torch_compat import set_timeout, store_of
+from gradhook._errors import TransportError
+from gradhook._torch_compat import set_timeout
 
 Memory = tuple[int, int]
 """An address, and a size in bytes."""
@@ -30,9 +29,8 @@ Memory = tuple[int, int]
 # How soon a wait notices Ctrl-C, or that the process is ending.
 _POLL = datetime.timedelta(milliseconds=100)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
-_NAP_SECONDS = 0.01
-# For a wait that should end by itself, with an error that says more.
-_GRACE_SECONDS = 2.0
+# A collective ends soon after its sockets have closed.
+_CLOSING_SECONDS = 2.0
 # Each part of a long transfer has the whole timeout.
 _PART_BYTES = 1 << 23
 # Gloo can't be told to let go of memory. So it gets a copy of all that the host might free after
@@ -78,56 +76,6 @@ def connect(group: Any, timeout: Timeout) -> "Link":
     return Link(store, rank, group.size(), timeout)
 
 
-def fresh_store(group: Any, timeout: Timeout) -> Any:
-    """Called on all of the group's ranks. Nothing else has keys in it."""
-    store, rank, limit = dist.PrefixStore("gradhook", store_of(group)), group.rank(), timeout.now()
-    name = _meet(lambda: _agree_on_name(store, rank, group.size(), limit), rank, limit)
-    return dist.PrefixStore(name, store)
-
-
-def _meet(work: Callable[[], T], rank: int, timeout: datetime.timedelta) -> T:
-    """On a thread, since a call to a store whose host is frozen never times out."""
-    outcome: list[T | Exception] = []
-    thread = threading.Thread(
-        target=lambda: outcome.append(attempt(work)), name="gradhook-connect", daemon=True
-    )
-    try:
-        with _forks.private_sockets():
-            thread.start()
-            thread.join(min(timeout.total_seconds() + _GRACE_SECONDS, threading.TIMEOUT_MAX))
-        return or_raise(outcome.pop() if outcome else RuntimeError("the store doesn't answer"))
-    except RuntimeError as error:
-        raise TransportError(
-            f"rank {rank} could not connect to the group's other ranks: {error}\n"
-            "Every rank must make this call. On a machine with several networks, "
-            "name one in GLOO_SOCKET_IFNAME."
-        ) from error
-
-
-def _agree_on_name(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> str:
-    """A fresh name for this connection. The store may hold keys from before a restart of the job."""
-    fresh, started = uuid.uuid4().hex, time.monotonic()
-
-    def nap(absent: int) -> None:
-        if (waited := time.monotonic() - started) > timeout.total_seconds():
-            raise RuntimeError(f"timed out waiting for rank {absent}")
-        time.sleep(min(waited / 8, _NAP_SECONDS))
-
-    if rank > 0:
-        store.set(f"question/{rank}", fresh)
-        while not store.check([f"answer/{fresh}"]):
-            nap(0)
-        name: str = store.get(f"answer/{fresh}").decode()
-        store.set(f"{name}/heard/{rank}", "1")
-        return name
-    while absent := [peer for peer in range(1, size) if not store.check([f"{fresh}/heard/{peer}"])]:
-        for peer in absent:
-            if store.check([f"question/{peer}"]):
-                store.set(f"answer/{store.get(f'question/{peer}').decode()}", fresh)
-        nap(absent[0])
-    return fresh
-
-
 class _Staging:
     """Bytes of our own for Gloo to work on, which only ever grow."""
 
@@ -162,7 +110,7 @@ class Link:
         self._store, self._timeout, self._limit = store, timeout, timeout.now()
         arguments = dist.PrefixStore("gloo", store), rank, size, self._limit
         in_job = self.family[0].rank if whole else rank
-        self._gloo: Any = _meet(lambda: dist.ProcessGroupGloo(*arguments), in_job, self._limit)
+        self._gloo: Any = meet(lambda: dist.ProcessGroupGloo(*arguments), in_job, self._limit)
         self.closing: threading.Event = whole.closing if whole else threading.Event()
         self.family.append(self)
         self._sent, self._received = _Staging(), _Staging()
@@ -260,7 +208,7 @@ class Link:
     def close(self) -> None:
         """Gives all these links up, once no thread uses them, and has Gloo let go of all memory."""
         self.start_abort()
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + _CLOSING_SECONDS
         for link in self.family:
             link.let_go()
             if link.abandoned is not None and (gloo := link.abandoned_on()) is not None:

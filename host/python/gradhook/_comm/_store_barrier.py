@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradhook._comm import _link
 from gradhook._comm._groups import Timeout
+from gradhook._comm._meeting import fresh_store
 
 PATIENCE_SECONDS = 5.0
 """How long a call waits for ranks that may never make it. Those that are merely late lose nothing."""
@@ -20,7 +20,7 @@ class StoreBarrier:
     def __init__(self, group: Any) -> None:
         """Called on all ranks."""
         self._rank, self._size = group.rank(), group.size()
-        self._store = _link.fresh_store(group, Timeout(group))
+        self._store = fresh_store(group, Timeout(group))
         self._round = 0
         self._latest: Any = None
 

@@ -24,6 +24,7 @@ from gradhook._errors import (
 from gradhook._local_sgd import _pieces, _replica_groups
 from gradhook._local_sgd._ddp_guard import DDPGuard
 from gradhook._local_sgd._edits import EditDetector
+from gradhook._local_sgd._exchanges import Exchanges
 from gradhook._local_sgd._inner_optimizers import InnerOptimizers
 from gradhook._local_sgd._late_results import LateResults
 from gradhook._local_sgd._pacer import Pacer
@@ -160,15 +161,17 @@ class LocalSGD:
         has_unbounded_steps = any(each.has_unbounded_steps for each in ranks)
         late = LateResults(schedule, outer, inner_momentum, has_unbounded_steps)
         detector = EditDetector(replica.parameters())
+        shared = SharedWeights(weights, pieces, session, late)
+        members = self._make_members(site if elastic else Site())
+        self._exchanges = Exchanges(self._count, pacer, session, shared, peers, members)
         self._rounds = Rounds(
             schedule,
             self._count,
             pacer,
             replica,
             session,
-            peers,
-            self._make_members(site if elastic else Site()),
-            SharedWeights(weights, pieces, session, late),
+            self._exchanges,
+            shared,
             detector,
             InnerOptimizers(model, optimizer, detector),
             equalize if layers else None,
@@ -214,13 +217,13 @@ class LocalSGD:
 
         group = _arguments.process_group(group)
         link = self._session.connect(group)
-        self._rounds.leave()
+        self._exchanges.leave()
         try:
             rejoined = self._session.rejoin(group, link, facts)
             self._all_ranks = self._session.peers
             self._rounds.join(self._session.peers, rejoined, state)
         except BaseException:
-            self._rounds.leave()
+            self._exchanges.leave()
             raise
         return rejoined
 
@@ -230,7 +233,7 @@ class LocalSGD:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's state, at any step. It includes the weights that rounds exchange."""
-        self._rounds.wait()
+        self._exchanges.wait()
         state = {"format": _FORMAT, "holder": self._holder(), **self._rounds.state_dict()}
         state["hook"] = self.reducer.state_dict()
         # DCP keeps one copy of each key for all ranks, and stores a tuple whole.
@@ -238,7 +241,7 @@ class LocalSGD:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Called on all ranks, each with its own state. It also sets the model's weights."""
-        self._rounds.wait()
+        self._exchanges.wait()
         if isinstance(state, Mapping) and isinstance(state.get(self._holder()), tuple):
             (state,) = state[self._holder()]
         steps, *places = zip(*self._all_ranks.gather(lambda: self._check_state(state)), strict=True)

@@ -9,7 +9,7 @@ from gradhook._comm import _cuda
 from gradhook._common._arguments import Keywords, patterns
 from gradhook._common._specs import ParameterSpec
 from gradhook._core import _state
-from gradhook._core._flat_session import FlatSession
+from gradhook._core._rejoining_session import RejoiningSession
 from gradhook._core._session import ModelInfo, parse_stats
 from gradhook._errors import ConfigError, UsageError
 from gradhook._local_sgd._pieces import Piece
@@ -29,7 +29,7 @@ RESIDUAL_REFUSAL = (
 
 
 class RoundReducer(Reducer):
-    def __init__(self, session: FlatSession) -> None:
+    def __init__(self, session: RejoiningSession) -> None:
         self._session = session
 
     def rejoin(self, group: Any = None, state: object = ()) -> NoReturn:
@@ -43,7 +43,7 @@ class Traffic(NamedTuple):
     messages: int
 
 
-class RoundSession(FlatSession):
+class RoundSession(RejoiningSession):
     def __init__(
         self,
         replica: Replica,

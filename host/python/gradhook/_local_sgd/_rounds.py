@@ -1,61 +1,36 @@
 """The exchanges of `LocalSGD`, which ranks in `step()` and in `synchronize()` make in one order."""
 
-import enum
 import functools
-import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from gradhook._comm._peers import Peers
-from gradhook._core import _catch_up
 from gradhook._core._catch_up import Rejoined, Stateful
-from gradhook._core._members import Members
 from gradhook._errors import (
     CheckpointError,
     ConfigError,
-    T,
     TransportError,
     UsageError,
     attempt,
     log,
     or_raise,
 )
-from gradhook._local_sgd import _round_reducer, _settle
+from gradhook._local_sgd import _joining, _round_reducer, _settle
 from gradhook._local_sgd._edits import EditDetector, Edits
+from gradhook._local_sgd._exchanges import Exchanges, Status
 from gradhook._local_sgd._inner_optimizers import InnerOptimizers
 from gradhook._local_sgd._pacer import Pacer
 from gradhook._local_sgd._replica import Replica, Tensors, is_buffer
 from gradhook._local_sgd._round_reducer import RoundSession
 from gradhook._local_sgd._schedule import INCOMPLETE_STATE, Schedule
 from gradhook._local_sgd._shared_weights import SharedWeights
-from gradhook._local_sgd._step_count import Begun, StepCount
-from gradhook._reducer import Handle
+from gradhook._local_sgd._step_count import StepCount
 
 # With so many dropped among the last rounds, the cause is no single bad batch.
 _MOST_DROPPED, _RECENT_ROUNDS = 4, 10
-
-
-class _Status(enum.IntFlag):
-    """What ranks tell each other beside a round's last exchange. Each learns what holds on any of them."""
-
-    GOES_ON = 1
-    """It has progress that this round leaves out, so those in `synchronize()` must stay for more."""
-    HAS_PROGRESS = 2
-    HAS_EDITS = 4
-    HAS_RESIDUAL_UNDER_MOMENTUM = 8
-
-
-class _Place(NamedTuple):
-    """Where a member stands in its round."""
-
-    schedule: dict[str, Any]
-    steps_before: int
-    steps_since: int
-    is_synchronized: bool
-    inner: tuple[float, bool]
 
 
 class Rounds:
@@ -66,27 +41,18 @@ class Rounds:
         pacer: Pacer | None,
         replica: Replica,
         session: RoundSession,
-        peers: Peers,
-        members: Members,
+        exchanges: Exchanges,
         weights: SharedWeights,
         detector: EditDetector,
         inner: InnerOptimizers,
         equalize_copies: Callable[[Tensors], None] | None,
     ) -> None:
         self._schedule, self._pacer, self._replica = schedule, pacer, replica
-        self._session, self._peers, self._weights = session, peers, weights
+        self._session, self._exchanges, self._weights = session, exchanges, weights
         self._detector, self._inner, self._equalize_copies = detector, inner, equalize_copies
-        self._count, self._members = count, members
+        self._count = count
         self._is_synchronized = True
         """No exchange has begun since all ranks had the same weights."""
-        self._begun: Begun | None = None
-        """Of the exchange whose result is still to be taken."""
-        self._failure: TransportError | None = None
-        """This rank has left its group. That comes out where the exchange would have ended, as it
-        does on the other ranks of its site."""
-        self._exchange: Handle | None = None
-        self._status, self._steps_by_status = _Status(0), 0
-        self._wait_for_status: Callable[[], list[list[float]]] | None = None
         self._were_dropped: deque[bool] = deque(maxlen=_RECENT_ROUNDS)
         """The last is of this round."""
         self._may_be_spoilt = False
@@ -100,7 +66,7 @@ class Rounds:
         try:
             self._exchange_what_is_due()
         except TransportError as error:
-            self._members.recover(error)
+            self._exchanges.members.recover(error)
 
     @torch.inference_mode(False)
     def synchronize(self) -> None:
@@ -111,64 +77,40 @@ class Rounds:
                 self._end_late_exchange(is_final=True)
                 goes_on = self._finish_round()
             except TransportError as error:
-                self._members.recover(error)
+                self._exchanges.members.recover(error)
         self._detector.steps, self._is_synchronized = 0, True
 
     def stats(self) -> dict[str, Any]:
-        session = self._session
-        return session.stats() if self._exchange is None else session.stats_before_exchange()
-
-    def wait(self) -> None:
-        """For what is under way in the background. Its result or failure is taken when it is due."""
-        try:
-            self._collect()
-        except TransportError as error:
-            self._give_up(error)
-
-    def leave(self) -> None:
-        """An exchange that has not been applied is made again among the next members."""
-        self._give_up(TransportError("this rank has left its group; call rejoin"))
-        self._go_back()
+        session, is_under_way = self._session, self._exchanges.handle is not None
+        return session.stats_before_exchange() if is_under_way else session.stats()
 
     @torch.inference_mode(False)
     def join(self, peers: Peers, rejoined: Rejoined, objects: Sequence[Stateful]) -> None:
-        """Called on all members, once they have left. Those that are behind lose their progress."""
-        place = _Place(
-            self._schedule.state_dict(),
-            self._count.before,
-            self._count.total - self._count.before,
-            self._is_synchronized,
-            self._weights.late.inner,
-        )
-        places = [_Place(*each) for each in peers.gather(lambda: place)]
-        own, like = functools.partial(self._common_state, objects), self._replica.parameters()
-        fetched = _catch_up.fetch(peers, rejoined, own, like.values())
+        """Called on all members, once they have left their last group."""
+        count, late = self._count, self._weights.late
+        steps = count.before, count.total - count.before
+        own = _joining.Place(self._schedule.state_dict(), late.inner, *steps, self._is_synchronized)
+        place = _joining.common_place(peers, rejoined, own)
         if self._pacer:
             self._pacer.connect(peers)
-        if fetched is not None:
-            self._take_common_state(fetched, objects)
-        source = places[rejoined.source]
-        current = [each for member, each in enumerate(places) if member not in rejoined.behind]
-        self._schedule.load_state_dict(source.schedule)
-        self._count.before = source.steps_before
-        self._count.since = max(each.steps_since for each in current)
-        self._is_synchronized = all(each.is_synchronized for each in current)
-        self._weights.late.inner = source.inner
+        if _joining.catch_up(peers, rejoined, self._replica, self._weights, objects):
+            self._inner.end_step()
+            self._inner.has_stepped = False
+            self._detector.restart(self._replica.parameters())
+        schedule, late.inner, count.before, count.since, self._is_synchronized = place
+        self._schedule.load_state_dict(schedule)
         self._were_dropped, self._checked_policy = deque([False], maxlen=_RECENT_ROUNDS), None
-        self._peers, self._failure = peers, None
+        self._exchanges.go_on_with(peers)
         self._session.continue_round()
         self._session.engine.note_caught_up()
 
     def state_dict(self) -> dict[str, Any]:
         self._replica.refresh()
         return {
-            "steps_in_round": int(max(self._count.since, 0)),
-            "steps_before": max(self._count.before, self._steps_by_status),
-            "steps_before_begun": self._begun.steps_before if self._begun else 0,
+            **self._exchanges.state_dict(),
             "has_stepped": self._inner.has_stepped,
             "is_synchronized": self._is_synchronized,
             "may_be_spoilt": self._may_be_spoilt,
-            "status": int(self._status),
             "schedule": self._schedule.state_dict(),
             "detector": self._detector.state_dict(),
             **self._weights.state_dict(self._replica.weights()),
@@ -195,46 +137,18 @@ class Rounds:
         self._session.continue_round()
         if self._pacer:
             self._pacer.restart()
-        count, is_pending = self._count, self._weights.change is not None
-        count.since = count.own_steps = state["steps_in_round"]
-        count.before, self._steps_by_status = state.get("steps_before", 0), 0
-        self._begun = (
-            Begun(self._weights.slices.start, state.get("steps_before_begun", 0))
-            if is_pending
-            else None
-        )
-        self._session.engine.note_loaded_position(2 * count.before + (not is_pending))
+        self._exchanges.load_state_dict(state)
         self._is_synchronized = state.get("is_synchronized", False)
         self._were_dropped = deque([False], maxlen=_RECENT_ROUNDS)
         self._may_be_spoilt = state.get("may_be_spoilt", False)
         self._inner.end_step()
         self._detector.restart(self._replica.parameters())
         if not is_format_1:
-            self._status = _Status(state["status"])
             self._inner.has_stepped = state["has_stepped"]
             self._detector.load_state_dict(state["detector"])
         else:
-            self._status, self._inner.has_stepped = _Status.HAS_EDITS, False
+            self._inner.has_stepped = False
             self._detector.note_partial(self._weights.restore_placeholders(self._replica.weights()))
-
-    def _common_state(self, objects: Sequence[Stateful]) -> dict[str, Any]:
-        tensors, weights = self._replica.all_tensors(), self._replica.weights()
-        fixed = {name: tensor for name, tensor in tensors.items() if name not in weights}
-        return {
-            "tensors": self._weights.common() | {"fixed": fixed},
-            "objects": _catch_up.states_of(objects),
-        }
-
-    def _take_common_state(self, state: Mapping[str, Any], objects: Sequence[Stateful]) -> None:
-        _catch_up.load(objects, state["objects"])
-        self._replica.refresh()
-        for key, part in self._common_state(())["tensors"].items():
-            for name, tensor in part.items():
-                tensor.copy_(state["tensors"][key][name])
-        self._weights.reset(self._replica.weights())
-        self._inner.end_step()
-        self._inner.has_stepped = False
-        self._detector.restart(self._replica.parameters())
 
     def _exchange_what_is_due(self) -> None:
         schedule, count = self._schedule, self._count
@@ -252,60 +166,17 @@ class Rounds:
             edits = self._detector.known_edits() if has_looked and not is_last else attempt(find)
             if self._pacer:
                 self._pacer.stop_clock(count.own_steps)
-            self._members.propose()
             if is_last or self._is_synchronized:
-                self._start_status(_Status.GOES_ON | _Status.HAS_PROGRESS, edits, gap)
+                self._start_status(Status.GOES_ON | Status.HAS_PROGRESS, edits, gap)
             self._begin_exchange(edits, gap, is_late=schedule.delay > 0)
             if self._pacer:
                 self._pacer.start_clock()
-
-    def _collect(self) -> None:
-        """Waits for all that is on its way."""
-        if self._failure is not None:
-            raise self._failure
-        if self._exchange is not None:
-            self._session.confirm(self._exchange)
-            self._exchange = None
-        if self._wait_for_status is not None:
-            flags, steps = zip(*self._wait_for_status(), strict=True)
-            self._status = _Status(functools.reduce(operator.or_, map(int, flags)))
-            self._wait_for_status, self._steps_by_status = None, int(max(steps))
-        if self._pacer:
-            self._pacer.wait()
-
-    def _conclude(self, collect: Callable[[], T]) -> T:
-        """`collect` gets all that is needed from the peers. Nothing lasting has changed before."""
-        try:
-            collected = self._members.conclude(collect, self._give_up)
-        except TransportError:
-            self._go_back()
-            raise
-        self._session.engine.commit()
-        # Ranks in `synchronize()` have taken fewer.
-        self._count.before = max(self._count.before, self._steps_by_status)
-        self._count.end_exchange()
-        self._begun, self._steps_by_status = None, 0
-        return collected
-
-    def _give_up(self, error: TransportError) -> None:
-        self._failure = self._failure or TransportError(*error.args)
-        self._peers.abort()
-        if self._pacer:
-            self._pacer.abort()
-        self._session.leave(self._exchange)
-        self._exchange, self._wait_for_status, self._steps_by_status = None, None, 0
-        self._weights.cancel_exchange()
-
-    def _go_back(self) -> None:
-        if self._begun is not None:
-            self._count.go_back(self._begun)
-            self._begun, self._inner.has_stepped = None, True
 
     def _finish_round(self) -> bool:
         """Takes part in the rest of a round, with no delay. Returns whether another must follow."""
         schedule = self._schedule
         # Earlier fragments have been trained on since they went.
-        goes_on = _Status.GOES_ON if schedule.next_slice else _Status(0)
+        goes_on = Status.GOES_ON if schedule.next_slice else Status(0)
         while True:
             may_skip = self._is_synchronized or not schedule.streams
             if self._pacer:
@@ -316,25 +187,16 @@ class Rounds:
             # An error counts as progress, so that the exchange raises it on all ranks.
             has_progress = self._has_progress() or isinstance(edits, Exception)
             steps = self._count.total - self._count.before
-            self._members.propose()
             if is_last or may_skip:
-                self._start_status(goes_on | (_Status.HAS_PROGRESS * has_progress), edits, steps)
-                if not self._has_any_progress():
+                self._start_status(goes_on | (Status.HAS_PROGRESS * has_progress), edits, steps)
+                # A failure comes out where the round ends.
+                has_come = self._exchanges.wait(checks_members=True)
+                if not has_come or Status.HAS_PROGRESS not in self._exchanges.status:
                     self._end_without_round(or_raise(edits))
                     return False
             self._begin_exchange(edits, steps, is_late=False)
             if is_last:
-                return _Status.GOES_ON in self._status
-
-    def _has_any_progress(self) -> bool:
-        """Waits for the status. A failure says no, and comes out where the round ends."""
-        try:
-            self._members.check()
-            self._collect()
-        except TransportError as error:
-            self._give_up(error)
-            return False
-        return _Status.HAS_PROGRESS in self._status
+                return Status.GOES_ON in self._exchanges.status
 
     def _has_progress(self) -> bool:
         has_late_progress = self._schedule.streams and not self._is_synchronized
@@ -358,15 +220,15 @@ class Rounds:
 
     def _start_status(self, own: int, edits: Edits | Exception, steps: int) -> None:
         if edits and not isinstance(edits, Exception):
-            own |= _Status.HAS_EDITS
+            own |= Status.HAS_EDITS
         if self._session.has_residual_under_momentum():
-            own |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM
-        self._wait_for_status = self._peers.start_gather([own, self._count.before + steps])
+            own |= Status.HAS_RESIDUAL_UNDER_MOMENTUM
+        self._exchanges.start_status(own, steps)
 
     @torch.inference_mode(False)
     def _begin_exchange(self, edits: Edits | Exception, steps: int, is_late: bool) -> None:
         """It stands for so many of the job's `steps`."""
-        begun, self._inner.has_stepped = self._count.begin_exchange(steps), False
+        self._inner.has_stepped = False
         self._is_synchronized, slices = False, self._schedule.next_slices()
         if slices.start == 0:
             self._were_dropped.append(False)
@@ -377,28 +239,16 @@ class Rounds:
             self._session.check_suits_rounds()
             own = self._replica.some_weights(self._weights.tensors_in(slices))
             following = edited.keys() - self._held_back(edited)
-            change = self._weights.begin_exchange(slices, own, edited, following, is_late)
-            return change.mul_(weight) if weight != 1 else change
+            return self._weights.begin_exchange(slices, own, edited, following, is_late)
 
-        weight = self._pacer.weight if self._pacer else 1
-        try:
-            change = attempt(own_change)
-            if isinstance(change, Exception):
-                # The step that other ranks are about to take then fails with this error.
-                self._session.in_stream_order(lambda: self._session.engine.reduce(change, 0))
-            self._exchange = self._session.start_exchange(or_raise(change), slices)
-        except TransportError as error:
-            self._give_up(error)
-        if self._pacer:
-            self._pacer.begin_exchange()
+        self._exchanges.start(own_change, slices, steps)
         self._schedule.advance()
-        self._begun = begun
         if not is_late:
             self._end_exchange(or_raise(edits))
 
     def _end_late_exchange(self, is_final: bool = False) -> bool:
         """Takes the result of an exchange that has run beside training, and says if there was one."""
-        if self._begun is None:
+        if self._exchanges.begun is None:
             return False
         edits = self._find_edits(is_thorough=self._schedule.next_slice == 0, is_final=is_final)
         if self._pacer:
@@ -408,14 +258,16 @@ class Rounds:
 
     @torch.inference_mode(False)
     def _end_exchange(self, edits: Edits) -> None:
-        was_under_way, ends_round = self._exchange is not None, self._schedule.next_slice == 0
+        was_under_way, ends_round = (
+            self._exchanges.handle is not None,
+            self._schedule.next_slice == 0,
+        )
 
-        def collect() -> dict[str, _settle.Settled]:
-            self._collect()
+        def fetch() -> dict[str, _settle.Settled]:
             self._refuse_residual_under_momentum(ends_round)
             return self._settle_edits(edits, trained=self._replica.shapes) if ends_round else {}
 
-        sources = self._conclude(collect)
+        sources = self._exchanges.conclude(fetch)
         # What was edited since the round's status is left as it is, for the next round to settle.
         waiting = {name for name in self._held_back(edits) - sources.keys() if not is_buffer(name)}
         if any(edits[name].is_load for name in waiting):
@@ -460,21 +312,17 @@ class Rounds:
 
     def _end_without_round(self, edits: Edits) -> None:
         """No rank has trained, so there is nothing for the hook or the outer step."""
-
-        def collect() -> dict[str, _settle.Settled]:
-            self._collect()
-            return self._settle_edits(edits, trained={})
-
-        sources, weights = self._conclude(collect), self._replica.weights()
+        sources = self._exchanges.conclude(lambda: self._settle_edits(edits, trained={}))
+        weights = self._replica.weights()
         self._weights.reset({name: weights[name] for name in weights.keys() - sources})
         self._adopt(sources)
 
     def _settle_edits(
         self, edits: Edits, trained: Mapping[str, object]
     ) -> dict[str, _settle.Settled]:
-        if _Status.HAS_EDITS not in self._status:
+        if Status.HAS_EDITS not in self._exchanges.status:
             return {}
-        return _settle.settle(self._peers, self._replica.saved_tensors(), edits, trained)
+        return _settle.settle(self._exchanges.peers, self._replica.saved_tensors(), edits, trained)
 
     def _adopt(self, sources: Mapping[str, _settle.Settled]) -> None:
         """Ends a round's writes: edited tensors become the same on all ranks."""
@@ -494,7 +342,7 @@ class Rounds:
                 # A residual is progress on weights that are gone.
                 self._session.forget(set(loaded))
             except TransportError as error:
-                self._give_up(error)
+                self._exchanges.give_up(error)
         if lost := [name for name in loaded if sources[name].values is None]:
             raise UsageError(
                 f"`{lost[0]}` was loaded, and is not finite on any rank that loaded it, so all ranks "
@@ -525,11 +373,11 @@ class Rounds:
         is_due = self._checked_policy is not self._session.policy
         if ends_round:
             self._checked_policy = self._session.policy
-            is_due |= _Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._status
+            is_due |= Status.HAS_RESIDUAL_UNDER_MOMENTUM in self._exchanges.status
         if not self._session.outer.momentum or not is_due:
             return
-        if any(self._peers.gather(self._session.has_residual_under_momentum)):
+        if any(self._exchanges.peers.gather(self._session.has_residual_under_momentum)):
             self._weights.cancel_exchange()
-            self._begun, self._inner.has_stepped = None, True
+            self._exchanges.begun, self._inner.has_stepped = None, True
             self._session.forget(self._replica.weights())
             raise ConfigError(_round_reducer.RESIDUAL_REFUSAL)
