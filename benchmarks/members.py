@@ -129,19 +129,18 @@ def replacements(arguments: argparse.Namespace) -> None:
 
 
 def slow_replicas(arguments: argparse.Namespace) -> None:
-    columns = "second replica", "uneven", "time", "waiting", "loss"
-    report.table("Two replicas for 500 steps, beside two fast ones", "method", *columns)
+    columns = "second replica", "steps", "uneven", "time", "waiting", "loss"
+    report.table("Two replicas, in the time that two fast ones take", "method", *columns)
+    cases = [(1, STEPS, False), (SLOWNESS, STEPS, False), (SLOWNESS, STEPS // SLOWNESS, False)]
     for method in METHODS[:2]:
-        run, first = Run(method, arguments.seed, arguments.size, "cpu", STEPS, 2), None
-        for slowness, uneven in [(1, False), (SLOWNESS, False), (SLOWNESS, True)]:
-            seconds, waiting, loss = on_ranks(
-                partial(train_with_a_slow_replica, slowness, uneven), run
-            )
-            first = first or seconds
-            speed = "as fast" if slowness == 1 else "half as fast"
-            report.row(
-                method, speed, uneven, f"{seconds / first:.2f}", f"{waiting:.0%}", f"{loss:.3f}"
-            )
+        first = None
+        for slowness, steps, uneven in [*cases, (SLOWNESS, STEPS, True)]:
+            run = Run(method, arguments.seed, arguments.size, "cpu", steps, 2)
+            work = partial(train_with_a_slow_replica, slowness, uneven)
+            seconds, waiting, loss = on_ranks(work, run)
+            first, speed = first or seconds, "as fast" if slowness == 1 else "half as fast"
+            figures = f"{seconds / first:.2f}", f"{waiting:.0%}", f"{loss:.3f}"
+            report.row(method, speed, steps, uneven, *figures)
 
 
 PARTS = {"rejoins": rejoins, "replacements": replacements, "slow": slow_replicas}
