@@ -336,3 +336,18 @@ fn a_released_file_follows_a_change_of_size() {
         rejoin(&mut group);
     }
 }
+
+#[test]
+fn a_hook_that_has_fallen_back_stays_so() {
+    let config = misbehaving("panic").on_failure(gradhook::OnFailure::Dense);
+    let mut group = Group::new(&config, &model(MIXED), 2);
+    (0..4).for_each(|step| drop(group.seeded_step(step)));
+    assert_eq!(group.logged(0, Level::Warning).len(), 1);
+    group.ranks.push(alone(&config, &group.parameters, elastic()));
+    rejoin(&mut group);
+    for step in 4..8 {
+        let inputs = group.gradients(step);
+        assert_close(&group.step(&inputs), &mean(&inputs), 1e-6, "the host's mean");
+    }
+    assert_eq!(group.logged(0, Level::Warning).len(), 1);
+}

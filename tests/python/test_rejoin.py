@@ -13,6 +13,8 @@ from gradhook._comm import _link
 from local_steps import NESTEROV, adamw, assert_identical, inner_step, network, start, train
 from models import batch
 from ranks import assert_same_on_all_ranks, gathered, on_ranks, warnings
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 SHAPES = {"fc.weight": (40, 64), "fc.bias": (40,)}
 LOW_RANK = {"matrix_approximation_rank": 2, "start_powerSGD_iter": 0}
@@ -249,3 +251,70 @@ def test_a_slow_replica_takes_fewer_steps_and_counts_for_less(settings):
     assert sum(40 < mark <= 140 for mark in marks) == pytest.approx(expected, abs=rank)
     assert sync._rounds._pacer.weight == pytest.approx([2 * 2.5 / 3.5, 2 / 3.5][rank])
     assert_same_on_all_ranks([model.state_dict(), sync.steps, sync.stats()["steps"]])
+
+
+def alone_from(state, **settings):
+    model, optimizer, sync = start("topk", model=network(9), elastic=True, **settings)
+    sync.load_state_dict(state)
+    return model, optimizer, sync
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@on_ranks(2)
+def test_a_checkpoint_is_behind_live_members_and_is_not_taken_for_another(stream):
+    rank, settings = dist.get_rank(), {"every": 10, "stream": stream}
+    own_group, _ = dist.new_subgroups(1)
+    model, optimizer, sync = start("topk", elastic=True, **settings)
+    sync.rejoin()
+    train(model, optimizer, sync, range(22))
+    saved = sync.state_dict()
+    train(model, optimizer, sync, range(22, 28))
+    if rank == 0:
+        model, optimizer, sync = alone_from(saved, **settings)
+    assert sync.rejoin().behind == [0] and sync.steps == 28
+
+    sync.rejoin(own_group)
+    train(model, optimizer, sync, range(28, 43))
+    model, optimizer, sync = alone_from(sync.state_dict(), **settings)
+    assert len(sync.rejoin().behind) == 1
+    sync.synchronize()
+    assert_same_on_all_ranks(model.state_dict())
+
+
+@on_ranks(2)
+def test_a_failed_synchronize_leaves_the_count_of_steps():
+    model, optimizer, sync = start(every=100)
+    train(model, optimizer, sync, range(3))
+    if dist.get_rank() == 0:
+        die_at(1)
+    with pytest.raises(gradhook.TransportError):
+        sync.synchronize()
+    sync.rejoin()
+    assert sync.steps == 3
+
+
+@on_ranks(2)
+def test_elastic_replicas_each_keep_their_own_state_under_dcp(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model, optimizer, sync = start(every=10, elastic=True, group=dist.group.WORLD)
+    train(model, optimizer, sync, range(3))
+    dcp.save({"sync": sync}, checkpoint_id=tmp_path)
+    other, _, resumed = start(every=10, elastic=True, group=dist.group.WORLD)
+    dcp.load({"sync": resumed}, checkpoint_id=tmp_path)
+    assert_identical(other.state_dict(), model.state_dict())
+
+
+@on_ranks(2)
+def test_a_site_whose_shards_are_from_different_steps_is_refused():
+    own_group, _ = dist.new_subgroups(1)
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+    model, optimizer, sync = start(model=model, every=2, elastic=True)
+    sync.rejoin(own_group)
+    states = []
+    for _ in range(2):
+        train(model, optimizer, sync, range(2))
+        states.append(sync.state_dict())
+    sync.load_state_dict(states[dist.get_rank()])
+    with pytest.raises(gradhook.CheckpointError, match="steps 2 and 4"):
+        sync.rejoin(own_group)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gradhook
 import gradhook.torchft
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -298,26 +299,61 @@ def test_a_round_that_is_not_committed_changes_nothing(job, hook):
     assert job.start(refuse_some_commits, hook).join() == [{"rounds": 4}]
 
 
-def save_or_resume(member, path):
+def save_or_resume(member, kind, last):
     manager, model, optimizer = prepare(member)
-    checkpoint = torch.load(path) if path and Path(path).exists() else None
-    sync = gradhook.torchft.LocalSGD(
-        manager, model, optimizer, every=EVERY, stream=True, checkpoint=checkpoint
+    path = member.folder / "checkpoint"
+    checkpoint = torch.load(path) if path.exists() else None
+    rounds = {"every": EVERY, "stream": True} if kind == "LocalSGD" else {"hook": "quantize"}
+    sync = getattr(gradhook.torchft, kind)(
+        manager, model, optimizer, checkpoint=checkpoint, **rounds
     )
-    first = sync.steps
-    while sync.steps < first + 20:
+    first, start = sync.steps, fingerprint(model.parameters())
+    while sync.steps < last:
+        backward(model, member, sync.steps)
+        if kind == "LocalSGD":
+            optimizer.step()
+            sync.step()
+        elif sync.reduce():
+            optimizer.step()
+    state = sync.state_dict()
+    torch.save(state, path)
+    steps = sync.stats()["steps"]
+    member.note(first=first, start=start, end=fingerprint(model.parameters()), steps=steps)
+
+
+@pytest.mark.parametrize("kind", ["LocalSGD", "DataParallel"])
+@with_a_lighthouse
+def test_a_job_whose_replicas_have_all_gone_resumes_from_a_checkpoint(job, kind):
+    (saver,), (resumed,) = (job.start(save_or_resume, kind, last).join() for last in [18, 36])
+    assert (resumed["first"], resumed["steps"]) == (18, 2 * saver["steps"]), (saver, resumed)
+    # Under streaming, the saved exchange has been applied since.
+    assert kind == "LocalSGD" or resumed["start"] == saver["end"]
+
+
+def synchronize_often(member):
+    manager, model, optimizer = prepare(member)
+    optimizer.param_groups[0]["lr"] = numpy.float64(0.01)
+    sync = gradhook.torchft.LocalSGD(manager, model, optimizer, every=2, state=[optimizer])
+    while member.goes_on(sync.steps):
         backward(model, member, sync.steps)
         optimizer.step()
         sync.step()
-    torch.save(sync.state_dict(), path)
-    member.note(first=first, last=sync.steps)
+        # The newcomer never comes to such a place.
+        if member.number == 0 and sync.steps % 10 == 0:
+            sync.synchronize()
+        member.note(steps=sync.steps, members=sync._session.rank_info.world_size)
+    sync.synchronize()
+    member.note(weights=fingerprint(model.parameters()))
 
 
 @with_a_lighthouse
-def test_a_job_whose_replicas_have_all_gone_resumes_from_a_checkpoint(job):
-    path = str(job.folder / "checkpoint")
-    assert job.start(save_or_resume, path).join() == [{"first": 0, "last": 20}]
-    assert job.start(save_or_resume, path).join() == [{"first": 20, "last": 40}]
+def test_replicas_follow_one_that_synchronizes(job):
+    replicas = [job.start(synchronize_often)]
+    replicas[0].goes_on(1)
+    replicas.append(job.start(synchronize_often))
+    replicas[0].goes_on(2, 50)
+    first, second = job.finish(replicas)
+    assert first == second and "weights" in first[0]
 
 
 def misuse(member):
@@ -338,7 +374,11 @@ def misuse(member):
     ]:
         with pytest.raises(gradhook.UsageError, match=words):
             call()
-    gradhook.torchft.DataParallel(manager, model, optimizer)
+    sync = gradhook.torchft.DataParallel(manager, model, optimizer)
+    with pytest.raises(gradhook.UsageError, match="swap needs all members"):
+        sync.swap("dense")
+    with pytest.raises(gradhook.UsageError, match="checkpoint="):
+        sync.load_state_dict(sync.state_dict())
     with pytest.raises(gradhook.UsageError, match="already"):
         gradhook.torchft.DataParallel(manager, model, optimizer)
     member.note(is_done=True)

@@ -15,6 +15,7 @@ from gradhook._core._members import Members
 from gradhook._errors import UsageError
 from gradhook._torchft._data_parallel import DataParallel
 from gradhook._torchft._quorums import Quorums
+from gradhook._torchft._refusals import refuse_collective_calls
 
 __all__ = ["DataParallel", "LocalSGD"]
 
@@ -43,9 +44,14 @@ class LocalSGD(_local_sgd.LocalSGD):
         self._quorums, self._state = Quorums(manager), state
         _catch_up.describe(state)
         super().__init__(model, optimizer, hook, options, elastic=True, **keywords)
+        refuse_collective_calls(self.reducer)
         if checkpoint is not None:
             self.load_state_dict(checkpoint)
         self._quorums.join(self._follow_quorum)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._quorums.refuse_once_joined()
+        super().load_state_dict(state)
 
     def _make_members(self, site: Site) -> Members:
         return self._quorums

@@ -110,16 +110,16 @@ impl Engine {
         self.between_steps(py, Reducer::confirm)
     }
 
-    fn commit(&self, py: Python) -> PyResult<()> {
-        self.change(py, Reducer::commit)
+    fn commit(&self, py: Python, step: u64) -> PyResult<()> {
+        self.change(py, |reducer| reducer.commit(step))
     }
 
     fn note_caught_up(&self, py: Python) -> PyResult<()> {
         self.change(py, Reducer::note_caught_up)
     }
 
-    fn note_loaded_position(&self, py: Python, position: u64) -> PyResult<()> {
-        self.change(py, |reducer| reducer.note_loaded_position(position))
+    fn note_loaded_weights(&self, py: Python, step: u64) -> PyResult<()> {
+        self.change(py, |reducer| reducer.note_loaded_weights(step))
     }
 
     /// How many threads must call `serve` before anything is submitted or started.

@@ -21,9 +21,11 @@ pub struct Standing {
     pub share: u64,
     /// That of its last group.
     pub world_size: usize,
-    /// The source's count for these three.
+    /// The source's count for the rest.
     pub saver: Saver,
     pub prefers_nodes: bool,
+    /// By route.
+    pub fallen_back: Vec<bool>,
     pub new_group: u64,
 }
 

@@ -167,7 +167,7 @@ impl Reducer {
             router.end_step(job);
             self.guards.capture.take_if(|capture| capture.end_step(job.step()));
             if self.settings.undo != Undo::UntilCommit {
-                self.commit();
+                self.commit(self.rt.job.step());
             }
         }
         Ok(())

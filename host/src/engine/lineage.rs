@@ -10,17 +10,17 @@ pub struct Lineage {
     pub mark: u64,
     /// The same, one commit earlier.
     pub previous_mark: Option<u64>,
-    /// The hook's step, and then a count that orders the commits within one.
+    /// The trainer's step, and then the commits since the start or a load, so that on a tie a live
+    /// rank is ahead of a checkpoint.
     pub progress: (u64, u64),
 }
 
 impl Lineage {
-    /// `origin` names a new run or a checkpoint.
-    pub fn start(origin: &[u64], progress: (u64, u64)) -> Self {
+    fn start(origin: &[u64], progress: (u64, u64)) -> Self {
         Self { mark: xxh3_64(bytemuck::cast_slice(origin)), previous_mark: None, progress }
     }
 
-    pub fn after_commit(self, group: u64, step: u64) -> Self {
+    fn after_commit(self, group: u64, step: u64) -> Self {
         let next = Self::start(&[self.mark, group], (step, self.progress.1 + 1));
         Self { previous_mark: Some(self.mark), ..next }
     }
@@ -39,8 +39,11 @@ impl Membership {
         Self { group, lineage: Lineage::start(&[group], (0, 0)), offered: None }
     }
 
-    pub fn restart(&mut self, origin: &[u64], progress: (u64, u64)) {
-        (self.lineage, self.offered) = (Lineage::start(origin, progress), None);
+    /// Only ranks that have loaded a checkpoint together are known to have loaded the same.
+    pub fn note_load(&mut self, step: u64) {
+        self.catch_up();
+        let origin = [self.lineage.mark, self.group];
+        self.lineage = Lineage::start(&origin, (step, 0));
     }
 
     pub fn catch_up(&mut self) {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Reducer;
+use super::{Reducer, Undo};
 use crate::checkpoint::{
     self, CheckpointHeader, Folder, Held, Holdings, Origin, Part, Selected, mixed_origins, pass_on,
 };
@@ -263,8 +263,9 @@ impl Reducer {
         let (Snapshot { header, .. }, state) = built?;
         self.report_changes(&header);
         self.run.note_load(header.saver);
-        let origin = [header.saver.run, header.saver.loads, header.step];
-        self.membership.restart(&origin, (header.step, 0));
+        if self.settings.undo != Undo::UntilCommit {
+            self.membership.note_load(header.step);
+        }
         self.traffic.skip_step();
         self.rt.restart_stats(Stats { payload: header.payload, ..header.stats.clone() });
         let (job, guards) = (&mut self.rt.job, &mut self.guards);

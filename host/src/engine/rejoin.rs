@@ -90,11 +90,11 @@ impl Reducer {
         Ok(self.wait_for_device()?)
     }
 
-    /// Says that the caller has applied all results so far.
+    /// Says that the caller has applied all results so far, and is now at this step of its own.
     #[doc(hidden)]
-    pub fn commit(&mut self) {
+    pub fn commit(&mut self, step: u64) {
         self.journal.close();
-        self.membership.commit(self.rt.job.step());
+        self.membership.commit(step);
     }
 
     /// Says that the caller has the source's weights, which a committed step would show too.
@@ -103,11 +103,10 @@ impl Reducer {
         self.membership.catch_up();
     }
 
-    /// After a load, tells apart the checkpoints that a caller has made within one step.
+    /// Says that a caller that commits has loaded its weights from this step of its own.
     #[doc(hidden)]
-    pub fn note_loaded_position(&mut self, position: u64) {
-        let origin = [self.membership.lineage.mark, position];
-        self.membership.restart(&origin, (self.rt.job.step(), position));
+    pub fn note_loaded_weights(&mut self, step: u64) {
+        self.membership.note_load(step);
     }
 
     fn give_up(&mut self, error: Error) {
@@ -138,7 +137,7 @@ impl Reducer {
             self.journal.undo(&mut self.rt, &mut self.guards);
         } else if self.rt.job.steps.is_under_way {
             self.rt.job.steps.leave(true);
-            self.commit();
+            self.commit(self.rt.job.step());
         }
         if !has_failed {
             faults::collect(&mut self.rt, true);
@@ -181,6 +180,14 @@ impl Reducer {
             world_size: self.rt.comm.world.world_size,
             saver: self.run.saver,
             prefers_nodes: self.settings.prefers_nodes,
+            fallen_back: self
+                .rt
+                .router
+                .hooks
+                .routes
+                .iter()
+                .map(|each| each.has_fallen_back)
+                .collect(),
             new_group: Run::draw(),
         }
     }
@@ -232,6 +239,9 @@ impl Reducer {
         self.restart_at(self.rt.job.steps.resumed(), &identity);
         self.cut_losses(admission, &shares);
         let source = admission.source();
+        for (route, &has) in self.rt.router.hooks.routes.iter_mut().zip(&source.fallen_back) {
+            route.has_fallen_back = has;
+        }
         self.run.join(source.saver);
         self.membership.group = source.new_group;
         self.membership.offered = admission.is_behind(world.rank).then_some(source.lineage);

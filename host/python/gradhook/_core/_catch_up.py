@@ -138,6 +138,9 @@ def _unpack(
 def _map_tensors(value: Any, change: Callable[[Any], object]) -> Any:
     if torch.is_tensor(value) or (isinstance(value, dict) and {_HELD, _SHARD} & value.keys()):
         return change(value)
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        # Such as a scheduler's learning rate, which a safe load would refuse.
+        return value.item()
     if type(value) in (list, tuple):
         return type(value)(_map_tensors(each, change) for each in value)
     if isinstance(value, dict):

@@ -9,6 +9,9 @@ from gradhook._errors import T, TransportError
 class Members:
     """Those that the trainer gives, which gets the error when one has gone, and calls `rejoin`."""
 
+    may_come_unseen = False
+    """Whether they can change at a place in the trainer's loop that it doesn't know of."""
+
     def __init__(self, site: Site) -> None:
         """The ranks of `site` fail together, or one would wait for another in the next step."""
         self._site = site

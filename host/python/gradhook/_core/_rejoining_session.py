@@ -20,12 +20,12 @@ class RejoiningSession(FlatSession):
         self, describe: Callable[[], ModelInfo], keywords: Keywords, group: Any, commits: bool
     ) -> None:
         super().__init__(describe, keywords, group, commits)
-        self._has_group = group is not None or not keywords.elastic
+        self.has_group = group is not None or not keywords.elastic
         self.peers = Peers(None)
         """The members of the last `rejoin`."""
 
     def check_has_group(self) -> None:
-        if not self._has_group:
+        if not self.has_group:
             raise UsageError(
                 "with elastic=True and no group=, this rank has no peers yet; call rejoin(group) "
                 "on all members first"
@@ -80,7 +80,7 @@ class RejoiningSession(FlatSession):
         self.rank_info = self.rank_info._replace(
             rank=rejoined.rank, world_size=len(rejoined.members)
         )
-        self._has_group, self.may_warn_of_late_start = True, False
+        self.has_group, self.may_warn_of_late_start = True, False
         self.peers = Peers(link and link.split(rejoined.members))
         return rejoined
 

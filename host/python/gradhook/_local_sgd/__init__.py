@@ -162,7 +162,8 @@ class LocalSGD:
         late = LateResults(schedule, outer, inner_momentum, has_unbounded_steps)
         detector = EditDetector(replica.parameters())
         shared = SharedWeights(weights, pieces, session, late)
-        members = self._make_members(site if elastic else Site())
+        self._site = site if elastic else Site()
+        members = self._make_members(self._site)
         self._exchanges = Exchanges(self._count, pacer, session, shared, peers, members)
         self._rounds = Rounds(
             schedule,
@@ -215,17 +216,20 @@ class LocalSGD:
             own = {"the class": "LocalSGD", "state=": _catch_up.describe(state)}
             return own | settings | self._replica.facts()
 
-        group = _arguments.process_group(group)
-        link = self._session.connect(group)
-        self._exchanges.leave()
-        try:
-            rejoined = self._session.rejoin(group, link, facts)
+        def join() -> Rejoined:
+            link = self._session.connect(members)
+            self._exchanges.leave()
+            rejoined = self._session.rejoin(members, link, facts)
             self._all_ranks = self._session.peers
             self._rounds.join(self._session.peers, rejoined, state)
+            return rejoined
+
+        members = _arguments.process_group(group)
+        try:
+            return self._site.join_together(join, lambda: self.steps)
         except BaseException:
             self._exchanges.leave()
             raise
-        return rejoined
 
     def stats(self) -> dict[str, Any]:
         """The reducer's, whose `steps` are rounds. It doesn't wait for an exchange, or count it."""
@@ -237,13 +241,13 @@ class LocalSGD:
         state = {"format": _FORMAT, "holder": self._holder(), **self._rounds.state_dict()}
         state["hook"] = self.reducer.state_dict()
         # DCP keeps one copy of each key for all ranks, and stores a tuple whole.
-        return {self._holder(): (state,)} if is_dcp_calling() else state
+        return {self._key(): (state,)} if is_dcp_calling() else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Called on all ranks, each with its own state. It also sets the model's weights."""
         self._exchanges.wait()
-        if isinstance(state, Mapping) and isinstance(state.get(self._holder()), tuple):
-            (state,) = state[self._holder()]
+        if isinstance(state, Mapping) and isinstance(state.get(self._key()), tuple):
+            (state,) = state[self._key()]
         steps, *places = zip(*self._all_ranks.gather(lambda: self._check_state(state)), strict=True)
         if len(set(steps)) > 1:
             raise MismatchError(
@@ -256,6 +260,8 @@ class LocalSGD:
             )
         self._all_ranks.gather(lambda: self.reducer.load_state_dict(state["hook"]))
         self._rounds.load_state_dict(state, state["format"] == _FORMAT_1)
+        if not self._session.has_group:
+            self._rounds.end_loaded_exchange()
 
     def _make_members(self, site: Site) -> Members:
         return Members(site)
@@ -264,12 +270,17 @@ class LocalSGD:
         self._session.check_has_group()
         self._ddp_guard.check()
 
-    def _holder(self) -> str:
+    def _key(self) -> str:
         """The global rank tells apart the shards, and the groups of a model-parallel job."""
         rank = dist.get_rank() if dist.is_initialized() else 0
         if self._session.keywords.elastic:
-            return f"an elastic rank with {self._replica.shard or 'the whole model'}"
+            return f"rank {rank}, elastic"
         return f"rank {rank} with {self._session.rank_info.world_size} replicas"
+
+    def _holder(self) -> str:
+        if self._session.keywords.elastic:
+            return f"an elastic rank with {self._replica.shard or 'the whole model'}"
+        return self._key()
 
     def _check_state(self, state: object) -> tuple[int, ...]:
         if not isinstance(state, Mapping) or state.get("format") not in (_FORMAT, _FORMAT_1):

@@ -26,6 +26,7 @@ class Status(enum.IntFlag):
     HAS_PROGRESS = 2
     HAS_EDITS = 4
     HAS_RESIDUAL_UNDER_MOMENTUM = 8
+    SYNCHRONIZES = 16
 
 
 class Exchanges:
@@ -96,10 +97,10 @@ class Exchanges:
         except TransportError:
             self._go_back()
             raise
-        self._session.engine.commit()
         # Ranks in `synchronize()` have taken fewer.
         self._count.before = max(self._count.before, self._steps_by_status)
         self._count.end_exchange()
+        self._session.engine.commit(self._count.before)
         self.begun, self._steps_by_status = None, 0
         return fetched
 
@@ -135,7 +136,7 @@ class Exchanges:
         begun = Begun(self._weights.slices.start, state.get("steps_before_begun", 0))
         self.begun = begun if is_pending else None
         self.status = Status(state.get("status", Status.HAS_EDITS))
-        self._session.engine.note_loaded_position(2 * count.before + (not is_pending))
+        self._session.engine.note_loaded_weights(count.before)
 
     def _collect(self) -> None:
         if self._failure is not None:

@@ -17,17 +17,13 @@ class Place(NamedTuple):
     inner: tuple[float, bool]
     steps_before: int
     steps_since: int
-    is_synchronized: bool
 
 
 def common_place(peers: Peers, rejoined: Rejoined, own: Place) -> Place:
     """Members may have noticed a failure at different steps."""
     places = [Place(*each) for each in peers.gather(lambda: own)]
     current = [each for member, each in enumerate(places) if member not in rejoined.behind]
-    return places[rejoined.source]._replace(
-        steps_since=max(each.steps_since for each in current),
-        is_synchronized=all(each.is_synchronized for each in current),
-    )
+    return places[rejoined.source]._replace(steps_since=max(each.steps_since for each in current))
 
 
 def catch_up(

@@ -58,18 +58,30 @@ class Rounds:
         self._may_be_spoilt = False
         """A fragment was dropped, and another shard of the model may notice only later."""
         self._checked_policy: object = None
+        self._is_awaited = False
+        """The last round's status has said that some rank is in `synchronize()`."""
+        self._has_followed = False
+        """This rank has followed one into it, and has taken no step since."""
 
     def step(self) -> None:
         self._inner.end_step()
         self._detector.end_step()
         self._count.step()
+        self._has_followed = False
         try:
             self._exchange_what_is_due()
         except TransportError as error:
             self._exchanges.members.recover(error)
+        if self._is_awaited and self._exchanges.members.may_come_unseen:
+            # A newcomer may have missed the place where its loop would call it.
+            self.synchronize()
+            self._has_followed = True
 
     @torch.inference_mode(False)
     def synchronize(self) -> None:
+        if self._has_followed:
+            self._has_followed = False
+            return
         self._inner.end_step()
         goes_on = True
         while goes_on:
@@ -78,7 +90,13 @@ class Rounds:
                 goes_on = self._finish_round()
             except TransportError as error:
                 self._exchanges.members.recover(error)
-        self._detector.steps, self._is_synchronized = 0, True
+        self._detector.steps, self._is_synchronized, self._is_awaited = 0, True, False
+
+    def end_loaded_exchange(self) -> None:
+        """The hook's state includes it, so a rejoin must not make it again."""
+        self._end_late_exchange()
+        self._session.engine.note_loaded_weights(self._count.before)
+        self._is_awaited = False
 
     def stats(self) -> dict[str, Any]:
         session, is_under_way = self._session, self._exchanges.handle is not None
@@ -89,7 +107,7 @@ class Rounds:
         """Called on all members, once they have left their last group."""
         count, late = self._count, self._weights.late
         steps = count.before, count.total - count.before
-        own = _joining.Place(self._schedule.state_dict(), late.inner, *steps, self._is_synchronized)
+        own = _joining.Place(self._schedule.state_dict(), late.inner, *steps)
         place = _joining.common_place(peers, rejoined, own)
         if self._pacer:
             self._pacer.connect(peers)
@@ -97,7 +115,9 @@ class Rounds:
             self._inner.end_step()
             self._inner.has_stepped = False
             self._detector.restart(self._replica.parameters())
-        schedule, late.inner, count.before, count.since, self._is_synchronized = place
+        schedule, late.inner, count.before, count.since = place
+        # A site's ranks must agree on this, and may have failed at different points.
+        self._is_synchronized = count.before == count.since == 0
         self._schedule.load_state_dict(schedule)
         self._were_dropped, self._checked_policy = deque([False], maxlen=_RECENT_ROUNDS), None
         self._exchanges.go_on_with(peers)
@@ -188,7 +208,8 @@ class Rounds:
             has_progress = self._has_progress() or isinstance(edits, Exception)
             steps = self._count.total - self._count.before
             if is_last or may_skip:
-                self._start_status(goes_on | (Status.HAS_PROGRESS * has_progress), edits, steps)
+                own = Status.SYNCHRONIZES | goes_on | (Status.HAS_PROGRESS * has_progress)
+                self._start_status(own, edits, steps)
                 # A failure comes out where the round ends.
                 has_come = self._exchanges.wait(checks_members=True)
                 if not has_come or Status.HAS_PROGRESS not in self._exchanges.status:
@@ -268,6 +289,7 @@ class Rounds:
             return self._settle_edits(edits, trained=self._replica.shapes) if ends_round else {}
 
         sources = self._exchanges.conclude(fetch)
+        self._is_awaited |= ends_round and Status.SYNCHRONIZES in self._exchanges.status
         # What was edited since the round's status is left as it is, for the next round to settle.
         waiting = {name for name in self._held_back(edits) - sources.keys() if not is_buffer(name)}
         if any(edits[name].is_load for name in waiting):

@@ -52,6 +52,6 @@ class StepCount:
         self.since = max(self.since, 0)
 
     def go_back(self, begun: Begun) -> None:
-        """That exchange is due again after the next step."""
+        """To the step at which that exchange began."""
+        self.since = self.before - begun.steps_before
         self._schedule.next_slice, self.before = begun
-        self.since = self._schedule.gap

@@ -1,5 +1,6 @@
 """Compression at every step, under torchft."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from gradhook._comm._site import Site
 from gradhook._common import _names
 from gradhook._common._arguments import Keywords, Options, Path, Rules
 from gradhook._common._optimizers import Optimizers, listed
@@ -15,11 +17,24 @@ from gradhook._core import _catch_up
 from gradhook._core._catch_up import Rejoined, Stateful
 from gradhook._core._front_end import FrontEnd
 from gradhook._core._session import ModelInfo
-from gradhook._errors import TransportError, UsageError
+from gradhook._errors import CheckpointError, TransportError, UsageError
 from gradhook._local_sgd._replica import Replica
 from gradhook._reducer import GradientSession, Handle
 from gradhook._torch_compat import foreach_copy_, local
 from gradhook._torchft._quorums import Quorums
+from gradhook._torchft._refusals import refuse_collective_calls
+
+
+class _StepCount:
+    """It travels with the weights."""
+
+    steps = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.steps = state["steps"]
 
 
 class DataParallel(FrontEnd[GradientSession]):
@@ -51,8 +66,9 @@ class DataParallel(FrontEnd[GradientSession]):
         self._quorums = Quorums(manager)
         _check(model, optimizer)
         _catch_up.describe(state)
+        self._count, self._replica = _StepCount(), Replica(model)
         self._state = [model, *listed(optimizer), *([scaler] if scaler else []), *state]
-        self._replica = Replica(model)
+        self._site = Site([*dict.fromkeys(self._replica.site_groups())])
         trained = [each for each in _names.parameters(model) if each.tensor.requires_grad]
         self._parameters = [each.tensor for each in trained]
         shards = [local(each) for each in self._parameters]
@@ -68,6 +84,7 @@ class DataParallel(FrontEnd[GradientSession]):
         parts = zip(self._flat.split(sizes), shards, strict=True)
         self._parts = [part.view(shard.shape) for part, shard in parts]
         self._was_behind = False
+        refuse_collective_calls(self)
         if checkpoint is not None:
             self.load_state_dict(checkpoint)
         self._quorums.join(self._rejoin)
@@ -75,7 +92,24 @@ class DataParallel(FrontEnd[GradientSession]):
     @property
     def steps(self) -> int:
         """Those that the job has committed, before this replica came too."""
-        return int(self.stats()["steps"])
+        return self._count.steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """After the optimizer's step, a copy of all that a replica gets when it is behind."""
+        states = copy.deepcopy(_catch_up.states_of([*self._state, self._count]))
+        return {"objects": states, "hook": self._session.state_dict()}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._quorums.refuse_once_joined()
+        objects = [*self._state, self._count]
+        if not isinstance(state, Mapping) or len(state.get("objects", ())) != len(objects):
+            raise CheckpointError(
+                "checkpoint must be what DataParallel's state_dict() returned, with as many "
+                "optimizers and objects in state="
+            )
+        super().load_state_dict(state.get("hook", {}))
+        _catch_up.load(objects, state["objects"])
+        self._session.engine.note_loaded_weights(self.steps)
 
     @torch.no_grad()
     def reduce(self) -> bool:
@@ -103,7 +137,8 @@ class DataParallel(FrontEnd[GradientSession]):
         foreach_copy_(self._parts, self._gradients())
         exchange = Handle(session.start(self._flat, runs_ahead=False))
         self._quorums.conclude(lambda: session.confirm(exchange), lambda _: session.leave(exchange))
-        session.engine.commit()
+        self._count.steps += 1
+        session.engine.commit(self.steps)
         foreach_copy_(self._gradients(), self._parts)
 
     def _gradients(self) -> list[torch.Tensor]:
@@ -119,9 +154,12 @@ class DataParallel(FrontEnd[GradientSession]):
         def facts() -> dict[str, str]:
             return {"the class": "DataParallel", **self._replica.facts()}
 
-        rejoined = self._session.rejoin_and_catch_up(group, self._state, facts)
-        self._was_behind |= rejoined.rank in rejoined.behind
-        return rejoined
+        def join() -> Rejoined:
+            rejoined = self._session.rejoin_and_catch_up(group, [*self._state, self._count], facts)
+            self._was_behind |= rejoined.rank in rejoined.behind
+            return rejoined
+
+        return self._site.join_together(join, lambda: self.steps)
 
 
 def _check(model: object, optimizer: object) -> None:

@@ -17,11 +17,15 @@ _STATE_KEY = "gradhook"
 
 
 class Quorums(Members):
+    """Until `join`, this replica is alone, and all that it does counts."""
+
+    may_come_unseen = True
+
     def __init__(self, manager: Any) -> None:
         super().__init__(Site())
         _check(manager)
         self._manager = manager
-        self._rejoin: Callable[[], Any] = lambda: None
+        self._rejoin: Callable[[], Any] | None = None
         self._joined_id: int | None = None
         self._is_open = False
         """A quorum has been started, and its step has had no vote."""
@@ -34,17 +38,23 @@ class Quorums(Members):
         self._form_group()
 
     def propose(self) -> None:
-        if not self._is_open:
+        if self._rejoin and not self._is_open:
             self._manager.start_quorum()
             self._is_open = True
 
     def check(self) -> None:
-        if self._has_changed():
+        if self._rejoin and self._has_changed():
             raise TransportError("the quorum has changed")
 
     def recover(self, error: TransportError) -> None:
         log.debug("an exchange is given up, and will be made again: %s", error)
         self._form_group()
+
+    def refuse_once_joined(self) -> None:
+        if self._rejoin:
+            raise UsageError(
+                "under torchft a replica loads its state alone; pass it as checkpoint="
+            )
 
     def _form_group(self) -> None:
         while True:
@@ -56,6 +66,7 @@ class Quorums(Members):
 
     def _try_to_rejoin(self) -> bool:
         manager = self._manager
+        assert self._rejoin is not None
         if manager._healing:
             # The vote would load it, over what the rejoin has brought.
             manager._apply_pending_state_dict()
@@ -81,6 +92,8 @@ class Quorums(Members):
         return bool(self._manager._quorum_id != self._joined_id)
 
     def _vote(self, has_succeeded: bool) -> bool:
+        if self._rejoin is None:
+            return has_succeeded
         if self._has_changed():
             return False
         if not has_succeeded:
