@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from . import cluster, following, latency, layers, local_steps, memory, network, nodes, scale, step
+from .python_hooks import costs as python_costs
 from .quality.sizes import FROM_SCRATCH
 
 SECTIONS = {
@@ -22,6 +23,7 @@ SECTIONS = {
     "local-steps": local_steps.costs,
     "following": following.choices,
     "layers": layers.cost,
+    "python": python_costs,
     "memory": memory.peaks_and_growth,
     "scale": scale.sizes,
     "threads": scale.threads,

@@ -88,5 +88,7 @@ pub use message::Operator;
 pub use nccl::NcclTransport;
 pub use parameter::Parameter;
 pub use sandbox::Claims;
+#[doc(hidden)]
+pub use sandbox::set_python_interpreter;
 pub use stats::{Kernels, Seconds, Stats};
 pub use transport::{LocalTransport, Transport};

@@ -86,7 +86,7 @@ impl Limit {
         let (ranks, parameters) = (scale.world_size as f64, scale.model_parameters as f64);
         let elements = scale.bucket_elements as f64;
         match self {
-            // A hook in Python, with its interpreter, is 18 MB.
+            // A component that brings its own Python interpreter is 18 MB.
             Self::FileBytes => 64.0 * MIB,
             // Compiling takes up to 2 kB of memory for each byte of a function. The built-ins'
             // longest has 19 kB.
@@ -134,7 +134,7 @@ impl Limits {
         self.at(limit, Scale::default())
     }
 
-    /// For a file with this much code. A hook in Python has 6.5 MB, and a function of 427 kB in
+    /// For a file with this much code. One with CPython has 6.5 MB, and a function of 427 kB in
     /// which the linker sets up its interpreter's data.
     pub fn function_bytes(&self, code_bytes: usize) -> f64 {
         let default = Limit::FunctionBytes.default_at(Scale::default()) + (code_bytes / 8) as f64;

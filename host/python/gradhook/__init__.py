@@ -37,9 +37,11 @@ __all__ = [
     "OutOfMemoryError",
     "Reducer",
     "Rejoined",
+    "SimulatedStep",
     "TransportError",
     "UsageError",
     "register",
+    "simulate",
 ]
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from gradhook._optimizer import DGCSGD
     from gradhook._reducer import Reducer
     from gradhook._register import register
+    from gradhook._simulate import SimulatedStep, simulate
 else:
     # Importing PyTorch takes seconds, which the `gradhook` command should not pay.
     _HOMES = {
@@ -59,7 +62,9 @@ else:
         "LocalSGD": "_local_sgd",
         "Reducer": "_reducer",
         "Rejoined": "_core._catch_up",
+        "SimulatedStep": "_simulate",
         "register": "_register",
+        "simulate": "_simulate",
     }
 
     def __getattr__(name: str) -> object:

@@ -34,7 +34,7 @@ class Hook(FrontEnd[ModelSession]):
 
         Args:
             run_backward: Runs a forward and a backward pass, and no optimizer step.
-            hooks: Each is a built-in's name, a `.wasm` or `.toml` file, or `(hook, options)`.
+            hooks: Each is a built-in's name, a hook's or a config's file, or `(hook, options)`.
             steps: For each hook, this many calls measure its error, and as many more its time.
             report: An `.html` file for rank 0 to write.
 

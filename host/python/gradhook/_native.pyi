@@ -25,6 +25,13 @@ def prefers_nodes(
 ) -> bool: ...
 def nccl_problem() -> str | None: ...
 def share(link: Link | None, own: str | Exception) -> list[str]: ...
+def simulate(
+    policy: Policy,
+    shapes: Sequence[tuple[str, tuple[int, ...]]],
+    gradients: Sequence[Sequence[bytes]],
+    seed: int,
+    gpu: int | None,
+) -> list[list[tuple[bytes, bytes, int, dict[str, float]]]]: ...
 
 class Policy:
     def __init__(

@@ -11,8 +11,10 @@ mod link;
 mod outbox;
 mod peers;
 mod policy;
+mod simulate;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
@@ -24,6 +26,11 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    // An embedded interpreter may have none.
+    let python = module.py().import("sys")?.getattr("executable")?.extract::<PathBuf>();
+    if let Some(python) = python.ok().filter(|python| python.is_absolute()) {
+        gradhook::set_python_interpreter(python);
+    }
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<compare::Candidate>()?;
     module.add_class::<compare::Comparison>()?;
@@ -35,5 +42,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(between::nccl_problem, module)?)?;
     module.add_function(wrap_pyfunction!(between::prefers_nodes, module)?)?;
     module.add_function(wrap_pyfunction!(peers::share, module)?)?;
+    module.add_function(wrap_pyfunction!(simulate::simulate, module)?)?;
     module.add_function(wrap_pyfunction!(run_command, module)?)
 }

@@ -44,7 +44,8 @@ impl Identity {
             return vec![format!("the hook {} in place of {}", self.name, earlier.name)];
         }
         let mut changes = Vec::new();
-        if self.sha256 != earlier.sha256 {
+        // A Python hook's version includes its runtime's.
+        if (&self.sha256, &self.version) != (&earlier.sha256, &earlier.version) {
             changes.push(format!("another build of the hook {}", self.name));
         }
         for name in BTreeSet::from_iter(self.options.keys().chain(earlier.options.keys())) {

@@ -30,15 +30,18 @@ pub enum Subcommand {
     Check(CheckArguments),
     /// List the built-in hooks, or show a hook, a checkpoint or a trace
     Inspect {
-        /// A built-in's name, a .wasm file, a .toml config, a checkpoint's folder or a trace
+        /// A built-in's name, a .wasm or .py file, a .toml config, a checkpoint's folder or a trace
         #[arg(value_name = "WHAT")]
         hook: Option<PathBuf>,
     },
-    /// Start a crate for a hook of your own
+    /// Start a hook of your own: a Rust crate, or a Python file
     New {
-        /// A new or empty folder, which also names the hook
-        #[arg(value_name = "DIR")]
-        folder: PathBuf,
+        /// A new or empty folder, or with --python a new file. It also names the hook
+        #[arg(value_name = "PATH")]
+        path: PathBuf,
+        /// Write the hook in Python
+        #[arg(long)]
+        python: bool,
     },
     /// Show what this machine offers: SIMD level, GPUs, NVIDIA's libraries and networks
     Doctor,
@@ -49,7 +52,7 @@ pub struct RunArguments {
     /// A config file, which the flags override [default: PowerSGD at rank 2]
     pub config: Option<PathBuf>,
 
-    /// A built-in's name, a .wasm file or a .toml config
+    /// A built-in's name, a .wasm or .py file or a .toml config
     #[arg(long, value_name = "H")]
     pub hook: Option<PathBuf>,
 
@@ -70,7 +73,7 @@ pub struct RunArguments {
 
 #[derive(clap::Args)]
 pub struct CheckArguments {
-    /// A built-in's name, a .wasm file or a .toml config
+    /// A built-in's name, a .wasm or .py file or a .toml config
     #[arg(value_name = "H")]
     pub hook: PathBuf,
 
@@ -84,7 +87,7 @@ pub struct CheckArguments {
 
 #[derive(clap::Args)]
 pub struct CompareArguments {
-    /// Built-ins' names, .wasm files or .toml configs, each with its own options as in
+    /// Built-ins' names, .wasm or .py files or .toml configs, each with its own options as in
     /// topk:compress_ratio=0.1; dense and bf16 always run too
     #[arg(value_name = "H", required = true)]
     pub hooks: Vec<PathBuf>,

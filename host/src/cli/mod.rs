@@ -73,7 +73,8 @@ fn execute(command: Subcommand, json: bool) -> anyhow::Result<u8> {
         Subcommand::Compare(arguments) => compare::compare(&arguments, json).map(status),
         Subcommand::Check(arguments) => check::check(&arguments, json),
         Subcommand::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
-        Subcommand::New { folder } => new::new(&folder, json).map(|()| SUCCESS),
+        Subcommand::New { path, python: true } => new::new_python(&path, json).map(|()| SUCCESS),
+        Subcommand::New { path, python: false } => new::new(&path, json).map(|()| SUCCESS),
         Subcommand::Doctor => doctor::doctor(json).map(|()| SUCCESS),
     }
 }

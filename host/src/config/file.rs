@@ -190,7 +190,7 @@ fn run_section(run: &Section, folder: &Path) -> Result<RunSection> {
 fn source(entry: &ConfigEntry, folder: &Path) -> Result<Source> {
     let given = entry.text()?;
     if given.is_empty() || has_extension(Path::new(&given), "toml") {
-        return Err(entry.wrong("a built-in hook's name or the path of a .wasm file"));
+        return Err(entry.wrong("a built-in hook's name or the path of a .wasm or .py file"));
     }
     Ok(Source::new(Path::new(&given), folder))
 }

@@ -72,7 +72,7 @@ pub enum Between {
 }
 
 impl Config {
-    /// Takes a built-in hook's name, the path of a `.wasm` file, or that of a `.toml` file.
+    /// Takes a built-in hook's name, the path of a `.wasm` or `.py` file, or that of a `.toml` file.
     pub fn new(hook: impl AsRef<Path>) -> Result<Self> {
         let hook = hook.as_ref();
         if has_extension(hook, "toml") {
@@ -236,6 +236,10 @@ impl Source {
         } else {
             Self::Builtin(given.to_string_lossy().to_lowercase())
         }
+    }
+
+    pub fn is_python(&self) -> bool {
+        matches!(self, Self::File(path) if has_extension(path, "py"))
     }
 }
 

@@ -25,7 +25,7 @@ impl Rule {
         Self { patterns: patterns.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Takes a built-in hook's name, or the path of a `.wasm` file.
+    /// Takes a built-in hook's name, or the path of a `.wasm` or `.py` file.
     pub fn hook(self, hook: impl AsRef<Path>) -> Self {
         Self { source: Some(Source::new(hook.as_ref(), Path::new(""))), ..self }
     }

@@ -185,6 +185,7 @@ fn settings_of_hook(hook: &Identity, claims: Claims) -> impl Iterator<Item = (St
     let options =
         hook.options.iter().map(|(name, value)| (format!("the option `{name}`"), value.clone()));
     let claims = [
+        ("the hook's version", hook.version.clone()),
         ("the claim `repeats`", claims.repeats.to_string()),
         ("the step that the hook starts to compress at", claims.first_compressed_step.to_string()),
         ("the claim `reads_timings`", claims.reads_timings.to_string()),

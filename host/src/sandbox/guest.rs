@@ -6,6 +6,7 @@ use wasmtime::{Store, Trap, UpdateDeadline, WasmBacktrace};
 
 use super::description::to_wit;
 use super::engine::TICK;
+use super::python::Script;
 use super::session::{Clock, LentContext, Open, Session};
 use super::wit::{self, policy, types};
 use super::{Claims, Description, HookFile, Host, Recording, options};
@@ -23,6 +24,8 @@ const HOST_STACK_BYTES: usize = 1 << 20;
 const FRAME_BYTES_PER_CODE_BYTE: usize = 8;
 /// For the host to raise a trap from there.
 const TRAP_STACK_BYTES: usize = 256 << 10;
+/// Python's system calls are stubs that trap.
+const PYTHON_TRAP: &str = "Python stopped at `unreachable`: the hook aborted, or asked for something that the sandbox lacks, such as a file, a clock or a thread";
 
 pub struct Guest {
     store: Store<Session>,
@@ -52,6 +55,7 @@ impl Guest {
         let Peak { used, allowed } = file.longest_function;
         store.data_mut().usage.note(Limit::FunctionBytes, used, allowed);
         store.data_mut().largest_frame = FRAME_BYTES_PER_CODE_BYTE * used as usize;
+        store.data_mut().script = file.script.clone();
         store.limiter(|session| session);
         store.set_hostcall_fuel(CALL_BYTES);
         store.epoch_deadline_callback(|mut store| {
@@ -67,9 +71,12 @@ impl Guest {
         let exports = enter(&mut store, &mut context, |store| file.compiled.instantiate(store))
             .map_err(broken)?;
         let policy = exports.gradhook_hook_policy();
-        let description = enter(&mut store, &mut context, |store| policy.call_describe(store))
+        let mut description = enter(&mut store, &mut context, |store| policy.call_describe(store))
             .and_then(Description::new)
             .map_err(broken)?;
+        if file.script.is_some() {
+            description.version = Script::full_version(&description.version);
+        }
         store.data_mut().name = description.name.clone();
 
         let options = options::fit(config, &description)?;
@@ -102,6 +109,9 @@ impl Guest {
         host: &mut dyn Host,
     ) -> Result<Recording> {
         self.store.data_mut().handles.revoke_all();
+        if self.store.data().script.as_ref().is_some_and(|script| script.skips_begin_step) {
+            return Ok(recording);
+        }
         self.record(context, recording, host, |policy, store| policy.call_begin_step(store))
     }
 
@@ -163,14 +173,18 @@ fn enter<T>(
     store.data_mut().context = unsafe { LentContext::new(context) };
     let outcome = stacker::maybe_grow(needed, needed, || call(store));
     store.data_mut().context = LentContext::default();
+    let outcome = outcome.and_then(|value| Ok(store.data().check_rejection().map(|()| value)?));
+    let is_python = store.data().script.is_some();
 
     outcome.map_err(|error| {
         let cause = match (error.downcast_ref::<Error>(), error.downcast_ref::<Trap>()) {
             (Some(cause), _) => cause.clone(),
             (_, Some(Trap::StackOverflow)) => exceeded(Limit::GuestStackBytes, stack_limit),
+            (_, Some(Trap::UnreachableCodeReached)) if is_python => Error::Hook(PYTHON_TRAP.into()),
             _ => Error::Hook(text::printable(&error.root_cause().to_string())),
         };
-        match error.downcast_ref::<WasmBacktrace>().and_then(culprit) {
+        // In Python the functions are the interpreter's, and the runtime gives a traceback.
+        match error.downcast_ref::<WasmBacktrace>().filter(|_| !is_python).and_then(culprit) {
             Some(function) => cause.reworded(|cause| format!("{cause} (in {function})")),
             None => cause,
         }

@@ -51,7 +51,12 @@ impl TensorCall<'_> {
 
 impl Session {
     /// Runs a tensor call, and puts its name in any error.
-    fn call<T>(&mut self, name: &str, call: impl FnOnce(&mut TensorCall) -> Result<T>) -> Reply<T> {
+    fn call<T: Default>(
+        &mut self,
+        name: &str,
+        call: impl FnOnce(&mut TensorCall) -> Result<T>,
+    ) -> Reply<T> {
+        self.check_rejection()?;
         let outcome = match self.open.as_mut().map(|open| open.split()) {
             Some((open, host)) => {
                 open.has_tensor_calls = true;
@@ -64,7 +69,8 @@ impl Session {
             }
             None => Err(Error::Hook("tensors exist only in `begin_step` and `reduce`".into())),
         };
-        Ok(outcome.map_err(|error| error.reworded(|cause| format!("{name}: {cause}")))?)
+        let outcome = outcome.map_err(|error| error.reworded(|cause| format!("{name}: {cause}")));
+        Ok(self.defer_in_python(outcome)?)
     }
 
     fn make(
@@ -74,9 +80,9 @@ impl Session {
     ) -> Reply<u64> {
         let view = self.call(name, |made| {
             made.open.recorder.meter.charge(Limit::Handles, 1.0)?;
-            call(made)
+            call(made).map(Some)
         })?;
-        Ok(self.handles.issue(view))
+        Ok(view.map_or(0, |view| self.handles.issue(view)))
     }
 
     /// Notes that the hook does something that no replay could.

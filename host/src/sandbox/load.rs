@@ -10,15 +10,16 @@ use wasmparser::{Parser, Payload};
 use wasmtime::component::{Component, HasSelf, Linker};
 
 use super::builtins::{builtin, builtin_names};
+use super::python::{self, Script};
 use super::session::Session;
 use super::{engine, wit};
 use crate::config::{Config, Source};
 use crate::limits::{Limit, Limits, Peak, exceeded};
 use crate::{Error, Result, text};
 
-const WIT: &str = include_str!("../../../hooks-sdk/wit/hook.wit");
+pub(super) const WIT: &str = include_str!("../../../hooks-sdk/wit/hook.wit");
 const PACKAGE: &str = "gradhook:hook/";
-const VERSION: &str = "1.0.0";
+pub(super) const VERSION: &str = "1.0.0";
 const REBUILD: &str = "build it with `cargo build --release --target wasm32-unknown-unknown`";
 /// Ranks in one process compile a file once between them.
 const CACHED_HOOKS: usize = 16;
@@ -35,6 +36,8 @@ pub struct HookFile {
     /// In bytes.
     pub(super) longest_function: Peak,
     pub(super) compiled: wit::HookPre<Session>,
+    /// For a hook in Python, where `compiled` is the runtime.
+    pub(super) script: Option<Script>,
 }
 
 impl HookFile {
@@ -47,7 +50,7 @@ impl HookFile {
             Source::Builtin(name) => builtin(name).map(Vec::from).ok_or_else(|| {
                 let fix = text::suggest(name, builtin_names());
                 refuse(format!(
-                    "no built-in hook is called `{origin}`; {fix} (a file's name must end in .wasm)"
+                    "no built-in hook is called `{origin}`; {fix} (a file's name must end in .wasm or .py)"
                 ))
             })?,
             Source::File(path) => read(path, config.limits.get(Limit::FileBytes))
@@ -59,6 +62,10 @@ impl HookFile {
                 "{}{origin} has the sha256 {sha256}, not {pinned}; get the pinned file, or if you trust this one, pin its digest",
                 config.cite("hook.sha256")
             )));
+        }
+        if config.source.is_python() {
+            return Self::python(config, &wasm, sha256)
+                .map_err(|problem| refuse(format!("{origin} {problem}")));
         }
         let longest_function = longest_function(&wasm, &config.limits);
         if let Peak { used, allowed } = longest_function
@@ -72,7 +79,18 @@ impl HookFile {
         let stack_bytes = config.limits.get(Limit::GuestStackBytes) as usize;
         let compiled = compile_once(&wasm, &sha256, stack_bytes)
             .map_err(|problem| refuse(format!("{origin} {problem}")))?;
-        Ok(Self { origin, sha256, bytes: wasm.len(), longest_function, compiled })
+        Ok(Self { origin, sha256, bytes: wasm.len(), longest_function, compiled, script: None })
+    }
+
+    fn python(config: &Config, source: &[u8], sha256: String) -> Result<Self, String> {
+        let origin = config.source.to_string();
+        let script = Some(Script::decode(&origin, source)?);
+        let engine = start_engine(config.limits.get(Limit::GuestStackBytes) as usize)?;
+        let compiled = python::runtime(&engine)
+            .map_err(|problem| format!("needs the runtime for Python hooks, but {problem}"))?;
+        // None of the compiled code is the hook's.
+        let longest_function = Peak { used: 0.0, allowed: config.limits.function_bytes(0) };
+        Ok(Self { origin, sha256, bytes: source.len(), longest_function, compiled, script })
     }
 }
 
@@ -111,26 +129,35 @@ fn compile_once(
     type Entry = (String, usize, wit::HookPre<Session>);
     static CACHE: Mutex<VecDeque<Entry>> = Mutex::new(VecDeque::new());
 
-    let engine = engine::engine(stack_bytes)
-        .map_err(|error| format!("can't run, as wasmtime won't start: {error:#}"))?;
+    let engine = start_engine(stack_bytes)?;
     let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((.., compiled)) =
         cache.iter().find(|(digest, stack, _)| digest == sha256 && *stack == stack_bytes)
     {
         return Ok(compiled.clone());
     }
+    let compiled = on_compiler_threads(|| compile(&engine, wasm))?;
+    cache.push_front((sha256.into(), stack_bytes, compiled.clone()));
+    cache.truncate(CACHED_HOOKS);
+    Ok(compiled)
+}
+
+fn start_engine(stack_bytes: usize) -> Result<wasmtime::Engine, String> {
+    engine::engine(stack_bytes)
+        .map_err(|error| format!("can't run, as wasmtime won't start: {error:#}"))
+}
+
+pub(super) fn on_compiler_threads<T: Send>(
+    compile: impl FnOnce() -> Result<T, String> + Send,
+) -> Result<T, String> {
     // Rayon's global pool would hang in a forked process, and would outlast its use.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(cores.min(MOST_COMPILER_THREADS))
         .build()
         .map_err(|error| format!("can't be compiled: {error}"))?;
-    let compile = std::panic::AssertUnwindSafe(|| pool.install(|| compile(&engine, wasm)));
-    let compiled = std::panic::catch_unwind(compile)
-        .unwrap_or_else(|_| Err(damaged("the compiler gave up")))?;
-    cache.push_front((sha256.into(), stack_bytes, compiled.clone()));
-    cache.truncate(CACHED_HOOKS);
-    Ok(compiled)
+    let compile = std::panic::AssertUnwindSafe(|| pool.install(compile));
+    std::panic::catch_unwind(compile).unwrap_or_else(|_| Err(damaged("the compiler gave up")))
 }
 
 fn compile(engine: &wasmtime::Engine, wasm: &[u8]) -> Result<wit::HookPre<Session>, String> {

@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
+use super::python::Script;
 use super::{Host, Recording};
 use crate::error::require;
 use crate::job::context::HookContext;
@@ -117,6 +118,8 @@ pub struct Session {
     pub reads_values: bool,
     /// An estimate of the most stack that one of its functions takes, in bytes.
     pub largest_frame: usize,
+    /// Only a hook in Python has one.
+    pub script: Option<Script>,
     /// For calls outside any bucket.
     idle_meter: Meter,
     /// In all of the guest's memories and tables.
@@ -139,6 +142,7 @@ impl Session {
             usage: Usage::default(),
             reads_values: false,
             largest_frame: 0,
+            script: None,
             idle_meter,
             memory_bytes: 0,
         }

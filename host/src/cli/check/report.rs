@@ -126,9 +126,11 @@ impl CheckReport {
     pub fn render(&self) -> String {
         let mut sections =
             vec![format!("{} {}", self.hook, as_flags(&self.options)).trim_end().to_owned() + "\n"];
-        sections.push(table(self.checks.0.iter().map(|Finding { name, status, reason }| {
+        sections.push(table(self.checks.0.iter().flat_map(|Finding { name, status, reason }| {
             let status = ["pass", "FAIL", "skip"][*status as usize];
-            [status.into(), (*name).into(), reason.replace('\n', "; ")]
+            // A traceback keeps its lines.
+            let labels = [[status, *name]].into_iter().chain(std::iter::repeat(["", ""]));
+            labels.zip(reason.split('\n')).map(|([a, b], line)| [a, b, line].map(String::from))
         })));
         if let Some(TrainingFigures { compression, relative_error, cumulative_error, .. }) =
             self.figures

@@ -1,5 +1,7 @@
 //! `gradhook new`.
 
+mod python;
+
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
@@ -8,6 +10,7 @@ use serde::Serialize;
 
 use super::output::print;
 use crate::{Error, Result, text};
+pub use python::new_python;
 
 macro_rules! sdk_files {
     ($($path:literal),* $(,)?) => {
@@ -67,6 +70,11 @@ struct Created {
 }
 
 pub fn new(folder: &Path, json: bool) -> anyhow::Result<()> {
+    if folder.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("py")) {
+        return Err(
+            Error::Usage(format!("{} names a Python file; add --python", shown(folder))).into()
+        );
+    }
     claim(folder)?;
     let resolved = folder.canonicalize().unwrap_or_else(|_| folder.into());
     let name = crate_name(&resolved.file_name().unwrap_or_default().to_string_lossy());

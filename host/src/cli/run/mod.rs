@@ -39,7 +39,9 @@ pub fn run(arguments: &RunArguments, json: bool) -> anyhow::Result<bool> {
 fn configure(arguments: &RunArguments) -> Result<Config> {
     // A hook's name or file works in the config's place too, unless a file has that name.
     let from_position = |path: &Path| match path.extension() {
-        Some(extension) if extension.eq_ignore_ascii_case("wasm") => Config::new(path),
+        Some(end) if ["wasm", "py"].iter().any(|hook| end.eq_ignore_ascii_case(hook)) => {
+            Config::new(path)
+        }
         None if !path.exists() => Config::new(path),
         _ => Config::from_file(path),
     };
