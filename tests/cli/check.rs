@@ -12,7 +12,7 @@ pub fn findings<'a>(report: &'a Value, status: &str) -> Vec<(&'a str, &'a str)> 
 }
 
 #[track_caller]
-fn assert_fails(flaw: &str, expected: &[(&str, &str)]) {
+pub fn assert_fails(flaw: &str, expected: &[(&str, &str)]) {
     let folder = Folder::with_test_hook("flawed");
     let report = folder.failing(&format!("check flawed.wasm -o flaw={flaw}"), 1);
     let failures = findings(&report, "fail");
@@ -35,10 +35,14 @@ fn every_built_in_passes_with_room_under_every_limit() {
         assert_eq!(number(&report, "compression") > 1.5, name != "dense", "{name} must compress");
         assert_eq!(number(&report, "relative_error") > 1e-6, name != "dense", "{name}");
 
+        let moves_zero_rows = ["powersgd-batched", "demo"].contains(&&*name);
+        assert_eq!(number(&report, "zero_row_output") > 0.0, moves_zero_rows, "{name}");
+
         let usage = report["usage"].as_array().unwrap();
         assert_eq!(usage.len(), 12);
         for peak in usage.iter().filter(|peak| peak["limit"] != "guest_seconds") {
             assert!(number(peak, "used") < 0.1 * number(peak, "allowed"), "{name}: {peak}");
+            assert!(number(peak, "share_at_size") < 0.25, "{name}: {peak}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod c_hook;
 mod check;
+mod check_at_size;
 mod compare;
 mod compressors;
 mod config;

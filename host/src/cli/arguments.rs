@@ -77,6 +77,11 @@ pub struct CheckArguments {
     #[command(flatten)]
     pub options: OptionFlags,
 
+    /// Also try your model's shapes: a .safetensors file, a folder of them, or a .json file of
+    /// names and shapes
+    #[arg(long, value_name = "MODEL")]
+    pub shapes: Option<PathBuf>,
+
     /// Where tensors live [default: cpu]
     #[arg(long, value_parser = ["cpu", "cuda"])]
     pub device: Option<String>,

@@ -4,6 +4,9 @@ mod report;
 mod residual;
 mod scale;
 mod scenario;
+mod shapes;
+mod size;
+mod tendencies;
 mod trial;
 mod usage;
 mod verdicts;
@@ -20,13 +23,16 @@ use super::ranks::Launch;
 use super::workload::{self, DEFAULT_RANKS, DEFAULT_STEPS};
 use super::{BAD_INPUT, FAILED, SUCCESS};
 use crate::inspection::Inspection;
-use crate::text::short;
-use crate::{Config, DType, Error, OnFailure, Result};
+use crate::text::{count, short};
+use crate::{Config, DType, Error, OnFailure, Parameter, Result};
 use report::{Check, CheckReport, Status, TrainingFigures};
-use scenario::{GradientKind, Scenario};
+use scenario::{GradientKind, STEADY_STEPS, Scenario};
+use tendencies::Tendencies;
 use trial::{Checkpoint, StepRecords, Trial};
 
 const MOST_RANKS: usize = 4;
+/// Enough for a sum of small integers to overflow a byte.
+const MANY_RANKS: usize = 64;
 const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 const DEFAULT_LR: f64 = 0.2;
 const WANTED_ACCURACY: f64 = 0.9;
@@ -37,12 +43,13 @@ const LONGEST_WARM_UP: u64 = 50;
 pub fn check(arguments: &CheckArguments, json: bool) -> anyhow::Result<u8> {
     let given = Config::new(&arguments.hook)?;
     let device = workload::device(arguments.device.as_deref(), &given.run)?;
+    let model = arguments.shapes.as_deref().map(shapes::buckets).transpose()?.unwrap_or_default();
     let mut report = CheckReport { hook: given.source.to_string(), ..CheckReport::default() };
     let status_of_failure = match configure(given, arguments, &mut report.notes) {
         Ok((config, hook)) => {
             let folder =
                 tempfile::tempdir().context("a temporary folder can't be made; set TMPDIR")?;
-            Examination::new(&config, &hook, &device, &mut report).run(folder.path());
+            Examination::new(&config, &hook, &device, &mut report).run(folder.path(), &model);
             FAILED
         }
         Err(Error::HookFile(reason)) => {
@@ -99,6 +106,8 @@ fn configure(
 struct Examination<'a> {
     hook: &'a Inspection,
     trial: Trial<'a>,
+    /// The same, with peaks of its own.
+    at_size: Trial<'a>,
     report: &'a mut CheckReport,
 }
 
@@ -124,24 +133,26 @@ impl<'a> Examination<'a> {
             quiet: true,
         };
         let lr = hook.claims.learning_rate.unwrap_or(DEFAULT_LR);
-        Self { hook, trial: Trial { launch, lr, peaks: Default::default() }, report }
+        let trial = || Trial { launch: launch.clone(), lr, peaks: Default::default() };
+        Self { hook, trial: trial(), at_size: trial(), report }
     }
 
-    fn run(mut self, scratch: &Path) {
+    /// `model` has the buckets of `--shapes`.
+    fn run(mut self, scratch: &Path, model: &[Vec<Parameter>]) {
         let Inspection { description, sha256, .. } = self.hook;
         self.pass(Check::Loading, format!("version {}, sha256 {sha256}", description.version));
         // A hook that doesn't finish may take seconds to fail each time, so once is enough.
-        match self.play_scripts(scratch) {
+        match self.play_scripts(scratch, model) {
             Ok(()) => {
                 self.train();
                 self.test_promise();
             }
             Err(reason) => self.report.checks.note(Check::Finishing, Status::Fail, reason),
         }
-        self.report.usage = self.trial.peaks.finish();
+        self.report.usage = self.trial.peaks.finish(&self.at_size.peaks);
     }
 
-    fn play_scripts(&mut self, scratch: &Path) -> Result<(), String> {
+    fn play_scripts(&mut self, scratch: &Path, model: &[Vec<Parameter>]) -> Result<(), String> {
         let warm_up = self.hook.claims.first_compressed_step as usize;
         for ranks in 1..=MOST_RANKS {
             for dtype in DTYPES {
@@ -154,7 +165,16 @@ impl<'a> Examination<'a> {
             }
         }
         self.test_scale(warm_up)?;
-        self.pass(Check::Finishing, "1 to 4 ranks; f32, f16 and bf16; odd shapes; zero, tiny, large and non-finite gradients; a layout change");
+        self.test_many_ranks(warm_up)?;
+        for bucket in size::usual_buckets().iter().chain(model) {
+            size::examine(&self.at_size, bucket, self.hook.claims, &mut self.report.checks)?;
+        }
+        self.report.tendencies = Some(Tendencies::measure(&self.trial, self.hook.claims)?);
+        let of_model = match model.len() as u64 {
+            0 => String::new(),
+            buckets => format!("; {} of your model", count(buckets, "different bucket")),
+        };
+        self.pass(Check::Finishing, format!("1 to {MOST_RANKS} and {MANY_RANKS} ranks; f32, f16 and bf16; odd and large shapes; zero, tiny, large and non-finite gradients; a layout change{of_model}"));
         self.pass(Check::Finiteness, "results are finite when the gradients are");
         self.pass(Check::Agreement, "all ranks get the same bits");
         let size = match self.hook.claims.rescales {
@@ -227,6 +247,27 @@ impl<'a> Examination<'a> {
             let records = self.trial.run(&scenario, Checkpoint::None)?;
             let verdict = scale::keeps_scale(&scenario, &records, &alone, claims.applies_momentum);
             self.report.checks.fail_on(Check::Averaging, verdict);
+        }
+        Ok(())
+    }
+
+    /// Equal gradients make the largest sums.
+    fn test_many_ranks(&mut self, warm_up: usize) -> Result<(), String> {
+        use GradientKind::{Flat, Large, Ordinary};
+        let (claims, checks) = (self.hook.claims, &mut self.report.checks);
+        let scenario = Scenario::small(MANY_RANKS, &[Ordinary, Ordinary, Flat, Large], warm_up);
+        let records = self.at_size.run(&scenario, Checkpoint::None)?;
+        checks.fail_on(Check::Finiteness, verdicts::stay_finite(&scenario, &records));
+        checks.fail_on(Check::Agreement, verdicts::agree(&scenario, &records));
+        if claims.conserves {
+            checks.fail_on(Check::Conservation, verdicts::conserve(&scenario, &records));
+        } else if !claims.rescales {
+            let [alone, scenario] =
+                [1, MANY_RANKS].map(|ranks| Scenario::small(ranks, &[Flat; STEADY_STEPS], warm_up));
+            let alone = self.at_size.run(&alone, Checkpoint::None)?;
+            let records = self.at_size.run(&scenario, Checkpoint::None)?;
+            let verdict = scale::keeps_scale(&scenario, &records, &alone, claims.applies_momentum);
+            checks.fail_on(Check::Averaging, verdict);
         }
         Ok(())
     }

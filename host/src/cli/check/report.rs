@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::tendencies::Tendencies;
 use super::usage::PeakUsage;
 use crate::Value;
 use crate::inspection::as_flags;
@@ -110,6 +111,8 @@ pub struct CheckReport {
     pub checks: CheckResults,
     #[serde(flatten)]
     pub figures: Option<TrainingFigures>,
+    #[serde(flatten)]
+    pub tendencies: Option<Tendencies>,
     pub usage: Vec<PeakUsage>,
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -148,8 +151,9 @@ impl CheckReport {
                 ["error of the sum".into(), format!("{} over all steps", figure(cumulative_error))],
             ]));
         }
+        sections.extend(self.tendencies.as_ref().map(|tendencies| table(tendencies.rows())));
         if !self.usage.is_empty() {
-            let headings = ["limit", "peak", "allowed", "share"].map(String::from);
+            let headings = ["limit", "peak", "allowed", "share", "at size"].map(String::from);
             sections
                 .push(table([headings].into_iter().chain(self.usage.iter().map(PeakUsage::cells))));
         }

@@ -8,7 +8,7 @@ use crate::{DType, Parameter, random};
 const LARGE: f32 = 1e4;
 const LOSS_SCALE: f32 = 1024.0;
 /// Enough to tell a wrong scale from a random hook's noise.
-const STEADY_STEPS: usize = 48;
+pub const STEADY_STEPS: usize = 48;
 
 const SHAPES: [(&str, &[usize]); 13] = [
     ("primes", &[37, 53]),
@@ -26,11 +26,8 @@ const SHAPES: [(&str, &[usize]); 13] = [
     ("tall", &[150, 21]),
 ];
 
-/// Buckets by their parameters. The second is as DDP's become after its first step.
-const LAYOUTS: [&[&[usize]]; 2] = [
-    &[&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]],
-    &[&[12, 11, 10, 9, 8], &[7, 4], &[2], &[6, 5, 3, 1, 0]],
-];
+/// Buckets by their parameters, as DDP's become after its first step. Until then there is one.
+const NEW_LAYOUT: [&[usize]; 4] = [&[12, 11, 10, 9, 8], &[7, 4], &[2], &[6, 5, 3, 1, 0]];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GradientKind {
@@ -46,6 +43,10 @@ pub enum GradientKind {
     Spike,
     /// All ones, on all ranks. Quantizers can send that whole.
     Flat,
+    /// A 1 at the end of each tensor, where its indices are largest.
+    LastSpike,
+    /// The same in each step, but for noise. Sizes span four decades, and some rows are zero.
+    Lasting,
 }
 
 /// Sizes only grow, so that what a step leaves in the state doesn't drown the next one.
@@ -70,6 +71,8 @@ impl GradientKind {
             Self::Large => "gradients up to 1e4",
             Self::Spike => "a single 1 in each gradient",
             Self::Flat => "gradients of all ones",
+            Self::LastSpike => "a single 1 at the end of each gradient",
+            Self::Lasting => "a lasting gradient of uneven sizes",
         }
     }
 
@@ -119,8 +122,29 @@ impl Scenario {
         Self { kinds, ..Self::new(ranks, DType::F32, warm_up) }
     }
 
-    pub fn layout(&self, step: usize) -> &'static [&'static [usize]] {
-        LAYOUTS[usize::from(self.kinds[..=step].contains(&GradientKind::NewLayout))]
+    /// One bucket, whose parameters have one dtype.
+    pub fn of(
+        ranks: usize,
+        parameters: Vec<Parameter>,
+        kinds: &[GradientKind],
+        warm_up: usize,
+    ) -> Self {
+        let dtype = parameters.first().map_or(DType::F32, Parameter::dtype);
+        let kinds = [&vec![GradientKind::Zero; warm_up], kinds].concat();
+        Self { ranks, dtype, parameters, kinds, negated: None }
+    }
+
+    /// Only a matrix, a vector and a scalar, in f32, so that many ranks take little time.
+    pub fn small(ranks: usize, kinds: &[GradientKind], warm_up: usize) -> Self {
+        let parameter = |&(name, shape)| Parameter::new(name, shape, DType::F32);
+        Self::of(ranks, SHAPES[..3].iter().map(parameter).collect(), kinds, warm_up)
+    }
+
+    pub fn layout(&self, step: usize) -> Vec<Vec<usize>> {
+        match self.kinds[..=step].contains(&GradientKind::NewLayout) {
+            true => NEW_LAYOUT.map(Vec::from).into(),
+            false => vec![(0..self.parameters.len()).collect()],
+        }
     }
 
     /// The step to resume at: after the layout has changed, and before state is cleared of a NaN.
@@ -146,7 +170,9 @@ impl Scenario {
         let draw = |parameter: &Parameter| {
             let element = |at| match kind {
                 GradientKind::Spike => f32::from(at == parameter.numel() / 2),
+                GradientKind::LastSpike => f32::from(at + 1 == parameter.numel()),
                 GradientKind::Flat => 1.0,
+                GradientKind::Lasting => lasting(parameter, at) * random.random_range(0.5..1.5),
                 _ => factor * random.random_range(-1.0..1.0),
             };
             (0..parameter.numel()).map(element).collect()
@@ -157,4 +183,16 @@ impl Scenario {
         }
         values.into_iter().map(|values| self.dtype.encode(values.into_iter())).collect()
     }
+}
+
+/// An element's mean. Rows and columns each come in sizes from 1 to 0.01, and a tenth of the rows
+/// is zero, as an embedding's unused ones are.
+fn lasting(parameter: &Parameter, at: usize) -> f32 {
+    const SIZES: [f32; 5] = [1.0, 0.3, 0.1, 0.03, 0.01];
+    let columns = parameter.shape().last().map_or(1, |&columns| columns);
+    let (row, column) = (at / columns, at % columns);
+    let bits = random::bits(0, at as u64);
+    let value =
+        (0.5 + f32::from(bits as u16) / 65_536.0) * if bits >> 63 == 0 { 1.0 } else { -1.0 };
+    if row % 10 == 9 { 0.0 } else { value * SIZES[row % 5] * SIZES[column % 5] }
 }

@@ -52,9 +52,35 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// The error says where in the scenario the hook failed.
     pub fn run(&self, scenario: &Scenario, checkpoint: Checkpoint) -> Result<StepRecords, String> {
+        self.on_each_rank(scenario, |rank| self.run_on(rank, scenario, checkpoint))
+    }
+
+    /// Keeps only what each rank makes of its steps. Only the last step has its residuals.
+    pub fn fold<T: Send>(
+        &self,
+        scenario: &Scenario,
+        start: impl Fn() -> T + Sync,
+        add: impl Fn(&mut T, StepRecord) + Sync,
+    ) -> Result<Vec<T>, String> {
+        self.on_each_rank(scenario, |rank| {
+            let (mut total, steps) = (start(), scenario.kinds.len());
+            for step in 0..steps {
+                add(&mut total, run_step(rank, scenario, step, step + 1 == steps)?);
+            }
+            Ok(total)
+        })
+    }
+
+    fn on_each_rank<T: Send>(
+        &self,
+        scenario: &Scenario,
+        work: impl Fn(&mut Rank) -> Result<T> + Sync,
+    ) -> Result<Vec<T>, String> {
         let launch = Launch { ranks: scenario.ranks, ..self.launch.clone() };
         let outcome = launch.each(&scenario.parameters, |rank| {
-            let records = self.run_on(rank, scenario, checkpoint);
+            rank.reducer.set_value("lr", self.lr);
+            TIMINGS.iter().for_each(|&(name, value)| rank.reducer.set_value(name, value));
+            let records = work(rank);
             self.peaks.add(rank.reducer.usage());
             records
         });
@@ -67,10 +93,8 @@ impl Trial<'_> {
         scenario: &Scenario,
         checkpoint: Checkpoint,
     ) -> Result<Vec<StepRecord>> {
-        rank.reducer.set_value("lr", self.lr);
-        TIMINGS.iter().for_each(|&(name, value)| rank.reducer.set_value(name, value));
         let steps = |rank: &mut Rank, steps: Range<usize>| -> Result<Vec<StepRecord>> {
-            steps.map(|step| run_step(rank, scenario, step)).collect()
+            steps.map(|step| run_step(rank, scenario, step, true)).collect()
         };
         let mut records = match checkpoint {
             Checkpoint::Load(folder) => rank.reducer.load(folder).map(|()| Vec::new())?,
@@ -88,10 +112,11 @@ fn run_step(
     Rank { number, reducer, .. }: &mut Rank,
     scenario: &Scenario,
     step: usize,
+    with_residuals: bool,
 ) -> Result<StepRecord> {
     let (kind, inputs) = (scenario.kinds[step], scenario.gradients(step, *number));
-    let flat = |parameters: &&[usize]| Flat::new(&scenario.parameters, parameters.to_vec());
-    let mut buckets: Vec<Flat> = scenario.layout(step).iter().map(flat).collect();
+    let flat = |parameters| Flat::new(&scenario.parameters, parameters);
+    let mut buckets: Vec<Flat> = scenario.layout(step).into_iter().map(flat).collect();
     reducer.set_epoch((step / STEPS_PER_EPOCH) as u64);
     let filled = buckets.iter_mut().map(|flat| flat.fill(|index| &inputs[index]));
     let outcome = reducer.reduce_all(filled.map(|bucket| match kind.loss_scale() {
@@ -104,8 +129,11 @@ fn run_step(
         reducer.synchronize()?;
     }
     let outputs = Flat::by_parameter(&buckets).into_iter().map(Vec::from).collect();
-    let residual =
-        |parameter: &Parameter| reducer.state(parameter.name(), "residual").unwrap_or_default();
+    drop(buckets);
+    let residual = |parameter: &Parameter| match with_residuals {
+        true => reducer.state(parameter.name(), "residual").unwrap_or_default(),
+        false => Vec::new(),
+    };
     Ok(StepRecord {
         step,
         inputs,

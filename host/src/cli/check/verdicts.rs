@@ -97,7 +97,7 @@ pub fn conserve(scenario: &Scenario, records: &StepRecords) -> CheckOutcome {
 }
 
 /// What a sum over four ranks in `dtype`, and a few dozen operations in f32, can lose.
-fn rounding(dtype: DType, largest: f64) -> f64 {
+pub fn rounding(dtype: DType, largest: f64) -> f64 {
     let (epsilon, smallest) = match dtype {
         DType::F16 => (half::f16::EPSILON.into(), half::f16::MIN_POSITIVE_SUBNORMAL.into()),
         DType::BF16 => (half::bf16::EPSILON.into(), 0.0),

@@ -25,7 +25,9 @@ impl Hook for Flawed {
     fn claims(&self) -> Claims {
         let repeats = self.flaw == "none" || self.flaw.contains("promise");
         Claims::default()
-            .conserves(["none", "leaks"].contains(&&*self.flaw))
+            .conserves(
+                ["none", "leaks", "short_indices", "leaks_in_experts"].contains(&&*self.flaw),
+            )
             .repeats(repeats)
             .rescales(self.flaw == "sums_on_purpose")
             .applies_momentum(self.flaw == "sums_momentum")
@@ -56,6 +58,7 @@ impl Hook for Flawed {
                 average(sent.into());
                 due - sent
             };
+            let largest = || if gradient.numel() == 0 { 0.0.into() } else { input.abs().max() };
             match &*self.flaw {
                 "none" => average(input.into()),
                 "sends_nothing" => output.assign(0.0),
@@ -104,6 +107,35 @@ impl Hook for Flawed {
                 "breaks_promise" | "keeps_promise" => average(input.into()),
                 "promises_by_value" => average(input * trainer_value("gain").unwrap_or(1.0)),
                 "ascends" => average(input * -1e-3),
+                "short_indices" | "short_indices_unclaimed" if gradient.numel() > 0 => {
+                    let (values, places) = input.flatten().top_k(gradient.numel());
+                    let places = places.pack(16).unpack(16, gradient.numel(), DType::I32);
+                    output.flatten().scatter_add(places, values / world_size());
+                    output.all_reduce();
+                }
+                "overflows_when_large" => {
+                    let count = (input * 0.0 + 0.5).sum().cast(DType::F16);
+                    average(input + count * 0.0);
+                }
+                "disagrees_when_large" if gradient.numel() > 1 << 20 => output.assign(input),
+                "numbers_tensors_in_a_byte" if bucket.len() > 256 => fail("too many"),
+                "leaks_in_experts" if gradient.shape().len() == 3 => average(input * 0.5),
+                "sums_in_a_byte" => {
+                    let size = largest().maximum(f32::MIN_POSITIVE).eval();
+                    size.all_reduce_max();
+                    let codes = (input / size * 31.0).round().cast(DType::I8);
+                    codes.all_reduce();
+                    output.assign(codes * size / 31.0 / world_size());
+                }
+                "needs_few_ranks" if world_size() > 32 => fail("a rank has one bit of 32"),
+                "drops_small" => average(input * input.abs().ge(largest() * 0.1)),
+                "adds_noise" => average(input + (random_share(0.5) - 0.5) * largest() * 0.1),
+                "short_indices"
+                | "short_indices_unclaimed"
+                | "disagrees_when_large"
+                | "numbers_tensors_in_a_byte"
+                | "leaks_in_experts"
+                | "needs_few_ranks" => average(input.into()),
                 "needs_even_ranks" if world_size() == 3 => fail("ranks must pair up"),
                 "needs_f32" if gradient.dtype() == DType::BF16 => fail("bf16 is new to me"),
                 "needs_even_ranks" | "needs_f32" => average(input.into()),
