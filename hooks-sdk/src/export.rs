@@ -14,7 +14,8 @@ use crate::{Bucket, Hook, Value};
 ///
 /// Each field's doc comment is its help text. A field has any [`OptionType`](crate::OptionType).
 /// A range may follow its default, as in `= 8 => 1..=256`, and other numbers are then refused.
-/// The hook's name, version and summary are those in its `Cargo.toml`. The
+/// The hook's name, version and summary are those in its `Cargo.toml`. It states the `authors`,
+/// `license` and `repository` there too. The
 /// [crate's front page](crate) has an example.
 #[macro_export]
 macro_rules! hook {
@@ -65,6 +66,9 @@ macro_rules! hook {
                 const NAME: &'static str = env!("CARGO_PKG_NAME");
                 const VERSION: &'static str = env!("CARGO_PKG_VERSION");
                 const SUMMARY: &'static str = env!("CARGO_PKG_DESCRIPTION");
+                const AUTHORS: &'static str = env!("CARGO_PKG_AUTHORS");
+                const LICENSE: &'static str = env!("CARGO_PKG_LICENSE");
+                const SOURCE: &'static str = env!("CARGO_PKG_REPOSITORY");
             }
 
             // Native builds, which run a hook's unit tests, cannot link the exports.
@@ -84,6 +88,10 @@ pub trait Registration {
     const NAME: &'static str;
     const VERSION: &'static str;
     const SUMMARY: &'static str;
+    /// With colons between them, as Cargo gives them.
+    const AUTHORS: &'static str;
+    const LICENSE: &'static str;
+    const SOURCE: &'static str;
 }
 
 #[allow(missing_docs)]
@@ -112,9 +120,12 @@ impl<R: Registration> policy::Guest for Exported<R> {
         let hook = Options::parse(&options)
             .and_then(R::Hook::new)
             .map_err(|error| policy::OptionError { name: error.name, message: error.message })?;
-        let claims = settings(hook.claims().0);
+        let mut claims = hook.claims().0;
+        let authors = R::AUTHORS.replace(':', ", ");
+        let stated = [("author", &*authors), ("license", R::LICENSE), ("source", R::SOURCE)];
+        claims.extend(stated.map(|(name, text)| (name, Value::Text(text.into()))));
         INSTANCE.set(Some(Box::new(hook)));
-        Ok(claims)
+        Ok(settings(claims))
     }
 
     fn begin_step() {

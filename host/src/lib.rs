@@ -45,6 +45,8 @@ mod executor;
 mod files;
 mod float_mode;
 mod guards;
+#[doc(hidden)]
+pub mod hub;
 mod inspection;
 mod job;
 mod layer;

@@ -32,6 +32,26 @@ fn inspect_shows_options_with_types_defaults_and_a_configs_values() {
 }
 
 #[test]
+fn inspect_shows_who_a_hook_says_has_made_it() {
+    let folder = Folder::with_test_hook("flawed");
+    let (author, source) = ("First Author, Second Author", "https://example.com/flawed");
+    assert_eq!(
+        folder.json("inspect flawed.wasm")["provenance"],
+        serde_json::json!({ "author": author, "license": "Apache-2.0", "source": source })
+    );
+    assert_mentions(folder.run("inspect flawed.wasm").stdout, &[author, "Apache-2.0", source]);
+
+    let released = hooks::repository().join("tests/frozen/1.0.0.wasm");
+    folder.write("released.wasm", std::fs::read(released).unwrap());
+    assert!(folder.json("inspect released.wasm")["provenance"]["license"].is_null());
+    assert!(!folder.run("inspect released.wasm").stdout.contains("stated"));
+
+    let shown = Folder::with_test_hook("markup").run("inspect markup.wasm").stdout;
+    let stated = shown.lines().filter(|line| line.starts_with("stated "));
+    assert_eq!(stated.filter(|line| line.ends_with(r"\u{1b}[2J\r\u{9b}\u{202e}")).count(), 3);
+}
+
+#[test]
 fn doctor_reports_this_machine() {
     let findings = Folder::new().json("doctor");
     assert_eq!(findings["cores"], std::thread::available_parallelism().unwrap().get());

@@ -13,6 +13,7 @@ mod hooks;
 mod misbehaving;
 mod new;
 mod nodes;
+mod pins;
 mod replay;
 mod resume;
 mod training;
@@ -60,6 +61,8 @@ impl Folder {
 
     fn run(&self, arguments: &str) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gradhook"));
+        // Only the Python tests have a Hub, which is a mock.
+        command.env("HF_HUB_OFFLINE", "1");
         let output =
             command.args(arguments.split_whitespace()).current_dir(self.0.path()).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();

@@ -42,7 +42,8 @@ def register(
     Args:
         model: A `DistributedDataParallel` or `replicate()` model, or a `fully_shard` one on a
             (replicate, shard) mesh. It may be compiled, tensor-parallel, or set up by Fabric.
-        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file. `"auto"` measures
+        hook: A built-in hook's name, or the path of a `.wasm` or `.toml` file. A hook's name
+            may end in `#sha256=...`, and then be `hf://owner/repo@revision/file`. `"auto"` measures
             the link, and compresses as far as that pays.
         options: The hook's options, over those of the config file.
         optimizer: Checked not to apply momentum that the hook has already applied. The hook can

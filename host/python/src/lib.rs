@@ -24,6 +24,10 @@ fn run_command(py: Python, arguments: Vec<OsString>) -> u8 {
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    // An embedded interpreter may not know its own path.
+    if let Ok(Some(python)) = module.py().import("sys")?.getattr("executable")?.extract() {
+        gradhook::hub::use_python(python);
+    }
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<compare::Candidate>()?;
     module.add_class::<compare::Comparison>()?;

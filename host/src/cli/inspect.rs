@@ -12,7 +12,8 @@ use crate::text::table;
 use crate::{Config, Result};
 
 fn render(hook: &Inspection) -> String {
-    let Description { name, version, summary, options, trial_options } = &hook.description;
+    let Description { name, version, summary, options, trial_options, provenance } =
+        &hook.description;
     let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
     let mut facts = vec![
         ["source".into(), hook.source.clone()],
@@ -23,6 +24,13 @@ fn render(hook: &Inspection) -> String {
         ["repeats its calls".into(), yes_or_no(hook.claims.repeats)],
         ["reads timings".into(), yes_or_no(hook.claims.reads_timings)],
     ];
+    let stated = [
+        ("stated author", &provenance.author),
+        ("stated licence", &provenance.license),
+        ("stated source", &provenance.source),
+    ];
+    let stated = stated.into_iter().filter_map(|(label, text)| Some([label.into(), text.clone()?]));
+    facts.splice(2..2, stated);
     if !trial_options.is_empty() {
         facts.push(["to try it".into(), as_flags(trial_options)]);
     }

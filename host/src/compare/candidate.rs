@@ -81,6 +81,8 @@ fn split_options(given: &Path) -> (&Path, Vec<(String, String)>) {
     let (mut path, mut pairs) = (given, Vec::new());
     while let Some((rest, last)) = path.to_str().and_then(|text| text.rsplit_once(':'))
         && let Ok(pair) = text::key_and_value(last)
+        // What follows `hf:` has the pin's `=`.
+        && !pair.0.contains('#')
         && !path.exists()
     {
         pairs.insert(0, pair);

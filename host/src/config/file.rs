@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::section::{ConfigEntry, Document, Section};
-use super::{Between, Config, OnFailure, Rule, Source, Value, has_extension};
+use super::{Between, Config, OnFailure, Rule, Source, Value, has_extension, pin};
 use crate::limits::{Limit, Limits};
 use crate::{Error, Result, text};
 
@@ -80,14 +80,15 @@ pub fn parse(text: &str, path: &Path) -> Result<Config> {
         };
         home_of(key).or_else(|| Some(for_options().replace("?;", "?")))
     })?;
-    let source = hook.read("use", |entry| source(entry, folder))?.ok_or_else(|| {
+    let (source, sha256) = pinned_source(&hook, folder)?;
+    let source = source.ok_or_else(|| {
         Error::Config(format!(
             "{}: `hook.use` is missing; under [hook], add a line such as use = \"powersgd\"",
             document.name
         ))
     })?;
     let mut config = Config::of(source);
-    config.sha256 = hook.read("sha256", sha256)?;
+    config.sha256 = sha256;
     let on_failure = hook.read("on_failure", |entry| {
         entry.choice(&[("raise", OnFailure::Raise), ("dense", OnFailure::Dense)])
     })?;
@@ -154,10 +155,11 @@ fn rule_section(start: &ConfigEntry, section: &Section, folder: &Path) -> Result
     let patterns =
         section.read("match", ConfigEntry::texts)?.filter(|patterns| !patterns.is_empty());
     let no_patterns = || start.error("has no patterns; add a line such as match = [\"*embed*\"]");
+    let (source, sha256) = pinned_source(section, folder)?;
     let mut rule = Rule {
         patterns: patterns.ok_or_else(no_patterns)?,
-        source: section.read("use", |entry| source(entry, folder))?,
-        sha256: section.read("sha256", sha256)?,
+        source,
+        sha256,
         options: options_section(&options)?,
         limits: limits_section(&limits)?,
         ..Rule::default()
@@ -187,21 +189,31 @@ fn run_section(run: &Section, folder: &Path) -> Result<RunSection> {
     })
 }
 
-fn source(entry: &ConfigEntry, folder: &Path) -> Result<Source> {
-    let given = entry.text()?;
-    if given.is_empty() || has_extension(Path::new(&given), "toml") {
-        return Err(entry.wrong("a built-in hook's name or the path of a .wasm file"));
-    }
-    Ok(Source::new(Path::new(&given), folder))
+/// `use`, and the pin that is in it or in `sha256`.
+fn pinned_source(section: &Section, folder: &Path) -> Result<(Option<Source>, Option<String>)> {
+    let (source, in_use) = section.read("use", |entry| source(entry, folder))?.unzip();
+    let in_use = in_use.flatten();
+    let own = section.read("sha256", |entry| {
+        let digest = pin::digest(&entry.text()?).ok_or_else(|| entry.wrong(pin::DIGEST))?;
+        match &in_use {
+            Some(other) if *other != digest => {
+                Err(entry.error("differs from the pin in `use`; keep one of them"))
+            }
+            _ => Ok(digest),
+        }
+    })?;
+    Ok((source, own.or(in_use)))
 }
 
-fn sha256(entry: &ConfigEntry) -> Result<String> {
-    let digest = entry.text()?.to_lowercase();
-    let digest = digest.trim_start_matches("sha256:");
-    if digest.len() != 64 || !digest.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Err(entry.wrong("the 64 hexadecimal digits that `gradhook inspect` shows"));
+fn source(entry: &ConfigEntry, folder: &Path) -> Result<(Source, Option<String>)> {
+    let given = entry.text()?;
+    let (name, pin) = pin::split(Path::new(&given));
+    if name.as_os_str().is_empty() || has_extension(name, "toml") {
+        return Err(entry.wrong("a built-in hook's name or the path of a .wasm file"));
     }
-    Ok(digest.into())
+    let bad_pin = || entry.error(&format!("has a bad pin; give {}", pin::DIGEST));
+    let sha256 = pin.map(|pin| pin::digest(pin).ok_or_else(bad_pin)).transpose()?;
+    Ok((Source::new(name, folder), sha256))
 }
 
 /// The fix for a real key in the wrong table.

@@ -1,6 +1,7 @@
 //! Which hook to run, and how.
 
 mod file;
+pub(crate) mod pin;
 mod rule;
 mod section;
 mod value;
@@ -15,7 +16,7 @@ pub use rule::Rule;
 pub use value::Value;
 
 use crate::limits::{Limit, Limits};
-use crate::{Error, Result, text};
+use crate::{Error, Result, hub, text};
 use section::KeyLocations;
 
 /// At 1 Gbit/s this takes 34 ms, which is about a round trip between far sites.
@@ -49,6 +50,8 @@ pub struct Config {
 pub enum Source {
     Builtin(String),
     File(PathBuf),
+    /// `hf://owner/repo@revision/file`.
+    Hub(String),
 }
 
 /// What happens when a hook fails.
@@ -73,12 +76,25 @@ pub enum Between {
 
 impl Config {
     /// Takes a built-in hook's name, the path of a `.wasm` file, or that of a `.toml` file.
+    /// A hook's name may end in a pin, `#sha256=...`. With one, it may also be
+    /// `hf://owner/repo@revision/file`.
     pub fn new(hook: impl AsRef<Path>) -> Result<Self> {
-        let hook = hook.as_ref();
-        if has_extension(hook, "toml") {
-            file::read(hook)
+        let given = hook.as_ref();
+        let refuse = |problem: &str| {
+            Error::Config(text::printable(&format!("{} {problem}", given.display())))
+        };
+        let (hook, pin) = pin::split(given);
+        let sha256 = pin.map(|pin| {
+            pin::digest(pin).ok_or_else(|| refuse(&format!("has a bad pin; give {}", pin::DIGEST)))
+        });
+        if !has_extension(hook, "toml") {
+            Ok(Self { sha256: sha256.transpose()?, ..Self::of(Source::new(hook, Path::new(""))) })
+        } else if pin.is_some() || hub::name(hook).is_some() {
+            Err(refuse(
+                "is a config, and only a hook can be pinned or fetched; do that in its `use`",
+            ))
         } else {
-            Ok(Self::of(Source::new(hook, Path::new(""))))
+            file::read(hook)
         }
     }
 
@@ -157,6 +173,10 @@ impl Config {
         if other.source != self.source {
             self = Self { source: other.source, ..self.with_hook_in_rules().without_options() };
         }
+        if other.sha256.is_some() {
+            self.locations.retain(|key, _| key != "hook.sha256" && key != "hook.use");
+            self.sha256 = other.sha256;
+        }
         self.options.extend(other.options);
         self
     }
@@ -168,6 +188,11 @@ impl Config {
             true => self.without_options().with_hook_of(other),
             false => self.with_hook_of(other),
         }
+    }
+
+    /// The same, with the copy of its hook that is at `path`.
+    pub(crate) fn with_copy_at(&self, path: &Path) -> Self {
+        Self { source: Source::new(path, Path::new("")), ..self.clone() }
     }
 
     /// The collective timeout in seconds, if it sets one.
@@ -214,6 +239,14 @@ impl Config {
         self.cite("hook.use")
     }
 
+    pub(crate) fn cite_pin(&self) -> String {
+        self.cite(if self.locations.contains_key("hook.sha256") {
+            "hook.sha256"
+        } else {
+            "hook.use"
+        })
+    }
+
     /// For messages that name the option themselves.
     pub(crate) fn cite_option(&self, name: &str) -> String {
         let location = self.locations.get(&option_key(name));
@@ -231,6 +264,9 @@ fn has_extension(path: &Path, extension: &str) -> bool {
 
 impl Source {
     fn new(given: &Path, folder: &Path) -> Self {
+        if let Some(name) = hub::name(given) {
+            return Self::Hub(name.into());
+        }
         if given.extension().is_some() || given.components().count() > 1 {
             Self::File(folder.join(given))
         } else {
@@ -242,7 +278,7 @@ impl Source {
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Builtin(name) => f.write_str(&text::printable(name)),
+            Self::Builtin(name) | Self::Hub(name) => f.write_str(&text::printable(name)),
             Self::File(path) => f.write_str(&text::printable(&path.to_string_lossy())),
         }
     }

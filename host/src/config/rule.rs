@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::section::KeyLocations;
-use super::{Config, Source, Value};
+use super::{Config, Source, Value, pin};
 use crate::limits::Limits;
+use crate::text::printable;
 
 /// What a `[[rule]]` holds. Without a hook of its own, it changes the config's hook's options.
 #[derive(Clone, Debug, Default)]
@@ -25,9 +26,13 @@ impl Rule {
         Self { patterns: patterns.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    /// Takes a built-in hook's name, or the path of a `.wasm` file.
+    /// Takes a built-in hook's name, or the path of a `.wasm` file, with a pin as for [`Config::new`].
     pub fn hook(self, hook: impl AsRef<Path>) -> Self {
-        Self { source: Some(Source::new(hook.as_ref(), Path::new(""))), ..self }
+        let (hook, pin) = pin::split(hook.as_ref());
+        // A bad pin matches no file, and so is refused when the hook is loaded.
+        let sha256 =
+            pin.map(|pin| pin::digest(pin).unwrap_or_else(|| printable(&format!("`{pin}`"))));
+        Self { source: Some(Source::new(hook, Path::new(""))), sha256, ..self }
     }
 
     /// Sets one of the hook's options.

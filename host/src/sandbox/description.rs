@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Provenance;
 use super::options::OptionKind;
 use super::wit::{policy, types};
 use crate::text::printable;
@@ -14,6 +15,8 @@ pub struct Description {
     pub summary: String,
     pub options: Vec<OptionSpec>,
     pub trial_options: std::collections::BTreeMap<String, Value>,
+    /// Empty until the hook has its options.
+    pub provenance: Provenance,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -73,6 +76,7 @@ impl Description {
             summary: printable(&given.summary),
             options: given.options.into_iter().map(spec).collect::<Result<_>>()?,
             trial_options: given.trial_options.into_iter().map(setting).collect(),
+            provenance: Provenance::default(),
         })
     }
 }

@@ -8,7 +8,7 @@ use super::description::to_wit;
 use super::engine::TICK;
 use super::session::{Clock, LentContext, Open, Session};
 use super::wit::{self, policy, types};
-use super::{Claims, Description, HookFile, Host, Recording, options};
+use super::{Claims, Description, HookFile, Host, Provenance, Recording, options};
 use crate::job::context::HookContext;
 use crate::limits::{Limit, Peak, Usage, exceeded};
 use crate::plan::Gradient;
@@ -84,6 +84,7 @@ impl Guest {
                 .map_err(|error| {
                     options::refusal(config, &error.name, &error.message, options.get(&error.name))
                 })?;
+        let description = Description { provenance: Provenance::new(&claims), ..description };
         Ok(Self { store, exports, description, options, claims: Claims::new(claims) })
     }
 

@@ -14,7 +14,7 @@ use super::session::Session;
 use super::{engine, wit};
 use crate::config::{Config, Source};
 use crate::limits::{Limit, Limits, Peak, exceeded};
-use crate::{Error, Result, text};
+use crate::{Error, Result, hub, text};
 
 const WIT: &str = include_str!("../../../hooks-sdk/wit/hook.wit");
 const PACKAGE: &str = "gradhook:hook/";
@@ -52,12 +52,18 @@ impl HookFile {
             })?,
             Source::File(path) => read(path, config.limits.get(Limit::FileBytes))
                 .map_err(|problem| refuse(format!("{origin} {problem}")))?,
+            Source::Hub(name) => {
+                let most_bytes = config.limits.get(Limit::FileBytes) as u64;
+                let copy = hub::fetch(name, config.sha256.as_deref(), most_bytes)
+                    .map_err(|problem| refuse(format!("{origin} {problem}")))?;
+                return Ok(Self { origin, ..Self::load(&config.with_copy_at(&copy))? });
+            }
         };
         let sha256 = format!("{:x}", Sha256::digest(&wasm));
         if let Some(pinned) = config.sha256.as_ref().filter(|&pinned| *pinned != sha256) {
             return Err(Error::HookFile(format!(
                 "{}{origin} has the sha256 {sha256}, not {pinned}; get the pinned file, or if you trust this one, pin its digest",
-                config.cite("hook.sha256")
+                config.cite_pin()
             )));
         }
         let longest_function = longest_function(&wasm, &config.limits);

@@ -8,6 +8,7 @@ mod guest;
 mod imports;
 mod load;
 mod options;
+mod provenance;
 mod recording;
 mod session;
 
@@ -15,6 +16,7 @@ pub use builtins::builtin_names;
 pub use description::{Claims, Description};
 pub use guest::Guest;
 pub use load::HookFile;
+pub use provenance::Provenance;
 pub use recording::{Effects, Host, Recording};
 
 #[allow(unused_qualifications, clippy::undocumented_unsafe_blocks)]

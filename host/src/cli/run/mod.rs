@@ -10,8 +10,9 @@ use super::checkpoints::Checkpoints;
 use super::digits::Tracking;
 use super::output::{print, tell};
 use super::workload::Workload;
+use crate::config::pin;
 use crate::inspection::Inspection;
-use crate::{Config, Result};
+use crate::{Config, Result, hub};
 pub use report::RunReport;
 
 /// Returns whether the run succeeded.
@@ -39,6 +40,7 @@ pub fn run(arguments: &RunArguments, json: bool) -> anyhow::Result<bool> {
 fn configure(arguments: &RunArguments) -> Result<Config> {
     // A hook's name or file works in the config's place too, unless a file has that name.
     let from_position = |path: &Path| match path.extension() {
+        _ if pin::split(path).1.is_some() || hub::name(path).is_some() => Config::new(path),
         Some(extension) if extension.eq_ignore_ascii_case("wasm") => Config::new(path),
         None if !path.exists() => Config::new(path),
         _ => Config::from_file(path),

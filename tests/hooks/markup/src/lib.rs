@@ -27,7 +27,9 @@ impl policy::Guest for Markup {
     }
 
     fn configure(_: Vec<Setting>) -> Result<Vec<Setting>, OptionError> {
-        Ok(vec![Setting { name: "first-compressed-step".into(), value: Value::Integer(1) }])
+        let stated = ["author", "license", "source"].map(|name| (name, Value::Text(TEXT.into())));
+        let claims = stated.into_iter().chain([("first-compressed-step", Value::Integer(1))]);
+        Ok(claims.map(|(name, value)| Setting { name: name.into(), value }).collect())
     }
 
     fn begin_step() {

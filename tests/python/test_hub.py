@@ -1,0 +1,147 @@
+"""Pins, and hooks from a mock of the Hugging Face Hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import gradhook
+import ranks
+
+SHAPES = {"w": (8, 8), "b": (8,)}
+WRONG = "0" * 64
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `wasm` as one file, at any revision."""
+
+    def __init__(self, wasm):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.wasm, self.requests = wasm, []
+
+    @property
+    def digest(self):
+        return hashlib.sha256(self.wasm).hexdigest()
+
+    def name(self, revision="main", file="hooks/their.wasm", pin=None):
+        return f"hf://owner/repo@{revision}/{file}#sha256={pin or self.digest}"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        is_found = self.path.startswith("/owner/repo/resolve/") and self.path.endswith("their.wasm")
+        if is_found:
+            hub.requests.append((self.command, self.path))
+        self.send_response(200 if is_found else 404)
+        self.send_header("X-Repo-Commit", hub.digest[:40])
+        if is_found:
+            self.send_header("ETag", f'"{hub.digest}"')
+        else:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.send_header("Content-Length", str(len(hub.wasm) * is_found))
+        self.end_headers()
+        return is_found
+
+    def do_GET(self):
+        if self.do_HEAD():
+            self.wfile.write(self.server.wasm)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(repository, tmp_path, monkeypatch):
+    with Hub((repository / "host/builtins/bf16.wasm").read_bytes()) as server:
+        for name in list(os.environ):
+            if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+                monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def command(*arguments, status=0, **keywords):
+    line = [sys.executable, "-m", "gradhook", *map(str, arguments), "--json"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, **keywords)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_pin_holds_in_a_reducer_a_rule_and_a_swap(repository):
+    file = repository / "host/builtins/bf16.wasm"
+    right = f"{file}#sha256={hashlib.sha256(file.read_bytes()).hexdigest()}"
+    reducer = gradhook.Reducer(SHAPES, file)
+    for use in [
+        lambda hook: gradhook.Reducer(SHAPES, hook),
+        lambda hook: gradhook.Reducer(SHAPES, "dense", rules=[{"match": "w", "use": hook}]),
+        reducer.swap,
+        gradhook.Reducer(SHAPES, "dense").swap,
+    ]:
+        for pin in [WRONG, "abc", ""]:
+            with pytest.raises(gradhook.Error, match="pinned file|bad pin"):
+                use(f"{file}#sha256={pin}")
+        use(right)
+    reducer.swap("dense")
+
+
+def test_a_file_is_fetched_once_and_a_damaged_copy_again(hub, tmp_path):
+    name = hub.name("refs%2Fpr%2F1")
+    shown = command("inspect", name)
+    assert (shown["name"], shown["source"]) == ("bf16", name.partition("#")[0])
+    assert ("GET", "/owner/repo/resolve/refs%2Fpr%2F1/hooks/their.wasm") in hub.requests
+
+    hub.requests.clear()
+    assert command("compare", name, "--steps=1")["hooks"][2]["sha256"] == hub.digest
+    assert not hub.requests
+
+    next(tmp_path.glob("cache/**/their.wasm")).write_bytes(b"damaged")
+    assert command("run", name, "--steps=1")["sha256"] == hub.digest
+
+
+def test_a_changed_absent_or_large_file_is_refused(hub, tmp_path):
+    config = tmp_path / "small.toml"
+    config.write_text(f"[hook]\nuse = '{hub.name()}'\n[limits]\nfile_bytes = 1000")
+    assert "file_bytes = 1000" in command("inspect", config, status=2)["error"]
+    assert [method for method, _ in hub.requests] == ["HEAD"]
+    with pytest.raises(gradhook.HookFileError, match=f"sha256 {hub.digest}, not {WRONG}"):
+        gradhook.Reducer(SHAPES, hub.name(pin=WRONG))
+    with pytest.raises(gradhook.HookFileError, match="can't be fetched.*404.*check the name"):
+        gradhook.Reducer(SHAPES, hub.name(file="absent.wasm"))
+
+
+def test_the_missing_package_is_named(hub, tmp_path, monkeypatch):
+    (tmp_path / "huggingface_hub.py").write_text("raise ImportError")
+    # The working folder's modules are not imported.
+    assert command("inspect", hub.name(), cwd=tmp_path)["name"] == "bf16"
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert "pip install huggingface_hub" in command("inspect", hub.name(), status=2)["error"]
+
+
+def train_with(name, absent, environment):
+    # Ranks fork from a server that may be older than the mock.
+    os.environ.clear()
+    os.environ.update(environment)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
+    hook = gradhook.register(model, name)
+    with pytest.raises(gradhook.Error, match="absent.wasm can't be fetched"):
+        hook.swap([name, absent][dist.get_rank()])
+    model(torch.full((1, 4), 1.001 + 2 * dist.get_rank())).sum().backward()
+    return model.module.weight.grad.tolist()
+
+
+def test_ranks_fetch_at_once_and_all_hear_of_one_that_cannot(hub):
+    names = hub.name(), hub.name(file="absent.wasm")
+    # The exact mean is 2.001, which bf16 rounds.
+    assert ranks.run(2, train_with, *names, dict(os.environ)) == [[[2.0] * 4]] * 2
