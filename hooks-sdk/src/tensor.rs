@@ -1,3 +1,4 @@
+use std::fmt;
 use std::ops::Range;
 
 use crate::Expr;
@@ -52,9 +53,22 @@ impl DType {
 /// A view of host memory. Copies of it, and views made from it, share that memory.
 ///
 /// It is valid until the [`Hook`](crate::Hook) method that got it returns. Arithmetic on it
-/// builds an [`Expr`]; `+=`, `-=`, `*=` and `/=` write to it.
-#[derive(Clone, Copy, Debug)]
+/// builds an [`Expr`]; `+=`, `-=`, `*=` and `/=` write to it. It prints as
+/// `Tensor(shape=[3, 4], dtype=F32)`.
+#[derive(Clone, Copy)]
 pub struct Tensor(pub(crate) u64);
+
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor(shape={:?}, dtype={:?})", self.shape(), self.dtype())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
 
 impl Tensor {
     /// Scratch memory, which lasts until the bucket is done.

@@ -32,6 +32,16 @@ fn inspect_shows_options_with_types_defaults_and_a_configs_values() {
 }
 
 #[test]
+fn inspect_shows_all_claims() {
+    let shown = Folder::new().run("inspect powersgd").stdout;
+    let shown = Vec::from_iter(shown.split_whitespace()).join(" ");
+    let claims = ["linear yes", "small residual no", "may gather no", "first compressed step 1000"];
+    assert_mentions(shown, &claims);
+    let shown = Folder::new().run("inspect dgc").stdout;
+    assert!(shown.lines().any(|line| line.starts_with("learning rate") && line.ends_with(" 0.05")));
+}
+
+#[test]
 fn inspect_shows_who_a_hook_says_has_made_it() {
     let folder = Folder::with_test_hook("flawed");
     let (author, source) = ("First Author, Second Author", "https://example.com/flawed");

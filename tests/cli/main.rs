@@ -1,5 +1,6 @@
 //! Tests of the `gradhook` command, as a user runs it.
 
+mod authors;
 mod c_hook;
 mod check;
 mod check_at_size;

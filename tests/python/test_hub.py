@@ -6,14 +6,16 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-import pytest
-import torch
-import torch.distributed as dist
+from pathlib import Path
+from typing import Any
 
 import gradhook
+import pytest
 import ranks
+import torch
+import torch.distributed as dist
 
 SHAPES = {"w": (8, 8), "b": (8,)}
 WRONG = "0" * 64
@@ -22,20 +24,23 @@ WRONG = "0" * 64
 class Hub(ThreadingHTTPServer):
     """Serves `wasm` as one file, at any revision."""
 
-    def __init__(self, wasm):
+    def __init__(self, wasm: bytes) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
-        self.wasm, self.requests = wasm, []
+        self.wasm = wasm
+        self.requests: list[tuple[str, str]] = []
 
     @property
-    def digest(self):
+    def digest(self) -> str:
         return hashlib.sha256(self.wasm).hexdigest()
 
-    def name(self, revision="main", file="hooks/their.wasm", pin=None):
+    def name(self, revision: str = "main", file: str = "hooks/their.wasm", pin: str = "") -> str:
         return f"hf://owner/repo@{revision}/{file}#sha256={pin or self.digest}"
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
+    server: Hub
+
+    def do_HEAD(self) -> bool:
         hub = self.server
         is_found = self.path.startswith("/owner/repo/resolve/") and self.path.endswith("their.wasm")
         if is_found:
@@ -50,16 +55,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         return is_found
 
-    def do_GET(self):
+    def do_GET(self) -> None:
         if self.do_HEAD():
             self.wfile.write(self.server.wasm)
 
-    def log_message(self, *_):
+    def log_message(self, *_: object) -> None:
         pass
 
 
 @pytest.fixture
-def hub(repository, tmp_path, monkeypatch):
+def hub(repository: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
     with Hub((repository / "host/builtins/bf16.wasm").read_bytes()) as server:
         for name in list(os.environ):
             if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
@@ -72,14 +77,14 @@ def hub(repository, tmp_path, monkeypatch):
         server.shutdown()
 
 
-def command(*arguments, status=0, **keywords):
+def command(*arguments: object, status: int = 0, cwd: Path | None = None) -> Any:
     line = [sys.executable, "-m", "gradhook", *map(str, arguments), "--json"]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=120, **keywords)
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, cwd=cwd)
     assert done.returncode == status, done.stderr
     return json.loads(done.stdout)
 
 
-def test_a_pin_holds_in_a_reducer_a_rule_and_a_swap(repository):
+def test_a_pin_holds_in_a_reducer_a_rule_and_a_swap(repository: Path) -> None:
     file = repository / "host/builtins/bf16.wasm"
     right = f"{file}#sha256={hashlib.sha256(file.read_bytes()).hexdigest()}"
     reducer = gradhook.Reducer(SHAPES, file)
@@ -96,7 +101,7 @@ def test_a_pin_holds_in_a_reducer_a_rule_and_a_swap(repository):
     reducer.swap("dense")
 
 
-def test_a_file_is_fetched_once_and_a_damaged_copy_again(hub, tmp_path):
+def test_a_file_is_fetched_once_and_a_damaged_copy_again(hub: Hub, tmp_path: Path) -> None:
     name = hub.name("refs%2Fpr%2F1")
     shown = command("inspect", name)
     assert (shown["name"], shown["source"]) == ("bf16", name.partition("#")[0])
@@ -110,7 +115,7 @@ def test_a_file_is_fetched_once_and_a_damaged_copy_again(hub, tmp_path):
     assert command("run", name, "--steps=1")["sha256"] == hub.digest
 
 
-def test_a_changed_absent_or_large_file_is_refused(hub, tmp_path):
+def test_a_changed_absent_or_large_file_is_refused(hub: Hub, tmp_path: Path) -> None:
     config = tmp_path / "small.toml"
     config.write_text(f"[hook]\nuse = '{hub.name()}'\n[limits]\nfile_bytes = 1000")
     assert "file_bytes = 1000" in command("inspect", config, status=2)["error"]
@@ -121,7 +126,9 @@ def test_a_changed_absent_or_large_file_is_refused(hub, tmp_path):
         gradhook.Reducer(SHAPES, hub.name(file="absent.wasm"))
 
 
-def test_the_missing_package_is_named(hub, tmp_path, monkeypatch):
+def test_the_missing_package_is_named(
+    hub: Hub, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     (tmp_path / "huggingface_hub.py").write_text("raise ImportError")
     # The working folder's modules are not imported.
     assert command("inspect", hub.name(), cwd=tmp_path)["name"] == "bf16"
@@ -129,7 +136,7 @@ def test_the_missing_package_is_named(hub, tmp_path, monkeypatch):
     assert "pip install huggingface_hub" in command("inspect", hub.name(), status=2)["error"]
 
 
-def train_with(name, absent, environment):
+def train_with(name: str, absent: str, environment: dict[str, str]) -> Any:
     # Ranks fork from a server that may be older than the mock.
     os.environ.clear()
     os.environ.update(environment)
@@ -141,7 +148,7 @@ def train_with(name, absent, environment):
     return model.module.weight.grad.tolist()
 
 
-def test_ranks_fetch_at_once_and_all_hear_of_one_that_cannot(hub):
+def test_ranks_fetch_at_once_and_all_hear_of_one_that_cannot(hub: Hub) -> None:
     names = hub.name(), hub.name(file="absent.wasm")
     # The exact mean is 2.001, which bf16 rounds.
     assert ranks.run(2, train_with, *names, dict(os.environ)) == [[[2.0] * 4]] * 2

@@ -65,6 +65,8 @@ pub struct Options {
     pub stream: Option<usize>,
     /// Where all device memory comes from, in place of the driver.
     pub allocator: Option<Arc<dyn Allocator>>,
+    /// Times the CPU's passes, which then run on one thread.
+    pub profiler: Option<Arc<cpu::Profiler>>,
 }
 
 /// A source of device memory, such as PyTorch's caching allocator.
@@ -76,7 +78,10 @@ pub trait Allocator: Send + Sync {
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
     match options.device {
-        Device::Cpu => Ok(Box::new(cpu::Cpu::new(options.threads.max(1), cpu::Level::best()?)?)),
+        Device::Cpu => {
+            let cpu = cpu::Cpu::new(options.threads.max(1), cpu::Level::best()?)?;
+            Ok(Box::new(cpu.with_profiler(options.profiler.clone())))
+        }
         Device::Cuda(ordinal) => Ok(Box::new(cuda::Cuda::new(ordinal, options)?)),
     }
 }

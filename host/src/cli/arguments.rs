@@ -66,6 +66,14 @@ pub struct RunArguments {
     /// Go on from a checkpoint for --steps more steps, under any hook and number of ranks
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
+
+    /// Show each pass's time, the ops that were fused into it, and why it is a pass of its own
+    #[arg(long)]
+    pub profile: bool,
+
+    /// Show all that the hook logs, from the debug level up, on every rank
+    #[arg(long)]
+    pub debug: bool,
 }
 
 #[derive(clap::Args)]

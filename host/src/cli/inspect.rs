@@ -8,29 +8,22 @@ use super::output::print;
 use super::stored;
 use crate::inspection::{Inspection, as_flags};
 use crate::sandbox::{Description, builtin_names};
-use crate::text::table;
-use crate::{Config, Result};
+use crate::text::{short, table};
+use crate::{Claims, Config, Result};
 
 fn render(hook: &Inspection) -> String {
     let Description { name, version, summary, options, trial_options, provenance } =
         &hook.description;
-    let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
-    let mut facts = vec![
-        ["source".into(), hook.source.clone()],
-        ["sha256".into(), hook.sha256.clone()],
-        ["applies momentum".into(), yes_or_no(hook.claims.applies_momentum)],
-        ["conserves".into(), yes_or_no(hook.claims.conserves)],
-        ["rescales".into(), yes_or_no(hook.claims.rescales)],
-        ["repeats its calls".into(), yes_or_no(hook.claims.repeats)],
-        ["reads timings".into(), yes_or_no(hook.claims.reads_timings)],
-    ];
+    let mut facts =
+        vec![["source".into(), hook.source.clone()], ["sha256".into(), hook.sha256.clone()]];
     let stated = [
         ("stated author", &provenance.author),
         ("stated licence", &provenance.license),
         ("stated source", &provenance.source),
     ];
-    let stated = stated.into_iter().filter_map(|(label, text)| Some([label.into(), text.clone()?]));
-    facts.splice(2..2, stated);
+    facts
+        .extend(stated.into_iter().filter_map(|(label, text)| Some([label.into(), text.clone()?])));
+    facts.extend(claim_rows(hook.claims).map(|(label, text)| [label.into(), text]));
     if !trial_options.is_empty() {
         facts.push(["to try it".into(), as_flags(trial_options)]);
     }
@@ -51,6 +44,36 @@ fn render(hook: &Inspection) -> String {
         ));
     }
     text
+}
+
+fn claim_rows(claims: Claims) -> [(&'static str, String); 10] {
+    // In full, so that a new claim doesn't compile until it is shown.
+    let Claims {
+        applies_momentum,
+        conserves,
+        rescales,
+        learning_rate,
+        first_compressed_step,
+        repeats,
+        is_linear,
+        small_residual,
+        reads_timings,
+        may_gather,
+        compresses: _,
+    } = claims;
+    let yes_or_no = |yes| if yes { "yes" } else { "no" }.to_owned();
+    [
+        ("applies momentum", yes_or_no(applies_momentum)),
+        ("conserves", yes_or_no(conserves)),
+        ("rescales", yes_or_no(rescales)),
+        ("repeats its calls", yes_or_no(repeats)),
+        ("reads timings", yes_or_no(reads_timings)),
+        ("linear", yes_or_no(is_linear)),
+        ("small residual", yes_or_no(small_residual)),
+        ("may gather", yes_or_no(may_gather)),
+        ("first compressed step", first_compressed_step.to_string()),
+        ("learning rate", learning_rate.map_or("none suggested".into(), short)),
+    ]
 }
 
 #[derive(Serialize)]

@@ -8,6 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::mirror::Mirror;
 use super::output::tell;
+use crate::backend::cpu::Profiler;
 use crate::backend::cuda;
 use crate::limits::Usage;
 use crate::{
@@ -37,6 +38,10 @@ pub struct Launch<'a> {
     pub bucket_bytes: Option<usize>,
     /// Whether messages stay off the terminal. Warnings are returned either way.
     pub quiet: bool,
+    /// Whether all that any rank logs is shown.
+    pub debug: bool,
+    /// For rank 0.
+    pub profiler: Option<Arc<Profiler>>,
 }
 
 pub struct Rank {
@@ -86,6 +91,7 @@ impl Launch<'_> {
         let log = Arc::new(Log {
             progress: self.progress_bar(),
             quiet: self.quiet,
+            debug: self.debug,
             warnings: Mutex::default(),
         });
         let gpus = if self.device == "cuda" { cuda::gpus()?.len() } else { 0 };
@@ -99,6 +105,7 @@ impl Launch<'_> {
             let settings = Settings::default()
                 .device(number.checked_rem(gpus).map_or(Device::Cpu, Device::Cuda))
                 .threads(cores() / self.ranks)
+                .profiler(self.profiler.clone().filter(|_| number == 0))
                 .seed(self.seed)
                 .ranks_per_node(in_nodes.unwrap_or(1))
                 .logger(move |level, message| own_log.add(number, level, message));
@@ -159,12 +166,15 @@ impl Launch<'_> {
 struct Log {
     progress: ProgressBar,
     quiet: bool,
+    debug: bool,
     warnings: Mutex<BTreeSet<String>>,
 }
 
 impl Log {
     fn add(&self, rank: usize, level: Level, message: &str) {
         let label = match level {
+            Level::Debug if self.debug => &format!("debug, rank {rank}"),
+            Level::Info if self.debug => &format!("info, rank {rank}"),
             Level::Info if rank == 0 => "info",
             Level::Warning if self.keep(message) => "warning",
             _ => return,

@@ -14,7 +14,7 @@ use super::replay::{self, Replayed};
 use crate::config::RunSection;
 use crate::inspection::{Inspection, as_flags};
 use crate::trace::Trace;
-use crate::{Config, Error, Result, text};
+use crate::{Config, Error, Parameter, Result, text};
 
 pub const MAX_RANKS: u64 = 64;
 pub const DEFAULT_RANKS: u64 = 4;
@@ -96,6 +96,8 @@ impl Workload {
             device: &self.device,
             bucket_bytes,
             quiet: false,
+            debug: false,
+            profiler: None,
         }
     }
 
@@ -125,6 +127,17 @@ impl Workload {
             .ranks_per_node
             .map(|_| format!(" in {}", text::count(self.nodes() as u64, "node")));
         format!("{ranks}{}, {steps}{from}", nodes.unwrap_or_default())
+    }
+
+    /// Those of one rank in one step.
+    pub fn gradient_bytes(&self, outcome: &Outcome) -> usize {
+        let bytes = |parameter: &Parameter| parameter.numel() * parameter.dtype().size();
+        match outcome {
+            Outcome::Trained(trained) => trained.parameters * size_of::<f32>(),
+            Outcome::Replayed(_) => {
+                self.trace.iter().flat_map(|trace| &trace.parameters).map(bytes).sum()
+            }
+        }
     }
 
     /// What the hook takes for the number of ranks.

@@ -50,6 +50,11 @@ impl Settings {
         self
     }
 
+    pub(crate) fn profiler(mut self, profiler: Option<Arc<backend::cpu::Profiler>>) -> Self {
+        self.backend.profiler = profiler;
+        self
+    }
+
     /// Puts all work on a stream of this GPU, and takes all its memory from `allocator`.
     ///
     /// # Safety

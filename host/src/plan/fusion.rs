@@ -1,7 +1,7 @@
 //! Whether an op can join a pass, and so take its turn on each piece of the pass's walk.
 
 use super::op::Access;
-use super::{Buffers, Dim, Dims, Law, Op, Pass, View, Walk, merged_dims};
+use super::{Buffers, Dim, Dims, Law, Op, Pass, Unfused, View, Walk, merged_dims};
 
 /// More would not stay in the cache, and checking for conflicts is quadratic in this.
 pub const MAX_FUSED_OPS: usize = 12;
@@ -31,13 +31,15 @@ impl Walk {
 }
 
 /// The pass's walk with `op` at its end, if that gives the same results as running `op` after it.
-pub fn fused_walk(pass: &Pass, op: &Op, ops: &[Op], buffers: &Buffers) -> Option<Walk> {
+pub fn fused_walk(pass: &Pass, op: &Op, ops: &[Op], buffers: &Buffers) -> Result<Walk, Unfused> {
     let members = || pass.ops.iter().map(|&index| &ops[index]);
-    if pass.ops.len() == MAX_FUSED_OPS || matches!(members().next_back(), Some(Op::TopK { .. })) {
-        return None;
+    if pass.ops.len() == MAX_FUSED_OPS {
+        return Err(Unfused::Full);
     }
+    let walk = pass.walk.filter(|_| !matches!(members().next_back(), Some(Op::TopK { .. })));
+    let walk = walk.ok_or(Unfused::AfterUnfusable)?;
     let has_rows = members().any(|member| member.reduced_row().is_some());
-    let walk = joined(pass.walk?, op, members(), has_rows)?;
+    let walk = joined(walk, op, members(), has_rows).ok_or(Unfused::OtherShape)?;
 
     // Tiles side by side have overlapping spans, and nothing to gain from one pass.
     let (mut is_in_step, mut is_related) =
@@ -63,7 +65,11 @@ pub fn fused_walk(pass: &Pass, op: &Op, ops: &[Op], buffers: &Buffers) -> Option
             });
         });
     }
-    (is_in_step && is_related).then_some(walk)
+    match (is_in_step, is_related) {
+        (true, true) => Ok(walk),
+        (true, false) => Err(Unfused::Unrelated),
+        (false, _) => Err(Unfused::OutOfStep),
+    }
 }
 
 /// The walk with `op`, going by shapes alone.

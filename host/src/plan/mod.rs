@@ -5,6 +5,7 @@ mod bindings;
 mod buffer;
 mod coverage;
 mod elementwise;
+mod explain;
 mod expr;
 mod flags;
 mod fusion;
@@ -28,6 +29,7 @@ pub use bindings::{AddressIndex, Arguments, Binder, Bindings, Operands, VECTOR_B
 pub use buffer::{Buffer, BufferId, Buffers, Kind};
 pub use elementwise::{Binary, Unary};
 pub(crate) use elementwise::{each_binary, each_unary};
+pub use explain::Unfused;
 pub use expr::{Expr, Term};
 pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};
 pub use fusion::Each;

@@ -11,7 +11,7 @@ use super::schedule::{Round, schedule};
 use super::spread::{Spread, can_move};
 use super::{
     Binder, Bindings, Buffer, Buffers, Collective, Dim, Kind, Op, Packing, Pass, Plan, Stage,
-    VECTOR_BYTES, View, flags, replicas, transient,
+    Unfused, VECTOR_BYTES, View, flags, replicas, transient,
 };
 use crate::message::{Message, Operator, Pattern};
 use crate::{DType, Result};
@@ -113,7 +113,11 @@ impl Packer<'_> {
 
     fn compute_independent(&mut self, ops: Vec<Op>) {
         let indices = self.plan.ops.len()..;
-        let passes = ops.iter().zip(indices).map(|(op, index)| Pass::of(index, op, 0)).collect();
+        let passes = ops
+            .iter()
+            .zip(indices)
+            .map(|(op, index)| Pass::of(index, op, 0, Unfused::ByHost))
+            .collect();
         self.plan.ops.extend(ops);
         self.compute(passes);
     }

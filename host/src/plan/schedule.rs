@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::fusion::{MAX_FUSED_OPS, fused_walk};
 use super::hazards::{Hazards, Users};
-use super::{Buffers, Law, Op, View, Walk};
+use super::{Buffers, Law, Op, Unfused, View, Walk};
 
 /// A read of more stretches than this merges them, or each later one would walk them all again.
 /// Ops on a part of the merged stretch then wait for the users of all of it.
@@ -25,11 +25,12 @@ pub struct Pass {
     pub walk: Option<Walk>,
     /// It depends only on passes that are of an earlier wave, and that come earlier in its stage.
     pub wave: u32,
+    pub unfused: Unfused,
 }
 
 impl Pass {
-    pub(super) fn of(index: usize, op: &Op, wave: u32) -> Self {
-        Self { ops: [index].into_iter().collect(), walk: op.walk(), wave }
+    pub(super) fn of(index: usize, op: &Op, wave: u32, unfused: Unfused) -> Self {
+        Self { ops: [index].into_iter().collect(), walk: op.walk(), wave, unfused }
     }
 }
 
@@ -162,12 +163,21 @@ impl Scheduler<'_> {
             let others = awaited.iter().filter(|&&unit| Some(unit) != host);
             others.map(|&unit| self.units[unit].done()).fold(ready, Time::max)
         };
-        let fused = neighbours.iter().take(MAX_FUSED_OPS).find_map(|&unit| {
-            let Scheduled { pass, round, is_open: true, .. } = &self.units[unit] else {
-                return None;
-            };
+        let join = |unit: Unit| {
+            let Scheduled { pass, round, is_open, .. } = &self.units[unit];
+            if !is_open {
+                return Err(Unfused::Awaited);
+            }
             let walk = fused_walk(pass, op, self.ops, self.buffers)?;
-            (ready_without(Some(unit)).round <= *round).then_some((unit, walk))
+            let is_in_time = ready_without(Some(unit)).round <= *round;
+            is_in_time.then_some((unit, walk)).ok_or(Unfused::AfterCollective)
+        };
+        // Of the passes that it can't join, the latest says most.
+        let mut refusal = None;
+        let fused = neighbours.iter().take(MAX_FUSED_OPS).find_map(|&unit| {
+            let is_latest = |&(latest, _): &(Unit, Unfused)| latest > unit;
+            let note = |why: &Unfused| refusal = refusal.filter(is_latest).or(Some((unit, *why)));
+            join(unit).inspect_err(note).ok()
         });
         let host = fused.map(|(unit, _)| unit);
         let ready = ready_without(host);
@@ -190,8 +200,17 @@ impl Scheduler<'_> {
             awaited.into_iter().for_each(|other| self.link(host, other));
             return host;
         }
+        let unfused = match refusal {
+            _ if op.walk().is_none() => Unfused::NeverFuses,
+            // Whatever else stands in the way, a message does.
+            Some((unit, _)) if self.units[unit].round < ready.round => Unfused::AfterCollective,
+            Some((_, why)) => why,
+            None if ready.wave > 0 => Unfused::OutOfStep,
+            None if ready.round > 0 => Unfused::AfterCollective,
+            None => Unfused::Unrelated,
+        };
         self.units.push(Scheduled {
-            pass: Pass::of(index, op, ready.wave),
+            pass: Pass::of(index, op, ready.wave, unfused),
             round: ready.round,
             is_collective: matches!(op, Op::Collective(_)),
             last_op: index,

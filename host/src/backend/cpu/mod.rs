@@ -25,6 +25,7 @@ mod memory;
 mod orthonormalize;
 mod pass;
 mod powers;
+mod profile;
 mod random;
 mod reduce;
 mod registers;
@@ -41,6 +42,9 @@ mod window;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::sync::Arc;
+
+pub use profile::{Profiler, thread_seconds};
 pub use simd::Level;
 
 use super::{Backend, Executable, Kernels, LossScale, Memory};
@@ -66,6 +70,7 @@ pub struct Cpu {
     windows: Workspace,
     has_bad_index: bool,
     faults: Faults,
+    profiler: Option<Arc<Profiler>>,
 }
 
 /// A bucket's status words, then its loss scale. No pass may run while they are borrowed.
@@ -86,7 +91,12 @@ impl Cpu {
             windows: Workspace::default(),
             has_bad_index: false,
             faults: Faults::default(),
+            profiler: None,
         })
+    }
+
+    pub fn with_profiler(self, profiler: Option<Arc<Profiler>>) -> Self {
+        Self { profiler, ..self }
     }
 
     unsafe fn collect_flags(&mut self, bindings: &Bindings) {
@@ -190,8 +200,14 @@ impl Backend for Cpu {
     ) -> Result<()> {
         let (plan, Code(are_shared)) = (&executable.plan, executable.code()?);
         for stage in plan.segment(segment) {
-            if let Stage::Compute(passes) = &plan.stages[stage] {
-                self.compute(plan, passes, binder(&plan.operands, bindings), are_shared[stage]);
+            let Stage::Compute(passes) = &plan.stages[stage] else { continue };
+            let binder = binder(&plan.operands, bindings);
+            match self.profiler.clone() {
+                None => self.compute(plan, passes, binder, are_shared[stage]),
+                Some(profiler) => passes.iter().for_each(|pass| {
+                    let run = || self.compute(plan, std::slice::from_ref(pass), binder, false);
+                    profiler.time(plan, segment, pass, run);
+                }),
             }
         }
         if plan.packing.is_final && segment == plan.exchange_count() {

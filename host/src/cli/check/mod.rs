@@ -131,6 +131,8 @@ impl<'a> Examination<'a> {
             device,
             bucket_bytes: None,
             quiet: true,
+            debug: false,
+            profiler: None,
         };
         let lr = hook.claims.learning_rate.unwrap_or(DEFAULT_LR);
         let trial = || Trial { launch: launch.clone(), lr, peaks: Default::default() };

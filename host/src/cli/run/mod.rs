@@ -1,18 +1,23 @@
 //! `gradhook run`.
 
+mod profile;
 mod report;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::arguments::RunArguments;
 use super::checkpoints::Checkpoints;
 use super::digits::Tracking;
 use super::output::{print, tell};
+use super::ranks::Launch;
 use super::workload::Workload;
+use crate::backend::cpu::Profiler;
 use crate::config::pin;
 use crate::inspection::Inspection;
-use crate::{Config, Result, hub};
+use crate::{Config, Error, Result, hub};
+use profile::Profile;
 pub use report::RunReport;
 
 /// Returns whether the run succeeded.
@@ -24,11 +29,22 @@ pub fn run(arguments: &RunArguments, json: bool) -> anyhow::Result<bool> {
     {
         resumed.expect(&hook)?;
     }
+    let device = arguments.workload.device.as_deref().or(config.run.device);
+    if arguments.profile && device == Some("cuda") {
+        let problem = "--profile times the CPU's passes; add --device cpu, or profile the GPU's kernels with Nsight Systems";
+        return Err(Error::Usage(problem.into()).into());
+    }
     let workload = Workload::new(&arguments.workload, &config.run, checkpoints)?;
 
+    let profiler = arguments.profile.then(Arc::<Profiler>::default);
+    let launch = Launch { debug: arguments.debug, profiler, ..workload.launch(&config) };
     let started = Instant::now();
-    let finished = workload.run(&workload.launch(&config), &hook, Tracking::Nothing)?;
-    let report = RunReport::new(&hook, &workload, finished, started.elapsed());
+    let finished = workload.run(&launch, &hook, Tracking::Nothing)?;
+    let mut report = RunReport::new(&hook, &workload, finished, started.elapsed());
+    report.profile = launch.profiler.map(|profiler| {
+        let steps = workload.steps.end - workload.steps.start;
+        Profile::new(&profiler, steps, workload.gradient_bytes(&report.outcome))
+    });
     print(&report, json, |report| report.render(&workload))?;
     report.notes.iter().for_each(|note| tell("note", note));
     if let Some(error) = &report.error {

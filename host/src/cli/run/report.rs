@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::profile::Profile;
 use crate::cli::digits::Trained;
 use crate::cli::ranks::Finished;
 use crate::cli::replay::Replayed;
@@ -30,6 +31,8 @@ pub struct RunReport {
     #[serde(flatten)]
     pub stats: Stats,
     wall_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) profile: Option<Profile>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,6 +69,7 @@ impl RunReport {
             replicas_identical,
             stats,
             wall_seconds: elapsed.as_secs_f64(),
+            profile: None,
             warnings,
             error: error.map(String::from),
         }
@@ -126,7 +130,11 @@ impl RunReport {
                 .enumerate()
                 .map(|(index, metric)| (if index == 0 { "hook's metrics" } else { "" }, metric)),
         );
-        table(rows.into_iter().map(|(label, value)| [label.into(), value]))
+        let summary = table(rows.into_iter().map(|(label, value)| [label.into(), value]));
+        match &self.profile {
+            Some(profile) => format!("{summary}\n{}", profile.render()),
+            None => summary,
+        }
     }
 
     fn savings(&self) -> String {
