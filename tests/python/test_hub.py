@@ -19,10 +19,11 @@ import torch.distributed as dist
 
 SHAPES = {"w": (8, 8), "b": (8,)}
 WRONG = "0" * 64
+TOKEN = "the-mocks-own"
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves `wasm` as one file, at any revision."""
+    """Serves `wasm` as one file, at any revision, to a user who is logged in."""
 
     def __init__(self, wasm: bytes) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
@@ -43,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self) -> bool:
         hub = self.server
         is_found = self.path.startswith("/owner/repo/resolve/") and self.path.endswith("their.wasm")
+        is_found &= self.headers["Authorization"] == f"Bearer {TOKEN}"
         if is_found:
             hub.requests.append((self.command, self.path))
         self.send_response(200 if is_found else 404)
@@ -71,6 +73,7 @@ def hub(repository: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> It
                 monkeypatch.delenv(name)
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
         monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
