@@ -67,22 +67,22 @@ fn of_file(path: &Path) -> Result<Vec<Parameter>, String> {
         true => of_json(&file)?,
         false => of_safetensors(&file)?,
     };
-    let parameter = |(name, shape, dtype): Tensor| match crate::plan::element_count(&shape) {
+    let parameter = |(name, shape, dtype): NamedShape| match crate::plan::element_count(&shape) {
         Ok(_) => Ok(Parameter::new(name, &shape, dtype)),
         Err(_) => Err(format!("has `{name}` of shape {shape:?}, which is too large; mend it")),
     };
     tensors.into_iter().map(parameter).collect()
 }
 
-type Tensor = (String, Vec<usize>, DType);
+type NamedShape = (String, Vec<usize>, DType);
 
-fn of_json(file: &[u8]) -> Result<Vec<Tensor>, String> {
+fn of_json(file: &[u8]) -> Result<Vec<NamedShape>, String> {
     let shapes: BTreeMap<String, Vec<usize>> = serde_json::from_slice(file)
         .map_err(|error| format!("is not an object of names and shapes ({error}); {FORMATS}"))?;
     Ok(shapes.into_iter().map(|(name, shape)| (name, shape, DType::F32)).collect())
 }
 
-fn of_safetensors(file: &[u8]) -> Result<Vec<Tensor>, String> {
+fn of_safetensors(file: &[u8]) -> Result<Vec<NamedShape>, String> {
     let (_, header) = SafeTensors::read_metadata(file)
         .map_err(|error| format!("is not a whole safetensors file ({error}); {FORMATS}"))?;
     let mut tensors = Vec::from_iter(header.tensors());

@@ -16,11 +16,11 @@ const TIMED_COPIES: usize = 9;
 pub struct Profile {
     gradient_bytes: usize,
     copy_seconds: f64,
-    passes: Vec<Row>,
+    passes: Vec<ProfiledPass>,
 }
 
 #[derive(Serialize)]
-struct Row {
+struct ProfiledPass {
     after_messages: usize,
     ops: Vec<String>,
     not_fused_because: String,
@@ -34,7 +34,7 @@ impl Profile {
         let copy_seconds = copy_seconds(gradient_bytes);
         let passes = profiler.passes().into_iter().map(|(kind, totals)| {
             let seconds = totals.seconds / steps as f64;
-            Row {
+            ProfiledPass {
                 after_messages: kind.segment,
                 ops: kind.ops,
                 not_fused_because: kind.unfused.to_string(),
@@ -59,7 +59,7 @@ impl Profile {
             let reason = format!("  a new pass: {}", row.not_fused_because);
             rows.push([String::new(), String::new(), String::new(), String::new(), reason]);
         }
-        let total = |of: fn(&Row) -> f64| self.passes.iter().map(of).sum();
+        let total = |of: fn(&ProfiledPass) -> f64| self.passes.iter().map(of).sum();
         let [count, time, copies] = figures(total(|row| row.count), total(|row| row.seconds));
         rows.push(["all".into(), count, time, copies, String::new()]);
         format!(
