@@ -69,6 +69,14 @@ pub struct RunArguments {
     /// Go on from a checkpoint for --steps more steps, under any hook and number of ranks
     #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
+
+    /// Show each pass's time, the ops that were fused into it, and why it is a pass of its own
+    #[arg(long)]
+    pub profile: bool,
+
+    /// Show all that the hook logs, from the debug level up, on every rank
+    #[arg(long)]
+    pub debug: bool,
 }
 
 #[derive(clap::Args)]
@@ -79,6 +87,11 @@ pub struct CheckArguments {
 
     #[command(flatten)]
     pub options: OptionFlags,
+
+    /// Also try your model's shapes: a .safetensors file, a folder of them, or a .json file of
+    /// names and shapes
+    #[arg(long, value_name = "MODEL")]
+    pub shapes: Option<PathBuf>,
 
     /// Where tensors live [default: cpu]
     #[arg(long, value_parser = ["cpu", "cuda"])]

@@ -8,6 +8,7 @@ mod guest;
 mod imports;
 mod load;
 mod options;
+mod provenance;
 mod python;
 mod recording;
 mod session;
@@ -16,6 +17,7 @@ pub use builtins::builtin_names;
 pub use description::{Claims, Description};
 pub use guest::Guest;
 pub use load::HookFile;
+pub use provenance::Provenance;
 pub use python::set_python_interpreter;
 pub use recording::{Effects, Host, Recording};
 
