@@ -45,9 +45,9 @@ mod executor;
 mod files;
 mod float_mode;
 mod guards;
-#[doc(hidden)]
-pub mod hub;
+mod hub;
 mod inspection;
+mod interpreter;
 mod job;
 mod layer;
 mod limits;
@@ -83,6 +83,8 @@ pub use dtype::{DType, Float};
 pub use engine::{Reducer, Rejoined, Settings};
 pub use error::{Error, Result};
 pub use half;
+#[doc(hidden)]
+pub use interpreter::set_python_interpreter;
 pub use job::bucket::{Bucket, bucket_ranges};
 pub use layer::Layer;
 pub use log::Level;
@@ -90,7 +92,5 @@ pub use message::Operator;
 pub use nccl::NcclTransport;
 pub use parameter::Parameter;
 pub use sandbox::Claims;
-#[doc(hidden)]
-pub use sandbox::set_python_interpreter;
 pub use stats::{Kernels, Seconds, Stats};
 pub use transport::{LocalTransport, Transport};

@@ -5,9 +5,7 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -16,68 +14,17 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from hub_mock import Hub, serving
 
 SHAPES = {"w": (8, 8), "b": (8,)}
 WRONG = "0" * 64
-TOKEN = "the-mocks-own"
-
-
-class Hub(ThreadingHTTPServer):
-    """Serves `wasm` as one file, at any revision, to a user who is logged in."""
-
-    def __init__(self, wasm: bytes) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.wasm = wasm
-        self.requests: list[tuple[str, str]] = []
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.wasm).hexdigest()
-
-    def name(self, revision: str = "main", file: str = "hooks/their.wasm", pin: str = "") -> str:
-        return f"hf://owner/repo@{revision}/{file}#sha256={pin or self.digest}"
-
-
-class Handler(BaseHTTPRequestHandler):
-    server: Hub
-
-    def do_HEAD(self) -> bool:
-        hub = self.server
-        is_found = self.path.startswith("/owner/repo/resolve/") and self.path.endswith("their.wasm")
-        is_found &= self.headers["Authorization"] == f"Bearer {TOKEN}"
-        if is_found:
-            hub.requests.append((self.command, self.path))
-        self.send_response(200 if is_found else 404)
-        self.send_header("X-Repo-Commit", hub.digest[:40])
-        if is_found:
-            self.send_header("ETag", f'"{hub.digest}"')
-        else:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("Content-Length", str(len(hub.wasm) * is_found))
-        self.end_headers()
-        return is_found
-
-    def do_GET(self) -> None:
-        if self.do_HEAD():
-            self.wfile.write(self.server.wasm)
-
-    def log_message(self, *_: object) -> None:
-        pass
 
 
 @pytest.fixture
-def hub(repository: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Hub]:
-    with Hub((repository / "host/builtins/bf16.wasm").read_bytes()) as server:
-        for name in list(os.environ):
-            if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
-                monkeypatch.delenv(name)
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+def hub(repository: Path, tmp_path: Path) -> Iterator[Hub]:
+    wasm = (repository / "host/builtins/bf16.wasm").read_bytes()
+    with serving("hooks/their.wasm", wasm, tmp_path / "cache") as server:
         yield server
-        server.shutdown()
 
 
 def command(*arguments: object, status: int = 0, cwd: Path | None = None) -> Any:

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import gradhook
+import hub_mock
 import numpy as np
 import pytest
 import torch
@@ -347,6 +348,7 @@ def test_a_mistake_gets_its_cause_and_its_line(hook_of, line, cause):
         (MEAN.replace("(bucket)", "(bucket, k: int)") + " " * 8 + "pass", "with a default"),
         (MEAN.replace("(bucket)", "(bucket, k=None)") + " " * 8 + "pass", "annotate the option"),
         (MEAN.replace(".hook", ".hook(repeat=True)") + " " * 8 + "pass", "no claim `repeat`"),
+        (MEAN.replace(".hook", ".hook(author=['A'])") + " " * 8 + "pass", "`author` must be a str"),
         ("# caf\xe9", "save it as UTF-8"),
     ],
 )
@@ -407,6 +409,18 @@ def configure(k):
     for options, cause in [({"k": 0}, "`k` must be above 0"), ({"how": "c"}, "one of 'a', 'b'")]:
         with pytest.raises(gradhook.ConfigError, match=cause):
             gradhook.simulate(path, {"w": [1.0]}, options)
+
+
+def test_a_hook_may_state_who_made_it(hook_of):
+    hook = hook_of("g.average()")
+
+    def provenance():
+        return json.loads(command("inspect", hook, "--json"))["provenance"]
+
+    assert provenance() == {"author": None, "license": None, "source": None}
+    stated = {"author": "Zoë\n", "license": "MIT", "source": "https://example.org/mean"}
+    hook.write_text(hook.read_text().replace(".hook", f".hook(**{stated!a})"))
+    assert provenance() == stated | {"author": r"Zoë\n"}
 
 
 @pytest.mark.parametrize(
@@ -550,6 +564,54 @@ def test_rules_swaps_and_pins_take_python_files(tmp_path):
     (tmp_path / "pin.toml").write_text(f"[hook]\nuse = '{MISBEHAVING}'\nsha256 = '{'0' * 64}'")
     with pytest.raises(gradhook.HookFileError, match="has the sha256"):
         gradhook.Reducer(shapes, tmp_path / "pin.toml")
+
+
+def test_a_pin_in_the_name_holds(hook_of, tmp_path):
+    hook = hook_of("g.output[...] = 2 * gh.mean_over_ranks(g.input.clone())")
+    digest = hashlib.sha256(hook.read_bytes()).hexdigest()
+    name, config = f"{hook}#sha256={digest}", tmp_path / "pin.toml"
+    config.write_text(f"[hook]\nuse = '{hook.name}#sha256={digest}'")
+    for given in [name, config]:
+        assert gradhook.simulate(given, {"w": [1.0, 2.0]}).outputs["w"].tolist() == [3, 3]
+    assert json.loads(command("run", name, "--steps=1", "--json"))["sha256"] == digest
+
+    hook.write_text("raise SystemExit")
+    for given in [name, config]:
+        with pytest.raises(gradhook.HookFileError, match=f"has the sha256 .*, not {digest}"):
+            gradhook.simulate(given, {"w": [1.0]})
+
+
+def test_a_file_from_the_hub_runs_and_keeps_its_name(hook_of, tmp_path):
+    source = hook_of("g.average()\nassert gh.step() == 0").read_bytes()
+    with hub_mock.serving("hooks/their.py", source, tmp_path / "hub") as hub:
+        assert gradhook.simulate(hub.name(), {"w": [1.0, 2.0]}).outputs["w"].tolist() == [1.5, 1.5]
+        failure = command("run", hub.name(), "--steps=2", status=1)
+        assert 'File "hf://owner/repo@main/hooks/their.py", line 7' in failure
+        assert "has the sha256" in command("inspect", hub.name(pin="0" * 64), status=2)
+
+
+def test_check_finds_a_fault_that_shows_only_at_size(tmp_path):
+    path = tmp_path / "short.py"
+    path.write_text("""
+import gradhook_sdk as gh
+
+@gh.hook(conserves=True, repeats=True)
+def short(bucket):
+    for g in bucket:
+        g.average()
+        if g.numel() > 2**16:
+            g.output.flatten()[2**16 :] = 0
+""")
+    checks = json.loads(command("check", path, "--json", status=1))["checks"]
+    [failed] = [check for check in checks if check["status"] == "fail"]
+    assert failed["name"] == "conservation" and "first at element 65536" in failed["reason"]
+
+
+def test_a_profile_lists_the_hooks_passes(hook_of):
+    hook = hook_of("g.output[...] = gh.mean_over_ranks(g.input.abs().sqrt().eval())")
+    profile = json.loads(command("run", hook, "--steps=3", "--profile", "--json"))["profile"]
+    [own] = [row for row in profile["passes"] if any("sqrt" in op for op in row["ops"])]
+    assert own["count"] >= 1 and own["seconds"] > 0
 
 
 def test_the_guide_runs_as_written(environment, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
+from gradhook_sdk._arguments import text
 from gradhook_sdk._options import options_of
 
 if TYPE_CHECKING:
@@ -38,9 +39,15 @@ class Hook:
     """What `hook` makes of a function. Its decorators add functions that take any of its options."""
 
     def __init__(
-        self, reduce: Reduce, version: str, trial_options: Mapping[str, Any], claims: Claims
+        self,
+        reduce: Reduce,
+        version: str,
+        provenance: Mapping[str, str],
+        trial_options: Mapping[str, Any],
+        claims: Claims,
     ) -> None:
         self.reduce, self.version, self.trial_options = reduce, version, trial_options
+        self.provenance = {name: text(value, f"`{name}`") for name, value in provenance.items()}
         self.claims = checked(claims)
         self.options = options_of(reduce)
         self.callbacks: dict[str, tuple[Callable[..., Any], list[str]]] = {}
@@ -67,13 +74,22 @@ class Hook:
 def hook(reduce: Reduce, /) -> Hook: ...
 @overload
 def hook(
-    *, version: str = ..., trial_options: Mapping[str, Any] | None = ..., **claims: Unpack[Claims]
+    *,
+    version: str = ...,
+    author: str = ...,
+    license: str = ...,
+    source: str = ...,
+    trial_options: Mapping[str, Any] | None = ...,
+    **claims: Unpack[Claims],
 ) -> Callable[[Reduce], Hook]: ...
 def hook(
     reduce: Reduce | None = None,
     /,
     *,
     version: str = "0.1.0",
+    author: str = "",
+    license: str = "",
+    source: str = "",
     trial_options: Mapping[str, Any] | None = None,
     **claims: Unpack[Claims],
 ) -> Hook | Callable[[Reduce], Hook]:
@@ -84,11 +100,15 @@ def hook(
 
     Args:
         version: Shown by `gradhook inspect`, and kept in checkpoints.
+        author: Who made it. `gradhook inspect` shows this and the next two, and nothing checks them.
+        license: Its terms, such as `"MIT"`.
+        source: Where it is published.
         trial_options: Options that make the hook compress at once on a small model.
     """
+    provenance = {"author": author, "license": license, "source": source}
 
     def declare(function: Reduce) -> Hook:
-        declared.append(Hook(function, version, trial_options or {}, claims))
+        declared.append(Hook(function, version, provenance, trial_options or {}, claims))
         return declared[-1]
 
     return declare if reduce is None else declare(reduce)

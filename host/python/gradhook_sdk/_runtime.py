@@ -73,7 +73,7 @@ class Policy:
             raise Err(policy.OptionError(*refusal)) from None
         if "begin_step" not in hook.callbacks:
             _host.script.skip_begin_step()
-        claims: dict[str, Any] = {**hook.claims, **more}
+        claims: dict[str, Any] = {**hook.provenance, **hook.claims, **more}
         if "learning_rate" in claims:
             claims["learning_rate"] = float(claims["learning_rate"])
         return _settings({name.replace("_", "-"): value for name, value in claims.items()})

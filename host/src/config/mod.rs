@@ -190,11 +190,6 @@ impl Config {
         }
     }
 
-    /// The same, with the copy of its hook that is at `path`.
-    pub(crate) fn with_copy_at(&self, path: &Path) -> Self {
-        Self { source: Source::new(path, Path::new("")), ..self.clone() }
-    }
-
     /// The collective timeout in seconds, if it sets one.
     #[doc(hidden)]
     pub fn configured_timeout(&self) -> Option<f64> {
@@ -275,7 +270,11 @@ impl Source {
     }
 
     pub fn is_python(&self) -> bool {
-        matches!(self, Self::File(path) if has_extension(path, "py"))
+        match self {
+            Self::Builtin(_) => false,
+            Self::File(path) => has_extension(path, "py"),
+            Self::Hub(name) => has_extension(Path::new(name), "py"),
+        }
     }
 }
 

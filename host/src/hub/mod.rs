@@ -5,28 +5,22 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::process::Stdio;
+use std::sync::{Mutex, PoisonError};
 
+use crate::interpreter;
 use crate::text::printable;
 
 const SCHEME: &str = "hf://";
 const FORM: &str = "hf://owner/repo@revision/file#sha256=...";
 
-static PYTHON: OnceLock<PathBuf> = OnceLock::new();
-
-/// Names the interpreter that has `huggingface_hub`, in place of `python3`.
-pub fn use_python(interpreter: PathBuf) {
-    PYTHON.get_or_init(|| interpreter);
-}
-
 /// `given` as text, if it names a file on the Hub.
-pub(crate) fn name(given: &Path) -> Option<&str> {
+pub fn name(given: &Path) -> Option<&str> {
     given.to_str().filter(|text| text.starts_with(SCHEME))
 }
 
 /// Returns the file's place in the user's cache, or a problem that can follow its name.
-pub(crate) fn fetch(name: &str, pin: Option<&str>, most_bytes: u64) -> Result<PathBuf, String> {
+pub fn fetch(name: &str, pin: Option<&str>, most_bytes: u64) -> Result<PathBuf, String> {
     // A command loads its hook many times, and Python is slow to start.
     static FETCHED: Mutex<BTreeMap<[String; 2], PathBuf>> = Mutex::new(BTreeMap::new());
 
@@ -55,11 +49,8 @@ fn parts(name: &str) -> Option<[&str; 3]> {
 }
 
 fn download(parts: [&str; 3], pin: &str, most_bytes: u64) -> Result<PathBuf, String> {
-    // Without this, a stranger's folder could supply the modules that the script imports.
-    const LEAVE_OUT_THIS_FOLDER: &str = "import sys; sys.path = [p for p in sys.path if p]\n";
-    let python = PYTHON.get().map_or(Path::new("python3"), PathBuf::as_path);
-    let output = Command::new(python)
-        .args(["-c", &[LEAVE_OUT_THIS_FOLDER, include_str!("fetch.py")].concat()])
+    let python = interpreter::path().unwrap_or(Path::new("python3"));
+    let output = interpreter::running(python, include_str!("fetch.py"))
         .args(parts)
         .args([pin, &most_bytes.to_string()])
         .stdin(Stdio::null())

@@ -29,7 +29,7 @@ const MOST_COMPILER_THREADS: usize = 8;
 /// A hook that is compiled and ready to start.
 #[derive(Clone)]
 pub struct HookFile {
-    /// The built-in's name, or the path.
+    /// The built-in's name, the path, or the name on the Hub.
     pub origin: String,
     pub sha256: String,
     pub(super) bytes: usize,
@@ -56,10 +56,10 @@ impl HookFile {
             Source::File(path) => read(path, config.limits.get(Limit::FileBytes))
                 .map_err(|problem| refuse(format!("{origin} {problem}")))?,
             Source::Hub(name) => {
-                let most_bytes = config.limits.get(Limit::FileBytes) as u64;
-                let copy = hub::fetch(name, config.sha256.as_deref(), most_bytes)
-                    .map_err(|problem| refuse(format!("{origin} {problem}")))?;
-                return Ok(Self { origin, ..Self::load(&config.with_copy_at(&copy))? });
+                let most_bytes = config.limits.get(Limit::FileBytes);
+                hub::fetch(name, config.sha256.as_deref(), most_bytes as u64)
+                    .and_then(|copy| read(&copy, most_bytes))
+                    .map_err(|problem| refuse(format!("{origin} {problem}")))?
             }
         };
         let sha256 = format!("{:x}", Sha256::digest(&wasm));

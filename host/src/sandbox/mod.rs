@@ -18,7 +18,6 @@ pub use description::{Claims, Description};
 pub use guest::Guest;
 pub use load::HookFile;
 pub use provenance::Provenance;
-pub use python::set_python_interpreter;
 pub use recording::{Effects, Host, Recording};
 
 #[allow(unused_qualifications, clippy::undocumented_unsafe_blocks)]

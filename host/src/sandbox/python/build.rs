@@ -1,15 +1,16 @@
 //! Has componentize-py join CPython and the SDK. No hook's source takes part.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use sha2::{Digest, Sha256};
 
 use super::cache::RuntimeCache;
+use crate::interpreter;
 use crate::sandbox::load::{VERSION, WIT};
 use crate::text::printable;
 
@@ -44,13 +45,6 @@ const SDK: &[(&str, &str)] = &sdk_files![
     "_state.py",
     "_tensor.py",
 ];
-
-static INTERPRETER: OnceLock<PathBuf> = OnceLock::new();
-
-/// Says which Python has componentize-py. Without this, it is looked for on the `PATH`.
-pub fn set_python_interpreter(path: PathBuf) {
-    let _ = INTERPRETER.set(path);
-}
 
 /// A digest of what the runtime is made from. Its own bytes differ from build to build.
 pub fn version() -> &'static str {
@@ -111,15 +105,13 @@ impl Builder {
 }
 
 fn componentize_py() -> Command {
-    let mut command = match INTERPRETER.get() {
+    let mut command = match interpreter::path() {
         Some(python) => {
-            let mut command = Command::new(python);
-            command.args(["-c", "import componentize_py; componentize_py.script()"]);
-            command
+            interpreter::running(python, "import componentize_py; componentize_py.script()")
         }
         None => Command::new("componentize-py"),
     };
-    // `python -c` imports from its folder, and the user's may hold a stranger's files.
+    // A relative `PYTHONPATH` must not lead into the user's folder.
     command.current_dir("/").stdin(Stdio::null());
     command
 }

@@ -1,9 +1,9 @@
 //! Keeps the compiled runtime. That is native code, so only this user may be able to change it.
 
-use std::fs::{DirBuilder, File, Metadata, OpenOptions, TryLockError};
+use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::hash::{Hash, Hasher};
 use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -113,7 +113,8 @@ impl<'a> RuntimeCache<'a> {
                 let _ = std::fs::remove_dir_all(entry.path());
             }
         }
-        tempfile::Builder::new().prefix(PREFIX).tempdir_in(&self.folder)
+        let private = Permissions::from_mode(0o700);
+        tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(&self.folder)
     }
 
     fn path(&self, extension: &str) -> PathBuf {

@@ -12,7 +12,6 @@ use wasmtime::component::{Component, HasSelf, Linker};
 
 use super::session::Session;
 use super::wit;
-pub use build::set_python_interpreter;
 use cache::RuntimeCache;
 pub use script::Script;
 
