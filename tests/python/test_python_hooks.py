@@ -602,9 +602,8 @@ def short(bucket):
         if g.numel() > 2**16:
             g.output.flatten()[2**16 :] = 0
 """)
-    checks = json.loads(command("check", path, "--json", status=1))["checks"]
-    [failed] = [check for check in checks if check["status"] == "fail"]
-    assert failed["name"] == "conservation" and "first at element 65536" in failed["reason"]
+    [failure] = re.findall(r"^FAIL .*", command("check", path, status=1), re.M)
+    assert "conservation" in failure and "first at element 65536" in failure
 
 
 def test_a_profile_lists_the_hooks_passes(hook_of):
