@@ -45,7 +45,9 @@ mod executor;
 mod files;
 mod float_mode;
 mod guards;
+mod hub;
 mod inspection;
+mod interpreter;
 mod job;
 mod layer;
 mod limits;
@@ -81,6 +83,8 @@ pub use dtype::{DType, Float};
 pub use engine::{Reducer, Rejoined, Settings};
 pub use error::{Error, Result};
 pub use half;
+#[doc(hidden)]
+pub use interpreter::set_python_interpreter;
 pub use job::bucket::{Bucket, bucket_ranges};
 pub use layer::Layer;
 pub use log::Level;
