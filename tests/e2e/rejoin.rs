@@ -339,7 +339,7 @@ fn a_released_file_follows_a_change_of_size() {
 
 #[test]
 fn a_hook_that_has_fallen_back_stays_so() {
-    let config = misbehaving("panic").option("step", 1).on_failure(gradhook::OnFailure::Dense);
+    let config = misbehaving("panic").option("step", 1).on_failure(OnFailure::Dense);
     let mut group = Group::new(&config, &model(MIXED), 2);
     (0..4).for_each(|step| drop(group.seeded_step(step)));
     assert_eq!(group.logged(0, Level::Warning).len(), 1);

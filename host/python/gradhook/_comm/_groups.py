@@ -1,5 +1,6 @@
 """Where a rank is: in its group, and in the cluster."""
 
+import contextlib
 import datetime
 import os
 from collections.abc import Sequence
@@ -88,4 +89,6 @@ def _global_rank(group: Any, rank: int) -> int:
     if isinstance(group, RankSubset):
         return group.ranks[rank]
     # PyTorch has no global ranks for a group that was made by hand.
-    return dist.get_global_rank(group, rank) if group in global_ranks() else rank
+    with contextlib.suppress(ValueError):
+        return dist.get_global_rank(group, rank)
+    return rank
