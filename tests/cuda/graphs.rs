@@ -128,13 +128,24 @@ fn the_first_two_runs_make_no_graph() {
 fn graphs_are_made_again_when_a_larger_bucket_moves_the_backends_memory() {
     counting(|| {
         let model = model(&[&[300, 260], &[1 << 14, 1 << 14]]);
+        // Memory that came back at its old address would rightly keep its graphs. The stand-in uses
+        // no address twice while it has room ahead of the large buckets.
+        standin::load();
+        let contexts = [0, 1].map(|gpu| CudaContext::new(gpu).unwrap());
+        contexts[0].bind_to_thread().unwrap();
+        // SAFETY: nothing uses it.
+        let room = unsafe { result::malloc_sync(60 << 20) }.unwrap();
+        let placed = [0, 1].map(|rank| [0, 1].map(|index| [place(rank, &model, vec![index])]));
+        contexts[0].bind_to_thread().unwrap();
+        // SAFETY: as above.
+        unsafe { result::free_sync(room) }.unwrap();
         for name in ["dense", "topk"] {
             on_gpus(&builtin(name), &model, 2, Link::Nccl).each(|rank, reducer| {
-                let [small, large] = [0, 1].map(|index| [place(rank, &model, vec![index])]);
+                let [small, large] = &placed[rank];
                 let mut step = |buckets: &[_]| count_step(rank, reducer, buckets).used;
-                let [.., before] = [(); WARM_UP + 1].map(|()| step(&small));
-                assert!(step(&large).allocations > 0, "{name}");
-                let [first, .., after] = [(); WARM_UP + 1].map(|()| step(&small));
+                let [.., before] = [(); WARM_UP + 1].map(|()| step(small));
+                assert!(step(large).allocations > 0, "{name}");
+                let [first, .., after] = [(); WARM_UP + 1].map(|()| step(small));
                 assert!(before.graph_launches > 0 && first.graph_launches == 0, "{name}");
                 assert_eq!(after.graph_launches, before.graph_launches, "{name}");
                 reducer.synchronize().unwrap();
