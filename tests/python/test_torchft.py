@@ -94,6 +94,17 @@ class Accident:
             self._member.note(points=next(self._points))
 
 
+def note_step(member, manager, sync, steps_with_none_lost, shared, loss):
+    member.note(
+        steps=sync.steps,
+        lost=steps_with_none_lost - sync.steps,
+        members=sync._session.rank_info.world_size,
+        commit=(sync._quorums._joined_id, manager.current_step()),
+        shared=fingerprint(shared),
+        loss=loss,
+    )
+
+
 def train_locally(member, hook="quantize", plan=None, manager={}, watch=None, **keywords):  # noqa: B006
     manager, model, optimizer = prepare(member, **manager)
     keywords = {"every": EVERY, "options": HOOKS.get(hook)} | keywords
@@ -109,13 +120,13 @@ def train_locally(member, hook="quantize", plan=None, manager={}, watch=None, **
         loss = backward(model, member, own_steps)
         optimizer.step()
         sync.step()
-        member.note(
-            steps=sync.steps,
-            lost=own_steps + first - sync.steps,
-            members=sync._session.rank_info.world_size,
-            commit=(sync._quorums._joined_id, manager.current_step()),
-            shared=fingerprint(sync._rounds._weights.common()["shared"].values()),
-            loss=loss,
+        note_step(
+            member,
+            manager,
+            sync,
+            first + own_steps,
+            sync._rounds._weights.common()["shared"].values(),
+            loss,
         )
         if watch:
             watch(member, own_steps)
@@ -139,14 +150,7 @@ def train_in_step(member, hook="quantize", plan=None, manager={}, options=None):
         if sync.reduce():
             optimizer.step()
             schedule.step()
-        member.note(
-            steps=sync.steps,
-            lost=own_steps + first - sync.steps,
-            members=sync._session.rank_info.world_size,
-            commit=(sync._quorums._joined_id, manager.current_step()),
-            shared=fingerprint(model.parameters()),
-            loss=loss,
-        )
+        note_step(member, manager, sync, first + own_steps, model.parameters(), loss)
     member.note(weights=fingerprint(model.parameters()), rounds=sync.steps)
 
 

@@ -285,7 +285,7 @@ impl Reducer {
     }
 
     /// The state without its residuals' values. Other per-rank state goes too, since a hook may rely
-    /// on its being alike on all ranks, as `dgc` does for the tensors that it sends whole.
+    /// on its being alike on all ranks, as with the momentum of a tensor that it sends whole.
     fn bequest(&mut self) -> Result<Snapshot> {
         self.take_snapshot(|slot| !slot.is_own_residual())
     }

@@ -55,8 +55,10 @@ fn all_ranks_fall_back_together() {
 
 #[test]
 fn an_overflow_on_any_rank_voids_the_step_and_clears_every_share() {
-    for rank in 0..4 {
-        let mut group = in_nodes(&builtin("topk"), &model(MIXED), 2, 2);
+    let ranks_of =
+        |sizes: [usize; 2]| (0..sizes.iter().sum()).map(move |rank: usize| (sizes, rank));
+    for (sizes, rank) in [[2, 2], [2, 3]].into_iter().flat_map(ranks_of) {
+        let mut group = Group::in_nodes_of(&builtin("topk"), &model(MIXED), &sizes);
         (0..12).for_each(|step| drop(group.seeded_step(step)));
         let mut inputs = group.gradients(99);
         inputs[rank].iter_mut().for_each(|value| *value *= 1e4);

@@ -28,3 +28,13 @@ fn share(group: &mut Group, rank: usize) -> Vec<usize> {
     let is_own = |&index: &usize| !header["part"]["regions"][format!("p{index}")].is_null();
     (0..group.parameters.len()).filter(is_own).collect()
 }
+
+/// A job with one rank for each of the group's `nodes`, that has only a share, in the same buckets.
+fn one_level(config: &Config, group: &Group, share: &[usize], nodes: usize) -> Group {
+    let parameters = Vec::from_iter(share.iter().map(|&at| group.parameters[at].clone()));
+    let mut alone = Group::new(config, &parameters, nodes);
+    let own =
+        |bucket: &Vec<_>| bucket.iter().filter_map(|at| share.binary_search(at).ok()).collect();
+    alone.buckets = group.buckets.iter().map(own).filter(|own: &Vec<_>| !own.is_empty()).collect();
+    alone
+}

@@ -1,6 +1,6 @@
 use gradhook::{Between, Bucket};
 
-use super::{in_nodes, share};
+use super::{in_nodes, one_level, share};
 use crate::support::*;
 
 /// Their means over 2 or 3 ranks are exact in f32, so a hook's choices can't turn on rounding.
@@ -18,17 +18,9 @@ fn each_builtin_gives_what_it_makes_of_the_nodes_means_in_float64() {
         group.buckets = vec![vec![5, 4, 3], vec![2, 1, 0]];
         let shares = Vec::from_iter((0..each).map(|rank| share(&mut group, rank)));
         assert_eq!(shares.concat().len(), MIXED.len());
-        let one_level = |share: &Vec<usize>| {
-            let parameters = Vec::from_iter(share.iter().map(|&at| group.parameters[at].clone()));
-            let mut alone = Group::new(&builtin(hook), &parameters, nodes);
-            let own = |bucket: &Vec<_>| {
-                bucket.iter().filter_map(|at| share.binary_search(at).ok()).collect()
-            };
-            alone.buckets =
-                group.buckets.iter().map(own).filter(|own: &Vec<_>| !own.is_empty()).collect();
-            alone
-        };
-        let mut references = Vec::from_iter(shares.iter().map(one_level));
+        let mut references = Vec::from_iter(
+            shares.iter().map(|share| one_level(&builtin(hook), &group, share, nodes)),
+        );
         for step in 0..5 {
             let inputs = coarse(&group, step);
             let (result, means) =

@@ -2,7 +2,7 @@
 
 use gradhook::{Between, Bucket, Reducer};
 
-use super::{mean_residual, share};
+use super::{mean_residual, one_level, share};
 use crate::support::*;
 
 const CLUSTERS: [&[usize]; 5] = [&[1, 3], &[2, 3], &[2, 2, 4], &[3, 1], &[4, 1, 1]];
@@ -74,17 +74,9 @@ fn each_builtin_gives_what_it_makes_of_the_nodes_weighted_means() {
         let shares = (0..*sizes.iter().min().unwrap()).map(|rank| share(&mut group, rank));
         let shares = Vec::from_iter(shares);
         assert_eq!(shares.concat().len(), MIXED.len());
-        let one_level = |share: &Vec<usize>| {
-            let parameters = Vec::from_iter(share.iter().map(|&at| group.parameters[at].clone()));
-            let mut alone = Group::new(&builtin(hook), &parameters, sizes.len());
-            let own = |bucket: &Vec<_>| {
-                bucket.iter().filter_map(|at| share.binary_search(at).ok()).collect()
-            };
-            alone.buckets =
-                group.buckets.iter().map(own).filter(|own: &Vec<_>| !own.is_empty()).collect();
-            alone
-        };
-        let mut references = Vec::from_iter(shares.iter().map(one_level));
+        let mut references = Vec::from_iter(
+            shares.iter().map(|share| one_level(&builtin(hook), &group, share, sizes.len())),
+        );
         let case = format!("{hook} on {sizes:?}");
         for step in 0..5 {
             let inputs = coarse(&group, step);
@@ -121,21 +113,6 @@ fn half_precision_overflows_only_where_a_nodes_weighted_mean_does() {
     assert_eq!(group.step(&vec![vec![40_960.0; 4]; 4]), [40_960.0; 4]);
     let (outcomes, outputs) = group.try_step(&vec![vec![49_152.0; 4]; 4]);
     assert!(outcomes.iter().all(Result::is_ok) && outputs.concat().iter().all(|it| it.is_nan()));
-}
-
-#[test]
-fn an_overflow_on_any_rank_voids_the_step_and_clears_every_share() {
-    for rank in 0..5 {
-        let mut group = Group::in_nodes_of(&builtin("topk"), &model(MIXED), &[2, 3]);
-        (0..12).for_each(|step| drop(group.seeded_step(step)));
-        let mut inputs = group.gradients(99);
-        inputs[rank].iter_mut().for_each(|value| *value *= 1e4);
-        inputs[rank][0] = f32::INFINITY;
-        let (outcomes, outputs) = group.try_step(&inputs);
-        assert!(outcomes.iter().all(Result::is_ok) && outputs.iter().all(|own| own[0].is_nan()));
-        assert!(group.seeded_step(12).iter().all(|value| value.abs() < 20.0));
-        assert!(group.residuals().concat().iter().all(|value| value.abs() < 20.0));
-    }
 }
 
 #[test]

@@ -9,8 +9,8 @@ from gradhook._errors import CheckpointError, T, TransportError
 
 class Site:
     def __init__(self, groups: Sequence[Any] = ()) -> None:
-        """`groups` are the site's dimensions, in one order on all of its ranks."""
-        self._dimensions = [*map(Peers, groups)]
+        """`groups` are the site's dimensions, in one order on all of its ranks. They may repeat."""
+        self._dimensions = [*map(Peers, dict.fromkeys(groups))]
         self.is_first = all(each.rank == 0 for each in self._dimensions)
 
     def join_together(self, rejoin: Callable[[], T], steps: Callable[[], int]) -> T:

@@ -133,7 +133,7 @@ class LocalSGD:
             )
         )
         site_groups = [*replica.site_groups(), *self._ddp_guard.site_groups(), *layers.groups()]
-        site = Site([*dict.fromkeys(site_groups)] if is_paced or elastic else [])
+        site = Site(site_groups if is_paced or elastic else [])
         self._count = StepCount(schedule)
         pacer = Pacer(schedule, self._count, site, bool(uneven)) if is_paced else None
         copied = [{trained[index] for index in each} for each in layers.indices()]

@@ -68,7 +68,7 @@ class DataParallel(FrontEnd[GradientSession]):
         _catch_up.describe(state)
         self._count, self._replica = _StepCount(), Replica(model)
         self._state = [model, *listed(optimizer), *([scaler] if scaler else []), *state]
-        self._site = Site([*dict.fromkeys(self._replica.site_groups())])
+        self._site = Site(self._replica.site_groups())
         trained = [each for each in _names.parameters(model) if each.tensor.requires_grad]
         self._parameters = [each.tensor for each in trained]
         shards = [local(each) for each in self._parameters]
