@@ -121,7 +121,8 @@ impl<R: Registration> policy::Guest for Exported<R> {
             .and_then(R::Hook::new)
             .map_err(|error| policy::OptionError { name: error.name, message: error.message })?;
         let mut claims = hook.claims().0;
-        let authors = R::AUTHORS.replace(':', ", ");
+        let authors = R::AUTHORS.split("://").map(|part| part.replace(':', ", "));
+        let authors = Vec::from_iter(authors).join("://");
         let stated = [("author", &*authors), ("license", R::LICENSE), ("source", R::SOURCE)];
         claims.extend(stated.map(|(name, text)| (name, Value::Text(text.into()))));
         INSTANCE.set(Some(Box::new(hook)));

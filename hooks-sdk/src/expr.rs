@@ -12,6 +12,8 @@ const LESS_OR_EQUAL: u32 = 39;
 const SELECT: u32 = 48;
 const SUM: u32 = 64;
 const MATMUL: u32 = 80;
+const HADAMARD: u32 = 96;
+const SEARCH: u32 = 112;
 
 /// What to multiply so many `terms` by, so that their sum is finite whenever they are. It is a power
 /// of two, and so changes no rounding. For a norm, give it the root of their number.
@@ -55,7 +57,9 @@ impl Expr {
                 ADD..SELECT => broadcast(pop(), pop()),
                 SELECT..SUM => broadcast(broadcast(pop(), pop()), pop()),
                 SUM..MATMUL => reduced(pop(), operand),
-                MATMUL.. => product(pop(), pop()),
+                MATMUL..HADAMARD => product(pop(), pop()),
+                HADAMARD..SEARCH => pop(),
+                SEARCH.. => (pop(), pop()).1,
             };
             stack.push(shape);
         }
@@ -200,6 +204,15 @@ methods! {
     /// The matrix product over the last two axes, batched over the others, summed in f32.
     /// `c.assign(alpha * a.matmul(b) + beta * c)` is one pass.
     fn matmul(x, other: impl Into<Expr>) => x.then(other).apply(MATMUL, 0);
+    /// The Walsh-Hadamard transform of each row, whose length is a power of two up to 4,096. It keeps
+    /// a row's norm, and is its own inverse. With [signs](Tensor::fill_signs), it rotates at random.
+    fn hadamard(x) => x.apply(HADAMARD, 0);
+
+    /// How many of `boundaries`, a sorted vector of 1 to 256, are below each element. NaN stays NaN.
+    fn bucketize(x, boundaries: impl Into<Expr>) => x.then(boundaries).apply(SEARCH, 0);
+    /// For each element, the entry at that position of `table`, a vector of 1 to 256. Positions
+    /// truncate and saturate, and NaN stays NaN.
+    fn look_up(x, table: impl Into<Expr>) => x.then(table).apply(113, 0);
 }
 
 macro_rules! arithmetic {

@@ -51,10 +51,16 @@ impl Tensor {
     /// Fills an f32 tensor with uniform numbers from 0 up to 1, for rounding by chance: as in
     /// `(x + dither).floor()`. They are a stream's from `position` on, and repeat after 2^32.
     ///
-    /// They cost far less than those of [`fill_uniform`](Self::fill_uniform). If the next op is
-    /// the only one to use them, they are made inside its pass, and take no memory.
+    /// They cost far less than those of [`fill_uniform`](Self::fill_uniform). If only one op
+    /// uses them, they are made inside its pass, and take no memory.
     pub fn fill_dither(self, key: Key, position: usize) {
         ops::random(self.0, 3, position as f64, 0.0, key.hash, key.per_rank);
+    }
+
+    /// Fills an f32 tensor with -1 and 1, which take no memory just as a [dither](Self::fill_dither)
+    /// does. So to undo them, fill another tensor with the same key and position.
+    pub fn fill_signs(self, key: Key, position: usize) {
+        ops::random(self.0, 4, position as f64, 0.0, key.hash, key.per_rank);
     }
 
     /// Fills it with standard normal numbers.

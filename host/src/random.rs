@@ -22,14 +22,36 @@ pub fn unit(bits: u64) -> f32 {
     (bits >> 40) as f32 / (1 << 24) as f32
 }
 
-/// A multiple of 2^-24 in [0, 1), in 32-bit steps that vectorise. The multipliers are from Chris
-/// Wellons's search for integer hashes.
+/// A hash in 32-bit steps that vectorise, whose high bits are the better ones. The multipliers are
+/// from Chris Wellons's search for integer hashes.
 #[inline(always)]
-pub fn dither(stream: u64, position: u32) -> f32 {
+fn short_hash(stream: u64, position: u32) -> u32 {
     let mut x = position.wrapping_mul(0x9e37_79b1).wrapping_add(stream as u32);
     x = (x ^ (x >> 16)).wrapping_mul(0x21f0_aaad).wrapping_add((stream >> 32) as u32);
-    x = (x ^ (x >> 15)).wrapping_mul(0x735a_2d97);
-    (x >> 8) as i32 as f32 / (1 << 24) as f32
+    (x ^ (x >> 15)).wrapping_mul(0x735a_2d97)
+}
+
+/// A multiple of 2^-24 in [0, 1).
+#[inline(always)]
+pub fn dither(stream: u64, position: u32) -> f32 {
+    (short_hash(stream, position) >> 8) as i32 as f32 / (1 << 24) as f32
+}
+
+/// -1 or 1. Each 32 positions share a hash.
+#[inline(always)]
+pub fn sign(stream: u64, position: u32) -> f32 {
+    if sign_word(stream, position / u32::BITS) >> (position % u32::BITS) & 1 == 0 {
+        1.0
+    } else {
+        -1.0
+    }
+}
+
+/// A set bit stands for -1.
+#[inline(always)]
+pub fn sign_word(stream: u64, index: u32) -> u32 {
+    let hash = short_hash(stream, index);
+    hash ^ (hash >> 15)
 }
 
 /// Box-Muller, on `libm` because the system's logarithm differs between machines.

@@ -12,7 +12,7 @@ fn every_sdk_call_means_the_same_to_the_host() {
         let mut group = Group::new(&tour(), &model(MIXED), ranks);
         let inputs = group.gradients(0);
         assert_close(&group.step(&inputs), &mean(&inputs), 2e-7, "output");
-        assert_eq!(group.stats().metrics["checks"], 117.0);
+        assert_eq!(group.stats().metrics["checks"], 123.0);
     }
 }
 
@@ -110,12 +110,14 @@ fn what_fp8_and_blocks_cant_do_is_refused_with_a_fix() {
 
 #[test]
 fn a_wrong_shape_is_reported_with_the_op_the_shapes_and_the_hooks_function() {
-    let cases: [(&str, &[&str]); 18] = [
+    let cases: [(&str, &[&str]); 20] = [
         ("assign", &["assign:", "[4, 5]", "[2, 3]"]),
         ("add", &["assign: in an addition", "[2, 3] and [4, 5]"]),
         ("compare", &["evaluate: in a comparison", "[2, 3] and [4, 5]"]),
         ("select", &["in a select", "[2, 3] and [4, 5]"]),
         ("matmul", &["matmul", "[2, 3] and [4, 5]"]),
+        ("hadamard", &["hadamard needs", "[2, 3]"]),
+        ("bucketize", &["a table is a vector", "[4, 5]"]),
         ("reduce", &["[2, 3] has no axis 2 to reduce"]),
         ("reshape", &["reshape:", "[2, 3]", "[4, 5]"]),
         ("slice", &["slice:", "2..4", "[2, 3]"]),

@@ -38,12 +38,14 @@ from gradhook_sdk._dtype import (
 )
 from gradhook_sdk._hook import Claims, Hook, hook
 from gradhook_sdk._options import ensure
-from gradhook_sdk._random import Key, dither, rand, randint, randn
+from gradhook_sdk._random import Key, dither, rand, randint, randn, signs
 from gradhook_sdk._rows import pack, select_above, top_k, unpack
 from gradhook_sdk._state import Scope, model_state
 from gradhook_sdk._tensor import (
     Expr,
     Tensor,
+    bucketize,
+    look_up,
     maximum,
     minimum,
     read,
@@ -70,6 +72,7 @@ __all__ = [
     "all_to_all",
     "bfloat16",
     "broadcast",
+    "bucketize",
     "calls_change",
     "dither",
     "ensure",
@@ -84,6 +87,7 @@ __all__ = [
     "int32",
     "int64",
     "log",
+    "look_up",
     "loss_scale",
     "maximum",
     "mean_over_ranks",
@@ -98,6 +102,7 @@ __all__ = [
     "read",
     "select_above",
     "set_metric",
+    "signs",
     "step",
     "tensor",
     "top_k",

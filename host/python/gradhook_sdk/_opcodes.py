@@ -30,6 +30,10 @@ def _product(shapes: Sequence[Shape], operand: int) -> Shape:
     return (*_broadcast([left[:-2], right[:-2]]), *left[-2:-1], *right[-1:])
 
 
+def _first(shapes: Sequence[Shape], operand: int) -> Shape:
+    return shapes[0]
+
+
 TENSOR = Op(0, _broadcast)
 CONSTANT = Op(1, _broadcast)
 NEGATE = Op(16, _broadcast)
@@ -57,3 +61,6 @@ MIN = Op(65, _reduced)
 MAX = Op(66, _reduced)
 NORM = Op(67, _reduced)
 MATMUL = Op(80, _product)
+HADAMARD = Op(96, _first)
+SEARCH = Op(112, _first)
+LOOK_UP = Op(113, _first)

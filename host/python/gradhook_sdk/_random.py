@@ -12,7 +12,7 @@ from gradhook_sdk._tensor import Tensor, zeros
 _FNV_OFFSET = 0xCBF29CE484222325
 _FNV_PRIME = 0x100000001B3
 _MASK = 2**64 - 1
-_UNIFORM, _NORMAL, _INTEGERS, _DITHER = range(4)
+_UNIFORM, _NORMAL, _INTEGERS, _DITHER, _SIGNS = range(5)
 
 
 class Key:
@@ -54,9 +54,17 @@ def randint(low: int, high: int, shape: Sizes, *, key: Key, dtype: DType = DType
 def dither(*shape: Sizes, key: Key, position: int = 0) -> Tensor:
     """Cheap uniform numbers from 0 up to 1, for rounding by chance: `(x + noise).floor()`.
 
-    If the next op is the only one to use them, they are made inside its pass.
+    If only one op uses them, they are made inside its pass.
     """
     return fill(zeros(*shape), _DITHER, position, 0, key)
+
+
+def signs(*shape: Sizes, key: Key, position: int = 0) -> Tensor:
+    """-1 or 1 for each element, with equal chance.
+
+    They take no memory if only one op uses them. So to undo them, ask for them again.
+    """
+    return fill(zeros(*shape), _SIGNS, position, 0, key)
 
 
 def fill(target: Tensor, distribution: int, a: float, b: float, key: Key) -> Tensor:

@@ -176,6 +176,13 @@ class Expr:
         raised = self if min is None else maximum(self, min)
         return raised if max is None else minimum(raised, max)
 
+    def hadamard(self) -> Expr:
+        """The Walsh-Hadamard transform along the last dim, a power of two up to 4,096.
+
+        It keeps a row's norm, and is its own inverse. With `signs`, it rotates at random.
+        """
+        return Expr(op.HADAMARD, self)
+
     # Reductions. Dropping a dim takes a view, so that computes the result.
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> Expr:
@@ -460,3 +467,13 @@ def minimum(a: Operand, b: Operand) -> Expr:
 
 def maximum(a: Operand, b: Operand) -> Expr:
     return Expr(op.MAXIMUM, a, b)
+
+
+def bucketize(input: Expr, boundaries: Expr) -> Expr:
+    """How many of `boundaries`, a sorted vector of 1 to 256, are below each element."""
+    return Expr(op.SEARCH, input, boundaries)
+
+
+def look_up(table: Expr, codes: Expr) -> Expr:
+    """The entry of `table`, a vector of 1 to 256, for each code. Codes truncate and saturate."""
+    return Expr(op.LOOK_UP, codes, table)

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::fusion::MAX_FUSED_OPS;
-use super::{Expr, Op, Term};
+use super::{Expr, Op, TableUse, Term};
 
 /// Why a pass's first op did not join an earlier pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +44,11 @@ impl Op {
             Self::Assign { source, .. } => ("assign".into(), vec![source]),
             Self::Reduce { reduction, source, .. } => (lower_case(reduction), vec![source]),
             Self::Matmul(it) => ("matmul".into(), vec![&it.a, &it.b, &it.epilogue]),
+            Self::Hadamard { source, .. } => ("hadamard".into(), vec![source]),
+            Self::Table { source, usage: TableUse::Search, .. } => {
+                ("bucketize".into(), vec![source])
+            }
+            Self::Table { source, usage: TableUse::LookUp, .. } => ("look_up".into(), vec![source]),
             Self::Orthonormalize { .. } => ("orthonormalize".into(), vec![]),
             Self::Random { law, .. } => (format!("fill_{}", lower_case(law)), vec![]),
             Self::Compact { source, threshold, .. } => {

@@ -1,7 +1,7 @@
 //! Whether an op can join a pass, and so take its turn on each piece of the pass's walk.
 
 use super::op::Access;
-use super::{Buffers, Dim, Dims, Law, Op, Pass, Unfused, View, Walk, merged_dims};
+use super::{Buffers, Dim, Dims, Op, Pass, Unfused, View, Walk, merged_dims};
 
 /// More would not stay in the cache, and checking for conflicts is quadratic in this.
 pub const MAX_FUSED_OPS: usize = 12;
@@ -98,7 +98,8 @@ fn joined<'a>(
 
 /// Apart from the reductions of their columns.
 fn fits_tiles(op: &Op) -> bool {
-    matches!(op, Op::Assign { .. } | Op::Pack { .. } | Op::Random { law: Law::Dither, .. })
+    matches!(op, Op::Assign { .. } | Op::Table { .. } | Op::Pack { .. })
+        || op.drawn().is_some()
         || op.reduced_row().is_some()
 }
 

@@ -34,8 +34,8 @@ pub use expr::{Expr, Term};
 pub use flags::{Faults, Flag, Overwrite, Watch, overflow_bits};
 pub use fusion::Each;
 pub use op::{
-    Collective, Distribution, LONGEST_FUSED_ROW, LONGEST_TILE_SIDE, Law, Matmul, Op, Reduction,
-    Streamed, Walk,
+    Collective, Distribution, LONGEST_FUSED_ROW, LONGEST_TABLE, LONGEST_TILE_SIDE, Law, Matmul, Op,
+    Reduction, Streamed, TableUse, Walk, hadamard_factor,
 };
 pub use placement::{CONTROL_BYTES, Placement, SCRATCH_ALIGNMENT, virtual_bucket};
 pub use record::{Attribution, BytesByParameter, Formula, Gradient, Recorded, Recorder, Token};

@@ -13,6 +13,23 @@ pub const LONGEST_FUSED_ROW: usize = 4096;
 /// So does a tile with sides of up to this, in the registers and in the second cache. Its columns
 /// can then be reduced in the same walk.
 pub const LONGEST_TILE_SIDE: usize = 128;
+/// Enough for codes of 8 bits. A CPU's time for each element grows with a table's length.
+pub const LONGEST_TABLE: usize = 256;
+
+/// What a table makes of a number. Both keep NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TableUse {
+    /// How many entries are below it. Backends bisect alike, so they agree on an unsorted table too.
+    Search,
+    /// The entry at that position, truncated and saturated.
+    LookUp,
+}
+
+/// What a Hadamard transform multiplies by before its sums, which makes it its own inverse. The
+/// sums then pair elements 1, 2, 4 and so on apart, in that order on every backend.
+pub fn hadamard_factor(length: usize) -> f32 {
+    (length as f64).sqrt().recip() as f32
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Reduction {
@@ -28,6 +45,7 @@ pub enum Distribution {
     Normal { mean: f64, deviation: f64 },
     Integers { low: i64, count: u64 },
     Dither { position: u32 },
+    Signs { position: u32 },
 }
 
 /// A distribution without its parameters.
@@ -39,11 +57,19 @@ pub enum Law {
     Normal,
     Integers,
     Dither,
+    Signs,
+}
+
+impl Law {
+    /// Whether its f32 values are cheap enough to draw inside the pass that uses them.
+    pub fn fuses(self) -> bool {
+        matches!(self, Self::Dither | Self::Signs)
+    }
 }
 
 impl Distribution {
     /// Its law, and an offset and a factor for that law's values. Those of integers are the bits
-    /// of an i64 and a u64, since an f64 can't hold every count. A dither's offset is a position.
+    /// of an i64 and a u64, since an f64 can't hold every count. A law that fuses has a position.
     pub(super) fn split(self) -> (Law, [f64; 2]) {
         match self {
             Self::Uniform { low, high } => (Law::Uniform, [low, high - low]),
@@ -52,6 +78,7 @@ impl Distribution {
                 (Law::Integers, [low as u64, count].map(f64::from_bits))
             }
             Self::Dither { position } => (Law::Dither, [f64::from_bits(position.into()), 0.0]),
+            Self::Signs { position } => (Law::Signs, [f64::from_bits(position.into()), 0.0]),
         }
     }
 }
@@ -113,6 +140,18 @@ pub enum Op {
         inner: usize,
     },
     Matmul(Box<Matmul>),
+    /// Of each row, whose length is a power of two from 2 to [`LONGEST_FUSED_ROW`].
+    Hadamard {
+        target: View,
+        source: Expr,
+    },
+    /// `table` is a vector of f32 that need no conversion and no check.
+    Table {
+        target: View,
+        source: Expr,
+        table: View,
+        usage: TableUse,
+    },
     Orthonormalize {
         target: View,
         epsilon: usize,
@@ -191,7 +230,7 @@ pub struct Access {
     pub writes: bool,
     /// Element i of the view is touched when the op's walk is at i.
     pub streamed: bool,
-    /// Element i is read only to compute the target's element i.
+    /// Element i is not read once the target's element i is stored.
     pub elementwise: bool,
 }
 
@@ -210,8 +249,13 @@ impl Access {
 macro_rules! visit {
     ($op:expr, $visit:ident, $views:ident, $($borrow:tt)+) => {
         match $op {
-            Op::Assign { target, source } => {
+            Op::Assign { target, source } | Op::Hadamard { target, source } => {
                 source.$views().for_each(|view| $visit(view, ELEMENTWISE.streamed(true)));
+                $visit(target, WRITE.streamed(true));
+            }
+            Op::Table { target, source, table, .. } => {
+                source.$views().for_each(|view| $visit(view, ELEMENTWISE.streamed(true)));
+                $visit(table, READ);
                 $visit(target, WRITE.streamed(true));
             }
             Op::Reduce { target, source, inner, .. } => {
@@ -283,6 +327,14 @@ impl Op {
         Self::Assign { source: Expr::constant(value, target.shape()), target }
     }
 
+    /// The target of random numbers that fuse.
+    pub fn drawn(&self) -> Option<&View> {
+        match self {
+            Self::Random { target, law, .. } => law.fuses().then_some(target),
+            _ => None,
+        }
+    }
+
     /// The length of the rows that it reduces, if ops that use the results may share its walk.
     pub fn reduced_row(&self) -> Option<usize> {
         match *self {
@@ -306,6 +358,7 @@ impl Op {
         };
         let (len, row) = match self {
             Self::Assign { target: view, .. }
+            | Self::Table { target: view, .. }
             | Self::Random { target: view, .. }
             | Self::Reduce { target: view, inner: 2.., .. }
             | Self::Inspect { source: view } => (view.len(), 1),
@@ -313,6 +366,7 @@ impl Op {
                 let is_one_long_row = target.len() == 1 && *length > LONGEST_FUSED_ROW;
                 (source.len(), if is_one_long_row { 1 } else { *length })
             }
+            Self::Hadamard { source, .. } => (source.len(), *source.shape.last()?),
             // Only its first look at the source is shared, so it is the last op of its pass.
             Self::TopK { source, .. } => (source.len(), 1),
             // In a lone row, these can stop after any multiple of 8 fields.
@@ -344,7 +398,12 @@ impl Op {
         let each = |view: &View| SCALAR * view.len() as f64;
         match self {
             Self::Assign { source, .. } => of(source),
-            Self::Reduce { target, source, .. } => of(source) + each(target),
+            Self::Reduce { target, source, .. } | Self::Hadamard { target, source } => {
+                of(source) + each(target)
+            }
+            Self::Table { target, source, table, .. } => {
+                of(source) + each(target) * table.len().div_ceil(32) as f64
+            }
             Self::Matmul(matmul) => {
                 let products = matmul.target.len() as f64 * matmul.sizes()[1] as f64;
                 products + of(&matmul.a) + of(&matmul.b) + of(&matmul.epilogue)

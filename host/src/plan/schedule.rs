@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::fusion::{MAX_FUSED_OPS, fused_walk};
 use super::hazards::{Hazards, Users};
-use super::{Buffers, Law, Op, Unfused, View, Walk};
+use super::{Buffers, Kind, Op, Unfused, View, Walk};
 
 /// A read of more stretches than this merges them, or each later one would walk them all again.
 /// Ops on a part of the merged stretch then wait for the users of all of it.
@@ -79,6 +79,27 @@ impl Scheduled {
     }
 }
 
+/// The units that last walked an op's tensors, and that it may join.
+#[derive(Default)]
+struct Neighbours {
+    /// Those that have just made a scratch tensor, which then may need no memory.
+    makers: SmallVec<[Unit; 4]>,
+    others: SmallVec<[Unit; 4]>,
+}
+
+impl Neighbours {
+    fn add(&mut self, users: &Users, kind: Kind) {
+        match users.reader {
+            None if kind == Kind::Scratch => self.makers.extend(users.writer),
+            reader => self.others.extend(reader.or(users.writer)),
+        }
+    }
+
+    fn best_first(&self) -> impl Iterator<Item = Unit> {
+        self.makers.iter().chain(&self.others).copied()
+    }
+}
+
 struct Scheduler<'a> {
     ops: &'a [Op],
     buffers: &'a Buffers,
@@ -136,7 +157,7 @@ impl Scheduler<'_> {
         // When the units are done that it waits for, and that are known only by their time.
         let mut others_done = Time::default();
         let mut awaited = SmallVec::<[Unit; 8]>::new();
-        let mut neighbours = SmallVec::<[Unit; 8]>::new();
+        let mut neighbours = Neighbours::default();
         let may_walk_tiles = op.reduced_tiles().is_some();
         op.visit(|view, access| {
             if view.len() == 0 {
@@ -150,11 +171,11 @@ impl Scheduler<'_> {
                     others_done = others_done.max(users.readers_done);
                 }
                 if (access.streamed || may_walk_tiles) && view.distinct_len() == view.len() {
-                    neighbours.extend(users.reader.or(users.writer));
+                    neighbours.add(users, self.buffers[view.buffer].kind);
                 }
             }
         });
-        if let Op::Random { target, law: Law::Dither, .. } | Op::Unpack { target, .. } = op {
+        if let (Op::Unpack { target, .. }, _) | (_, Some(target)) = (op, op.drawn()) {
             self.neighbours_of_user(target, index, &mut neighbours);
         }
 
@@ -174,7 +195,7 @@ impl Scheduler<'_> {
         };
         // Of the passes that it can't join, the latest says most.
         let mut refusal = None;
-        let fused = neighbours.iter().take(MAX_FUSED_OPS).find_map(|&unit| {
+        let fused = neighbours.best_first().take(MAX_FUSED_OPS).find_map(|unit| {
             let is_latest = |&(latest, _): &(Unit, Unfused)| latest > unit;
             let note = |why: &Unfused| refusal = refusal.filter(is_latest).or(Some((unit, *why)));
             join(unit).inspect_err(note).ok()
@@ -223,7 +244,7 @@ impl Scheduler<'_> {
     }
 
     /// An op that walks no tensor but its target goes where the op that uses that is about to go.
-    fn neighbours_of_user(&mut self, drawn: &View, index: usize, found: &mut SmallVec<[Unit; 8]>) {
+    fn neighbours_of_user(&mut self, drawn: &View, index: usize, found: &mut Neighbours) {
         // The recorder may have zeroed something in between.
         for user in self.ops[index + 1..].iter().take(3) {
             let mut views = SmallVec::<[&View; 4]>::new();
@@ -233,8 +254,8 @@ impl Scheduler<'_> {
             });
             if views.iter().any(|view| view.buffer == drawn.buffer) {
                 for view in views {
-                    let users = self.hazards.users(view);
-                    found.extend(users.filter_map(|users| users.reader.or(users.writer)));
+                    let kind = self.buffers[view.buffer].kind;
+                    self.hazards.users(view).for_each(|users| found.add(users, kind));
                 }
                 return;
             }

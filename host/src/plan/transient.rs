@@ -3,7 +3,7 @@
 
 use super::fusion::walks;
 use super::schedule::Round;
-use super::{Buffers, Kind, LONGEST_FUSED_ROW, Law, Op, Pass};
+use super::{Buffers, Kind, LONGEST_FUSED_ROW, Op, Pass};
 
 /// Unless the ops `are_final`, later ones may use all but the temporary buffers.
 pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers, are_final: bool) {
@@ -41,7 +41,8 @@ pub fn mark(ops: &[Op], rounds: &[Round], buffers: &mut Buffers, are_final: bool
 fn takes_any_strips(pass: &Pass, ops: &[Op]) -> bool {
     let is_local = |op: &Op| match *op {
         Op::Reduce { length, .. } => length <= LONGEST_FUSED_ROW,
-        Op::Random { law, .. } => law == Law::Dither,
+        Op::Random { law, .. } => law.fuses(),
+        Op::Hadamard { .. } | Op::Table { .. } => true,
         _ => matches!(op, Op::Assign { .. } | Op::Pack { .. } | Op::Unpack { .. }),
     };
     pass.ops.len() > 1 && pass.ops.iter().all(|&index| is_local(&ops[index]))

@@ -2,7 +2,7 @@
 
 use super::wit::types::Term;
 use crate::error::require;
-use crate::plan::{Binary, Distribution, Reduction, Shape, Token, Unary, View};
+use crate::plan::{Binary, Distribution, Reduction, Shape, TableUse, Token, Unary, View};
 use crate::{DType, Error, Result};
 
 pub fn pick<T: Copy>(all: &[T], code: u32, what: &str) -> Result<T> {
@@ -36,6 +36,9 @@ pub fn token(term: &Term, view: impl FnOnce(u64) -> Result<View>) -> Result<Toke
         48 => Token::Select,
         op @ 64..=67 => Token::Reduce(REDUCTIONS[op - 64], term.operand.checked_sub(1).map(size)),
         80 => Token::Matmul,
+        96 => Token::Hadamard,
+        112 => Token::Table(TableUse::Search),
+        113 => Token::Table(TableUse::LookUp),
         _ => (Unary::from_code(term.op).map(Token::Unary))
             .or(Binary::from_code(term.op).map(Token::Binary))
             .ok_or_else(|| unknown(term.op, "opcode"))?,
@@ -53,6 +56,7 @@ pub fn distribution(code: u32, a: f64, b: f64) -> Result<Distribution> {
         Distribution::Normal { mean: a, deviation: b },
         Distribution::Integers { low: exact(a), count: (exact(b) - exact(a)).max(0) as u64 },
         Distribution::Dither { position: exact(a) as u32 },
+        Distribution::Signs { position: exact(a) as u32 },
     ];
     let distribution = pick(&all, code, "distribution")?;
     require!(

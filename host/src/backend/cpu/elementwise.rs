@@ -11,7 +11,7 @@ use super::memory::Workspace;
 use super::random::Random;
 use super::registers::{self, Evaluation, Sink};
 use super::scalar::Real;
-use super::scales::SPAN;
+use super::scales::{SPAN, Stretch};
 use super::simd::{LANES, LINE};
 use super::steps::Code;
 use super::tensor::{Binder, Core, Tensor};
@@ -183,6 +183,25 @@ impl Evaluator {
             }
         }
         spare
+    }
+
+    /// Assigns a function of the program's values, a [`SPAN`] at a time. `apply` gets where they
+    /// are, where its results go, which may be the same place, and their count.
+    pub unsafe fn assign_with(
+        &mut self,
+        target: &Tensor,
+        program: &Program,
+        range: Range<usize>,
+        mut apply: impl FnMut(&mut Self, *const f32, *mut f32, usize),
+    ) {
+        let mut spare = Stretch::new();
+        for start in range.clone().step_by(SPAN) {
+            let count = SPAN.min(range.end - start);
+            let values = self.values(program, start, count, spare.floats());
+            let results = target.direct(start).unwrap_or(spare.floats());
+            apply(self, values, results, count);
+            target.store(&self.core, start, count, results);
+        }
     }
 
     /// Calls `visit(core, index, value)` for each element, at the program's full precision.

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use super::bits::Fields;
 use super::elementwise::{Evaluator, Program, TILE, takes_codes};
+use super::hadamard::hadamard;
 use super::linear::{Linear, PlainSum, is_worth_bypassing, zero_around_cache};
 use super::matmul::{Matmul, Panels};
 use super::random::Random;
 use super::reduce::{Reduce, unrolled_sum};
+use super::table::Table;
 use super::tensor::{Binder, Tensor};
-use crate::plan::{Expr, Law, Op, Reduction, View};
+use crate::plan::{Expr, Op, Reduction, View};
 
 /// Parts are a whole number of cache lines, so that threads don't share one.
 const PART_ALIGNMENT: usize = 16;
@@ -26,6 +28,9 @@ pub enum Kernel {
     /// A tensor's copy in a transient one, and the sums of its rows.
     CopyThenSums(Box<(Tensor, Program, Reduce)>),
     Matmul(Matmul),
+    /// Of rows of this length.
+    Hadamard(usize, Tensor, Program),
+    Table(Table, Tensor, Program),
     Random(Random),
     Inspect(Program),
     Pack(Fields, Tensor, Program),
@@ -57,6 +62,15 @@ impl Kernel {
                 }
             }
             Op::Matmul(matmul) => Self::Matmul(Matmul::new(matmul, binder)),
+            Op::Hadamard { target, source } => Self::Hadamard(
+                last_axis(target),
+                binder.tensor(target),
+                Program::new(source, binder),
+            ),
+            &Op::Table { ref target, ref source, ref table, usage } => {
+                let table = Table { entries: binder.tensor(table), usage };
+                Self::Table(table, binder.tensor(target), Program::new(source, binder))
+            }
             &Op::Random { ref target, law, parameters, stream } => {
                 let parameters = parameters.map(|at| binder.number(at));
                 let stream = binder.bindings.arguments.random_streams[stream];
@@ -89,10 +103,10 @@ impl Kernel {
     pub fn loops(&self) -> Option<usize> {
         match self {
             Self::Assign(_, source) | Self::Pack(_, _, source) => Some(source.loops()),
+            Self::Hadamard(_, _, source) | Self::Table(_, _, source) => Some(source.loops() + 1),
             Self::Reduce(reduce) => Some(reduce.loops()),
-            Self::Linear(_) | Self::Unpack(..) | Self::Random(Random { law: Law::Dither, .. }) => {
-                Some(0)
-            }
+            Self::Linear(_) | Self::Unpack(..) => Some(0),
+            Self::Random(random) => random.law.fuses().then_some(0),
             _ => None,
         }
     }
@@ -154,6 +168,10 @@ impl Kernel {
                 matmul.accumulate(evaluator, panels, strip, part, !is_first)
             }
             Self::Matmul(matmul) => matmul.rows(evaluator, panels, strip),
+            Self::Hadamard(length, target, source) => {
+                hadamard(evaluator, target, source, *length, strip)
+            }
+            Self::Table(table, target, source) => table.apply(evaluator, target, source, strip),
             Self::Random(random) => random.fill(&evaluator.core, strip),
             Self::Pack(fields, target, source) => fields.pack(evaluator, target, source, strip),
             Self::Unpack(fields, target, source) => {

@@ -264,6 +264,19 @@ pub trait Lanes: Copy {
         bytes
     }
 
+    /// -1 in each lane whose bit is set, and 1 in the others.
+    #[inline(always)]
+    unsafe fn signs(bits: u16) -> Self {
+        Self::from_array(std::array::from_fn(|lane| if bits >> lane & 1 == 0 { 1.0 } else { -1.0 }))
+    }
+
+    /// The lanes at `positions`, which truncate and saturate. NaN gives the first.
+    #[inline(always)]
+    unsafe fn permute(self, positions: Self) -> Self {
+        let values = self.to_array();
+        Self::from_array(positions.to_array().map(|at| values[(at as usize).min(LANES - 1)]))
+    }
+
     /// Exchanges each lane with the one `DISTANCE` away, which is a power of two.
     #[inline(always)]
     unsafe fn swap<const DISTANCE: usize>(self) -> Self {

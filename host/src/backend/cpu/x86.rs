@@ -93,6 +93,12 @@ macro_rules! register_ops {
             truncate(choose::<_CMP_UNORD_Q>(x, x, splat(0.0), min(x, splat(high))))
         }
 
+        /// `max` gives its second argument for NaN.
+        #[inline(always)]
+        pub unsafe fn lane_numbers(x: $float) -> $int {
+            truncate(min(max(x, splat(0.0)), splat((LANES - 1) as f32)))
+        }
+
         /// Each lane's bf16, in its low half.
         #[inline(always)]
         pub unsafe fn round_to_bf16(x: $float) -> $int {
@@ -361,9 +367,35 @@ impl Lanes for Avx2 {
         let [low, high] = self.to_i16(255.0);
         transmute(_mm_packus_epi16(low, high))
     }
+
+    #[inline(always)]
+    unsafe fn signs(bits: u16) -> Self {
+        let shifts = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+        let low = _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32(bits.into()), shifts));
+        let high =
+            _mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_set1_epi32((bits >> 8).into()), shifts));
+        let (plus, minus) = (_mm256_set1_ps(1.0), _mm256_set1_ps(-1.0));
+        Self(_mm256_blendv_ps(plus, minus, low), _mm256_blendv_ps(plus, minus, high))
+    }
+
+    #[inline(always)]
+    unsafe fn permute(self, positions: Self) -> Self {
+        Self(self.lanes_at(positions.0), self.lanes_at(positions.1))
+    }
 }
 
 impl Avx2 {
+    #[inline(always)]
+    unsafe fn lanes_at(self, positions: __m256) -> __m256 {
+        let at = ymm::lane_numbers(positions);
+        let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(at));
+        _mm256_blendv_ps(
+            _mm256_permutevar8x32_ps(self.0, at),
+            _mm256_permutevar8x32_ps(self.1, at),
+            is_high,
+        )
+    }
+
     #[inline(always)]
     unsafe fn to_i16(self, high: f32) -> [__m128i; 2] {
         let packed = _mm256_packs_epi32(
@@ -493,6 +525,16 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn lowest_bytes(self) -> [u8; LANES] {
         transmute(_mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn signs(bits: u16) -> Self {
+        Self(_mm512_mask_blend_ps(bits, _mm512_set1_ps(1.0), _mm512_set1_ps(-1.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn permute(self, positions: Self) -> Self {
+        Self(_mm512_permutexvar_ps(zmm::lane_numbers(positions.0), self.0))
     }
 
     #[inline(always)]

@@ -34,13 +34,15 @@ pub enum Kernel {
     Gather,
     Scatter,
     Bits,
+    Hadamard,
+    Table,
     Settle,
     Checksum,
     /// By its position among the plan's keys.
     Generated(usize),
 }
 
-const EMBEDDED: [(Kernel, &CStr); 20] = [
+const EMBEDDED: [(Kernel, &CStr); 22] = [
     (Kernel::PassF32, c"pass_f32"),
     (Kernel::PassF64, c"pass_f64"),
     (Kernel::OrthonormalizeThin, c"orthonormalize_thin"),
@@ -59,6 +61,8 @@ const EMBEDDED: [(Kernel, &CStr); 20] = [
     (Kernel::Gather, c"gather"),
     (Kernel::Scatter, c"scatter"),
     (Kernel::Bits, c"move_bits"),
+    (Kernel::Hadamard, c"hadamard_rows"),
+    (Kernel::Table, c"consult_table"),
     (Kernel::Settle, c"settle"),
     (Kernel::Checksum, c"checksum"),
 ];

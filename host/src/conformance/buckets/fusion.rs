@@ -4,7 +4,7 @@ use super::packing::outline;
 use crate::DType;
 use crate::conformance::harness::{REDUCTIONS, Tree, Twin, cases, cases_on_ranks, of, pairs};
 use crate::message::Pattern;
-use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, SCRATCH_ALIGNMENT, Unary};
+use crate::plan::{Binary, Kind, LONGEST_FUSED_ROW, Reduction, SCRATCH_ALIGNMENT, TableUse, Unary};
 
 #[test]
 fn a_rows_reduction_shares_a_walk_with_the_ops_that_use_it() {
@@ -70,6 +70,44 @@ fn scratch_that_one_pass_makes_and_uses_takes_no_memory() {
         twin.assign(&result, of(&values) * &fields + &result);
         let scratch = twin.finish().scratch_bytes();
         assert!(scratch <= 4 * rows + 4 * SCRATCH_ALIGNMENT, "{shape:?} takes {scratch} bytes");
+    });
+}
+
+#[test]
+fn a_random_rotation_and_a_table_share_one_walk_each_way_and_take_no_memory() {
+    const SHAPES: [[usize; 2]; 5] =
+        [[301, 8], [70, 64], [9, 512], [3, LONGEST_FUSED_ROW], [600, 1024]];
+    cases(SHAPES.len() as u64, |twin, dice| {
+        let shape @ [rows, length] = dice.in_turn(&SHAPES);
+        let [input, output] = twin.gradients(DType::F32, &[&shape], |_| dice.real()).remove(0);
+        let levels = twin.constant(DType::F32, &[4], &[-0.8, -0.2, 0.2, 0.8]);
+        let boundaries = twin.constant(DType::F32, &[3], &[-0.5, 0.0, 0.5]);
+        let signs = |twin: &mut Twin, stream| {
+            let signs = twin.scratch(DType::F32, &shape);
+            twin.signs(&signs, stream, 0);
+            of(&signs)
+        };
+        let flipped = of(&input) * signs(twin, 0);
+        let rotated = twin.evaluate(flipped.hadamard());
+        let scales = twin.evaluate(of(&rotated).abs().reduce(Reduction::Max, Some(1)));
+        let packed = twin.scratch(DType::U8, &[rows, length / 4]);
+        twin.pack(&packed, (of(&rotated) / &scales).table(TableUse::Search, &boundaries), 2);
+        twin.collective(Pattern::Broadcast { root: 0 }, &packed, &packed);
+        // As for two ranks' codes. The second must not join the first's pass without what it adds.
+        for stream in 0..2 {
+            let (signs, codes) = (signs(twin, stream), twin.scratch(DType::U8, &shape));
+            twin.unpack(&codes, &packed, 2);
+            let share = of(&codes).table(TableUse::LookUp, &levels).hadamard() * &scales * signs;
+            twin.assign(&output, if stream == 0 { share } else { of(&output) + share });
+        }
+        let task = twin.finish();
+        let (encoding, decoding) = (
+            "other + hadamard + reduce + table + pack",
+            "other + table + hadamard + other + assign",
+        );
+        let passes = outline(task, rows * length).into_iter().filter(|pass| pass != "message");
+        assert_eq!(Vec::from_iter(passes), [encoding, decoding, decoding]);
+        assert!(task.scratch_bytes() < rows * length + 8 * SCRATCH_ALIGNMENT);
     });
 }
 

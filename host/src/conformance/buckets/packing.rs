@@ -18,6 +18,8 @@ pub fn outline(task: &Task, len: usize) -> Vec<String> {
         Op::Matmul(_) => "matmul",
         Op::Inspect { .. } => "inspect",
         Op::Reduce { .. } => "reduce",
+        Op::Hadamard { .. } => "hadamard",
+        Op::Table { .. } => "table",
         Op::Pack { .. } => "pack",
         Op::TopK { .. } => "top-k",
         _ => "other",

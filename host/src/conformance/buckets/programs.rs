@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::conformance::harness::{Dice, FLOATS, INDEXES, Tensor, Tree, Twin, cases_on_ranks, of};
 use crate::message::Pattern;
-use crate::plan::{Binary, Kind, Reduction, Stage};
+use crate::plan::{Binary, Kind, Reduction, Stage, TableUse};
 use crate::{DType, Operator};
 
 /// Formulas are clamped to this, and sums are skipped beyond it.
@@ -39,7 +39,7 @@ impl<'a> Program<'a> {
 
     fn run(&mut self, steps: usize) {
         for _ in 0..steps {
-            match self.dice.size(0..=19) {
+            match self.dice.size(0..=20) {
                 0 => {
                     let shape = self.any_shape();
                     let view = self.source(&shape, None);
@@ -48,6 +48,11 @@ impl<'a> Program<'a> {
                 1..=4 => self.collective(),
                 5 | 6 => self.one_ranks_op(),
                 7..=9 => self.row_op(),
+                20 => {
+                    let shape = self.any_shape();
+                    let target = self.target(&shape, Some(DType::F32));
+                    self.twin.signs(&target, 7, self.dice.size(0..=99) as u32);
+                }
                 _ => {
                     let (target, tree) = self.assignment();
                     self.twin.assign(&target, tree);
@@ -107,7 +112,7 @@ impl<'a> Program<'a> {
 
     fn assignment(&mut self) -> (Tensor, Tree) {
         let ([n, m], thin) = (self.shape, self.dice.size(1..=3));
-        let (shape, tree) = match self.dice.size(0..=9) {
+        let (shape, tree) = match self.dice.size(0..=11) {
             0 | 1 => {
                 let choices = [(vec![], None), (vec![n, 1], Some(1)), (vec![1, m], Some(0))];
                 let (shape, axis) = self.dice.pick(&choices);
@@ -122,6 +127,13 @@ impl<'a> Program<'a> {
                     vec![n, m],
                     if has_epilogue { self.elementwise(&[n, m]) - product } else { product },
                 )
+            }
+            // Rows of 4 and 16 have a factor of a half and a quarter, so these values stay whole.
+            5 if matches!(m, 4 | 16) => (vec![n, m], (self.elementwise(&[n, m]) * 4.0).hadamard()),
+            6 => {
+                let (shape, len) = (self.any_shape(), self.dice.pick(&[1, thin + 1, m.min(20)]));
+                let table = self.source(&[len], None);
+                (shape.clone(), self.elementwise(&shape).table(TableUse::LookUp, &table))
             }
             _ => {
                 let shape = self.any_shape();
@@ -259,5 +271,5 @@ fn programs_on_one_row_or_one_column() {
 /// These have many strips in each pass, and enough work to be shared between threads.
 #[test]
 fn large_programs() {
-    run_programs(1, 40, &[[70, 131], [96, 96], [9, 1030]]);
+    run_programs(1, 40, &[[70, 131], [96, 96], [9, 1030], [600, 16]]);
 }

@@ -3,7 +3,7 @@
 use crate::conformance::harness::once;
 use crate::limits::{Limits, Meter, Scale};
 use crate::message::Pattern;
-use crate::plan::{Binary, Distribution, Formula, Recorder, Reduction, Token, View};
+use crate::plan::{Binary, Distribution, Formula, Recorder, Reduction, TableUse, Token, View};
 use crate::{DType, Error, Operator, Result};
 
 use DType::{F16, F32, I32, I64, U8};
@@ -73,8 +73,16 @@ fn bad_formulas() {
     given!(r; x: F32[2, 3], row: F32[2], empty: F32[0, 3], batch: F32[2, 3, 3], other: F32[3, 3, 3]);
     let add = || Token::Binary(Binary::Add);
     rejects(r.evaluate(Vec::new()), "lacks an argument");
-    for token in [add(), Token::Select, Token::Matmul] {
+    for token in [add(), Token::Select, Token::Matmul, Token::Table(TableUse::LookUp)] {
         rejects(r.evaluate(apply(&[&x], token)), "lacks an argument");
+    }
+    for shape in [&[][..], &[0], &[4, 3], &[8192]] {
+        let rows = r.scratch(F32, shape).unwrap();
+        rejects(r.evaluate(apply(&[&rows], Token::Hadamard)), "a power of two up to 4096");
+    }
+    for shape in [&[][..], &[0], &[1, 3], &[257]] {
+        let (table, search) = (r.scratch(F32, shape).unwrap(), Token::Table(TableUse::Search));
+        rejects(r.evaluate(apply(&[&x, &table], search)), "a vector of 1 to 256 entries");
     }
     rejects(r.evaluate([load(&x), load(&x)].concat()), "leaves 1 values unused");
     rejects(r.evaluate(vec![Token::Constant(0.0); 129]), "has 129 terms, and may have 128");

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::tensor::{broadcast_axes, walk};
 use super::{Tensor, Tree};
 use crate::DType;
-use crate::plan::{Binary, Reduction, Token, Unary};
+use crate::plan::{Binary, Reduction, TableUse, Token, Unary};
 
 /// The value that `dtype` stores.
 pub fn narrow(dtype: DType, value: f64) -> f64 {
@@ -94,6 +94,16 @@ impl Reference {
             Tree::Apply(Token::Matmul, factors) => {
                 let [a, b] = [0, 1].map(|at| self.evaluate(&factors[at], DType::F32).rounded());
                 return matmul(a, b).rounded();
+            }
+            Tree::Apply(Token::Hadamard, source) => {
+                return hadamard(self.evaluate(&source[0], DType::F32).rounded());
+            }
+            &Tree::Apply(Token::Table(usage), ref arguments) => {
+                let [mut x, table] =
+                    [0, 1].map(|at| self.evaluate(&arguments[at], DType::F32).rounded());
+                let numbers = x.values.iter_mut().filter(|x| !x.is_nan());
+                numbers.for_each(|x| *x = consult(usage, &table.values, *x));
+                return x;
             }
             Tree::Apply(token, arguments) => (token, arguments),
         };
@@ -185,6 +195,33 @@ fn matmul(a: Array, b: Array) -> Array {
         }
     }
     Array { shape, values }
+}
+
+fn hadamard(Array { shape, mut values }: Array) -> Array {
+    let length = shape[shape.len() - 1];
+    let factor = narrow(DType::F32, (1.0 / length as f64).sqrt());
+    values.iter_mut().for_each(|x| *x = narrow(DType::F32, *x * factor));
+    values.chunks_mut(length).for_each(by_halves);
+    Array { shape, values }
+}
+
+/// Sylvester's construction.
+fn by_halves(row: &mut [f64]) {
+    if row.len() > 1 {
+        let (first, second) = row.split_at_mut(row.len() / 2);
+        by_halves(first);
+        by_halves(second);
+        for (x, y) in first.iter_mut().zip(second) {
+            (*x, *y) = (narrow(DType::F32, *x + *y), narrow(DType::F32, *x - *y));
+        }
+    }
+}
+
+fn consult(usage: TableUse, table: &[f64], x: f64) -> f64 {
+    match usage {
+        TableUse::Search => table.iter().filter(|&&entry| entry < x).count() as f64,
+        TableUse::LookUp => table[(x as usize).min(table.len() - 1)],
+    }
 }
 
 /// The indices of the `k` largest magnitudes, in order. NaN is the largest.

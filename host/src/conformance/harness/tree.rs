@@ -1,7 +1,7 @@
 //! Formulas as trees, which the recorder gets in postfix order and the reference walks.
 
 use super::Tensor;
-use crate::plan::{Binary, Formula, Reduction, Token, Unary};
+use crate::plan::{Binary, Formula, Reduction, TableUse, Token, Unary};
 
 pub const REDUCTIONS: [Reduction; 4] =
     [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Norm];
@@ -54,6 +54,14 @@ impl Tree {
         Self::Apply(Token::Matmul, vec![self, other.into()])
     }
 
+    pub fn hadamard(self) -> Self {
+        Self::Apply(Token::Hadamard, vec![self])
+    }
+
+    pub fn table(self, usage: TableUse, table: impl Into<Self>) -> Self {
+        Self::Apply(Token::Table(usage), vec![self, table.into()])
+    }
+
     pub fn formula(&self) -> Formula {
         match self {
             Self::Load(tensor) => vec![Token::Tensor(tensor.view.clone())],
@@ -67,7 +75,10 @@ impl Tree {
     pub(super) fn is_wide(&self) -> bool {
         match self {
             Self::Load(tensor) => tensor.dtype.is_index(),
-            Self::Apply(Token::Reduce(..) | Token::Matmul, _) => false,
+            Self::Apply(
+                Token::Reduce(..) | Token::Matmul | Token::Hadamard | Token::Table(_),
+                _,
+            ) => false,
             Self::Apply(_, arguments) => arguments.iter().any(Self::is_wide),
         }
     }

@@ -11,4 +11,5 @@ mod random;
 mod reduce;
 mod selection;
 mod transfer;
+mod transforms;
 mod views;

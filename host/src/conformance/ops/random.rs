@@ -135,3 +135,29 @@ fn dither_is_uniform_and_tells_nothing_of_its_neighbours_or_of_other_streams() {
         assert_mean(products, 0.0, 1.0 / 144.0);
     }
 }
+
+#[test]
+fn signs_follow_the_shared_generator_in_any_view() {
+    cases(20, |twin, dice| {
+        let shape = dice.shape_with(dice.in_turn(&[1, 31, 64, 130, 2100]));
+        let view = dice.view(twin, DType::F32, &shape);
+        twin.signs(&view, 0x1234_5678_9abc_def0, dice.in_turn(&[0, 32, 77, u32::MAX - 40]));
+        twin.check_all();
+    });
+}
+
+/// A pair of bits that went together would leave a peak in a rotated block.
+#[test]
+fn signs_are_even_and_tell_nothing_of_each_other_or_of_other_streams() {
+    let [first, second] = [0, 1].map(|step| random::stream(0, step, 0, None));
+    let sign = |stream, at: usize| f64::from(random::sign(stream, at as u32));
+    for bit in 0..32 {
+        let samples = || (0..SAMPLES).map(|word| (32 * word + bit, sign(first, 32 * word + bit)));
+        assert_mean(samples().map(|(_, x)| x), 0.0, 1.0);
+        for (stream, distance) in
+            (1..=32).chain([1024]).map(|far| (first, far)).chain([(second, 0)])
+        {
+            assert_mean(samples().map(|(at, x)| x * sign(stream, at + distance)), 0.0, 1.0);
+        }
+    }
+}

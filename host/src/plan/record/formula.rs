@@ -1,11 +1,12 @@
-//! Lowers a hook's formula, which may nest reductions and matrix products, to ops.
+//! Lowers a hook's formula, which may nest reductions, matrix products and transforms, to ops.
 
 use super::Recorder;
 use crate::error::require;
 use crate::limits::Limit;
 use crate::plan::view::{broadcasts_to, common_shape, shape_from};
 use crate::plan::{
-    Binary, Expr, Matmul, Op, Reduction, Shape, Streamed, Term, Unary, View, element_count,
+    Binary, Expr, Kind, LONGEST_FUSED_ROW, LONGEST_TABLE, Matmul, Op, Reduction, Shape, Streamed,
+    TableUse, Term, Unary, View, element_count,
 };
 use crate::{DType, Error, Result};
 
@@ -22,6 +23,9 @@ pub enum Token {
     /// Along one axis, or over everything.
     Reduce(Reduction, Option<usize>),
     Matmul,
+    Hadamard,
+    /// The table is its second argument.
+    Table(TableUse),
 }
 
 /// Tokens in postfix order, not yet checked.
@@ -33,12 +37,15 @@ enum Node {
     Elementwise(Expr),
     Product { a: Expr, b: Expr, epilogue: Expr },
     Reduced { source: Expr, reduction: Reduction, length: usize, inner: usize, shape: Shape },
+    Hadamard(Expr),
+    Table { source: Expr, table: View, usage: TableUse },
 }
 
 impl Node {
     fn shape(&self) -> &Shape {
         match self {
             Self::Elementwise(expr) | Self::Product { epilogue: expr, .. } => &expr.shape,
+            Self::Hadamard(source) | Self::Table { source, .. } => &source.shape,
             Self::Reduced { shape, .. } => shape,
         }
     }
@@ -91,6 +98,15 @@ impl Recorder {
                     let [a, b] = pop(&mut stack)?;
                     product(self.settle(a)?, self.settle(b)?)?
                 }
+                Token::Hadamard => {
+                    let [source] = pop(&mut stack)?;
+                    hadamard(self.settle(source)?)?
+                }
+                Token::Table(usage) => {
+                    let [source, table] = pop(&mut stack)?;
+                    let table = self.table(table)?;
+                    Node::Table { source: self.settle(source)?, table, usage }
+                }
             };
             stack.push(node);
         }
@@ -110,7 +126,7 @@ impl Recorder {
                 Token::Unary(op) => Term::Unary(op),
                 Token::Binary(op) => Term::Binary(op),
                 Token::Select => Term::Select,
-                Token::Reduce(..) | Token::Matmul => unreachable!("these end the leading value"),
+                _ => unreachable!("other tokens end the leading value"),
             });
         }
         Ok(Expr { shape, terms })
@@ -140,6 +156,23 @@ impl Recorder {
             Some((a, b)) => Node::Product { a, b, epilogue: expr },
             None => Node::Elementwise(expr),
         })
+    }
+
+    fn table(&mut self, node: Node) -> Result<View> {
+        let shape = node.shape();
+        require!(
+            matches!(shape[..], [1..=LONGEST_TABLE]),
+            "a table is a vector of 1 to {LONGEST_TABLE} entries, and this has the shape {shape:?}"
+        );
+        if let Node::Elementwise(Expr { terms, .. }) = &node
+            && let [Term::Load(view)] = &terms[..]
+            && let buffer = &self.buffers[view.buffer]
+            && (buffer.dtype, buffer.scaled) == (DType::F32, false)
+            && !matches!(buffer.kind, Kind::Input { .. })
+        {
+            return Ok(view.clone());
+        }
+        self.store_in_scratch(node)
     }
 
     fn settle(&mut self, node: Node) -> Result<Expr> {
@@ -180,6 +213,10 @@ impl Recorder {
                 0 => Op::fill(target, 0.0),
                 _ => Op::Reduce { target, source, reduction, length, inner },
             },
+            Node::Hadamard(source) if source.shape == shape => Op::Hadamard { target, source },
+            Node::Table { source, table, usage } if source.shape == shape => {
+                Op::Table { target, source, table, usage }
+            }
             other => Op::Assign { target, source: self.settle(other)?.broadcast(&shape)? },
         };
         self.push(op)
@@ -237,6 +274,17 @@ fn reduced(source: Expr, reduction: Reduction, axis: Option<usize>) -> Result<No
     let is_defined = length > 0 || matches!(reduction, Reduction::Sum | Reduction::Norm);
     require!(is_defined, "the empty shape {:?} has no min or max", source.shape);
     Ok(Node::Reduced { source, reduction, length, inner, shape })
+}
+
+fn hadamard(source: Expr) -> Result<Node> {
+    let length = source.shape.last().copied().unwrap_or(0);
+    require!(
+        length.is_power_of_two() && length <= LONGEST_FUSED_ROW,
+        "hadamard needs a last axis that is a power of two up to {LONGEST_FUSED_ROW}, and got the \
+         shape {:?}; reshape it into such blocks",
+        source.shape
+    );
+    Ok(if length == 1 { Node::Elementwise(source) } else { Node::Hadamard(source) })
 }
 
 fn product(a: Expr, b: Expr) -> Result<Node> {

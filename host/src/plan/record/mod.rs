@@ -3,6 +3,7 @@
 
 mod attribution;
 mod collectives;
+mod draws;
 mod fills;
 mod formula;
 mod ops;
@@ -174,7 +175,8 @@ impl Recorder {
         if self.has_filled_gaps {
             fills::drop_overwritten(&mut self.pending);
         }
-        Recorded { ops: std::mem::take(&mut self.pending), arguments }
+        let ops = draws::move_to_users(std::mem::take(&mut self.pending), &self.buffers);
+        Recorded { ops, arguments }
     }
 
     /// Returns its position among the arguments.

@@ -35,11 +35,10 @@ impl Recorder {
             other => other,
         };
         let dtype = self.buffers.dtype(&target);
-        let is_dither = matches!(distribution, Distribution::Dither { .. });
-        require!(!is_dither || dtype == DType::F32, "dither must be f32, not {dtype}");
+        let (law, parameters) = distribution.split();
+        require!(!law.fuses() || dtype == DType::F32, "dither and signs must be f32, not {dtype}");
         self.arguments.random_streams.push(stream);
         let stream = self.arguments.random_streams.len() - 1;
-        let (law, parameters) = distribution.split();
         let parameters = parameters.map(|parameter| self.number(parameter));
         self.push(Op::Random { target, law, parameters, stream })
     }

@@ -7,6 +7,7 @@ pub fn tour() {
     two_arguments();
     reductions();
     linear_algebra();
+    transforms();
 }
 
 fn one_argument() {
@@ -71,4 +72,12 @@ fn linear_algebra() {
     let column = tensor(DType::F32, &[2, 1], &[0.0, 3.0]);
     column.orthonormalize(1.0);
     has(column, &[0.0, 0.75]);
+}
+
+fn transforms() {
+    let rows = tensor(DType::F32, &[2, 4], &[1.0, 2.0, 3.0, 4.0, 0.0, 0.0, 0.0, 2.0]);
+    gives(rows.hadamard(), &[5.0, -1.0, -2.0, 0.0, 1.0, -1.0, -1.0, 1.0]);
+    let table = floats(&[0.0, 1.5, 3.0]);
+    gives(rows.bucketize(table), &[1.0, 2.0, 2.0, 3.0, 0.0, 0.0, 0.0, 2.0]);
+    gives((rows - 0.5).look_up(-table), &[0.0, -1.5, -3.0, -3.0, 0.0, 0.0, 0.0, -1.5]);
 }

@@ -96,6 +96,12 @@ fn random() {
     later.fill_dither(key, 5);
     gives(later.eq(x.slice(0, 5..COUNT)).min(), &[1.0]);
 
+    x.fill_signs(key, 0);
+    gives(x.abs().eq(1).min(), &[1.0]);
+    mean_is_near(x.into(), 0.0);
+    later.fill_signs(key, 5);
+    gives(later.eq(x.slice(0, 5..COUNT)).min(), &[1.0]);
+
     let draw = |key: Key| key.below(1 << 24);
     holds(draw(key) == draw(key) && draw(key) != draw(key.with(1)));
     for (key, is_alike) in [(key, true), (key.per_rank(), world_size() == 1)] {

@@ -10,6 +10,8 @@ pub fn call(op: &str) {
         "compare" => _ = a.lt(b).eval(),
         "select" => _ = a.select(1, b).cast(DType::U8),
         "matmul" => _ = a.matmul(b).eval(),
+        "hadamard" => _ = a.hadamard().eval(),
+        "bucketize" => _ = a.bucketize(b).eval(),
         "reduce" => _ = a.sum_along(2).eval(),
         "reshape" => _ = a.reshape(&[4, 5]),
         "slice" => _ = a.slice(1, 2..4),

@@ -5,7 +5,7 @@
 
 use super::{Access, Action, KernelKey, Layout, Skeleton, Statement, Type, Value};
 use crate::backend::cuda::lower::Format;
-use crate::plan::{Binary, Flag};
+use crate::plan::{Binary, Flag, TableUse};
 
 pub fn render(key: &KernelKey) -> String {
     let (mut types, mut members, mut starts) = (String::new(), String::new(), String::new());
@@ -133,7 +133,9 @@ fn line(key: &KernelKey, value: usize, Statement { action, gives }: Statement) -
         Action::Unpack { operand } => {
             format!("{declared} operand{operand}.unpack(quads, v{value});")
         }
-        Action::Draw { operand } => format!("{declared} operand{operand}.draw(quads, v{value});"),
+        Action::Draw { operand, are_signs } => {
+            format!("{declared} operand{operand}.draw<{are_signs}>(quads, v{value});")
+        }
         Action::Number(index) => each(format!("({kind})__longlong_as_double(number{index})")),
         Action::Product => each("product[e]".into()),
         Action::Decode(bits) => {
@@ -158,6 +160,14 @@ fn line(key: &KernelKey, value: usize, Statement { action, gives }: Statement) -
         Action::Binary(op, [x, y]) => each(format!("apply_{op:?}(v{x}[e], v{y}[e])")),
         Action::Select([condition, yes, no]) => {
             each(format!("v{condition}[e] == 0 ? v{no}[e] : v{yes}[e]"))
+        }
+        Action::Hadamard { value: x, rounds, factor } => format!(
+            "{} hadamard<{rounds}>(v{value});",
+            each(format!("v{x}[e] * (float)__longlong_as_double(number{factor})"))
+        ),
+        Action::Consult { operand, usage, value: x } => {
+            let method = if usage == TableUse::Search { "search" } else { "look_up" };
+            format!("{declared} operand{operand}.{method}(v{x}, v{value});")
         }
         Action::FoldRow(merge, x) if matches!(key.skeleton, Skeleton::Tiles { .. }) => {
             format!("{declared} fold_tile_rows<{}>(quads, v{x}, v{value});", merge.name())
@@ -204,6 +214,7 @@ fn operand_type(access: Access) -> String {
         }
         Access::Fields(bits, layout) => format!("Fields<{bits}, {}>", name(layout)),
         Access::Dither => "Dithering".into(),
+        Access::Table => "TableOperand".into(),
     }
 }
 

@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub use skeleton::{MapKind, Skeleton, Tile};
 
 use super::lower::Format;
-use crate::plan::{Binary, Flag, Reduction, Unary};
+use crate::plan::{Binary, Flag, Reduction, TableUse, Unary};
 
 /// NVRTC takes seconds for this many divisions, and the time grows faster than the count.
 pub const MOST_STATEMENTS: usize = 64;
@@ -67,6 +67,7 @@ pub enum Access {
     /// Of this many bits each.
     Fields(u8, Layout),
     Dither,
+    Table,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, NoUninit)]
@@ -117,6 +118,7 @@ pub enum Action {
     },
     Draw {
         operand: usize,
+        are_signs: bool,
     },
     Number(usize),
     /// The skeleton's product.
@@ -137,6 +139,17 @@ pub enum Action {
     Unary(Unary, Value),
     Binary(Binary, [Value; 2]),
     Select([Value; 3]),
+    /// Of rows of 2 to the power `rounds`, in a skeleton that holds whole rows. `factor` is a number.
+    Hadamard {
+        value: Value,
+        rounds: u8,
+        factor: usize,
+    },
+    Consult {
+        operand: usize,
+        usage: TableUse,
+        value: Value,
+    },
     /// Merges a row's values, in a skeleton that holds whole rows.
     FoldRow(Merge, Value),
     /// Merges a column's values, in a skeleton that holds whole tiles.

@@ -66,6 +66,8 @@ const PRELUDE: &str = concat!(
 );
 const DITHER: &str =
     concat!(include_str!("../kernels/dither.cu"), include_str!("skeletons/dithering.cu"));
+const TABLE: &str =
+    concat!(include_str!("../kernels/table.cu"), include_str!("skeletons/table_operand.cu"));
 const TILES: &str = concat!(
     include_str!("../kernels/slabs.cu"),
     include_str!("skeletons/tensor_cores.cu"),
@@ -240,5 +242,9 @@ pub fn around(key: &KernelKey, body: &str) -> String {
     let fold = if folds { include_str!("skeletons/fold.cu") } else { "" };
     let fields = if has_fields { include_str!("skeletons/fields.cu") } else { "" };
     let dither = if key.operands.contains(&Access::Dither) { DITHER } else { "" };
-    [&macros, PRELUDE, fold, fields, dither, needs, body, skeleton].join("\n")
+    let table = if key.operands.contains(&Access::Table) { TABLE } else { "" };
+    let rotates =
+        key.statements.iter().any(|statement| matches!(statement.action, Action::Hadamard { .. }));
+    let hadamard = if rotates { include_str!("skeletons/hadamard.cu") } else { "" };
+    [&macros, PRELUDE, fold, fields, dither, table, hadamard, needs, body, skeleton].join("\n")
 }

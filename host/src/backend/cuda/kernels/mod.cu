@@ -11,6 +11,7 @@
 #include "scalar.cu"
 #include "scan.cu"
 #include "slabs.cu"
+#include "table.cu"
 #include "tensor.cu"
 #include "tile.cu"
 
@@ -20,6 +21,7 @@
 #include "random.cu"
 #include "selection.cu"
 #include "settle.cu"
+#include "transforms.cu"
 
 #include "orthonormalize.cu"
 

@@ -16,14 +16,14 @@ DEVICE float random_normal(u64 bits) {
     return radius * cosf(6.28318530717958647692f * random_unit(bits << 24));
 }
 
-enum Distribution : u8 { UNIFORM, NORMAL, INTEGERS, DITHER };
+enum Distribution : u8 { UNIFORM, NORMAL, INTEGERS, DITHER, SIGNS };
 
 struct RandomJob {
     Tensor target;
     u64 len, stream;
     // For floats.
     double offset, factor;
-    // For integers. A dither's first position is `low`.
+    // For integers. The first position of a dither or of signs is `low`.
     i64 low;
     u64 count;
     Distribution distribution;
@@ -40,6 +40,8 @@ KERNEL(fill_random, RandomJob, THREADS) {
             value = (double)(i64)(job.low + __umul64hi(bits, job.count));
         } else if (job.distribution == DITHER) {
             value = dither(job.stream, job.low + index);
+        } else if (job.distribution == SIGNS) {
+            value = random_sign(job.stream, job.low + index);
         } else if (job.distribution == NORMAL) {
             value = job.offset + job.factor * random_normal(bits);
         } else {

@@ -1,6 +1,6 @@
 //! Turns a plan's passes into jobs, and gives all the jobs of a wave that share a kernel one launch.
 //!
-//! Expressions, reductions, products and packing are `generated` or `interpreted`. The other ops
+//! Expressions, reductions, products, transforms and packing are `generated` or `interpreted`. The other ops
 //! have one kind of kernel. Each job's struct has a twin in the kernel file of the same name.
 //! Nothing here calls the driver.
 
@@ -188,6 +188,8 @@ impl<'a> Lowering<'a> {
             | Op::Inspect { .. }
             | Op::Reduce { .. }
             | Op::Matmul(_)
+            | Op::Hadamard { .. }
+            | Op::Table { .. }
             | Op::Pack { .. }
             | Op::Unpack { .. }
             | Op::Collective(_) => {}

@@ -41,10 +41,24 @@ impl Twin {
     }
 
     pub fn dither(&mut self, target: &Tensor, stream: u64, position: u32) {
-        let distribution = Distribution::Dither { position };
+        let value = |at| random::dither(stream, position.wrapping_add(at));
+        self.draw(target, Distribution::Dither { position }, stream, value);
+    }
+
+    pub fn signs(&mut self, target: &Tensor, stream: u64, position: u32) {
+        let value = |at| random::sign(stream, position.wrapping_add(at));
+        self.draw(target, Distribution::Signs { position }, stream, value);
+    }
+
+    fn draw(
+        &mut self,
+        target: &Tensor,
+        distribution: Distribution,
+        stream: u64,
+        value: impl Fn(u32) -> f32,
+    ) {
         self.record(|recorder| recorder.random(target.view.clone(), distribution, stream));
-        let draw = |at| random::dither(stream, position.wrapping_add(at as u32)).into();
-        let values = Vec::from_iter((0..target.len()).map(draw));
+        let values = Vec::from_iter((0..target.len()).map(|at| value(at as u32).into()));
         self.model(|reference, _| reference.store(target, &values));
     }
 

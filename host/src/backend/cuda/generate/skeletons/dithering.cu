@@ -8,7 +8,11 @@ struct Dithering {
         : stream(strides.address), corner(strides.turn + window.rows_above * window.pitch + window.side),
           pitch(window.pitch) {}
 
+    template <bool ARE_SIGNS>
     DEVICE void draw(const Quads& quads, float (&values)[LANES]) const {
-        EACH(e, LANES) values[e] = dither(stream, corner + quads.row[e / 4] * pitch + quads.column[e / 4] + e % 4);
+        EACH(e, LANES) {
+            u32 position = corner + quads.row[e / 4] * pitch + quads.column[e / 4] + e % 4;
+            values[e] = ARE_SIGNS ? random_sign(stream, position) : dither(stream, position);
+        }
     }
 };

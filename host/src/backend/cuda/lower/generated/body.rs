@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::grid::{Grid, Tiling};
 use super::reduce::Fold;
-use super::{FusedStep, Packed, Sink, Start, repeated, repeated_down};
+use super::{FusedStep, Packed, Sink, Start, Transform, repeated, repeated_down};
 use crate::backend::cuda::code::Reloc;
 use crate::backend::cuda::generate::{
     Access, Action, KernelKey, Layout, Merge, Skeleton, Statement, Type, Value,
@@ -13,7 +13,7 @@ use crate::backend::cuda::generate::{
 use crate::backend::cuda::lower::formula::{Formula, Node};
 use crate::backend::cuda::lower::tables::{KernelJob, Tables};
 use crate::backend::cuda::lower::tensor::{Format, Operand};
-use crate::plan::{Binary, Flag, LONGEST_FUSED_ROW, Unary, VECTOR_BYTES, Watch};
+use crate::plan::{Binary, Flag, LONGEST_FUSED_ROW, Unary, VECTOR_BYTES, Watch, hadamard_factor};
 
 /// Memory that the body has loaded or stored, and the bits that belong there now.
 struct Held {
@@ -106,7 +106,7 @@ impl<'a> Body<'a> {
         KernelJob { key, words, blocks: matrices * row_blocks * column_blocks }
     }
 
-    fn step(&mut self, FusedStep { start, formula, sink, .. }: &FusedStep) {
+    fn step(&mut self, FusedStep { start, formula, transform, sink, .. }: &FusedStep) {
         let given = match start {
             Start::Nothing => None,
             Start::Outer(_) => Some(self.emit(Action::Product, Type::Float)),
@@ -114,11 +114,14 @@ impl<'a> Body<'a> {
                 let operand = self.fields(packed);
                 Some(self.emit(Action::Unpack { operand }, Type::Float))
             }
-            &Start::Dither { stream, position } => {
+            &Start::Dither { stream, position, are_signs } => {
                 self.strides
                     .extend([stream].into_iter().chain([Reloc::default(); 4]).chain([position]));
                 self.accesses.push(Access::Dither);
-                Some(self.emit(Action::Draw { operand: self.accesses.len() - 1 }, Type::Float))
+                Some(self.emit(
+                    Action::Draw { operand: self.accesses.len() - 1, are_signs },
+                    Type::Float,
+                ))
             }
             Start::Loop(looped) => {
                 let is_wide = looped.source.is_wide();
@@ -132,11 +135,12 @@ impl<'a> Body<'a> {
             }
         };
         let has_wide_target = matches!(sink, Sink::Store(target) if target.format.is_wide());
-        let is_wide = has_wide_target || formula.is_wide();
+        let is_wide = has_wide_target && transform.is_none() || formula.is_wide();
         let value = match given {
             Some(given) if formula.is_just_given() => given,
             _ => self.formula(formula, is_wide, given, Self::load),
         };
+        let value = transform.as_ref().map_or(value, |transform| self.transform(transform, value));
         match *sink {
             Sink::Nowhere => {}
             Sink::Store(ref target) => self.store(target, value),
@@ -202,6 +206,23 @@ impl<'a> Body<'a> {
             stack.push(self.cast(value, kind));
         }
         stack[0]
+    }
+
+    fn transform(&mut self, transform: &Transform, value: Value) -> Value {
+        let value = self.cast(value, Type::Float);
+        let action = match *transform {
+            Transform::Hadamard(length) => {
+                let factor = self.number(Reloc::constant(hadamard_factor(length).into()));
+                Action::Hadamard { value, rounds: length.ilog2() as u8, factor }
+            }
+            Transform::Table(ref table, usage) => {
+                self.strides.push(table.address);
+                self.strides.extend([table.len(), table.dims[0].stride, 0, 0, 0].map(Reloc::plain));
+                self.accesses.push(Access::Table);
+                Action::Consult { operand: self.accesses.len() - 1, usage, value }
+            }
+        };
+        self.emit(action, Type::Float)
     }
 
     /// What a fold merges for a value.

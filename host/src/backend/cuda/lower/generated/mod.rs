@@ -11,7 +11,7 @@ use super::tensor::Operand;
 use super::{Lowering, NOT_WORTH_A_LAUNCH, last_axis};
 use crate::Result;
 use crate::backend::cuda::code::Reloc;
-use crate::plan::{Dim, Each, LONGEST_FUSED_ROW, Law, Op, Walk};
+use crate::plan::{Dim, Each, LONGEST_FUSED_ROW, Law, Op, TableUse, Walk};
 use matmul::{Outer, Sums};
 use reduce::{Fold, Loop};
 
@@ -28,7 +28,14 @@ enum Start {
     Outer(Box<Outer>),
     Loop(Box<Loop>),
     Unpack(Packed),
-    Dither { stream: Reloc, position: Reloc },
+    Dither { stream: Reloc, position: Reloc, are_signs: bool },
+}
+
+/// What becomes of a formula's values on their way to the sink.
+enum Transform {
+    /// Of rows of this length.
+    Hadamard(usize),
+    Table(Operand, TableUse),
 }
 
 /// Where a step's values go.
@@ -47,6 +54,7 @@ struct FusedStep {
     len: usize,
     start: Start,
     formula: Formula,
+    transform: Option<Transform>,
     sink: Sink,
     /// Whether it is an assignment to each column of its pass's tiles.
     is_by_column: bool,
@@ -89,7 +97,7 @@ impl SkeletonKind {
 
 impl FusedStep {
     fn new(len: usize, formula: Formula, sink: Sink) -> Self {
-        Self { len, start: Start::Nothing, formula, sink, is_by_column: false }
+        Self { len, start: Start::Nothing, formula, transform: None, sink, is_by_column: false }
     }
 
     fn store(target: Operand, formula: Formula) -> Self {
@@ -97,6 +105,9 @@ impl FusedStep {
     }
 
     fn skeleton_kind(&self) -> SkeletonKind {
+        if let Some(Transform::Hadamard(length)) = self.transform {
+            return SkeletonKind::Lines(length);
+        }
         match (&self.start, &self.sink) {
             (Start::Outer(_), _) => SkeletonKind::Product,
             (Start::Unpack(packed), _) | (_, Sink::Pack(packed)) => {
@@ -196,9 +207,17 @@ impl Lowering<'_> {
                 is_by_column,
                 ..FusedStep::store(self.operand(target), self.formula(source))
             },
-            Op::Random { ref target, law: Law::Dither, parameters: [position, _], stream } => {
+            Op::Hadamard { ref target, ref source } => FusedStep {
+                transform: Some(Transform::Hadamard(last_axis(target))),
+                ..FusedStep::store(self.operand(target), self.formula(source))
+            },
+            Op::Table { ref target, ref source, ref table, usage } => FusedStep {
+                transform: Some(Transform::Table(self.operand(table), usage)),
+                ..FusedStep::store(self.operand(target), self.formula(source))
+            },
+            Op::Random { ref target, law, parameters: [position, _], stream } if law.fuses() => {
                 let (stream, position) = (Reloc::random_stream(stream), Reloc::number(position));
-                let start = Start::Dither { stream, position };
+                let start = Start::Dither { stream, position, are_signs: law == Law::Signs };
                 FusedStep { start, ..FusedStep::store(self.operand(target), Node::Given.into()) }
             }
             Op::Reduce { ref target, ref source, reduction, length, inner } if is_by_column => {

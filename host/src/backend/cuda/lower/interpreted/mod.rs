@@ -6,6 +6,7 @@ mod grid;
 mod matmul;
 mod pass;
 mod reduce;
+mod transforms;
 
 use super::Lowering;
 use super::formula::Formula;
@@ -33,6 +34,10 @@ impl Lowering<'_> {
                     match op {
                         Op::Pack { target, source, bits } => self.pack(target, source, *bits),
                         Op::Unpack { target, source, bits } => self.unpack(target, source, *bits),
+                        Op::Hadamard { target, source } => self.hadamard(target, source),
+                        Op::Table { target, source, table, usage } => {
+                            self.table(target, source, table, *usage)
+                        }
                         _ => self.on_its_own(op),
                     }?;
                     continue;
