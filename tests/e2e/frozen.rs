@@ -7,6 +7,7 @@ use crate::support::*;
 const SHA256: &str = "86b34229eb16c44f5f5e88a51039befd0988c8de98a2f283c165a397408cf24c";
 const FP8_SHA256: &str = "2e12b3c00b1b1c090d9434b6c7652ed032901694c8f5fc240c14c568f6cc0861";
 const DITHER_SHA256: &str = "65f46de423119e28dc36d12465e2c899c96e543ebefdc3f3b4d3e859fbba4488";
+const HADAMARD_SHA256: &str = "763ac726b630271d16223b43671446b1d7004ab57df5312fb1f150c500a996b7";
 
 fn frozen() -> Config {
     let file = repository().join("tests/frozen/1.0.0.wasm");
@@ -44,7 +45,11 @@ fn the_hook_from_1_0_0_gets_the_results_that_it_was_built_to_expect() {
 
 #[test]
 fn so_do_those_with_later_codes() {
-    for (name, sha256, checks) in [("fp8", FP8_SHA256, 114.0), ("dither", DITHER_SHA256, 117.0)] {
+    for (name, sha256, checks) in [
+        ("fp8", FP8_SHA256, 114.0),
+        ("dither", DITHER_SHA256, 117.0),
+        ("hadamard", HADAMARD_SHA256, 123.0),
+    ] {
         let file = repository().join(format!("tests/frozen/1.0.0-{name}.wasm"));
         let config = config_file(&format!("[hook]\nuse = {file:?}\nsha256 = {sha256:?}\n"));
         let mut group = Group::new(&config, &model(MIXED), 3);

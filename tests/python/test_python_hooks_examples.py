@@ -1,5 +1,6 @@
 """The examples of hooks in Python."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,11 +10,11 @@ import gradhook
 import numpy as np
 import pytest
 import torch
-from python_hooks import EXAMPLES, POWERSGD, gradients
+from python_hooks import EXAMPLES, POWERSGD, command, gradients
 
 pytestmark = pytest.mark.usefixtures("first_use")
 
-
+EDEN = EXAMPLES / "eden.py"
 DGC = [("dgc", *[{"compress_ratio": 0.02, "resample": choice}] * 2) for choice in (True, False)]
 
 
@@ -33,11 +34,46 @@ def test_examples_give_the_builtins_bits(case):
     assert_example_is_the_builtin(*case, ranks=3, steps=12, device="cpu")
 
 
+def assert_eden_on_a_gpu_follows_the_cpu():
+    inputs = gradients(ranks=2, steps=3)
+    cpu, gpu = (gradhook.simulate(EDEN, inputs, device=device) for device in ["cpu", "cuda"])
+    # The backends add up a block's norm in different orders, but in float64.
+    for found, expected in zip(gpu, cpu, strict=True):
+        np.testing.assert_allclose(found.outputs["fc"], expected.outputs["fc"], atol=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_eden_has_the_papers_error_and_no_bias(ranks):
+    """At 2 bits, a rank's squared error is 0.134 of the squared norm, whatever the gradient."""
+    gradient = np.random.default_rng(0).standard_t(2, (16, 1024)).astype("f4")
+    steps = gradhook.simulate(EDEN, [{"w": np.stack([gradient] * ranks)}] * 40)
+    errors = np.array([step.outputs["w"][0] - gradient for step in steps])
+    share = (errors**2).sum(2).mean(0) / (gradient**2).sum(1)
+    # One element that outweighs its block is rotated into two values, which round better.
+    np.testing.assert_allclose(np.median(share), 0.134 / ranks, rtol=0.1)
+    bias = (errors.mean(0) ** 2).sum(1) / (gradient**2).sum(1)
+    np.testing.assert_allclose(np.median(bias), 0.134 / ranks / 40, rtol=0.2)
+
+
+def test_eden_is_short_and_takes_one_pass_to_encode_and_one_for_each_rank():
+    assert len(EDEN.read_text().splitlines()) <= 40
+    run = json.loads(command("run", EDEN, "--ranks=3", "--steps=3", "--profile", "--json"))
+    passes = [[op.split("(")[0] for op in row["ops"]] for row in run["profile"]["passes"]]
+    own = {"fill_signs", "hadamard", "bucketize", "look_up", "pack", "unpack"}
+    decoding = ["unpack", "look_up", "hadamard", "fill_signs"]
+    assert [[op for op in ops if op in own] for ops in passes if own & set(ops)] == [
+        ["fill_signs", "hadamard", "bucketize", "look_up", "pack"],
+        decoding,
+        decoding,
+    ]
+
+
 def test_examples_give_the_builtins_bits_in_the_standin(standin):
     script = f"""
 import test_python_hooks_examples as tests
 for case in {[POWERSGD, DGC[1]]}:
     tests.assert_example_is_the_builtin(*case, ranks=2, steps=4, device="cuda")
+tests.assert_eden_on_a_gpu_follows_the_cpu()
 """
     environment = os.environ | {"LD_LIBRARY_PATH": str(standin)}
     here = Path(__file__).parent

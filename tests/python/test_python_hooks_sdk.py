@@ -1,5 +1,6 @@
 """The SDK for hooks in Python."""
 
+import functools
 import hashlib
 import json
 import logging
@@ -41,6 +42,7 @@ SAME_IN_PYTORCH = [
     "x[0, :2].gather(-1, gh.tensor([[4, 0], [1, 1]], dtype=gh.int64))",
     "gh.zeros(2, 3).scatter_add_(1, gh.tensor([[2, 2], [0, 1]], dtype=gh.int64), x[0, :2, :2])",
     "sum(row for row in x)",
+    "gh.bucketize(x.round(), gh.tensor([-1.0, 0.0, 0.5]))",
 ]
 
 
@@ -77,6 +79,23 @@ def test_writes_collectives_and_bits_match_numpy(hook_of):
     np.testing.assert_allclose(
         gradhook.simulate(hook, inputs).outputs["w"][1], np.array(expected) / 4
     )
+
+
+def test_rotations_and_tables_match_numpy(hook_of):
+    hook = hook_of("""
+        x, y, key = g.input, g.output, gh.Key(g.name)
+        y[0] = x[0].hadamard()
+        y[1] = gh.look_up(x[0, :5] * 2, x[1] * 3)
+        y[2] = gh.signs(64, key=key)
+        y[3, 7:] = gh.signs(57, key=key, position=7)
+        assert gh.look_up(x[0, :5], x).shape == x.hadamard().shape == (4, 64)
+    """)
+    [inputs] = gradients(1, shapes={"w": (4, 64)})
+    x, y = inputs["w"][0], gradhook.simulate(hook, inputs).outputs["w"][0]
+    sylvester = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 6)
+    np.testing.assert_allclose(y[0], x[0] @ sylvester / 8, atol=1e-5)
+    np.testing.assert_equal(y[1], 2 * x[0, (3 * x[1]).clip(0, 4).astype(int)])
+    assert set(y[2]) == {-1, 1} and (y[2, 7:] == y[3, 7:]).all()
 
 
 def test_random_numbers_have_their_distributions_and_keys(hook_of):
