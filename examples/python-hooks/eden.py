@@ -9,7 +9,7 @@ LEVELS = [-1.5104, -0.4528, 0.4528, 1.5104]
 
 @gh.hook(repeats=True)
 def eden(bucket: gh.Bucket) -> None:
-    """Rotates blocks at random, rounds them to 2 bits, and scales them so that no bias is left."""
+    """Rotates blocks at random, rounds them to 2 bits, and scales them to be right on average."""
     levels = gh.tensor(LEVELS)
     boundaries = ((levels[1:] + levels[:-1]) / 2).eval()
     for g in bucket:

@@ -44,15 +44,16 @@ def assert_eden_on_a_gpu_follows_the_cpu():
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_eden_has_the_papers_error_and_no_bias(ranks):
-    """At 2 bits, a rank's squared error is 0.134 of the squared norm, whatever the gradient."""
-    gradient = np.random.default_rng(0).standard_t(2, (16, 1024)).astype("f4")
+    """At 2 bits, a rank's squared error is 0.134 of the squared norm.
+
+    That takes rotated values that are near normal, so no few elements may outweigh their block.
+    """
+    gradient = np.random.default_rng(0).laplace(1, 3, (16, 1024)).astype("f4")
     steps = gradhook.simulate(EDEN, [{"w": np.stack([gradient] * ranks)}] * 40)
     errors = np.array([step.outputs["w"][0] - gradient for step in steps])
-    share = (errors**2).sum(2).mean(0) / (gradient**2).sum(1)
-    # One element that outweighs its block is rotated into two values, which round better.
-    np.testing.assert_allclose(np.median(share), 0.134 / ranks, rtol=0.1)
-    bias = (errors.mean(0) ** 2).sum(1) / (gradient**2).sum(1)
-    np.testing.assert_allclose(np.median(bias), 0.134 / ranks / 40, rtol=0.2)
+    expected = 0.134 / ranks * (gradient**2).mean()
+    np.testing.assert_allclose((errors**2).mean(), expected, rtol=0.02)
+    np.testing.assert_allclose((errors.mean(0) ** 2).mean(), expected / 40, rtol=0.05)
 
 
 def test_eden_is_short_and_takes_one_pass_to_encode_and_one_for_each_rank():
