@@ -1,4 +1,4 @@
-//! The process's wasmtime engines, and the clock that lets them interrupt a guest.
+//! The process's wasmtime engines, and the clocks that let them interrupt a guest.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -17,7 +17,7 @@ const GUARD_BYTES: u64 = 64 << 10;
 struct Engines {
     /// The stack limit is fixed per engine.
     by_stack: Vec<(usize, Engine)>,
-    /// A forked child inherits the engines, but not the clock's thread.
+    /// A forked child inherits the engines, but not their clocks' threads.
     clock_process: Option<u32>,
 }
 
@@ -30,7 +30,7 @@ fn engines() -> MutexGuard<'static, Engines> {
 pub fn engine(stack_bytes: usize) -> wasmtime::Result<Engine> {
     let mut engines = engines();
     if engines.clock_process != Some(std::process::id()) {
-        std::thread::Builder::new().name("gradhook-clock".into()).spawn(tick)?;
+        engines.by_stack.iter().try_for_each(|(_, engine)| start_clock(engine.clone()))?;
         engines.clock_process = Some(std::process::id());
     }
     if let Some((_, engine)) = engines.by_stack.iter().find(|(stack, _)| *stack == stack_bytes) {
@@ -51,13 +51,18 @@ pub fn engine(stack_bytes: usize) -> wasmtime::Result<Engine> {
         .cranelift_nan_canonicalization(true)
         .relaxed_simd_deterministic(true);
     let engine = Engine::new(&config)?;
+    start_clock(engine.clone())?;
     engines.by_stack.push((stack_bytes, engine.clone()));
     Ok(engine)
 }
 
-fn tick() {
-    loop {
-        std::thread::sleep(TICK);
-        engines().by_stack.iter().for_each(|(_, engine)| engine.increment_epoch());
-    }
+/// The thread takes no lock, which would stay taken in a child that is forked during a tick.
+fn start_clock(engine: Engine) -> std::io::Result<()> {
+    let tick = move || {
+        loop {
+            std::thread::sleep(TICK);
+            engine.increment_epoch();
+        }
+    };
+    std::thread::Builder::new().name("gradhook-clock".into()).spawn(tick).map(drop)
 }
