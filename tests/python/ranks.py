@@ -4,21 +4,33 @@ import datetime
 import functools
 import importlib
 import logging.handlers
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
 import time
 import traceback
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 DEADLINE_SECONDS = 240
 
-# Ranks fork from a server that has already imported PyTorch, and has never used it.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "gradhook._register"])
+processes.set_forkserver_preload(["preloaded"])
+
+
+def start(function, *arguments):
+    """Calls it in a new process."""
+    with pytest.MonkeyPatch.context() as patch:
+        # The server that forks it finds modules only in its working directory.
+        patch.chdir(Path(__file__).parent)
+        multiprocessing.forkserver.ensure_running()
+    process = processes.Process(target=function, args=arguments)
+    process.start()
+    return process
 
 
 def run(world_size, function, /, *arguments, timeout=120, **keywords):
@@ -26,11 +38,8 @@ def run(world_size, function, /, *arguments, timeout=120, **keywords):
     with tempfile.TemporaryDirectory() as folder:
         call = (function.__module__, function.__name__, arguments, keywords)
         workers = [
-            processes.Process(target=_work, args=(rank, world_size, folder, timeout, call))
-            for rank in range(world_size)
+            start(_work, rank, world_size, folder, timeout, call) for rank in range(world_size)
         ]
-        for worker in workers:
-            worker.start()
         deadline = time.monotonic() + DEADLINE_SECONDS
         for worker in workers:
             worker.join(max(0, deadline - time.monotonic()))

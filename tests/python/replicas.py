@@ -6,6 +6,7 @@ torchft's servers listen on all interfaces, so each test has a network namespace
 import ctypes
 import fcntl
 import functools
+import gc
 import importlib
 import inspect
 import json
@@ -23,7 +24,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import processes
+from ranks import processes, start
 
 LIGHTHOUSE = "127.0.0.1:29510"
 # A replica that freezes inside a quorum is missed only when a collective times out.
@@ -42,8 +43,7 @@ def with_a_lighthouse(body):
     def test(**arguments):
         receiver, sender = processes.Pipe(duplex=False)
         call = body.__module__, body.__name__, arguments
-        controller = processes.Process(target=_control, args=(sender, call))
-        controller.start()
+        controller = start(_control, sender, call)
         sender.close()
         has_ended = receiver.poll(DEADLINE_SECONDS)
         outcome, text = receiver.recv() if has_ended else ("failed", "it hung")
@@ -103,6 +103,7 @@ class Job:
         # So that no replica pays for it.
         importlib.import_module("gradhook.torchft")
         importlib.import_module("torchft")
+        gc.freeze()
         self.folder, self.replicas = folder, []
         forks.Process(target=self._serve_lighthouse).start()
         wait_until((folder / "lighthouse").exists, "the lighthouse listens")

@@ -25,7 +25,6 @@ ON_TWO_RANKS = [
     "the_trainer_resumes_exactly_within_an_epoch",
     "the_trainer_stops_all_ranks_after_a_signal",
     "accelerate_counts_steps_of_several_optimizers",
-    "accelerate_stops_a_wrapper_that_the_collector_has_frozen",
     "accelerate_exports_synchronized_weights",
     "accelerate_waits_for_a_rank_that_has_fallen_behind",
     "accelerate_saves_the_weights_after_a_failed_round",
@@ -38,6 +37,8 @@ ON_TWO_RANKS = [
     "lightning_ends_with_the_same_averaged_weights",
     "lightning_searches_for_a_rate",
     "lightning_resumes_a_sharded_model",
+    # Last, since collections are slow after its `gc.unfreeze`.
+    "accelerate_stops_a_wrapper_that_the_collector_has_frozen",
 ]
 ON_THREE_RANKS = ["resume_on_more_ranks"]
 ISOLATED = [
@@ -62,8 +63,7 @@ def outcomes(can_isolate, tmp_path_factory):
     folder = tmp_path_factory.mktemp("local_steps")
     names = [name for name in ON_TWO_RANKS if can_isolate or name not in COUNTING_BYTES]
     command = [*ISOLATED * can_isolate, sys.executable, __file__, folder, *names]
-    # The server that forks the ranks finds modules only in its working directory.
-    subprocess.run(command, check=True, cwd=Path(__file__).parent)
+    subprocess.run(command, check=True)
     return json.loads((folder / "outcomes.json").read_text())
 
 

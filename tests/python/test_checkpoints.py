@@ -18,7 +18,7 @@ from models import (
     relative_error,
     total,
 )
-from ranks import assert_same_on_all_ranks, gathered, on_ranks, processes, run, warnings
+from ranks import assert_same_on_all_ranks, gathered, on_ranks, run, start, warnings
 
 SHAPES = {"a": (24, 40), "b": (24,), "c": (6, 4, 5, 5)}
 LENGTH = 24 * 40 + 24 + 600
@@ -179,8 +179,7 @@ def save_until_killed(folder):
 
 @pytest.mark.parametrize("moment", ["rank-0.safetensors.partial", "checkpoint.json.partial"])
 def test_a_kill_during_a_save_leaves_a_whole_checkpoint(moment, tmp_path):
-    saver = processes.Process(target=save_until_killed, args=[tmp_path])
-    saver.start()
+    saver = start(save_until_killed, tmp_path)
     names = []
     while "gradhook-checkpoint.json" not in names or not any(moment in name for name in names):
         assert saver.is_alive()
