@@ -3,6 +3,7 @@
 torchft's servers listen on all interfaces, so each test has a network namespace with only loopback.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -98,6 +99,18 @@ def wait_until(holds, what, seconds=PATIENCE_SECONDS):
     return found
 
 
+def threads_and_descriptors():
+    return [len(os.listdir(f"/proc/self/{kind}")) for kind in ["task", "fd"]]
+
+
+@contextlib.contextmanager
+def _last_step(folder, lock):
+    """The file is empty until the job is to end."""
+    with (folder / "last step").open("r+") as file:
+        fcntl.flock(file, lock)
+        yield file
+
+
 class Job:
     def __init__(self, folder):
         # So that no replica pays for it.
@@ -105,6 +118,7 @@ class Job:
         importlib.import_module("torchft")
         gc.freeze()
         self.folder, self.replicas = folder, []
+        (folder / "last step").touch()
         forks.Process(target=self._serve_lighthouse).start()
         wait_until((folder / "lighthouse").exists, "the lighthouse listens")
 
@@ -125,9 +139,9 @@ class Job:
 
     def finish(self, replicas, more_steps=12):
         """Has them end at one step. Returns the last note of each of their ranks."""
-        last = max(replica.latest("steps") for replica in replicas) + more_steps
-        (self.folder / "last step.new").write_text(str(last))
-        (self.folder / "last step.new").rename(self.folder / "last step")
+        # They wait meanwhile, or one might pass that step before it is written.
+        with _last_step(self.folder, fcntl.LOCK_EX) as file:
+            file.write(str(max(replica.latest("steps") for replica in replicas) + more_steps))
         return [replica.join() for replica in replicas]
 
     def last_output(self):
@@ -156,15 +170,16 @@ class Replica:
         for member in members:
             member.path.touch()
         self._files = [member.path.open() for member in members]
-        self._notes = [[] for _ in members]
+        self._notes, self._partial_lines = [[] for _ in members], ["" for _ in members]
         self.processes = [forks.Process(target=each.run, args=(work,)) for each in members]
         for process in self.processes:
             process.start()
 
     def notes(self, rank=0):
-        notes, file = self._notes[rank], self._files[rank]
-        notes += map(json.loads, file.readlines())
-        return notes
+        text = self._partial_lines[rank] + self._files[rank].read()
+        *lines, self._partial_lines[rank] = text.split("\n")
+        self._notes[rank] += map(json.loads, lines)
+        return self._notes[rank]
 
     def latest(self, key, default=0):
         return next((note[key] for note in reversed(self.notes()) if key in note), default)
@@ -210,8 +225,8 @@ class Member:
             file.write(json.dumps(facts) + "\n")
 
     def goes_on(self, steps):
-        last = self.folder / "last step"
-        return not last.exists() or steps < int(last.read_text())
+        with _last_step(self.folder, fcntl.LOCK_SH) as file:
+            return not (last := file.read()) or steps < int(last)
 
     def manager(self, **keywords):
         import torchft

@@ -1,5 +1,6 @@
 """Replicas that are killed, frozen and started under the real torchft."""
 
+import gc
 import itertools
 import os
 import random
@@ -18,7 +19,7 @@ from gradhook._comm._link import Link
 from gradhook._common._tensors import digest
 from gradhook._torch_compat import local
 from local_steps import adamw, network
-from replicas import wait_until, with_a_lighthouse
+from replicas import threads_and_descriptors, wait_until, with_a_lighthouse
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -393,11 +394,41 @@ def test_mistakes_say_what_to_do(job):
     assert job.start(misuse).join() == [{"is_done": True}]
 
 
-def note_resources(member, step):
-    if step % 10 == 0:
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        threads, descriptors = (len(os.listdir(f"/proc/self/{kind}")) for kind in ["task", "fd"])
-        member.note(resources=[resident, threads, descriptors])
+def note_resources(member, _step):
+    # A full collection may never come in a real job, and one here would hide what waits for it.
+    gc.set_threshold(700, 10, 2**30)
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    member.note(resources=[resident, *threads_and_descriptors()])
+
+
+def resources_among_two(replica):
+    """Medians, since a step may end in the middle of a rejoin, or beside an exchange's thread."""
+    start = len(replica.notes())
+    replica.goes_on(2, 40)
+    samples = [note["resources"] for note in replica.notes()[start:] if "resources" in note]
+    return [*map(statistics.median_low, zip(*samples, strict=True))]
+
+
+def assert_has_not_grown(early, late):
+    assert late[0] - early[0] < 16 << 20, (early, late)
+    assert late[1] <= early[1] + 2 and late[2] <= early[2] + 4, (early, late)
+
+
+def die_while_connecting(member):
+    Link.__init__ = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    train_locally(member)
+
+
+@with_a_lighthouse
+def test_a_connection_that_fails_leaves_nothing_behind(job):
+    # In the replicas too, which are forked from here.
+    gc.disable()
+    anchor, other = job.start(train_locally, watch=note_resources), job.start(train_locally)
+    other.goes_on(2)
+    early, victim = resources_among_two(anchor), job.start(die_while_connecting)
+    wait_until(lambda: not victim.is_alive(), "the newcomer dies")
+    other.goes_on(2, EVERY)
+    assert_has_not_grown(early, resources_among_two(anchor))
 
 
 @with_a_lighthouse
@@ -405,18 +436,22 @@ def test_200_random_leaves_joins_and_freezes(job):
     def start(**more):
         return job.start(train_locally, "powersgd-quantized", stream=True, overlap=2, **more)
 
-    def resources_among_two():
+    def resources_with_a_new_peer():
         for other in others:
             other.kill()
         others[:] = [start()]
-        others[0].goes_on(2, 40)
-        return anchor.latest("resources")
+        others[0].goes_on(2)
+        return resources_among_two(anchor)
+
+    def quorums():
+        return len({note["commit"][0] for note in anchor.notes() if "commit" in note})
 
     chance, anchor, others = random.Random(0), start(watch=note_resources), [start()]
     anchor.goes_on(2)
-    for event in range(200):
+    # On a busy machine, more events fall into each quorum.
+    for event in itertools.takewhile(lambda at: at < 200 or quorums() < 60, itertools.count()):
         if event == 40:
-            early = resources_among_two()
+            early = resources_with_a_new_peer()
         kinds = ["freeze", *["leave"] * (len(others) > 1), *["join"] * (len(others) < 4)]
         match chance.choice(kinds):
             case "join":
@@ -434,10 +469,7 @@ def test_200_random_leaves_joins_and_freezes(job):
         if event % 5 == 4:
             for replica in [anchor, *others]:
                 replica.goes_on(1 + len(others))
-    late = resources_among_two()
+    late = resources_with_a_new_peer()
     finish_alike(job, [anchor, *others])
-    quorums = {note["commit"][0] for note in anchor.notes() if "commit" in note}
-    print(f"{len(quorums)} quorums; bytes, threads and descriptors went from {early} to {late}")
-    assert len(quorums) >= 60
-    assert late[0] - early[0] < 16 << 20, (early, late)
-    assert late[1] <= early[1] + 2 and late[2] <= early[2] + 4, (early, late)
+    print(f"{quorums()} quorums; bytes, threads and descriptors went from {early} to {late}")
+    assert_has_not_grown(early, late)

@@ -60,5 +60,9 @@ def attempt(work: Callable[[], T]) -> T | Exception:
 def or_raise(outcome: T | Exception) -> T:
     """The reverse of `attempt`."""
     if isinstance(outcome, Exception):
-        raise outcome
+        try:
+            raise outcome
+        finally:
+            # Or the error and this frame keep each other, and all that the failed call held.
+            del outcome
     return outcome

@@ -9,6 +9,7 @@ import ctypes
 import datetime
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -210,16 +211,17 @@ class Link:
         self.start_abort()
         deadline = time.monotonic() + _CLOSING_SECONDS
         for link in self.family:
-            link.let_go()
             if link.abandoned is not None and (gloo := link.abandoned_on()) is not None:
                 _close_sockets(gloo)
                 while not link.abandoned.is_completed() and time.monotonic() < deadline:
                     time.sleep(_AT_ONCE.total_seconds())
+            link.let_go()
         _free_abandoned()
 
     def let_go(self) -> None:
         """Of sockets, threads and memory, since a closed link may last until a full collection."""
-        self._store, self._timeout, self._latest_arguments = None, Timeout(None), None
+        self._store, self._timeout = None, Timeout(None)
+        self.abandoned = self._latest_work = self._latest_arguments = None
         self._sent, self._received = _Staging(), _Staging()
 
     def _copy_in(self, source: Memory) -> torch.Tensor:
@@ -243,7 +245,9 @@ class Link:
             if work is not None and not work.is_completed():
                 self.abandoned, self.abandoned_on = work, weakref.ref(gloo)
                 keep_for_abandoned([self], gloo, arguments)
+            # A collective keeps its group's sockets and one of its threads, and an error may last long.
             work = gloo = self._latest_work = self._latest_arguments = None
+            traceback.clear_frames(error.__traceback__)
             # A peer may be waiting on any of them.
             for link in self.family:
                 link.disconnect()
