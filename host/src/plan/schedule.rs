@@ -64,7 +64,7 @@ struct Scheduled {
     is_collective: bool,
     /// Its last op, which fixes its place in program order.
     last_op: usize,
-    /// Nothing waits for it yet, so it can still take more ops and move later.
+    /// No pass waits for it yet, so it can still take more ops and move later.
     is_open: bool,
     /// An earlier unit of its chain, or itself. A chain is the units of a round that wait for each other.
     link: Unit,
@@ -202,7 +202,9 @@ impl Scheduler<'_> {
         });
         let host = fused.map(|(unit, _)| unit);
         let ready = ready_without(host);
-        for &unit in awaited.iter().filter(|&&unit| Some(unit) != host) {
+        // A collective follows its whole round, and no pass moves to a later one.
+        let is_collective = matches!(op, Op::Collective(_));
+        for &unit in awaited.iter().filter(|&&unit| Some(unit) != host && !is_collective) {
             self.units[unit].is_open = false;
         }
 
@@ -233,7 +235,7 @@ impl Scheduler<'_> {
         self.units.push(Scheduled {
             pass: Pass::of(index, op, ready.wave, unfused),
             round: ready.round,
-            is_collective: matches!(op, Op::Collective(_)),
+            is_collective,
             last_op: index,
             is_open: true,
             link: self.units.len(),

@@ -90,6 +90,8 @@ fn a_random_rotation_and_a_table_share_one_walk_each_way_and_take_no_memory() {
         let flipped = of(&input) * signs(twin, 0);
         let rotated = twin.evaluate(flipped.hadamard());
         let scales = twin.evaluate(of(&rotated).abs().reduce(Reduction::Max, Some(1)));
+        let sent = twin.evaluate(of(&scales) * 2.0);
+        twin.sum_over_ranks(&sent);
         let packed = twin.scratch(DType::U8, &[rows, length / 4]);
         twin.pack(&packed, (of(&rotated) / &scales).table(TableUse::Search, &boundaries), 2);
         twin.collective(Pattern::Broadcast { root: 0 }, &packed, &packed);
@@ -97,17 +99,17 @@ fn a_random_rotation_and_a_table_share_one_walk_each_way_and_take_no_memory() {
         for stream in 0..2 {
             let (signs, codes) = (signs(twin, stream), twin.scratch(DType::U8, &shape));
             twin.unpack(&codes, &packed, 2);
-            let share = of(&codes).table(TableUse::LookUp, &levels).hadamard() * &scales * signs;
+            let share = of(&codes).table(TableUse::LookUp, &levels).hadamard() * &sent * signs;
             twin.assign(&output, if stream == 0 { share } else { of(&output) + share });
         }
         let task = twin.finish();
         let (encoding, decoding) = (
-            "other + hadamard + reduce + table + pack",
+            "other + hadamard + reduce + assign + table + pack",
             "other + table + hadamard + other + assign",
         );
         let passes = outline(task, rows * length).into_iter().filter(|pass| pass != "message");
         assert_eq!(Vec::from_iter(passes), [encoding, decoding, decoding]);
-        assert!(task.scratch_bytes() < rows * length + 8 * SCRATCH_ALIGNMENT);
+        assert!(task.scratch_bytes() < rows * (length + 8) + 8 * SCRATCH_ALIGNMENT);
     });
 }
 
