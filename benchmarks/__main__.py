@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from gradhook._quality._sizes import FROM_SCRATCH
 
 from . import cluster, following, latency, layers, local_steps, memory, network, nodes, scale, step
 from .python_hooks import costs as python_costs
-from .quality.sizes import FROM_SCRATCH
 
 SECTIONS = {
     "peers": step.beside_peers,

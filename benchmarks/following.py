@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 from argparse import Namespace
 
+from gradhook._quality._runs import Run
+from gradhook._quality._training import Trainer, dense_link_bytes
+
 from . import links
 from .links import LIMITED_LATER, Link, Network
-from .quality.runs import Run
-from .quality.training import Trainer, dense_link_bytes
 from .report import row, table
 
 RANKS, SLOWDOWN = 2, 10

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch.distributed as dist
+from gradhook._quality._ranks import Outcome, on_ranks, start_on_loopback
+from gradhook._quality._runs import Run
 
 from . import namespaces, sites
-from .quality import training
-from .quality.runs import Run
-from .quality.training import Outcome
 
 PACKET_BYTES = 1500
 # What a token bucket has saved up passes at no cost, so a large one would hide small exchanges.
@@ -59,7 +58,7 @@ class Network:
             self.sites.run(partial(self.as_rank, work), self.ranks)
         else:
             sites.enter_new_namespace()
-            training.start_on_loopback(partial(self.as_rank, work), run)
+            start_on_loopback(partial(self.as_rank, work), run)
 
     def as_rank(self, work: Callable[[int], None], rank: int) -> None:
         cores = sorted(os.sched_getaffinity(0))
@@ -98,7 +97,7 @@ def on_link(
 ) -> Outcome:
     """The first rank's outcome. The caller must have come through `in_namespace`."""
     network = Network(link, run.ranks, is_timed)
-    return training.on_ranks(partial(work, network), run, network.start)
+    return on_ranks(partial(work, network), run, network.start)
 
 
 def in_namespace(section: str, function: Callable[..., None], *arguments: object) -> bool:

@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from gradhook._quality._runs import Run
+from gradhook._quality._training import Trainer
 
 from . import links
 from .links import LIMITED_LATER, Link, Network
-from .quality.runs import Run
-from .quality.training import Trainer
 from .report import milliseconds, ratios, row, spread, table
 
 RANKS, EVERY, BUSY_SHARE = 2, 10, 0.8

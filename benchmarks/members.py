@@ -10,13 +10,14 @@ from functools import partial
 import gradhook
 import torch
 import torch.distributed as dist
+from gradhook._quality._methods import Exchange, Method
+from gradhook._quality._optimizers import TITLES
+from gradhook._quality._ranks import on_ranks
+from gradhook._quality._runs import Run
+from gradhook._quality._sizes import SIZES
+from gradhook._quality._training import Trainer
 
 from . import report
-from .quality import optimizers
-from .quality.methods import Exchange, Method
-from .quality.runs import Run
-from .quality.sizes import SIZES
-from .quality.training import Trainer, on_ranks
 
 METHODS = [
     "quantize every=10",
@@ -125,7 +126,7 @@ def replacements(arguments: argparse.Namespace) -> None:
         cases = [(range(0), False), (REPLACED_AT, False), (REPLACED_AT, True)]
         usual, *others = (on_ranks(partial(train_and_replace, *case), run) for case in cases)
         costs = [f"{loss:.3f} ({loss / usual - 1:+.1%})" for loss in others]
-        report.row(optimizers.TITLES[optimizer], method, f"{usual:.3f}", *costs)
+        report.row(TITLES[optimizer], method, f"{usual:.3f}", *costs)
 
 
 def slow_replicas(arguments: argparse.Namespace) -> None:

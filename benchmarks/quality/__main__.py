@@ -6,11 +6,15 @@ from pathlib import Path
 
 import gradhook
 import torch
+from gradhook._quality._methods import Method
+from gradhook._quality._optimizers import TITLES
+from gradhook._quality._ranks import on_ranks
+from gradhook._quality._runs import BASELINE, Result, Run, Summary
+from gradhook._quality._sizes import SIZES
+from gradhook._quality._training import train
 
 from .. import report
-from . import checks, optimizers, runs, summary, training
-from .methods import Method
-from .sizes import SIZES
+from . import checks, runs, summary
 
 USUAL_METHODS = [
     "quantize",
@@ -31,12 +35,12 @@ def parse_arguments() -> argparse.Namespace:
         help="a hook's name or file, and its options, such as 'quantize format=int3'. "
         "'default' names no hook. every=STEPS or every=auto takes local steps, and goes with "
         "LocalSGD's stream, overlap, lr and momentum. rate=RATE sets the optimizer's learning rate. "
-        f"{summary.BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
+        f"{BASELINE} always runs. By default: {'; '.join(USUAL_METHODS)}",
     )
     add("--size", choices=list(SIZES), default="small")
     add(
         "--optimizer",
-        choices=list(optimizers.TITLES),
+        choices=list(TITLES),
         default="adamw",
         help="a hook that applies momentum gets SGD instead",
     )
@@ -68,24 +72,23 @@ def main() -> None:
     known = runs.load(arguments.results)
     setting = arguments.size, arguments.device, arguments.steps, arguments.ranks
 
-    def result_of(method: str, seed: int) -> runs.Result:
-        run = runs.Run(method, seed, *setting, arguments.optimizer)
+    def result_of(method: str, seed: int) -> Result:
+        run = Run(method, seed, *setting, arguments.optimizer)
         if run not in known:
-            known[run] = training.train(run)
+            known[run] = on_ranks(train, run)
             if arguments.results:
                 runs.append(arguments.results, run, known[run])
         return known[run]
 
     title = "The {} model on {}: {:,} steps on {} ranks".format(*setting)
-    title += f", under {optimizers.TITLES[arguments.optimizer]}"
+    title += f", under {TITLES[arguments.optimizer]}"
     report.table(f"{title}, seeds {', '.join(map(str, arguments.seeds))}", *summary.COLUMNS)
     summaries = []
-    for method in dict.fromkeys([summary.BASELINE, *(arguments.methods or USUAL_METHODS)]):
+    for method in dict.fromkeys([BASELINE, *(arguments.methods or USUAL_METHODS)]):
         results, baselines = (
-            [result_of(each, seed) for seed in arguments.seeds]
-            for each in (method, summary.BASELINE)
+            [result_of(each, seed) for seed in arguments.seeds] for each in (method, BASELINE)
         )
-        summaries.append(summary.Summary(method, results, baselines))
+        summaries.append(Summary(method, results, baselines))
         summary.print_row(summaries[-1])
     if arguments.plot:
         summary.plot(summaries, title, arguments.plot)

@@ -1,21 +1,25 @@
 """Refuses arguments before any run. Found later, their faults would cost the runs."""
 
-import importlib.util
 from argparse import ArgumentParser, Namespace
 
-import torch
+import gradhook
+from gradhook._quality import _checks, _optimizers
 
 
 def files(parser: ArgumentParser, arguments: Namespace) -> None:
-    for path in filter(None, [arguments.results, arguments.plot]):
-        if path.is_dir() or not path.parent.is_dir():
-            parser.error(f"{path} must be a file in a folder that exists")
-    if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
-        parser.error(f"--plot takes a .svg or .png file, and got {arguments.plot}")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib; install it with pip")
+    try:
+        if arguments.results:
+            _checks.writable(arguments.results)
+        if arguments.plot:
+            _checks.plot_path(arguments.plot)
+            _checks.installed("matplotlib", "--plot", "install it with pip")
+    except gradhook.UsageError as error:
+        parser.error(str(error))
 
 
 def optimizers(parser: ArgumentParser, names: list[str]) -> None:
-    if "muon" in names and not hasattr(torch.optim, "Muon"):
-        parser.error("Muon needs PyTorch 2.9 or later")
+    try:
+        for name in names:
+            _optimizers.check_available(name)
+    except gradhook.UsageError as error:
+        parser.error(str(error))

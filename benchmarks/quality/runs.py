@@ -1,28 +1,10 @@
-"""What a run is, and a file that keeps their results, with one line of JSON for each."""
+"""A file that keeps the results of runs, with one line of JSON for each."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
-
-@dataclass(frozen=True)
-class Run:
-    method: str
-    seed: int
-    size: str
-    device: str
-    steps: int
-    ranks: int
-    optimizer: str = "adamw"
-
-
-@dataclass(frozen=True)
-class Result:
-    loss: float
-    link_bytes: float
-    """For each rank and step."""
-    dense_link_bytes: float
-    seconds: float
+from gradhook._quality._runs import Result, Run
 
 
 def load(path: Path | None) -> dict[Run, Result]:

@@ -1,14 +1,12 @@
 """Each method beside `dense` on the same seeds, as a table and as a plot."""
 
 import itertools
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+
+from gradhook._quality._runs import Summary
 
 from .. import report
-from .runs import Result
 
-BASELINE = "dense"
 COLUMNS = ["method", "times fewer bytes", "loss", "over `dense`", "loss by seed"]
 SHORT_NAMES = {"matrix_approximation_rank=": "rank ", " start_powerSGD_iter=0": ""}
 
@@ -19,29 +17,6 @@ def short_title(method: str) -> str:
     for long, short in SHORT_NAMES.items():
         text = text.replace(long, short)
     return text
-
-
-@dataclass(frozen=True)
-class Summary:
-    method: str
-    results: list[Result]
-    baselines: list[Result]
-
-    @property
-    def loss(self) -> float:
-        return fmean(result.loss for result in self.results)
-
-    @property
-    def excess(self) -> float:
-        return self.loss / fmean(baseline.loss for baseline in self.baselines) - 1
-
-    @property
-    def link_bytes(self) -> float:
-        return fmean(result.link_bytes for result in self.results)
-
-    @property
-    def saving(self) -> float:
-        return self.results[0].dense_link_bytes / self.link_bytes
 
 
 def print_row(summary: Summary) -> None:

@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from gradhook._quality._methods import Method
+from gradhook._quality._optimizers import TITLES
+from gradhook._quality._sizes import FROM_SCRATCH
+
 from .. import links
-from ..quality import checks, optimizers
-from ..quality.methods import Method
-from ..quality.sizes import FROM_SCRATCH
+from ..quality import checks
 from . import parts, peers
 from .candidates import CANDIDATES, LINKS
 
@@ -17,7 +19,7 @@ from .candidates import CANDIDATES, LINKS
 def parse_arguments() -> argparse.Namespace:
     prog = "python -m benchmarks.time_to_loss"
     parser = argparse.ArgumentParser(prog=prog, description=__doc__)
-    add, names = parser.add_argument, list(optimizers.TITLES)
+    add, names = parser.add_argument, list(TITLES)
     add(
         "methods",
         nargs="*",

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..quality.methods import Method
+from gradhook._quality._methods import Method
+
 from .peers import PEERS
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from gradhook._quality._methods import Method
+from gradhook._quality._runs import Run
+from gradhook._quality._training import Trainer
 
 from .. import links
 from ..links import Link, Network
-from ..quality.methods import Method
-from ..quality.runs import Run
-from ..quality.training import Trainer
 from . import peers
 
 LOSS, TIMING, LIVE = "loss", "timing", "live"

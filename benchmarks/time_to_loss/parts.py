@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gradhook
+from gradhook._quality._runs import Run
 
-from ..quality.runs import Run
 from . import summary
 from .candidates import AUTOMATIC, CANDIDATES, EXACT, family_of, side_of
 from .measuring import LIVE, LOSS, TIMING

@@ -10,12 +10,12 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from gradhook._quality._methods import Exchange, Method, data_parallel
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.model_averaging import averagers, utils
 
 from ..links import Network
 from ..peers import powersgd_state
-from ..quality.methods import Exchange, Method, data_parallel
 
 # Each run has a network namespace to itself, so no port is taken.
 LIGHTHOUSE_PORT, FIRST_STORE_PORT = 29510, 29520

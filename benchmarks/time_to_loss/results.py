@@ -8,8 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+from gradhook._quality._runs import Run
+
 from ..links import Link
-from ..quality.runs import Run
 from .measuring import Measurement, measure
 
 

@@ -5,12 +5,12 @@ import math
 import statistics
 
 import torch
+from gradhook._quality._models import LanguageModel
+from gradhook._quality._runs import Run
+from gradhook._quality._sizes import SIZES
+from gradhook._quality._training import dense_link_bytes
 
 from ..links import UNLIMITED, Link
-from ..models import LanguageModel
-from ..quality.runs import Run
-from ..quality.sizes import SIZES
-from ..quality.training import dense_link_bytes
 from .candidates import AUTOMATIC, EXACT, LINKS, side_of
 from .measuring import LIVE, LOSS, TIMING, Measurement
 from .results import Key, Results

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from gradhook._quality._optimizers import TITLES
+
 from .. import report
 from ..links import Link
-from ..quality.optimizers import TITLES
 from ..quality.summary import short_title
 from .candidates import CANDIDATES, PEER, family_of, side_of
 from .measuring import LIVE, Measurement

@@ -62,6 +62,13 @@ fn inspect_shows_who_a_hook_says_has_made_it() {
 }
 
 #[test]
+fn quality_is_listed_and_says_how_to_get_it() {
+    let folder = Folder::new();
+    assert_mentions(folder.run("--help").stdout, &["quality", "needs the Python package"]);
+    folder.refuses("quality topk --optimizer muon", &["pip install '.[quality]'"]);
+}
+
+#[test]
 fn doctor_reports_this_machine() {
     let findings = Folder::new().json("doctor");
     assert_eq!(findings["cores"], std::thread::available_parallelism().unwrap().get());

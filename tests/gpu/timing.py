@@ -19,11 +19,12 @@ import pretended
 import results
 import torch
 import torch.distributed as dist
+from gradhook._quality._models import LanguageModel
 from targets import RANKS, TARGETS
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import Shapes, peers
-from benchmarks.models import CONFIGS, LanguageModel
+from benchmarks.models import CONFIGS
 
 Step = Callable[[], object]
 Kernels = dict[str, list[float]]

@@ -16,11 +16,12 @@ import pretended
 import results
 import torch
 import torch.distributed as dist
+from gradhook._quality._models import Config, LanguageModel
 from targets import RANKS, TARGETS, verdict
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import peers
-from benchmarks.models import CONFIGS, Config, LanguageModel
+from benchmarks.models import CONFIGS
 
 # DDP rebuilds its buckets in the second step. PowerSGD starts in the third, measures its state, and
 # makes its graphs.

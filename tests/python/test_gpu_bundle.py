@@ -16,6 +16,7 @@ import gradhook
 import pytest
 import torch
 from emulated_gpu import install, upload
+from gradhook._quality._models import LanguageModel
 from ranks import on_ranks
 
 REPOSITORY = Path(__file__).parents[2]
@@ -134,9 +135,9 @@ def test_hsdp_is_planned_with_and_without_nccls_own_launch_order(load):
 
 @pytest.mark.parametrize("name, parameters", [("gpt2", 124_439_808), ("llama", 1_100_048_384)])
 def test_the_models_have_their_real_sizes(name, parameters, load):
-    models = load("benchmarks.models")
+    config = load("benchmarks.models").CONFIGS[name]
     with torch.device("meta"):
-        model = models.LanguageModel(models.CONFIGS[name])
+        model = LanguageModel(config)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from gradhook._quality._runs import Run
 from ranks import on_ranks
 
 STEPS = 400
@@ -25,7 +26,6 @@ START_UP_SECONDS = 30
 def made_up_study(repository, path=None):
     """Its loss is a power of the steps, so no straight line fits it. Also returns what has run."""
     sys.path.append(str(repository))
-    from benchmarks.quality.runs import Run
     from benchmarks.time_to_loss.measuring import Measurement
     from benchmarks.time_to_loss.results import Results
     from benchmarks.time_to_loss.study import Study

@@ -28,6 +28,8 @@ pub enum Subcommand {
     Compare(CompareArguments),
     /// Test a hook before trusting it
     Check(CheckArguments),
+    /// Train a small transformer to see what a hook costs in loss (needs the Python package)
+    Quality(QualityArguments),
     /// List the built-in hooks, or show a hook, a checkpoint or a trace
     Inspect {
         /// A built-in's name, a .wasm or .py file, a .toml config, a checkpoint's folder or a trace
@@ -96,6 +98,53 @@ pub struct CheckArguments {
     /// Where tensors live [default: cpu]
     #[arg(long, value_parser = ["cpu", "cuda"])]
     pub device: Option<String>,
+}
+
+#[derive(clap::Args, serde::Serialize)]
+pub struct QualityArguments {
+    /// A built-in's name, a .wasm or .py file or a .toml config; dense and the built-in of nearest
+    /// bytes run too
+    #[arg(value_name = "H")]
+    #[serde(skip)]
+    pub hook: PathBuf,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub options: OptionFlags,
+
+    /// A hook that applies momentum gets SGD instead
+    #[arg(long, default_value = "adamw", value_parser = ["adamw", "muon"])]
+    pub optimizer: String,
+
+    /// The learning rate of the hook's runs alone, for a hook that needs its own
+    #[arg(long, value_name = "RATE", value_parser = rate)]
+    pub lr: Option<f64>,
+
+    /// The model, of 83,000, 470,000 or 1.7 million parameters
+    #[arg(long, default_value = "small", value_parser = ["tiny", "small", "wide"])]
+    pub size: String,
+
+    /// How many ranks to run, as processes
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u64).range(2..=64))]
+    pub ranks: u64,
+
+    /// How many steps each run takes
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = value_parser!(u64).range(1..=10_000_000))]
+    pub steps: u64,
+
+    /// Each seeds a run's weights, batches and hook. Several, as in 0,1,2, show the noise
+    #[arg(long, alias = "seed", value_name = "N,...", default_value = "0", value_delimiter = ',')]
+    pub seeds: Vec<u32>,
+
+    /// Draw the loss curves in this .svg or .png file. It replaces only a plot of this command's
+    #[arg(long, value_name = "FILE", default_value = "quality.svg")]
+    #[serde(skip)]
+    pub plot: PathBuf,
+
+    /// Write no plot
+    #[arg(long, conflicts_with = "plot")]
+    #[serde(skip)]
+    pub no_plot: bool,
 }
 
 #[derive(clap::Args)]
@@ -171,6 +220,11 @@ pub struct WorkloadArguments {
 fn mebibytes(argument: &str) -> Result<usize, &'static str> {
     let size = argument.parse().ok().filter(|&size: &f64| size > 0.0);
     Ok((size.ok_or("give a number above 0, such as 25")? * f64::from(1 << 20)).ceil() as usize)
+}
+
+fn rate(argument: &str) -> Result<f64, &'static str> {
+    let rate = argument.parse().ok().filter(|&rate: &f64| rate > 0.0 && rate <= 1e6);
+    rate.ok_or("give a number above 0 and up to 1e6, such as 0.003")
 }
 
 fn milliseconds(argument: &str) -> Result<f64, &'static str> {

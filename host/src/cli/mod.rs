@@ -13,6 +13,7 @@ mod inspect;
 mod mirror;
 mod new;
 mod output;
+mod quality;
 mod ranks;
 mod replay;
 mod run;
@@ -72,6 +73,7 @@ fn execute(command: Subcommand, json: bool) -> anyhow::Result<u8> {
         Subcommand::Run(arguments) => run::run(&arguments, json).map(status),
         Subcommand::Compare(arguments) => compare::compare(&arguments, json).map(status),
         Subcommand::Check(arguments) => check::check(&arguments, json),
+        Subcommand::Quality(arguments) => quality::quality(&arguments, json),
         Subcommand::Inspect { hook } => inspect::inspect(hook.as_deref(), json).map(|()| SUCCESS),
         Subcommand::New { path, python: true } => new::new_python(&path, json).map(|()| SUCCESS),
         Subcommand::New { path, python: false } => new::new(&path, json).map(|()| SUCCESS),

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::config::is_config;
 use crate::inspection::{Inspection, as_flags};
 use crate::{Config, Result, Value, text};
 
@@ -31,7 +32,7 @@ impl Candidate {
         let (path, own) = split_options(given);
         let mut config = adapt(Config::new(path)?)?;
         let as_given = Inspection::new(&config)?;
-        let is_bare = !path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
+        let is_bare = !is_config(path);
         let start = as_given.claims.first_compressed_step;
         let hastens = is_bare && start > 0 && !as_given.description.trial_options.is_empty();
         if hastens {
@@ -57,8 +58,7 @@ impl Candidate {
     pub(crate) fn with_options(mut self, options: &[(String, Value)]) -> Result<Self> {
         for (name, value) in options {
             self.config = self.config.option(name, value.clone());
-            let shown = if let Value::Text(text) = value { text } else { &value.to_string() };
-            self.label += &text::printable(&format!(":{name}={shown}"));
+            self.label += &text::printable(&format!(":{name}={}", value.unquoted()));
         }
         if !options.is_empty() {
             self.hook = Inspection::new(&self.config)?;
@@ -77,7 +77,7 @@ impl Candidate {
 }
 
 /// Takes `H:KEY=VALUE:KEY=VALUE` apart, unless a file has that very name.
-fn split_options(given: &Path) -> (&Path, Vec<(String, String)>) {
+pub(crate) fn split_options(given: &Path) -> (&Path, Vec<(String, String)>) {
     let (mut path, mut pairs) = (given, Vec::new());
     while let Some((rest, last)) = path.to_str().and_then(|text| text.rsplit_once(':'))
         && let Ok(pair) = text::key_and_value(last)

@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 
 use crate::Value;
 use crate::inspection::as_flags;
-pub(crate) use candidate::BASELINES;
 pub use candidate::Candidate;
+pub(crate) use candidate::{BASELINES, split_options};
 pub use page::PageFile;
 pub(crate) use table::{Cells, Table};
 

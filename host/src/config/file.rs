@@ -26,7 +26,7 @@ const RULE_KEYS: [&str; 5] = ["match", "use", "sha256", "options", "limits"];
 const RUN_KEYS: [&str; 7] = ["workload", "ranks", "steps", "seed", "lr", "momentum", "device"];
 
 /// `[run]`, which only the command line uses.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunSection {
     /// None for the digits.
     pub trace: Option<PathBuf>,

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use file::RunSection;
+pub(crate) use pin::pinned;
 pub use rule::Rule;
 pub use value::Value;
 
@@ -87,7 +88,7 @@ impl Config {
         let sha256 = pin.map(|pin| {
             pin::digest(pin).ok_or_else(|| refuse(&format!("has a bad pin; give {}", pin::DIGEST)))
         });
-        if !has_extension(hook, "toml") {
+        if !is_config(hook) {
             Ok(Self { sha256: sha256.transpose()?, ..Self::of(Source::new(hook, Path::new(""))) })
         } else if pin.is_some() || hub::name(hook).is_some() {
             Err(refuse(
@@ -251,6 +252,10 @@ impl Config {
 
 fn option_key(name: &str) -> String {
     format!("hook.options.{name}")
+}
+
+pub(crate) fn is_config(path: &Path) -> bool {
+    has_extension(path, "toml")
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -1,5 +1,6 @@
 //! `#sha256=...` after a hook's name.
 
+use std::ffi::OsString;
 use std::path::Path;
 
 const MARK: &str = "#sha256=";
@@ -11,6 +12,12 @@ pub fn split(given: &Path) -> (&Path, Option<&str>) {
         Some((name, pin)) => (Path::new(name), Some(pin)),
         None => (given, None),
     }
+}
+
+/// The name with this pin, in place of any that it has. One that is not UTF-8 can't take a pin.
+pub fn pinned(given: &Path, sha256: &str) -> OsString {
+    let name = split(given).0.to_str();
+    name.map_or_else(|| given.into(), |name| format!("{name}{MARK}{sha256}").into())
 }
 
 /// In the form that digests are compared in.

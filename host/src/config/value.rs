@@ -21,6 +21,11 @@ pub enum Value {
 }
 
 impl Value {
+    /// As `-o` takes it.
+    pub(crate) fn unquoted(&self) -> String {
+        if let Self::Text(text) = self { text.clone() } else { self.to_string() }
+    }
+
     pub(crate) fn as_boolean(&self) -> Option<bool> {
         match self {
             Self::Boolean(value) => Some(*value),

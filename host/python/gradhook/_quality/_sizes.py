@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..models import Config
+from gradhook._quality._models import Config
 
 BYTE_VALUES = 256
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from . import pretrained
-from .sizes import Size
+from gradhook._quality import _pretrained
+from gradhook._quality._sizes import Size
 
 HELD_OUT_EVERY = 20
 # Tokenizing all of the text would take minutes, so fine-tuning takes pieces from all over it.
@@ -33,7 +33,7 @@ def of(size: Size) -> Text:
     if not size.pretrained:
         return read()
     pieces = (part.unfold(0, PIECE_BYTES, len(part) // PIECES).numpy().tobytes() for part in read())
-    return Text(*(pretrained.tokenize(size.pretrained, each) for each in pieces))
+    return Text(*(_pretrained.tokenize(size.pretrained, each) for each in pieces))
 
 
 def batches(

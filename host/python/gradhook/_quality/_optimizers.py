@@ -1,14 +1,18 @@
 """The optimizers of a run, and their schedule."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-import gradhook
 import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from .methods import Method
-from .sizes import Size
+from gradhook._errors import UsageError
+from gradhook._optimizer import DGCSGD
+from gradhook._quality._models import LanguageModel
+from gradhook._quality._pretrained import Pretrained
+from gradhook._quality._sizes import Size
 
 TITLES = {"adamw": "AdamW", "muon": "Muon"}
 WEIGHT_DECAY = 0.1
@@ -18,9 +22,18 @@ WARM_UP_SHARE = 0.1
 LAST_RATE_SHARE = 0.05
 
 
-def named(name: str, network: torch.nn.Module, lr: float) -> list[Optimizer]:
+def check_available(name: str) -> None:
+    if name == "muon" and not hasattr(torch.optim, "Muon"):
+        raise UsageError(
+            f"Muon needs PyTorch 2.9 or later, and this is {torch.__version__}; "
+            "upgrade it, or use AdamW"
+        )
+
+
+def named(name: str, network: LanguageModel | Pretrained, lr: float) -> list[Optimizer]:
     """AdamW comes last. Muon takes the blocks' matrices from it."""
-    optimizers, others = [], list(network.parameters())
+    optimizers: list[Optimizer] = []
+    others = list(network.parameters())
     if name == "muon":
         matrices = [each for each in network.blocks.parameters() if each.ndim == 2]
         others = [each for each in others if not any(each is matrix for matrix in matrices)]
@@ -31,20 +44,22 @@ def named(name: str, network: torch.nn.Module, lr: float) -> list[Optimizer]:
     return [*optimizers, adamw]
 
 
-def without_momentum(method: Method, network: torch.nn.Module, size: Size) -> list[Optimizer]:
+def without_momentum(
+    network: torch.nn.Module, size: Size, rate: float | None, rescales: bool
+) -> list[Optimizer]:
     """For a hook that applies momentum itself."""
-    if method.name == "demo":
-        # It gives signs, which are as large as Adam's updates.
-        rate = method.rate or size.lr
-        return [torch.optim.SGD(network.parameters(), rate, weight_decay=WEIGHT_DECAY)]
-    rate = method.rate or SGD_RATE
-    return [gradhook.DGCSGD(network.parameters(), rate, 0.9, weight_decay=SGD_WEIGHT_DECAY)]
+    if rescales:
+        # `demo` gives signs, which are as large as Adam's updates.
+        return [torch.optim.SGD(network.parameters(), rate or size.lr, weight_decay=WEIGHT_DECAY)]
+    return [DGCSGD(network.parameters(), rate or SGD_RATE, 0.9, weight_decay=SGD_WEIGHT_DECAY)]
 
 
 class Float32ForBfloat16(TorchFunctionMode):
     """Muon orthogonalizes in bf16, which on a CPU without it takes ten times the rest of a step."""
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function is torch.Tensor.bfloat16:
             return args[0].to(torch.float32, copy=True)

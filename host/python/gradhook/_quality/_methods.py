@@ -1,12 +1,16 @@
 """A method is a line such as `quantize format=int2 every=10`, which says how ranks exchange."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import gradhook
 import torch
 from torch.nn.parallel import DistributedDataParallel
+
+from gradhook._core._front_end import session_of
+from gradhook._local_sgd import LocalSGD
+from gradhook._reducer import Reducer
+from gradhook._register import register
 
 
 def steps_or_auto(text: str) -> int | str:
@@ -20,7 +24,7 @@ def true_or_false(text: str) -> bool:
 
 
 DEFAULT = "default"
-LOCAL_SETTINGS = {
+LOCAL_SETTINGS: dict[str, Callable[[str], object]] = {
     "every": steps_or_auto,
     "stream": true_or_false,
     "overlap": int,
@@ -34,10 +38,12 @@ class Method:
     name: str
     """A hook's name or file, or `DEFAULT` to name none."""
     options: dict[str, str]
-    local: dict[str, Any]
+    local: dict[str, Any] = field(default_factory=dict)
     """The settings of `LocalSGD`, if `every` is among them."""
-    rate: float | None
+    rate: float | None = None
     """In place of the size's learning rate."""
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """Others that `register`, `Reducer` and `LocalSGD` all take."""
 
     @property
     def is_automatic(self) -> bool:
@@ -70,7 +76,7 @@ class Exchange:
 
     def choice(self) -> str:
         """What an automatic method uses now. Empty until it has said."""
-        if isinstance(self.job, gradhook.LocalSGD):
+        if isinstance(self.job, LocalSGD):
             return f"every {self.job.every}"
         rung = self.job.stats()["metrics"].get("rung")
         return f"rung {rung:g}" if rung else ""
@@ -87,20 +93,23 @@ def connect(
     method: Method, network: torch.nn.Module, optimizers: list[torch.optim.Optimizer], seed: int
 ) -> Exchange:
     named = {} if method.name == DEFAULT else {"hook": method.name}
-    chosen = named | {"options": method.options or None, "seed": seed}
+    chosen: dict[str, Any] = {"options": method.options or None, "seed": seed}
+    chosen |= method.keywords | named
     if method.local:
-        sync = gradhook.LocalSGD(network, optimizers, **chosen, **method.local)
+        sync = LocalSGD(network, optimizers, **chosen, **method.local)
         return Exchange(network, sync.step, sync.synchronize, sync)
     model = data_parallel(network)
-    return Exchange(model, job=gradhook.register(model, optimizer=optimizers, **chosen))
+    return Exchange(model, job=register(model, optimizer=optimizers, **chosen))
 
 
-def applies_momentum(method: Method) -> bool:
-    """Whether gradhook refuses this hook an optimizer with momentum. All ranks call it."""
-    weight = torch.zeros(64, 64, requires_grad=True)
-    optimizer = torch.optim.SGD([weight], momentum=0.9)
-    try:
-        gradhook.Reducer({"weight": weight.shape}, method.name, method.options, optimizer=optimizer)
-    except gradhook.ConfigError as error:
-        return "applies momentum" in str(error)
-    return False
+def reducer_for(method: Method, network: torch.nn.Module) -> Reducer:
+    """The method's hook on the network's shapes, for what needs no training. All ranks call it."""
+    shapes = {name: weight.shape for name, weight in network.named_parameters()}
+    hook = "auto" if method.name == DEFAULT else method.name
+    # No hook refuses this optimizer, and without one, a hook that applies momentum warns.
+    optimizer = torch.optim.SGD(network.parameters())
+    return Reducer(shapes, hook, method.options, optimizer=optimizer, **method.keywords)
+
+
+def claims(method: Method, network: torch.nn.Module) -> dict[str, Any]:
+    return dict(session_of(reducer_for(method, network)).claims())

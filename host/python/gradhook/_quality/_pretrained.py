@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -14,10 +15,10 @@ class Pretrained(torch.nn.Module):
         super().__init__()
         logging.disable_progress_bar()
         no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-        self.gpt2 = AutoModelForCausalLM.from_pretrained(name, use_cache=False, **no_dropout)
+        self.gpt2: Any = AutoModelForCausalLM.from_pretrained(name, use_cache=False, **no_dropout)
 
     @property
-    def blocks(self) -> torch.nn.Module:
+    def blocks(self) -> Any:
         return self.gpt2.transformer.h
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -26,7 +27,7 @@ class Pretrained(torch.nn.Module):
 
 
 @functools.cache
-def tokenizer(name: str):
+def tokenizer(name: str) -> Any:
     # Its threads would not survive the ranks' fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from transformers import AutoTokenizer
