@@ -21,6 +21,8 @@ def writable(path: Path) -> None:
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"{path} must be a file in a folder that exists")
         exists = path.exists()
+        if not exists and path.is_symlink():
+            raise unwritable(path, "it is a link to nothing")
         if not exists:
             # Permissions don't tell of every name or file system that refuses a file.
             path.touch(exist_ok=False)

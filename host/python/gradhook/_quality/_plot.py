@@ -61,10 +61,13 @@ def _draw(title: str, curves: Sequence[tuple[str, Mapping[int, float]]], kind: s
             excess = [curve[step] / dense[step] - 1 for step in steps]
             losses.plot(steps, list(curve.values()), line, markersize=3)
             gaps.plot(steps, excess, line, markersize=3)
+        # The dashes of `dense` stay in sight over a curve that is level with it.
+        losses.lines[0].set_zorder(3)
         losses.set(xlabel="step", ylabel="training loss, in nats per byte")
         gaps.set(xlabel="step", ylabel="training loss over dense")
         gaps.yaxis.set_major_formatter(ticker.PercentFormatter(1))
         for axes in (losses, gaps):
+            axes.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5]))
             axes.grid(alpha=0.3)
         figure.suptitle(title, wrap=True)
         # Matplotlib drops a label that it is given with a leading underscore.

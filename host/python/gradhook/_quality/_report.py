@@ -61,7 +61,7 @@ def _nearness(findings: Findings) -> str:
     if findings.is_near:
         return f"The nearest built-in setting is {nearest.method}, which sends {amount}."
     return (
-        f"No built-in setting is near in bytes (within {NEAR} times). "
+        f"No other recommended setting is near in bytes (within {NEAR} times). "
         f"The nearest, {nearest.method}, sends {amount}."
     )
 

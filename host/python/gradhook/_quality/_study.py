@@ -114,6 +114,9 @@ def study(request: Request, progress: Progress) -> Findings:
 def _on_ranks(work: Callable[[Run], Outcome], run: Run, progress: Progress) -> Outcome:
     try:
         return on_ranks(work, run, partial(start_on_loopback, meanwhile=progress.poll))
+    except HookError as error:
+        advice = "To find the fault, use `gradhook check`, or `gradhook run --debug` for its log."
+        raise HookError(f"{error}\n{advice}") from None
     except (ProcessExitedException, ProcessRaisedException) as error:
         # Ctrl-C reaches the ranks too.
         progress.poll()
@@ -157,7 +160,7 @@ def _train(method: Method, progress: Progress, run: Run) -> Trained:
 
 def _check_finite(loss: float, step: int, run: Run) -> None:
     if not math.isfinite(loss):
-        raise HookError(
+        raise Error(
             f"training with {run.method} diverged: the loss was {loss} by step {step}, on seed "
             f"{run.seed}; look for a fault with `gradhook check`, or try milder options or a "
             "lower --lr"
