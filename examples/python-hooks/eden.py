@@ -9,7 +9,10 @@ LEVELS = [-1.5104, -0.4528, 0.4528, 1.5104]
 
 @gh.hook(repeats=True)
 def eden(bucket: gh.Bucket) -> None:
-    """Rotates blocks at random, rounds them to 2 bits, and scales them to be right on average."""
+    """Rotates blocks at random, and rounds them to 2 bits.
+
+    A block's scale makes it right on average, unless a few elements outweigh all its others.
+    """
     levels = gh.tensor(LEVELS)
     boundaries = ((levels[1:] + levels[:-1]) / 2).eval()
     for g in bucket:

@@ -33,6 +33,24 @@ fn set_options_keeps_the_other_options_and_starts_the_rate_anew() {
 }
 
 #[test]
+fn set_options_keeps_the_running_hook_when_its_file_has_changed_or_gone() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, builtins) = (folder.path().join("mine.wasm"), repository().join("host/builtins"));
+    std::fs::copy(builtins.join("powersgd.wasm"), &path).unwrap();
+    let config = Config::new(&path).unwrap().option("start_powerSGD_iter", 0);
+    let mut group = Group::new(&config, &model(&[&[64, 64]]), 2);
+    std::fs::copy(builtins.join("topk.wasm"), &path).unwrap();
+    for (step, rank) in [(0, 4), (1, 8)] {
+        group.each(|_, reducer| {
+            reducer.set_options([("matrix_approximation_rank", rank.into())]).unwrap()
+        });
+        group.seeded_step(step);
+        assert_eq!(group.stats().metrics["compression_rate"], 32.0 / f64::from(rank));
+        _ = std::fs::remove_file(&path);
+    }
+}
+
+#[test]
 fn a_hook_that_compresses_nothing_says_so_once() {
     for (rank, warnings) in [(4, 1), (1, 0)] {
         let config = powersgd(rank).option("start_powerSGD_iter", 0);

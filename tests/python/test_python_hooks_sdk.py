@@ -42,6 +42,7 @@ SAME_IN_PYTORCH = [
     "x[0, :2].gather(-1, gh.tensor([[4, 0], [1, 1]], dtype=gh.int64))",
     "gh.zeros(2, 3).scatter_add_(1, gh.tensor([[2, 2], [0, 1]], dtype=gh.int64), x[0, :2, :2])",
     "sum(row for row in x)",
+    "x[0, 0].t() + gh.zeros(x.size()).add_(x, alpha=2).sub_(x[0], alpha=0.5)",
     "gh.bucketize(x.round(), gh.tensor([-1.0, 0.0, 0.5]))",
 ]
 
@@ -56,6 +57,27 @@ def test_a_formula_means_what_it_does_in_pytorch(hook_of, caplog, formula):
     shape, values = json.loads(caplog.messages[0].removeprefix("mean: "))
     assert shape == list(expected.shape)
     np.testing.assert_allclose(values, expected.tolist(), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "writes",
+    [
+        "y.flatten()[gh.tensor([0, 7], dtype=gh.int64)] = 0",
+        "first, last = y[0], y[-1]; first.zero_(); last += first + 1",
+        "view = y.view(-1); y += 1; view *= 3",
+        "y.T[1].zero_(); y.squeeze(0)[2].zero_()",
+        "for row in y: row /= row.amax()",
+        "z = y = y.clone(); z **= 2",
+    ],
+)
+def test_a_write_through_a_view_of_a_formula_changes_it_as_in_pytorch(hook_of, writes):
+    x = torch.randn(3, 4, generator=torch.Generator().manual_seed(0), requires_grad=True).bfloat16()
+    names = {"gh": torch, "y": x.detach().float() * 2}
+    exec(writes, names)
+    hook = hook_of(f"y = g.input * 2\n{writes}\ng.output[...] = y")
+    np.testing.assert_equal(
+        gradhook.simulate(hook, {"x": x[None]}).outputs["x"][0], names["y"].numpy()
+    )
 
 
 def test_writes_collectives_and_bits_match_numpy(hook_of):
@@ -157,6 +179,9 @@ def test_print_goes_to_the_log_also_before_a_crash(hook_of, caplog):
         ("gh.zeros(6 / 2)", "TypeError: a size must be an int, and is 3.0"),
         ("gh.all_reduce(g.input / 2)", "must be a Tensor, and is Expr(shape=[2, 3]"),
         ("assert g.input.sum() > 0", "has no value yet"),
+        ("print(f'{g.input.norm():.3f}')", "wait for it with item()"),
+        ("gh.look_up([1, 2], g.input)", "make one with gradhook_sdk.tensor"),
+        ("y = g.input; [y := y * y for _ in range(40)]; y.eval()", "a part of it first, with eval"),
         ("g.input.max(0)", "use amax"),
         ("import numpy", "ModuleNotFoundError: the sandbox has no module `numpy`"),
         ("from os import path", "the sandbox has no module `os`"),
@@ -181,6 +206,10 @@ def test_a_mistake_gets_its_cause_and_its_line(hook_of, line, cause):
         (MEAN + " " * 8 + "pass\n" + MEAN + " " * 8 + "pass", "give each a file of its own"),
         (MEAN.replace("(bucket)", "(bucket, k: int)") + " " * 8 + "pass", "with a default"),
         (MEAN.replace("(bucket)", "(bucket, k=None)") + " " * 8 + "pass", "annotate the option"),
+        (
+            MEAN.replace("(bucket)", "(bucket, k: list[str] = [])") + " " * 8 + "pass",
+            "annotate the",
+        ),
         (MEAN.replace(".hook", ".hook(repeat=True)") + " " * 8 + "pass", "no claim `repeat`"),
         (MEAN.replace(".hook", ".hook(author=['A'])") + " " * 8 + "pass", "`author` must be a str"),
         ("# caf\xe9", "save it as UTF-8"),
@@ -215,7 +244,7 @@ import gradhook_sdk as gh
 
 @gh.hook(version="2.1", repeats=True)
 def typed(bucket, gain: float = 1, k=3, *, how: Literal["a", "b"] = "a", cap: float | None = None,
-          ratios: float | list[float] = (1, 0.5)):
+          ratios: float | list[float] = (1, 0.5), sides=(8, 8)):
     """Has options.
 
     Args:
@@ -224,7 +253,8 @@ def typed(bucket, gain: float = 1, k=3, *, how: Literal["a", "b"] = "a", cap: fl
     """
 
 @typed.configure
-def configure(k):
+def configure(k, sides):
+    assert [type(side) for side in sides] == [int, int]
     gh.ensure(k > 0, "k", "must be above 0")
     return {"first_compressed_step": k}
 ''')
@@ -235,12 +265,17 @@ def configure(k):
         ("how", "text", "a", ""),
         ("cap", "number", None, ""),
         ("ratios", "number or list", [1.0, 0.5], ""),
+        ("sides", "list", [8.0, 8.0], ""),
     ]
     assert (shown["name"], shown["summary"]) == ("typed", "Has options.")
     assert shown["version"].startswith("2.1+python.")
     assert shown["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
     assert shown["claims"]["repeats"] and shown["claims"]["first_compressed_step"] == 3
-    for options, cause in [({"k": 0}, "`k` must be above 0"), ({"how": "c"}, "one of 'a', 'b'")]:
+    for options, cause in [
+        ({"k": 0}, "`k` must be above 0"),
+        ({"how": "c"}, "one of 'a', 'b'"),
+        ({"sides": [1, 1.5]}, "must have whole numbers"),
+    ]:
         with pytest.raises(gradhook.ConfigError, match=cause):
             gradhook.simulate(path, {"w": [1.0]}, options)
 

@@ -117,6 +117,9 @@ def _arrays(step: object) -> dict[str, NDArray[float32]]:
     arrays = {}
     for name, value in step.items():
         try:
+            # NumPy takes no PyTorch tensor that has a graph, is on a GPU, or is bfloat16.
+            if hasattr(value, "detach") and value.is_floating_point():
+                value = value.detach().float().cpu()
             arrays[str(name)] = np.asarray(value).astype(np.float32, casting="same_kind")
         except (TypeError, ValueError, RuntimeError) as error:
             raise UsageError(f"the gradient {name!r} is no array of numbers: {error}") from None

@@ -18,7 +18,7 @@ _KINDS: dict[object, int] = {
     tuple: NUMBERS,
     Sequence: NUMBERS,
 }
-_CHOICES = "bool, int, float, str, Literal[...], list[float] or float | list[float]"
+_CHOICES = "bool, int, float, str, Literal[...], list[int], list[float] or float | list[float]"
 
 
 class OptionError(Exception):
@@ -39,6 +39,17 @@ class Option(NamedTuple):
     default: Any
     help: str
     choices: tuple[object, ...]
+    has_integers: bool
+    """The host has lists of floats only."""
+
+    def checked(self, value: Any) -> Any:
+        """What the hook gets for a value from the host."""
+        fits = not self.choices or value in (*self.choices, self.default)
+        ensure(fits, self.name, f"must be one of {', '.join(map(repr, self.choices))}")
+        if not (self.has_integers and isinstance(value, list)):
+            return value
+        ensure(all(each.is_integer() for each in value), self.name, "must have whole numbers")
+        return [int(each) for each in value]
 
 
 def options_of(function: Callable[..., object]) -> list[Option]:
@@ -55,7 +66,8 @@ def _option(parameter: inspect.Parameter, help: str, namespace: dict[str, Any]) 
     if default is parameter.empty or parameter.kind is parameter.POSITIONAL_ONLY:
         raise TypeError(f"the option `{name}` must be a keyword argument with a default")
     if hint is parameter.empty:
-        hint = type(default)
+        are_integers = type(default) in (list, tuple) and {*map(type, default)} == {int}
+        hint = list[int] if are_integers else type(default)
     elif isinstance(hint, str):
         hint = eval(hint, namespace)
 
@@ -72,9 +84,10 @@ def _option(parameter: inspect.Parameter, help: str, namespace: dict[str, Any]) 
         kinds = {NUMBER}
     elif kinds == {NUMBER, NUMBERS}:
         kinds = {NUMBER_OR_NUMBERS}
-    if len(kinds) != 1 or (kind := kinds.pop()) is None:
+    items = {item for member in members for item in typing.get_args(member)} - {...}
+    if not items <= {int, float} or len(kinds) != 1 or (kind := kinds.pop()) is None:
         raise TypeError(f"annotate the option `{name}` as {_CHOICES}, with `| None` if you like")
-    return Option(name, kind, _fit(name, kind, default), help, choices)
+    return Option(name, kind, _fit(name, kind, default), help, choices, items == {int})
 
 
 def _fit(name: str, kind: int, default: Any) -> Any:
@@ -84,7 +97,7 @@ def _fit(name: str, kind: int, default: Any) -> Any:
     if kind in (NUMBER, NUMBER_OR_NUMBERS) and type(default) in (int, float):
         return float(default)
     if kind in (NUMBERS, NUMBER_OR_NUMBERS) and type(default) in (list, tuple):
-        return [float(each) for each in default]
+        return [_fit(name, NUMBER, each) for each in default]
     raise TypeError(f"the default of the option `{name}`, {default!r}, doesn't fit its annotation")
 
 

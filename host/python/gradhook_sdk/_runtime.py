@@ -13,7 +13,7 @@ from gradhook_sdk import _environment, _hook, _host
 from gradhook_sdk._arguments import text
 from gradhook_sdk._bucket import bucket_of
 from gradhook_sdk._context import fail
-from gradhook_sdk._options import OptionError, ensure
+from gradhook_sdk._options import OptionError
 
 policy: Any = importlib.import_module("wit_world.exports.policy")
 Err: Any = importlib.import_module("componentize_py_types").Err
@@ -52,7 +52,7 @@ class Policy:
         hook = _load()
         specs = [
             policy.OptionSpec(name, kind, None if default is None else _value(name, default), help)
-            for name, kind, default, help, _ in hook.options
+            for name, kind, default, help, *_ in hook.options
         ]
         summary = " ".join((inspect.getdoc(hook.reduce) or "").partition("\n\n")[0].split())
         name, version = hook.reduce.__name__, text(hook.version, "the version")
@@ -64,9 +64,7 @@ class Policy:
         _options.update({option.name: option.default for option in hook.options})
         _options.update({setting.name: setting.value.value for setting in settings})
         try:
-            for name, _, default, _, choices in hook.options:
-                fits = not choices or _options[name] in (*choices, default)
-                ensure(fits, name, f"must be one of {', '.join(map(repr, choices))}")
+            _options.update({each.name: each.checked(_options[each.name]) for each in hook.options})
             more = _hook.checked(_call("configure") or _hook.Claims())
         except OptionError as error:
             refusal = text(error.option, "an option"), text(error.requirement, "a requirement")

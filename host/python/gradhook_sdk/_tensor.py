@@ -6,7 +6,7 @@ import builtins
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, Union
+from typing import Any, Union, cast, overload
 
 from gradhook_sdk import _arguments, _dtype, _slicing
 from gradhook_sdk import _opcodes as op
@@ -18,15 +18,18 @@ from gradhook_sdk._slicing import Index
 Operand = Union["Expr", float]
 Subscript = Union[Index, "Tensor", tuple[Index, ...]]
 
+_MOST_TERMS = 128
+"""The host refuses more."""
+
 
 class Expr:
     """A formula over tensors and numbers, which broadcast as in NumPy.
 
     Nothing is computed until it is assigned, and it reads its tensors at that point, in one pass.
-    A method that needs memory, such as `reshape`, computes it first.
+    A view, such as `reshape` gives, needs memory. So it computes the formula, which is then a `Tensor`.
     """
 
-    __slots__ = ("_arguments", "_op", "_operand", "_shape")
+    __slots__ = ("_arguments", "_dtype", "_op", "_operand", "_origin", "_shape", "handle")
 
     def __init__(self, kind: op.Op, *arguments: Operand, operand: int = 0) -> None:
         self._op, self._operand = kind, operand
@@ -48,8 +51,12 @@ class Expr:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def size(self, dim: int) -> int:
-        return self.shape[_arguments.axis(dim, self.ndim)]
+    @overload
+    def size(self) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> int: ...
+    def size(self, dim: int | None = None) -> Shape | int:
+        return self.shape if dim is None else self.shape[_arguments.axis(dim, self.ndim)]
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -61,6 +68,12 @@ class Expr:
         raise TypeError(
             f"{self!r} has no value yet; choose with gradhook_sdk.where, or wait for it with item()"
         )
+
+    def __float__(self) -> float:
+        raise TypeError(f"{self!r} has no value yet; wait for it with item()")
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
 
     def eval(self) -> Tensor:
         """Computes it into new float32 memory."""
@@ -221,6 +234,14 @@ class Expr:
 
     # Views, which share a tensor's memory
 
+    def _viewed(self) -> Tensor:
+        """Or a write through the view would go to a copy, and be lost."""
+        tensor = stored(self)
+        if tensor is not self:
+            self.__class__ = Tensor
+            Tensor.__init__(cast(Tensor, self), tensor.handle, tensor._shape, tensor._dtype)
+        return tensor
+
     def reshape(self, *shape: Sizes) -> Tensor:
         """One size may be -1. It never copies a tensor, so after `permute`, `clone` first."""
         sizes = _arguments.spread(shape)
@@ -230,7 +251,7 @@ class Expr:
                 raise ValueError(f"{self!r} can't have the shape {sizes}")
             sizes[sizes.index(-1)] = self.numel() // known
         sizes = _arguments.shape(sizes)
-        return Tensor(tensors.reshape(stored(self).handle, sizes), tuple(sizes))
+        return Tensor(tensors.reshape(self._viewed().handle, sizes), tuple(sizes))
 
     view = reshape
 
@@ -240,7 +261,7 @@ class Expr:
     def squeeze(self, dim: int) -> Tensor:
         axis = _arguments.axis(dim, self.ndim)
         if self.shape[axis] != 1:
-            return stored(self)
+            return self._viewed()
         return self.reshape(self.shape[:axis] + self.shape[axis + 1 :])
 
     def unsqueeze(self, dim: int) -> Tensor:
@@ -250,7 +271,7 @@ class Expr:
     def permute(self, *dims: Sizes) -> Tensor:
         axes = [_arguments.axis(dim, self.ndim) for dim in _arguments.spread(dims)]
         shape = tuple(self.shape[axis] for axis in axes)
-        return Tensor(tensors.permute(stored(self).handle, axes), shape)
+        return Tensor(tensors.permute(self._viewed().handle, axes), shape)
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         axes = list(range(self.ndim))
@@ -264,7 +285,7 @@ class Expr:
         return self.permute(range(self.ndim)[::-1])
 
     def t(self) -> Tensor:
-        return self.mT
+        return self.mT if self.ndim > 1 else self._viewed()
 
     @property
     def mT(self) -> Tensor:
@@ -277,13 +298,13 @@ class Expr:
         for back in range(1, builtins.min(len(sizes), self.ndim) + 1):
             sizes[-back] = self.shape[-back] if sizes[-back] == -1 else sizes[-back]
         sizes = _arguments.shape(sizes)
-        return Tensor(tensors.broadcast(stored(self).handle, sizes), tuple(sizes))
+        return Tensor(tensors.broadcast(self._viewed().handle, sizes), tuple(sizes))
 
     def __getitem__(self, key: Subscript) -> Tensor:
         if isinstance(key, Tensor):
             return self._vector(key).gather(0, key)
         parts = key if isinstance(key, tuple) else (key,)
-        view = Tensor(*_slicing.view(stored(self).handle, self.shape, parts))
+        view = Tensor(*_slicing.view(self._viewed().handle, self.shape, parts))
         view._origin = (self, key)
         return view
 
@@ -293,7 +314,7 @@ class Expr:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        whole = stored(self)
+        whole = self._viewed()
         return (whole[row] for row in range(len(self)))
 
     def gather(self, dim: int, index: Tensor) -> Tensor:
@@ -320,7 +341,7 @@ class Tensor(Expr):
     Arithmetic on it gives an `Expr`. `x[...] = y`, `+=` and methods that end in `_` write to it.
     """
 
-    __slots__ = ("_dtype", "_origin", "handle")
+    __slots__ = ()
 
     def __init__(self, handle: int, shape: Shape | None = None, dtype: DType | None = None) -> None:
         self.handle = self._operand = handle
@@ -370,7 +391,16 @@ class Tensor(Expr):
     def __itruediv__(self, other: Operand) -> Tensor:
         return self.copy_(self / other)
 
-    add_, sub_, mul_, div_ = __iadd__, __isub__, __imul__, __itruediv__
+    def __ipow__(self, exponent: float) -> Tensor:
+        return self.copy_(self**exponent)
+
+    def add_(self, other: Operand, *, alpha: float = 1) -> Tensor:
+        return self.copy_(self + (other if alpha == 1 else other * alpha))
+
+    def sub_(self, other: Operand, *, alpha: float = 1) -> Tensor:
+        return self.copy_(self - (other if alpha == 1 else other * alpha))
+
+    mul_, div_ = __imul__, __itruediv__
 
     def scatter_(self, dim: int, index: Tensor, source: Operand) -> Tensor:
         """Sets each row's elements at `index`. The last of equals wins, and -1 is skipped."""
@@ -394,14 +424,16 @@ def expression(value: Operand) -> Expr:
     if isinstance(value, Expr):
         return value
     if not isinstance(value, int | float):
-        raise TypeError(f"expected a tensor or a number, and got {type(value).__name__}")
+        advice = "; make one with gradhook_sdk.tensor" * isinstance(value, list | tuple)
+        raise TypeError(f"expected a tensor or a number, and got {type(value).__name__}{advice}")
     return Expr(op.CONSTANT, operand=int.from_bytes(struct.pack("<d", value), "little"))
 
 
 def terms(value: Operand) -> list[Any]:
     """In postfix order, as the host takes them."""
-    backwards, pending = [], [expression(value)]
-    while pending:
+    backwards, pending = list[Any](), [expression(value)]
+    # A part that is used twice is written out twice, so a short loop can make billions of terms.
+    while pending and len(backwards) <= _MOST_TERMS:
         term = pending.pop()
         backwards.append(types.Term(term._op.code, term._operand))
         pending += term._arguments

@@ -9,6 +9,7 @@ mod value;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use file::RunSection;
@@ -43,6 +44,8 @@ pub struct Config {
     pub(crate) options: BTreeMap<String, Value>,
     pub(crate) limits: Limits,
     pub(crate) run: RunSection,
+    /// Files that a job has read, by their digests. A pin that is among them needs no file.
+    pub(crate) contents: BTreeMap<String, Arc<[u8]>>,
     /// Of the keys whose value is still the file's.
     locations: KeyLocations,
 }
@@ -219,6 +222,7 @@ impl Config {
             options: BTreeMap::new(),
             limits: Limits::default(),
             run: RunSection::default(),
+            contents: BTreeMap::new(),
             locations: BTreeMap::new(),
         }
     }

@@ -171,12 +171,14 @@ impl Reducer {
     }
 }
 
-/// The files may have changed since they were loaded.
+/// For the very hooks that are running, whose files may have changed or gone since.
 fn pinned_config(hooks: &Hooks) -> Config {
     let mut config = hooks.config.clone();
     config.sha256 = Some(hooks.identity.sha256.clone());
     for (rule, loaded) in config.rules.iter_mut().zip(&hooks.identity.rules) {
         rule.sha256 = Some(loaded.hook.sha256.clone());
     }
+    let files = hooks.routes.iter().map(|route| &route.file);
+    config.contents = files.map(|file| (file.sha256.clone(), file.contents.clone())).collect();
     config
 }

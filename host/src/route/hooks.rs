@@ -11,7 +11,7 @@ use crate::{Claims, Config, Error, Level, Result};
 /// A hook for some of the parameters, which the job's scope of the same number lists.
 pub struct Route {
     pub guest: Guest,
-    pub(super) file: HookFile,
+    pub file: HookFile,
     pub(super) config: Config,
     /// The hook has failed, and the host averages in its place.
     pub has_fallen_back: bool,

@@ -51,7 +51,7 @@ impl Guest {
             Session::new(&context, file.origin.clone(), config.limits.clone()),
         );
         let largest_file = config.limits.get(Limit::FileBytes);
-        store.data_mut().usage.note(Limit::FileBytes, file.bytes as f64, largest_file);
+        store.data_mut().usage.note(Limit::FileBytes, file.contents.len() as f64, largest_file);
         let Peak { used, allowed } = file.longest_function;
         store.data_mut().usage.note(Limit::FunctionBytes, used, allowed);
         store.data_mut().largest_frame = FRAME_BYTES_PER_CODE_BYTE * used as usize;

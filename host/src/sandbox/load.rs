@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::Read;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use sha2::{Digest, Sha256};
 use wasmparser::{Parser, Payload};
@@ -32,7 +32,7 @@ pub struct HookFile {
     /// The built-in's name, the path, or the name on the Hub.
     pub origin: String,
     pub sha256: String,
-    pub(super) bytes: usize,
+    pub contents: Arc<[u8]>,
     /// In bytes.
     pub(super) longest_function: Peak,
     pub(super) compiled: wit::HookPre<Session>,
@@ -46,7 +46,9 @@ impl HookFile {
         let origin = config.source.to_string();
         let refuse =
             |problem: String| Error::HookFile(format!("{}{problem}", config.cite_source()));
+        let known = config.sha256.as_ref().and_then(|pin| config.contents.get(pin));
         let wasm = match &config.source {
+            _ if let Some(contents) = known => contents.to_vec(),
             Source::Builtin(name) => builtin(name).map(Vec::from).ok_or_else(|| {
                 let fix = text::suggest(name, builtin_names());
                 refuse(format!(
@@ -85,7 +87,7 @@ impl HookFile {
         let stack_bytes = config.limits.get(Limit::GuestStackBytes) as usize;
         let compiled = compile_once(&wasm, &sha256, stack_bytes)
             .map_err(|problem| refuse(format!("{origin} {problem}")))?;
-        Ok(Self { origin, sha256, bytes: wasm.len(), longest_function, compiled, script: None })
+        Ok(Self { origin, sha256, contents: wasm.into(), longest_function, compiled, script: None })
     }
 
     fn python(config: &Config, source: &[u8], sha256: String) -> Result<Self, String> {
@@ -96,7 +98,7 @@ impl HookFile {
             .map_err(|problem| format!("needs the runtime for Python hooks, but {problem}"))?;
         // None of the compiled code is the hook's.
         let longest_function = Peak { used: 0.0, allowed: config.limits.function_bytes(0) };
-        Ok(Self { origin, sha256, bytes: source.len(), longest_function, compiled, script })
+        Ok(Self { origin, sha256, contents: source.into(), longest_function, compiled, script })
     }
 }
 
@@ -172,7 +174,9 @@ fn compile(engine: &wasmtime::Engine, wasm: &[u8]) -> Result<wit::HookPre<Sessio
     } else if Parser::is_component(wasm) {
         Component::from_binary(engine, wasm)
     } else {
-        return Err(format!("is not a WebAssembly file; {REBUILD}"));
+        return Err(format!(
+            "is not a WebAssembly file; {REBUILD}, or if it is Python, end its name in .py"
+        ));
     };
     let component = component.map_err(damaged)?;
     let mut linker = Linker::new(engine);

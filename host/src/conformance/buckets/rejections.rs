@@ -85,7 +85,7 @@ fn bad_formulas() {
         rejects(r.evaluate(apply(&[&x, &table], search)), "a vector of 1 to 256 entries");
     }
     rejects(r.evaluate([load(&x), load(&x)].concat()), "leaves 1 values unused");
-    rejects(r.evaluate(vec![Token::Constant(0.0); 129]), "has 129 terms, and may have 128");
+    rejects(r.evaluate(vec![Token::Constant(0.0); 129]), "has over 128 terms");
     rejects(r.evaluate(apply(&[&x, &row], add())), "[2, 3] and [2] don't broadcast");
     rejects(r.assign(row.clone(), load(&x)), "[2, 3] doesn't fit a target of shape [2]");
     for axis in [2, HUGE] {

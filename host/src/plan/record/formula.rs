@@ -70,7 +70,10 @@ impl Recorder {
 
     fn lower(&mut self, formula: Formula) -> Result<Node> {
         let count = formula.len();
-        require!(count <= MAX_TOKENS, "an expression has {count} terms, and may have {MAX_TOKENS}");
+        require!(
+            count <= MAX_TOKENS,
+            "an expression has over {MAX_TOKENS} terms; compute a part of it first, with eval()"
+        );
         let ((leading, shape), mut tokens) = (leading_value(&formula), formula.into_iter());
         let mut stack = Vec::new();
         if leading > 0 {
