@@ -19,6 +19,9 @@ fn generate_for_one_hook() {
         Some(("powersgd", rank)) => builtin("powersgd").option("matrix_approximation_rank", rank),
         Some((name, rank)) => Config::new(name).unwrap().option("matrix_approximation_rank", rank),
         None if case.starts_with("powersgd") => builtin(&case),
+        None if case == "rotated" => {
+            Config::new(test_hook("passes")).unwrap().option("work", "rotated")
+        }
         None => Config::new(&case).unwrap(),
     };
     let llama =
@@ -86,6 +89,8 @@ fn generated_kernels_compile_for_sm_90_to_the_listed_costs() {
     let others = BUILTINS.into_iter().filter(|&name| name != "powersgd").map(String::from);
     let plain = [4, 32, 64, 128].map(|rank| format!("powersgd-rank-{rank}"));
     let quantized = [64, 256].map(|rank| format!("powersgd-quantized-rank-{rank}"));
+    // No built-in has a Hadamard transform, a table or signs.
+    let others = others.chain(["rotated".into()]);
     let sources = sources_of("gpt2", plain.into_iter().chain(quantized).chain(others));
     let mut command = Command::new(repository().join("host/src/backend/cuda/kernels/with-nvrtc"));
     let output =

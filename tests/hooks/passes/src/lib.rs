@@ -41,9 +41,21 @@ impl Hook for Passes {
                     x.all_reduce();
                     x.sqrt().eval();
                 }
+                "rotated" => [256, 4096].into_iter().for_each(|length| rotate_and_round(x, length)),
                 _ => fail("there is no such work"),
             }
         }
         bucket.iter().for_each(Gradient::average);
     }
+}
+
+fn rotate_and_round(x: Tensor, length: usize) {
+    let shape = [x.numel() / length, length];
+    let rows = x.flatten().slice(0, 0..shape[0] * length).reshape(&shape);
+    let (signs, table) = (
+        Tensor::zeros(DType::F32, &shape),
+        Tensor::from_values(DType::F32, &[3], &[-1.0, 0.0, 1.0]),
+    );
+    signs.fill_signs(Key::new("signs"), 0);
+    rows.assign((rows * signs).hadamard().bucketize(table).look_up(table));
 }
