@@ -204,6 +204,26 @@ def test_checkpoints_of_the_first_adapters(tmp_path, repository):
     )
 
 
+@on_ranks(2)
+def test_ranks_may_race_to_mark_a_checkpoint_after_a_signal_complete(tmp_path):
+    import gradhook.transformers
+
+    def remove_when_all_have_looked(path, remove=os.remove):
+        if os.path.basename(path) == "checkpoint-is-incomplete.txt":
+            dist.barrier()
+        remove(path)
+
+    as_under_torchrun()
+    os.remove = remove_when_all_have_looked
+    trainer = transformers_trainer(tmp_path, max_steps=9, enable_jit_checkpoint=True)
+    gradhook.transformers.register(trainer, HOOK)
+    [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
+    jit.jit_manager.is_checkpoint_requested = True
+    trainer.train()
+    saved = os.listdir(tmp_path / "checkpoint-1")
+    assert trainer.state.global_step == 1 and "checkpoint-is-incomplete.txt" not in saved
+
+
 @on_ranks(4)
 def test_each_group_of_ranks_gets_its_own_state(tmp_path):
     """The groups' models have the same shapes, as the parts of a tensor-parallel one do."""

@@ -1,11 +1,27 @@
 """The Transformers `Trainer`'s checkpoint after a signal, made on all ranks at the same step."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from gradhook._comm._peers import Peers
 from gradhook._core._session import Session
+
+_MARKER = "checkpoint-is-incomplete.txt"
+
+
+@contextlib.contextmanager
+def sharing_the_marker() -> Iterator[None]:
+    """After its save, each rank removes the same file if it is there, and another may be quicker."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        path = Path(str(error.filename))
+        if path.name != _MARKER or not path.parent.is_dir():
+            raise
 
 
 class JitCheckpoints:
