@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback
 
 from gradhook._adapters import _accelerator_setup, _clipping, _figures, _frameworks, _local_steps
-from gradhook._adapters._jit_checkpoints import JitCheckpoints, sharing_the_marker
+from gradhook._adapters._jit_checkpoints import JitCheckpoints
 from gradhook._adapters._local_steps import LocalSteps
 from gradhook._checkpoint import _local_states
 from gradhook._checkpoint._folder_checkpoints import FolderCheckpoints, Request
@@ -93,13 +93,11 @@ class Callback(TrainerCallback, abc.ABC):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._is_jit_checkpoint_due():
-            with sharing_the_marker():
-                self._jit.callback.on_step_end(args, state, control, **others)
+            self._jit.save("on_step_end", args, state, control, **others)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._is_jit_checkpoint_due():
-            with sharing_the_marker():
-                self._jit.callback.on_epoch_end(args, state, control, **others)
+            self._jit.save("on_epoch_end", args, state, control, **others)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._jit.callback is not None:

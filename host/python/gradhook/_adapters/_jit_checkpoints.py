@@ -1,7 +1,5 @@
 """The Transformers `Trainer`'s checkpoint after a signal, made on all ranks at the same step."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +9,6 @@ from gradhook._comm._peers import Peers
 from gradhook._core._session import Session
 
 _MARKER = "checkpoint-is-incomplete.txt"
-
-
-@contextlib.contextmanager
-def sharing_the_marker() -> Iterator[None]:
-    """After its save, each rank removes the same file if it is there, and another may be quicker."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        path = Path(str(error.filename))
-        if path.name != _MARKER or not path.parent.is_dir():
-            raise
 
 
 class JitCheckpoints:
@@ -53,3 +40,13 @@ class JitCheckpoints:
         if is_due:
             manager.is_checkpoint_requested = True
         return is_due
+
+    def save(self, event: str, *arguments: Any, **keywords: Any) -> None:
+        """Passes the event on to the Trainer's callback, which saves and stops."""
+        try:
+            getattr(self.callback, event)(*arguments, **keywords)
+        except FileNotFoundError as error:
+            # After its save, each rank removes the same file if it is there. Another may be quicker.
+            path = Path(str(error.filename))
+            if path.name != _MARKER or not path.parent.is_dir():
+                raise
